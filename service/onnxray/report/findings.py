@@ -1,0 +1,55 @@
+"""What is wrong with a model."""
+
+from typing import Literal
+
+from onnxray.report.base import Record
+
+Severity = Literal["error", "warning", "info"]
+
+# Every code that an analysis can raise. docs/figures.md says what each one means.
+FINDING_SEVERITIES: dict[str, Severity] = {
+    "checker_error": "error",
+    "cyclic_graph": "error",
+    "dangling_input": "error",
+    "invalid_tensor": "error",
+    "missing_external_data": "error",
+    "non_finite_weights": "error",
+    "shape_error": "error",
+    "unsorted_graph": "warning",
+    "all_zero_weights": "warning",
+    "custom_operator": "warning",
+    "dead_node": "warning",
+    "duplicate_node_name": "warning",
+    "duplicate_weights": "warning",
+    "float16_overflow": "warning",
+    "float64_compute": "warning",
+    "leaked_paths": "warning",
+    "near_protobuf_limit": "warning",
+    "odd_block": "warning",
+    "shape_mismatch": "warning",
+    "training_leftover": "warning",
+    "unknown_dim": "warning",
+    "unused_initializer": "warning",
+    "unused_input": "warning",
+    "data_dependent_shape": "info",
+    "initializer_as_input": "info",
+    "newer_than_analyser": "info",
+    "unreferenced_data": "info",
+}
+
+
+class Place(Record):
+    """Where a finding applies: a node, a stored tensor, or just a name (of an input, a file, a dim)."""
+
+    name: str
+    node_id: int | None = None
+    tensor_id: int | None = None
+
+
+class Finding(Record):
+    code: str
+    severity: Severity
+    message: str
+    advice: str
+    count: int  # How many places there are; `places` lists the first of them.
+    places: list[Place]

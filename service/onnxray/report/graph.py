@@ -1,0 +1,85 @@
+"""Nodes, the values between them, and the graphs that hold them."""
+
+from typing import Literal
+
+from onnxray.report.base import Json, Record, Shape
+
+# "when_fixed": only if the model's named or unset input dimensions were given fixed sizes.
+Fixity = Literal["always", "when_fixed", "never"]
+
+MAX_LISTED_ELEMENTS = 16
+
+
+class Port(Record):
+    """A model input or output as declared. Containers read `seq(map(string,float32))`."""
+
+    name: str
+    dtype: str | None
+    shape: Shape
+
+
+class Value(Record):
+    """A tensor on an edge, inferred at the report's dims. An omitted optional input has the name "".
+
+    Names can repeat between subgraphs, so the origin is explicit:
+
+    - a node's output has `producer` (the node's id) and `slot` (which output);
+    - a graph's input has `graph` and `slot` (its place in that graph's `inputs`);
+    - an initializer has only `tensor`; the output of a Constant node has `tensor` and `producer`;
+    - a name that nothing defines has none of them.
+    """
+
+    name: str
+    dtype: str | None = None
+    shape: Shape = None
+    producer: int | None = None
+    graph: int | None = None
+    slot: int | None = None
+    tensor: int | None = None
+    constant: Fixity = "never"  # Whether it folds to a constant.
+    static: Fixity = "never"  # Whether its shape is known before the model runs.
+    # The flattened elements, when known and at most MAX_LISTED_ELEMENTS. Non-finite floats are text.
+    value: list[Json] | None = None
+
+
+class Node(Record):
+    """One operator call.
+
+    An attribute is a number, a string or a list of them; a non-finite float is "NaN", "Infinity" or
+    "-Infinity". Others are objects: `{"graph": id}`, `{"tensor": id}` for a stored tensor,
+    `{"dtype", "shape", "hash", "value"}` for any other tensor, `{"type": text}`, and
+    `{"length", "hash", "first"}` for a list or string too long to keep.
+    """
+
+    id: int
+    name: str
+    op_type: str
+    domain: str  # The default domain is always "ai.onnx".
+    opset: int | None  # The version imported for the domain where the node stands.
+    graph: int
+    attributes: dict[str, Json]
+    inputs: list[Value]
+    outputs: list[Value]
+    module: str = ""  # Such as "encoder/layer.0/attention"; "" is the root.
+    # Its share of `summary.macs`: times its loop's trips; a function call has its body's, If and Loop none.
+    macs: int | None = 0
+    macs_complete: bool = True
+    weight_bytes: int = 0  # Of the stored tensors that it owns.
+    dead: bool = False  # No output of the model depends on it.
+
+
+class Graph(Record):
+    """The main graph (id 0), a subgraph, or a local function's body as one call runs it.
+
+    A function's body is bound to its call: its `inputs` are the call's own input values, and its
+    `outputs` are what the call's outputs stand for.
+    """
+
+    id: int
+    kind: Literal["main", "subgraph", "function"]
+    name: str
+    parent: int | None  # The id of the node that holds or calls it.
+    attribute: str | None  # The parent's attribute that holds a subgraph.
+    inputs: list[Value]
+    outputs: list[Value]
+    nodes: list[int]  # Ids of its own nodes, in execution order.

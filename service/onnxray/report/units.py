@@ -1,0 +1,32 @@
+"""Figures as people read them."""
+
+
+def format_bytes(count: float | None) -> str:
+    """Decimal units, as in "90.4 MB"."""
+    return _scaled(count, (" B", " kB", " MB", " GB", " TB", " PB"))
+
+
+def format_count(count: float | None) -> str:
+    """As in "637" or "1.43 G"."""
+    return _scaled(count, ("", " k", " M", " G", " T", " P"))
+
+
+def format_shape(shape: list[int | str | None] | list[int] | None) -> str:
+    if shape is None:
+        return "unknown rank"
+    return "[" + ", ".join("?" if size is None else str(size) for size in shape) + "]"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def _scaled(count: float | None, units: tuple[str, ...]) -> str:
+    if count is None:
+        return "unknown"
+    step = 0
+    while abs(count) >= 999.5 and step < len(units) - 1:
+        count /= 1000
+        step += 1
+    digits = 0 if step == 0 or abs(count) >= 99.95 else 1 if abs(count) >= 9.995 else 2
+    return f"{count:.{digits}f}{units[step]}"

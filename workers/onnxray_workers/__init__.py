@@ -1,0 +1,1 @@
+"""The Celery application and the processes that analyse uploads."""
