@@ -1,0 +1,1 @@
+"""Report x report -> diff; report x policy -> verdict. Nothing here opens a model."""
