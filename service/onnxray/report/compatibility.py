@@ -5,10 +5,14 @@ from typing import Literal
 from onnxray.report.base import Record
 
 Verdict = Literal["runs", "partial", "blocked", "unknown"]
+Basis = Literal["measured", "documented"]
+Effect = Literal["blocks", "unknown", "falls_back", "warning"]
+# What a target's facts cover: operator names alone; some limits too; element types as well.
+Coverage = Literal["names", "limits", "types"]
 
 
 class Issue(Record):
-    """One cause, named by the first node that it affects."""
+    """One cause, named by the first node that it affects. A cause in the model as a whole has no node."""
 
     node_id: int | None
     node: str | None
@@ -16,13 +20,36 @@ class Issue(Record):
     reason: str
     advice: str | None
     node_ids: list[int]
+    code: str = "operator"  # docs/targets.md lists the codes.
+    effect: Effect = "blocks"
+    node_count: int = 0
+    macs: int = 0
+    cut_count: int = 0  # How many of its nodes run on the CPU between two accelerated partitions.
 
 
-class Compatibility(Record):
-    target: str
+class Placement(Record):
     verdict: Verdict
-    basis: Literal["measured", "documented"]
     node_share: float | None
     macs_share: float | None
     partitions: int | None
-    issues: list[Issue]
+
+
+class Compatibility(Record):
+    """Shares run from 0 to 1, over the nodes that are left once the target has folded what it can."""
+
+    target: str
+    verdict: Verdict
+    basis: Basis
+    node_share: float | None
+    macs_share: float | None
+    partitions: int | None  # Delegates only.
+    issues: list[Issue]  # The gravest first.
+    title: str = ""
+    kind: Literal["runtime", "delegate"] = "runtime"
+    version: str | None = None  # Of the product that the facts describe.
+    coverage: Coverage = "names"
+    message: str = ""  # The verdict and how far it holds, in a sentence. Show it beside the verdict.
+    caveats: list[str] = []  # Limits that were not checked.
+    cut_node_ids: list[int] = []  # The nodes that run on the CPU between two accelerated partitions.
+    # The same figures if the input shapes were fixed. None if they are fixed already.
+    if_fixed: Placement | None = None
