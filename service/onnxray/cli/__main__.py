@@ -1,0 +1,3 @@
+from onnxray.cli.main import main
+
+main()

@@ -1,0 +1,43 @@
+"""The entry point. A subcommand is imported only when it runs, so `push` and `web` never load onnx."""
+
+from importlib import import_module
+
+import click
+
+from onnxray import __version__
+
+# Each subcommand's module in this package, and its name there.
+_COMMANDS = {
+    "analyze": ("analyze", "command"),
+    "diff": ("diff", "command"),
+    "push": ("push", "command"),
+    "serve": ("serve", "command"),
+    "token": ("token", "command"),
+    "migrate": ("roles", "migrate"),
+    "web": ("roles", "web"),
+    "worker": ("roles", "worker"),
+    "sweeper": ("roles", "sweeper"),
+    "openapi": ("roles", "openapi"),
+}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        module, name = _COMMANDS[cmd_name]
+        command: click.Command = getattr(import_module(f"onnxray.cli.{module}"), name)
+        return command
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="onnxray")
+def cli() -> None:
+    """Analyse ONNX models: structure, size, compatibility, history and diffs."""
+
+
+def main() -> None:
+    cli(prog_name="onnxray")
