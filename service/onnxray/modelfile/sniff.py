@@ -8,7 +8,7 @@ from onnxray.report import ModelError
 HEAD_BYTES = 4096
 
 # The wire type of each field of ModelProto.
-_MODEL_FIELDS = {1: wire.VARINT, 5: wire.VARINT} | dict.fromkeys(
+MODEL_FIELDS = {1: wire.VARINT, 5: wire.VARINT} | dict.fromkeys(
     (2, 3, 4, 6, 7, 8, 14, 20, 25, 26), wire.DELIMITED
 )
 _EXPORT = "Export the model to ONNX and use that file."
@@ -78,8 +78,8 @@ def _check_first_fields(head: bytes) -> None:
         pass
     except wire.MalformedError:
         well_formed = False
-    fitting = all(_MODEL_FIELDS.get(number, kind) == kind for number, kind in seen)
-    if well_formed and fitting and (not seen or seen[0][0] in _MODEL_FIELDS) and not _is_text(head):
+    fitting = all(MODEL_FIELDS.get(number, kind) == kind for number, kind in seen)
+    if well_formed and fitting and (not seen or seen[0][0] in MODEL_FIELDS) and not _is_text(head):
         return
     if _is_text(head):
         raise not_onnx("a text file", _DOWNLOAD)

@@ -1,0 +1,254 @@
+"""Read a model file without its weights.
+
+`onnx.load` costs twice the file in memory. This walks the wire format instead, cuts out each large tensor
+payload and notes where it lies; protobuf can then parse what is left. The same walk attributes the file's bytes.
+"""
+
+import os
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from onnxray.modelfile import sniff, wire
+from onnxray.report import ModelError
+
+# A cut tensor is marked as external data at this location. onnx.checker does not look for a file after "#".
+OMITTED_LOCATION = "#omitted"
+# A second external-data entry holds the tensor's index in `Skeleton.payloads`.
+PAYLOAD_KEY = "onnxray_payload"
+PIECE_BYTES = 512 * 1024
+
+_LARGEST_KEPT_PAYLOAD = 1024
+_LARGEST_SKELETON = 2**31 - 1  # Protobuf parses no more.
+_DEEPEST_NESTING = 100  # Protobuf's own limit.
+_WINDOW_BYTES = 16 * 1024
+_LONGEST_HEADER = 20
+
+_DATA_FIELDS = frozenset({4, 5, 6, 7, 9, 10, 11})
+_STRING_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 6, 13, 14
+_LIST_FIELDS = frozenset({7, 8, 9})  # Of an attribute.
+
+# For each message, the fields to walk into and those that count towards a size category.
+_CHILDREN: dict[str, dict[int, str]] = {
+    "model": {7: "graph", 25: "function", 20: "training"},
+    "training": {1: "graph", 2: "graph"},
+    "graph": {1: "node", 5: "tensor", 15: "sparse", 11: "port", 12: "port"},
+    "function": {7: "node", 11: "attribute"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 10: "tensor", 6: "graph", 11: "graph", 22: "sparse", 23: "sparse"},
+    "sparse": {1: "tensor", 2: "tensor"},
+    "port": {},
+    "tensor": {},
+}
+_CATEGORIES: dict[str, dict[int, str]] = {
+    "model": {6: "doc_strings", 14: "metadata"},
+    "training": {},
+    "graph": {10: "doc_strings", 16: "metadata", 13: "value_info"},
+    "function": {8: "doc_strings", 14: "metadata", 12: "value_info"},
+    "node": {6: "doc_strings", 9: "metadata"},
+    "attribute": {},
+    "sparse": {},
+    "port": {3: "doc_strings", 4: "metadata"},
+    "tensor": {12: "doc_strings", 16: "metadata"},
+}
+
+
+@dataclass(slots=True)
+class Piece:
+    """A run of a tensor's data: one field's payload, or, if `framed`, whole fields with their tags."""
+
+    field: int
+    start: int
+    end: int
+    framed: bool = False
+
+
+@dataclass
+class Skeleton:
+    encoded: bytes
+    file_bytes: int
+    payloads: list[list[Piece]] = field(default_factory=list)
+    category_bytes: Counter[str] = field(default_factory=Counter)
+    locations: set[bytes] = field(default_factory=set)  # Of external data.
+
+
+def read_skeleton(path: Path, max_nodes: int | None = None) -> Skeleton:
+    with path.open("rb", buffering=0) as file:
+        sniff.check_head(file.read(sniff.HEAD_BYTES))
+        return _Walk(file.fileno(), max_nodes).model()
+
+
+def too_many_nodes(limit: int) -> ModelError:
+    return ModelError(
+        "limit_exceeded",
+        f"The model has more than {limit:,} nodes, with its functions expanded. Split it, or raise the node limit.",
+    )
+
+
+def too_deep(limit: int | None = None) -> ModelError:
+    depth = "more deeply than protobuf can read" if limit is None else f"more than {limit} deep"
+    return ModelError(
+        "limit_exceeded", f"The model's subgraphs or functions are nested {depth}. Flatten them."
+    )
+
+
+class _Walk:
+    def __init__(self, descriptor: int, max_nodes: int | None) -> None:
+        self.descriptor = descriptor
+        self.max_nodes = max_nodes
+        self.node_count = 0
+        self.has_graph = False
+        self.copied = 0
+        self.window = b""
+        self.base = 0
+        self.result = Skeleton(b"", os.fstat(descriptor).st_size)
+
+    def model(self) -> Skeleton:
+        size = self.result.file_bytes
+        try:
+            encoded = self.message("model", 0, size, 0)
+        except wire.MalformedError:
+            raise sniff.unrecognised() from None
+        if not self.has_graph:
+            raise _truncated(f"it ends after {size:,} bytes, before any graph")
+        self.result.encoded = self.copy(0, size) if encoded is None else encoded
+        return self.result
+
+    def message(self, kind: str, start: int, end: int, depth: int) -> bytes | None:
+        """The message without its large payloads, or None if it has none."""
+        if depth > _DEEPEST_NESTING:
+            raise too_deep()
+        children, categories, counted = _CHILDREN[kind], _CATEGORIES[kind], self.result.category_bytes
+        is_tensor, is_attribute = kind == "tensor", kind == "attribute"
+        parts: list[bytes] = []
+        pieces: list[Piece] = []
+        cuts: list[list[int]] = []
+        is_leaf, is_external = True, False
+        position = kept_from = start
+        while position < end:
+            offset = position - self.base
+            if not 0 <= offset < len(self.window) - _LONGEST_HEADER:
+                self.window, self.base, offset = (
+                    os.pread(self.descriptor, _WINDOW_BYTES, position),
+                    position,
+                    0,
+                )
+            window = self.window
+            tag = window[offset]
+            if 8 <= tag < 0x80 and tag & 7 == 2 and position + 1 < end and window[offset + 1] < 0x80:
+                number, encoding, payload = tag >> 3, wire.DELIMITED, position + 2
+                stop = payload + window[offset + 1]
+            else:
+                number, encoding, payload, stop = self.header(kind, offset, end)
+            if stop > end:
+                raise self.overrun(kind, number, stop)
+
+            if number in children and encoding == wire.DELIMITED:
+                is_leaf = False
+                child = children[number]
+                if child == "node":
+                    self.count_node()
+                elif kind == "model" and child == "graph":
+                    self.has_graph = True
+                slimmed = self.message(child, payload, stop, depth + 1)
+                if slimmed is not None:
+                    parts += (self.copy(kept_from, position), wire.delimited(number, slimmed))
+                    kept_from = stop
+            elif number in categories:
+                counted[categories[number]] += stop - position
+            elif is_tensor:
+                if number in _DATA_FIELDS:
+                    _add_piece(pieces, cuts, number, encoding, position, payload, stop)
+                elif number == _EXTERNAL_DATA and encoding == wire.DELIMITED:
+                    self.note_location(self.copy(payload, stop))
+                elif number == _DATA_LOCATION:
+                    is_external = self.copy(payload, stop) == b"\x01"
+            elif is_attribute and is_leaf and number in _LIST_FIELDS:
+                break  # A tree ensemble has millions of these.
+            position = stop
+
+        if is_attribute and is_leaf:
+            counted["attributes"] += end - start
+        if cuts and sum(stop - first for first, stop in cuts) > _LARGEST_KEPT_PAYLOAD:
+            return self.without_payload(start, end, cuts) + (b"" if is_external else self.marker(pieces))
+        return b"".join([*parts, self.copy(kept_from, end)]) if parts else None
+
+    def header(self, kind: str, offset: int, end: int) -> tuple[int, int, int, int]:
+        base = self.base
+        try:
+            number, encoding, payload, stop = wire.read_header(
+                self.window, offset, min(len(self.window), end - base)
+            )
+        except wire.OverrunError:
+            if kind == "model":
+                raise _truncated("it ends in the middle of a field") from None
+            raise
+        return number, encoding, payload + base, stop + base
+
+    def overrun(self, kind: str, number: int, stop: int) -> Exception:
+        if kind == "model" and number in sniff.MODEL_FIELDS:
+            return _truncated(f"it has {self.result.file_bytes:,} bytes and needs at least {stop:,}")
+        return wire.MalformedError()
+
+    def count_node(self) -> None:
+        self.node_count += 1
+        if self.max_nodes is not None and self.node_count > self.max_nodes:
+            raise too_many_nodes(self.max_nodes)
+
+    def note_location(self, entry: bytes) -> None:
+        found = {number: entry[start:stop] for number, _, _, start, stop in wire.fields(entry, 0, len(entry))}
+        if found.get(1) == b"location":
+            self.result.locations.add(found.get(2, b""))
+
+    def without_payload(self, start: int, end: int, cuts: list[list[int]]) -> bytes:
+        kept = []
+        for first, stop in [*cuts, [end, end]]:
+            kept.append(self.copy(start, first))
+            start = stop
+        return b"".join(kept)
+
+    def marker(self, pieces: list[Piece]) -> bytes:
+        index = str(len(self.result.payloads)).encode()
+        self.result.payloads.append(pieces)
+        return _OMITTED + wire.delimited(_EXTERNAL_DATA, _PAYLOAD_KEY + wire.delimited(2, index))
+
+    def copy(self, start: int, end: int) -> bytes:
+        self.copied += end - start
+        if self.copied > _LARGEST_SKELETON:
+            raise ModelError(
+                "limit_exceeded",
+                "Apart from its weights the model holds more than 2 GiB, which protobuf cannot parse. "
+                "Move large attributes into tensors with external data.",
+            )
+        offset = start - self.base
+        if offset >= 0 and end - self.base <= len(self.window):
+            return self.window[offset : end - self.base]
+        return os.pread(self.descriptor, end - start, start)
+
+
+def _add_piece(
+    pieces: list[Piece], cuts: list[list[int]], number: int, encoding: int, tag: int, payload: int, stop: int
+) -> None:
+    if cuts and cuts[-1][1] == tag:
+        cuts[-1][1] = stop
+    else:
+        cuts.append([tag, stop])
+    last = pieces[-1] if pieces else None
+    if encoding == wire.DELIMITED and number != _STRING_DATA:
+        pieces.append(Piece(number, payload, stop))
+    elif (
+        last and last.framed and last.field == number and last.end == tag and stop - last.start <= PIECE_BYTES
+    ):
+        last.end = stop
+    else:
+        pieces.append(Piece(number, tag, stop, framed=True))
+
+
+def _truncated(evidence: str) -> ModelError:
+    return ModelError("truncated", f"The file is cut short: {evidence}. Download, copy or export it again.")
+
+
+_PAYLOAD_KEY = wire.delimited(1, PAYLOAD_KEY.encode())
+_OMITTED = bytes([_DATA_LOCATION << 3, 1]) + wire.delimited(
+    _EXTERNAL_DATA, wire.delimited(1, b"location") + wire.delimited(2, OMITTED_LOCATION.encode())
+)
