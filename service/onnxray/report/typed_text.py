@@ -1,0 +1,77 @@
+"""A YAML or JSON file that someone typed, as nested mappings, lists and text.
+
+Every scalar stays text, since YAML's own typing would read the label 1.10 as 1.1 and 010 as 8.
+"""
+
+import codecs
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import yaml
+
+# What editors and web pages put in the place of plain characters.
+_TYPOGRAPHY = str.maketrans(
+    {"\u00a0": " ", "\u202f": " ", "\u2009": " ", "“": '"', "”": '"', "‘": "'", "’": "'"}
+    | dict.fromkeys("\u200b\ufeff\x1a", "")
+)
+COMMA_HINT = "A comma ends a value inside { }: write numbers as 1500000 or 1.5MB."
+
+
+class DocumentError(ValueError):
+    """The text is not YAML or JSON."""
+
+
+class _TextLoader(yaml.BaseLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        return _without_repeats(self.construct_pairs(node, deep))  # type: ignore[no-untyped-call]
+
+
+def load_document(source: bytes | str, max_bytes: int) -> object:
+    if len(source) > max_bytes:
+        raise DocumentError(f"The file may be at most {max_bytes // 1024} KiB. Is this the right one?")
+    text = (_decode(source) if isinstance(source, bytes) else source).translate(_TYPOGRAPHY)
+    try:
+        try:
+            return json.loads(text, parse_float=str, parse_int=str, object_pairs_hook=_without_repeats)
+        except json.JSONDecodeError:
+            return yaml.load(re.sub(r"[ \t]+(?=\r|\n|\Z)", "", text) if "\t" in text else text, _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        raise DocumentError(_explain(error)) from None
+    except yaml.YAMLError:
+        raise DocumentError("The file holds control characters. Save it as plain UTF-8 text.") from None
+    except RecursionError:
+        raise DocumentError("The file is nested too deeply.") from None
+
+
+def _decode(source: bytes) -> str:
+    if source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return source.decode("utf-16", "replace")
+    # Every key and value is ASCII, so another encoding can differ only in comments and spaces.
+    try:
+        return source.decode()
+    except UnicodeDecodeError:
+        return source.decode("cp1252", "replace")
+
+
+def _without_repeats(pairs: Iterable[tuple[object, object]]) -> dict[str, object]:
+    mapping: dict[str, object] = {}
+    for key, value in pairs:
+        if not isinstance(key, str):
+            raise DocumentError("A key of the file is a list or a mapping. Is a {{ variable }} left in it?")
+        if key in mapping:
+            remedy = COMMA_HINT if key[:1].isdigit() else "Merge the two."
+            raise DocumentError(f'The file gives "{key}" twice in one place. {remedy}')
+        mapping[key] = value
+    return mapping
+
+
+def _explain(error: yaml.MarkedYAMLError) -> str:
+    line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+    problem = error.problem or "it cannot be read"
+    if "'\\t'" in problem:
+        problem = "there is a tab, and YAML takes only spaces"
+    elif "another document" in problem:
+        problem = "a second document starts, and only one is read"
+    return f"The file is not valid YAML or JSON{line}: {problem}."

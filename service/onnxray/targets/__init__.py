@@ -1,0 +1,22 @@
+"""Whether a model runs on a deployment target, which nodes stop it, and what to do.
+
+Judging reads only the report and imports no onnx, so a new target applies to stored versions at once.
+"""
+
+from onnxray.targets.catalog import builtin_targets
+from onnxray.targets.check import check_targets, oldest_ort_version, ort_versions
+from onnxray.targets.definition import load_target, parse_target, read_definition
+from onnxray.targets.spec import Target, TargetError, describe_target
+
+__all__ = [
+    "Target",
+    "TargetError",
+    "builtin_targets",
+    "check_targets",
+    "describe_target",
+    "load_target",
+    "oldest_ort_version",
+    "ort_versions",
+    "parse_target",
+    "read_definition",
+]

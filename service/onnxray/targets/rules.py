@@ -1,0 +1,156 @@
+"""Whether one of a target's entries accepts one use of an operator, and if not, how near it came."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from onnxray.report.base import Json
+from onnxray.report.graph import Fixity
+from onnxray.report.operator_uses import Operand, OperatorUse
+from onnxray.targets.spec import Entry, Rule, Scalar, Target
+
+
+class Miss(IntEnum):
+    """How far a use is from being accepted, the nearest first."""
+
+    UNDECIDED = 1  # The facts, or what is known of the node, do not decide.
+    UNLESS_FIXED = 2  # It would be accepted if the model's input shapes were fixed.
+    CERTAIN = 3
+
+
+class Refusal(NamedTuple):
+    code: str
+    miss: Miss
+    use: OperatorUse
+    rule: Rule | None = None
+    parameter: str | None = None  # The type parameter at fault; None for input 0.
+    dtype: str | None = None
+
+
+_FIXITY_MISS: dict[Fixity, Miss | None] = {
+    "always": None,
+    "when_fixed": Miss.UNLESS_FIXED,
+    "never": Miss.CERTAIN,
+}
+# Among certain refusals, the entry that got furthest explains the most.
+_PROGRESS = {"opset": 2, "dtype": 1}
+
+
+def match(use: OperatorUse, entries: Sequence[Entry], target: Target) -> Entry | Refusal:
+    opset = use.opset
+    nearest: Refusal | None = None
+    for entry in entries:
+        if entry.opsets is not None and opset is not None:
+            low, high = entry.opsets
+            if (high is not None and opset > high) or (low is not None and opset < low):
+                continue
+        refusal = entry_refusal(use, entry, target)
+        if refusal is None:
+            return entry
+        if nearest is None or _distance(refusal) < _distance(nearest):
+            nearest = refusal
+    return nearest or Refusal("opset", Miss.CERTAIN, use)
+
+
+def entry_refusal(use: OperatorUse, entry: Entry, target: Target) -> Refusal | None:
+    """The gravest way in which the use misses the entry's types and rules."""
+    worst = None
+    allowed = entry.types
+    if isinstance(allowed, dict):
+        for parameter, dtype in use.types.items():
+            if parameter in allowed and dtype not in allowed[parameter]:
+                worst = _type_refusal(use, parameter, dtype, target)
+                if worst.miss is Miss.CERTAIN:
+                    return worst
+    elif allowed is not None and use.inputs and (first := use.inputs[0]) and first.dtype not in allowed:
+        worst = _type_refusal(use, None, first.dtype, target)
+    for rule in entry.rules:
+        miss = _rule_miss(rule, use, target)
+        if miss and (worst is None or miss > worst.miss):
+            worst = Refusal(_rule_code(rule), miss, use, rule)
+    return worst
+
+
+def attribute_value(use: OperatorUse, name: str) -> Json:
+    return use.attributes[name] if name in use.attributes else use.defaults.get(name)
+
+
+def _distance(refusal: Refusal) -> tuple[int, int]:
+    return refusal.miss, _PROGRESS.get(refusal.code, 0)
+
+
+def _type_refusal(use: OperatorUse, parameter: str | None, dtype: str | None, target: Target) -> Refusal:
+    miss = Miss.CERTAIN if dtype is not None and target.exact_types else Miss.UNDECIDED
+    return Refusal("dtype", miss, use, None, parameter, dtype)
+
+
+def _rule_code(rule: Rule) -> str:
+    if rule.attribute is not None:
+        return "attribute"
+    if rule.rank is not None:
+        return "rank"
+    if rule.must_be == "constant":
+        return "constant_input"
+    if rule.must_be == "static_shape":
+        return "dynamic_shape"
+    return "pattern" if rule.follows is not None else "operand"
+
+
+def _rule_miss(rule: Rule, use: OperatorUse, target: Target) -> Miss | None:
+    if rule.input is not None:
+        operand = use.inputs[rule.input] if rule.input < len(use.inputs) else None
+        return None if operand is None else _input_miss(rule, operand, use, target)
+    if rule.attribute is not None:
+        return _attribute_miss(rule, rule.attribute, use)
+    if rule.max_inputs is not None:
+        holds = len(use.inputs) <= rule.max_inputs
+    elif rule.max_outputs is not None:
+        holds = use.output_count <= rule.max_outputs
+    else:
+        holds = use.follows in (rule.follows or ())
+    return None if holds else Miss.CERTAIN
+
+
+def _input_miss(rule: Rule, operand: Operand, use: OperatorUse, target: Target) -> Miss | None:
+    if rule.rank is not None:
+        if operand.rank is None:
+            return Miss.UNDECIDED
+        return None if operand.rank in rule.rank else Miss.CERTAIN
+    if rule.must_be == "constant":
+        # A delegate sees through DequantizeLinear only as part of a unit.
+        if operand.dequantized and target.kind == "delegate" and not (target.qdq_units and use.qdq):
+            return Miss.CERTAIN
+        return _FIXITY_MISS[operand.constant]
+    if rule.must_be == "static_shape":
+        return static_miss(operand)
+    if rule.must_be == "absent":
+        return Miss.CERTAIN
+    if operand.fill is None:
+        return Miss.UNDECIDED
+    return None if operand.fill == ("ones" if rule.all_equal else "zeros") else Miss.CERTAIN
+
+
+def static_miss(operand: Operand) -> Miss | None:
+    if operand.dtype is None and operand.static == "never":
+        return Miss.UNDECIDED  # It comes from an operator that the target may know better than we do.
+    return _FIXITY_MISS[operand.static]
+
+
+def _attribute_miss(rule: Rule, name: str, use: OperatorUse) -> Miss | None:
+    if rule.must_be == "absent":
+        return Miss.CERTAIN if name in use.attributes else None
+    value = attribute_value(use, name)
+    if value is None:
+        return Miss.UNDECIDED if name in use.attributes else None
+    allowed = rule.one_of if rule.one_of is not None else (rule.all_equal,)
+    for element in value if isinstance(value, list) else (value,):
+        if element not in allowed and not any(_same_float(element, choice) for choice in allowed):
+            return Miss.CERTAIN
+    return None
+
+
+def _same_float(stored: Json, choice: Scalar | None) -> bool:
+    """Attributes are float32, so 0.1 in a target must match 0.10000000149."""
+    return (
+        isinstance(stored, float) and isinstance(choice, float) and abs(stored - choice) <= abs(choice) * 1e-7
+    )

@@ -1,0 +1,115 @@
+"""The facts of one deployment target. docs/targets.md describes each field."""
+
+from functools import cached_property
+from typing import Any, Literal
+
+import msgspec
+
+from onnxray.report.base import DEFAULT_DOMAIN
+from onnxray.report.compatibility import Basis, Coverage
+
+ORT_CPU_PREFIX = "ort-cpu-"
+
+# Inclusive; None is an open end.
+OpsetRange = tuple[int | None, int | None]
+Scalar = int | float | str
+
+
+class TargetError(ValueError):
+    """A target cannot be found or its definition is wrong. The text names the cause and the remedy."""
+
+
+class Rule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    input: int | None = None
+    attribute: str | None = None
+    must_be: Literal["constant", "static_shape", "absent"] | None = None
+    rank: tuple[int, ...] | None = None
+    all_equal: Scalar | None = None
+    one_of: tuple[Scalar, ...] | None = None
+    max_inputs: int | None = None
+    max_outputs: int | None = None
+    follows: tuple[str, ...] | None = None
+
+
+class Entry(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """One way in which an operator is accepted."""
+
+    opsets: OpsetRange | None = None
+    types: frozenset[str] | dict[str, frozenset[str]] | None = None  # Of input 0, or by type parameter.
+    rules: tuple[Rule, ...] = ()
+    caveat: str | None = None
+
+
+class Source(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    repo: str | None = None
+    path: str | None = None
+    commit: str | None = None
+    package: str | None = None
+
+
+class Target(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True):
+    id: str
+    title: str
+    kind: Literal["runtime", "delegate"] = "runtime"
+    version: str | None = None
+    basis: Basis = "documented"
+    source: Source | None = None
+    extends: str | None = None
+    caveats: tuple[str, ...] = ()
+    onnx_runtime: bool = False
+    fallback: str | None = None
+    max_ir_version: int | None = None
+    opset_range: OpsetRange | None = None
+    tested_opset_range: OpsetRange | None = None
+    max_domain_opsets: dict[str, int] = {}
+    dynamic_shapes: bool | None = None
+    max_rank: int | None = None
+    subgraphs: bool = True
+    complete: bool = True
+    exact_types: bool = True
+    refused_types: frozenset[str] = frozenset()
+    qdq_units: bool = False
+    qdq_ops: frozenset[str] | None = None
+    remove: frozenset[str] = frozenset()
+    ops: dict[str, tuple[Entry, ...]] = {}
+
+    @property
+    def release(self) -> str:
+        """Of a built-in CPU target of ONNX Runtime, such as "1.20"."""
+        return self.id.removeprefix(ORT_CPU_PREFIX)
+
+    @cached_property
+    def coverage(self) -> Coverage:
+        """What the facts say of most operators."""
+        most = len(self.ops) / 2
+        if sum(any(entry.types for entry in entries) for entries in self.ops.values()) > most:
+            return "types"
+        limited = sum(any(entry.rules or entry.opsets for entry in entries) for entries in self.ops.values())
+        return "limits" if limited > len(self.ops) / 5 else "names"
+
+    @cached_property
+    def limits_every_node(self) -> bool:
+        limits = (self.max_rank is not None, self.qdq_ops is not None, self.dynamic_shapes is False)
+        return any(limits) or bool(self.refused_types) or not self.subgraphs
+
+
+def operator_key(name: str) -> str:
+    return name if "::" in name else f"{DEFAULT_DOMAIN}::{name}"
+
+
+def short_name(key: str) -> str:
+    return key.removeprefix(f"{DEFAULT_DOMAIN}::")
+
+
+def within(opset: int, opsets: OpsetRange) -> bool:
+    low, high = opsets
+    return (low is None or opset >= low) and (high is None or opset <= high)
+
+
+def describe_target(target: Target, *, ops: bool = True) -> dict[str, Any]:
+    """The target as JSON, with or without its operators."""
+    shown = target if ops else msgspec.structs.replace(target, ops={})
+    facts: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(shown, order="deterministic"))
+    if not ops:
+        del facts["ops"]
+    return facts | {"coverage": target.coverage, "operator_count": len(target.ops)}
