@@ -85,7 +85,6 @@ class ChangedNode(Record):
     name: str
     base_name: str
     op_type: str
-    base_op_type: str  # Differs where one operator took another's place, as MatMulInteger does MatMul's.
     domain: str
     module: str
     # Constant inputs that act as attributes are here too, by their input's name or as "input N".
@@ -141,7 +140,7 @@ class ModuleChange(Record):
     weights_changed: int  # Added and removed ones too.
     weight_bytes: FigureChange
     macs: FigureChange
-    dtype: Change  # The type that holds most of its weights' bytes.
+    dtype: Change  # The type of most of its parameters.
 
 
 class OperatorChange(Record):

@@ -6,6 +6,7 @@ from onnxray.report.base import Record
 
 Level = Literal["fail", "warn"]
 
+MAX_POLICY_BYTES = 256 * 1024
 PREVIOUS = "previous"
 BRANCH_PREFIX = "branch:"
 BREAKING_CHANGE = "breaking_change"

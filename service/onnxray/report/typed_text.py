@@ -25,7 +25,7 @@ class DocumentError(ValueError):
 
 class _TextLoader(yaml.BaseLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        return _without_repeats(self.construct_pairs(node, deep))  # type: ignore[no-untyped-call]
+        return _without_repeats(self.construct_pairs(node, deep))
 
 
 def load_document(source: bytes | str, max_bytes: int) -> object:

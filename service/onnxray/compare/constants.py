@@ -1,0 +1,88 @@
+"""Constant operands. A Constant node and an initializer are two ways to store one, and compare equal."""
+
+import struct
+
+import msgspec
+import xxhash
+
+from onnxray.report import Report
+from onnxray.report.base import DEFAULT_DOMAIN, Json, Record
+from onnxray.report.graph import Node, Value
+from onnxray.report.tensors import StoredTensor
+
+_INDEX_TYPES = ("int64", "int32", "bool", "string")
+# Inputs that configure their operator although they are floats; most were attributes in early opsets.
+_FLOAT_SETTINGS = {
+    "Clip": (1, 2),
+    "Dropout": (1,),
+    "NonMaxSuppression": (3, 4),
+    "OneHot": (1, 2),
+    "Pad": (2,),
+    "Pow": (1,),
+    "Range": (0, 1, 2),
+    "Resize": (1, 2),
+    "Upsample": (1,),
+}
+# Their int32 operands are quantized biases and zero points.
+_QUANTIZED = ("DequantizeLinear", "QLinearConv", "QGemm")
+
+
+class Constant(Record):
+    """One use of a constant: a weight, or a setting that acts as an attribute, like Reshape's target."""
+
+    layout: tuple[str | None, tuple[int | str | None, ...]]  # Type and shape.
+    content: str | bytes | None  # Equal for equal elements; None if they could not be read.
+    listed: list[Json] | None
+    tensor: StoredTensor | None
+    is_setting: bool
+
+    def same_as(self, other: "Constant") -> bool:
+        if self.tensor and other.tensor and self.tensor.hash and other.tensor.hash:
+            return self.layout == other.layout and self.tensor.hash == other.tensor.hash
+        return self.content is not None and self.content == other.content and self.layout == other.layout
+
+    def shown(self, with_type: bool = False) -> Json:
+        dtype, shape = self.layout
+        if self.listed is not None and len(shape) <= 1 and not with_type:
+            return self.listed if shape else self.listed[0]
+        digest = self.content if isinstance(self.content, str) else None
+        return {"dtype": dtype, "shape": list(shape), "hash": digest, "value": self.listed}
+
+
+def is_constant_node(node: Node) -> bool:
+    return node.op_type == "Constant" and node.domain == DEFAULT_DOMAIN
+
+
+def read_constant(report: Report, value: Value, reader: Node | None, slot: int | str) -> Constant:
+    """`value` is an initializer, a Constant node's output, or a name that nothing defines."""
+    listed = value.value
+    content: str | bytes | None = None if listed is None else msgspec.json.encode(listed)
+    if value.tensor is None:
+        if content is None:
+            content = _unlisted_content(
+                {} if value.producer is None else report.node(value.producer).attributes
+            )
+        return Constant((value.dtype, tuple(value.shape or ())), content, listed, None, is_setting=True)
+    tensor = report.tensors[value.tensor]
+    is_setting = listed is not None and _configures(tensor, reader.op_type if reader else "", slot)
+    return Constant((tensor.dtype, tuple(tensor.shape)), content or tensor.hash, listed, tensor, is_setting)
+
+
+def _unlisted_content(attributes: dict[str, Json]) -> str | bytes:
+    """For a Constant node's long list, the hash that a stored tensor of the same elements has."""
+    for name, code, number in (("value_ints", "q", int), ("value_floats", "f", float)):
+        elements = attributes.get(name)
+        if isinstance(elements, dict):
+            return str(elements["hash"])
+        if elements:
+            return xxhash.xxh3_128_hexdigest(struct.pack(f"<{len(elements)}{code}", *map(number, elements)))
+    return msgspec.json.encode(attributes)
+
+
+def _configures(tensor: StoredTensor, op_type: str, slot: int | str) -> bool:
+    if op_type in _QUANTIZED:
+        return False
+    if tensor.dtype in _INDEX_TYPES or slot in _FLOAT_SETTINGS.get(op_type, ()):
+        return True
+    # Exporters write the numbers of a formula, such as an epsilon, as Constant nodes.
+    return tensor.kind == "constant" and not tensor.shape

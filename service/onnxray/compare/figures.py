@@ -1,0 +1,86 @@
+"""The summary figures that a diff compares and a policy can limit."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from onnxray.compare.changes import FigureChange
+from onnxray.report import Report
+from onnxray.report.structure import Summary
+from onnxray.report.units import format_bytes, format_count
+
+Unit = Literal["bytes", "count", "number"]
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    title: str
+    unit: Unit
+    # Set for the figures that are worked out from shapes, and so depend on the input sizes.
+    completeness: Callable[[Summary], bool] | None = None
+
+    def value(self, summary: Summary) -> int | None:
+        value: int | None = getattr(summary, self.name)
+        return value
+
+    def is_complete(self, summary: Summary) -> bool:
+        return self.completeness is None or self.completeness(summary)
+
+    def change(self, base: Summary, head: Summary) -> FigureChange:
+        complete = self.is_complete(base) and self.is_complete(head)
+        return FigureChange.of(self.value(base), self.value(head), complete)
+
+    def show(self, value: int | None) -> str:
+        if self.unit == "number" and value is not None:
+            return f"{value:,}"
+        return format_bytes(value) if self.unit == "bytes" else format_count(value)
+
+
+FIGURES = {
+    figure.name: figure
+    for figure in (
+        Figure("file_bytes", "File size", "bytes"),
+        Figure("weight_bytes", "Weight size", "bytes"),
+        Figure("parameter_count", "Parameters", "count"),
+        Figure("node_count", "Nodes", "number"),
+        Figure("macs", "MACs", "count", lambda summary: summary.macs_complete),
+        Figure("peak_activation_bytes", "Peak memory", "bytes", lambda s: s.peak_activation_complete),
+        Figure("opset", "Opset", "number"),
+        Figure("ir_version", "IR version", "number"),
+    )
+}
+
+
+def format_percent(share: float) -> str:
+    """Never rounds a share to nothing."""
+    percent = abs(share) * 100
+    if 0 < percent < 0.01:
+        return "under 0.01%"
+    return f"{percent:,.0f}%" if percent >= 100 else f"{percent:.3g}%" if percent >= 1 else f"{percent:.2g}%"
+
+
+def size_mismatch(base: Report, head: Report) -> str | None:
+    """Names an input that the two sides were figured at different sizes of, if there is one.
+
+    It compares sizes rather than `dims`, whose names an export can change. An axis that is fixed on both
+    sides is part of the model, so a difference there is a real change.
+    """
+    base_sizes, head_sizes = ({v.name: v.shape for v in side.graphs[0].inputs} for side in (base, head))
+    base_declared = {port.name: port.shape for port in base.summary.inputs}
+    for port in head.summary.inputs:
+        before, after = base_sizes.get(port.name), head_sizes.get(port.name)
+        if before is None or after is None or len(before) != len(after):
+            continue
+        for axis, (old, new) in enumerate(zip(before, after, strict=True)):
+            declarations = (base_declared.get(port.name), port.shape)
+            if old != new and not all(_is_fixed(shape, axis) for shape in declarations):
+                return f'axis {axis} of "{port.name}" is {old} in the base and {new} in the head'
+    for name, size in head.summary.dims.items():
+        if base.summary.dims.get(name, size) != size:
+            return f'"{name}" is {base.summary.dims[name]} in the base and {size} in the head'
+    return None
+
+
+def _is_fixed(shape: list[int | str | None] | None, axis: int) -> bool:
+    return shape is not None and axis < len(shape) and isinstance(shape[axis], int)

@@ -1,0 +1,122 @@
+"""Extends a pairing along edges, likeliest pair first, stepping over what was added or removed."""
+
+import heapq
+from collections.abc import Iterable, Sequence
+from itertools import product
+
+from onnxray.compare.dataflow import Dataflow, Slot, Vertex
+from onnxray.compare.fingerprints import Fingerprints, Neighbourhoods
+from onnxray.compare.pairing import MAX_DETOUR, Pair, Pairing, shared_groups, unique_pairs
+
+_MAX_GAP = 6  # Steps through unmatched vertices; a quantized MatMul takes five.
+_MAX_RIVALS = 64  # Pairs that are weighed against each other at one place.
+_REACHES = (-1, 1, -3, 3)
+
+Step = tuple[int, int, Slot]  # A vertex, how many others lie between, and the slot that led there.
+
+
+class Growth:
+    def __init__(self, pairing: Pairing, prints: Sequence[tuple[Fingerprints, Fingerprints]]) -> None:
+        self._pairing = pairing
+        self._prints = prints
+        self._base, self._head = pairing.base.vertices, pairing.head.vertices
+        self.around_base, self.around_head = Neighbourhoods(self._base), Neighbourhoods(self._head)
+        self._candidates: list[tuple[float, int, int]] = []
+
+    def grow(self, seeds: Iterable[Pair]) -> None:
+        for old, new in seeds:
+            self._propose_around(old, new)
+        while self._candidates:
+            _, old, new = heapq.heappop(self._candidates)
+            if self._pairing.are_free(old, new):
+                self._pairing.join(old, new)
+                self._propose_around(old, new)
+
+    def _propose_around(self, old: int, new: int) -> None:
+        pairing = self._pairing
+        before, after = self._base[old], self._head[new]
+        for slot, (source, _) in before.links.items():
+            other = after.links.get(slot)
+            if other and pairing.are_free(source, other[0]):
+                self._propose([(source, 0, slot)], [(other[0], 0, slot)], upward=True)
+        old_users = [(user, 0, slot) for user, slot, _ in before.uses if user not in pairing.in_head]
+        new_users = [(user, 0, slot) for user, slot, _ in after.uses if user not in pairing.in_base]
+        if old_users and new_users:
+            self._propose(old_users, new_users, upward=False)
+
+    def _propose(self, olds: list[Step], news: list[Step], upward: bool) -> None:
+        pairing = self._pairing
+        if not (len(olds) == len(news) == 1 and self._continue_alike(olds[0][0], news[0][0], upward)):
+            olds = _beyond(pairing.base, pairing.in_head, olds, upward)
+            news = _beyond(pairing.head, pairing.in_base, news, upward)
+        kinds = shared_groups(olds, lambda s: self._base[s[0]].kind, news, lambda s: self._head[s[0]].kind)
+        for old_group, new_group in kinds:
+            for (old, old_gap, old_slot), (new, new_gap, new_slot) in self._rivals(old_group, new_group):
+                gap = old_gap + new_gap
+                likeness = self._likeness(old, new) + (old_slot == new_slot) - gap / 2
+                # Across a gap, a shared operator alone says too little.
+                if not gap or likeness >= 3:
+                    heapq.heappush(self._candidates, (-likeness, old, new))
+
+    def _continue_alike(self, old: int, new: int, upward: bool) -> bool:
+        reach = -3 if upward else 3
+        return self.around_base.at(old, reach) == self.around_head.at(new, reach)
+
+    def _rivals(self, olds: list[Step], news: list[Step]) -> Iterable[tuple[Step, Step]]:
+        if len(olds) * len(news) <= _MAX_RIVALS:
+            return product(olds, news)
+        # The many readers of one value: take those that stand out, and reach the rest from elsewhere.
+        return unique_pairs(
+            olds,
+            lambda step: (self._base[step[0]].form, self.around_base.at(step[0], 3)),
+            news,
+            lambda step: (self._head[step[0]].form, self.around_head.at(step[0], 3)),
+        )
+
+    def _likeness(self, old: int, new: int) -> float:
+        before, after = self._base[old], self._head[new]
+        in_head = self._pairing.in_head
+        score = 0.0 + (before.attributes == after.attributes) + 2 * (before.form == after.form)
+        score += _constant_likeness(before, after)
+        for slot, (source, _) in before.links.items():
+            if source in in_head and (other := after.links.get(slot)) and other[0] in self._pairing.in_base:
+                score += 3 if in_head[source] == other[0] else -3
+        for user, slot, _ in before.uses[:MAX_DETOUR]:
+            if user in in_head and (other := self._head[in_head[user]].links.get(slot)) and other[0] == new:
+                score += 3
+        if before.holder in in_head and in_head[before.holder] != after.holder:
+            score -= 3
+        for base, head in self._prints:
+            # Unequal weights, so that a run of look-alikes is followed from one end rather than from both.
+            score += 2 * (base.above[old] == head.above[new]) + 1.5 * (base.below[old] == head.below[new])
+        score += sum(self.around_base.at(old, reach) == self.around_head.at(new, reach) for reach in _REACHES)
+        if before.node and after.node and before.node.name and before.node.name == after.node.name:
+            score += 0.25
+        return score
+
+
+def _constant_likeness(before: Vertex, after: Vertex) -> float:
+    score = 0.0
+    for slot, constant in before.constants.items():
+        if other := after.constants.get(slot):
+            score += (constant.layout[1] == other.layout[1]) + constant.same_as(other)
+    return score
+
+
+def _beyond(side: Dataflow, matched: dict[int, int], steps: list[Step], upward: bool) -> list[Step]:
+    """The steps, and the unmatched vertices a little further on."""
+    reached = steps.copy()
+    seen = {step[0] for step in steps}
+    for index, gap, _ in reached:
+        if gap == _MAX_GAP or len(reached) >= MAX_DETOUR:
+            break
+        vertex = side.vertices[index]
+        if upward:
+            onward = [(link[0], slot) for slot, link in vertex.links.items()]
+        else:
+            onward = [(user, slot) for user, slot, _ in vertex.uses[:MAX_DETOUR]]
+        for neighbour, slot in onward:
+            if neighbour not in matched and neighbour not in seen:
+                seen.add(neighbour)
+                reached.append((neighbour, gap + 1, slot))
+    return reached
