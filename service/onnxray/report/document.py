@@ -31,6 +31,7 @@ class Report(Record):
     tensors: list[StoredTensor]
     # What an unset attribute means, by "domain::op_type".
     attribute_defaults: dict[str, dict[str, Json]]
+    input_names: dict[str, list[str]]  # The schema's names for an operator's inputs, likewise.
     operator_uses: OperatorUses
     compatibility: list[Compatibility]
 

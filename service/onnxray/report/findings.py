@@ -31,6 +31,7 @@ FINDING_SEVERITIES: dict[str, Severity] = {
     "unknown_dim": "warning",
     "unused_initializer": "warning",
     "unused_input": "warning",
+    "assumed_dims_unfit": "info",
     "data_dependent_shape": "info",
     "initializer_as_input": "info",
     "newer_than_analyser": "info",

@@ -4,6 +4,8 @@ from typing import Literal
 
 from onnxray.report.base import Record
 
+Encoding = Literal["raw", "typed", "external", "sparse"]
+
 
 class Statistics(Record):
     """Minimum, maximum, mean and standard deviation are over the finite elements; None if there are none."""
@@ -26,7 +28,7 @@ class StoredTensor(Record):
     parameters: int
     bytes: int  # In memory.
     disk_bytes: int
-    encoding: Literal["raw", "typed", "external", "sparse"]
+    encoding: Encoding
     location: str | None  # The data file that holds it.
     users: list[int]  # Ids of the nodes that read it.
     # The node that it counts towards: its first user, looking through casts and dequantization.

@@ -1,0 +1,63 @@
+"""The engine: from a model file to a report. It reads each weight once and never holds them in memory."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from onnxray.analysis.engine import Analysis, run_analysis
+from onnxray.analysis.options import Limits
+from onnxray.modelfile.archives import is_archive, unpack
+from onnxray.modelfile.locations import files_beside, local_data_files
+from onnxray.modelfile.sniff import HEAD_BYTES
+from onnxray.report import Report
+from onnxray.targets import builtin_targets
+
+__all__ = ["Analysis", "Limits", "analyze", "analyze_files", "local_data_files", "warm_up"]
+
+_DEFAULT_LIMITS = Limits()
+
+
+def analyze(
+    path: Path | str,
+    dims: Mapping[str, int] | None = None,
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    limits: Limits = _DEFAULT_LIMITS,
+) -> Report:
+    """Analyse a model on disk with the data files in its folder, or a zip, tar or gzip archive of them.
+
+    `dims` gives sizes to named input dimensions and `shapes` to whole inputs; the rest are taken as 1.
+    Raises ModelError for a file that is no model, and OSError for one that cannot be read.
+    """
+    path = Path(path)
+    with path.open("rb") as file:
+        head = file.read(HEAD_BYTES)
+    if not is_archive(head):
+        return run_analysis(
+            path, lambda locations: files_beside(path, locations), dims or {}, shapes or {}, limits
+        ).report
+    with tempfile.TemporaryDirectory(prefix="onnxray-") as folder:
+        bundle = unpack(path, Path(folder))
+        return analyze_files(
+            bundle.model.path, bundle.data_paths, dims=dims, shapes=shapes, limits=limits
+        ).report
+
+
+def analyze_files(
+    model: Path,
+    data: Mapping[str, Path],
+    *,
+    dims: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    limits: Limits = _DEFAULT_LIMITS,
+) -> Analysis:
+    """Analyse an upload. `data` maps each data file's name to where it is; no other file is opened."""
+    return run_analysis(model, lambda locations: data, dims or {}, shapes or {}, limits)
+
+
+def warm_up() -> None:
+    """Load now what an analysis would load on first use, so that forked processes inherit it."""
+    from onnx.reference.ops import load_op
+
+    load_op("", "Add", 13)
+    builtin_targets()

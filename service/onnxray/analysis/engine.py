@@ -1,0 +1,103 @@
+"""The stages of an analysis, in order."""
+
+import gc
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from onnxray import __version__
+from onnxray.analysis.facts import Facts
+from onnxray.analysis.figures.cost import count_macs
+from onnxray.analysis.figures.modules import assign_modules
+from onnxray.analysis.figures.savings import find_savings
+from onnxray.analysis.figures.schemas import attribute_defaults, input_names
+from onnxray.analysis.figures.size import measure_size
+from onnxray.analysis.figures.structure import describe_structure, summarise
+from onnxray.analysis.figures.usage import attribute_weights, mark_dead_nodes
+from onnxray.analysis.findings import find_problems
+from onnxray.analysis.options import Limits
+from onnxray.analysis.reading.locator import Locator
+from onnxray.analysis.reading.payloads import PayloadReader
+from onnxray.analysis.reading.reader import SourceReader, parse_model
+from onnxray.analysis.tracing.binding import bind_inputs
+from onnxray.analysis.tracing.memo import Memo
+from onnxray.analysis.tracing.tracer import Tracer
+from onnxray.analysis.weights.duplicates import find_duplicates
+from onnxray.analysis.weights.scan import scan_weights
+from onnxray.modelfile.skeleton import read_skeleton
+from onnxray.report import FORMAT_VERSION, Report
+from onnxray.report.operator_uses import OperatorUses
+
+# Given the locations that a model names, the data files at hand by name.
+DataFinder = Callable[[Collection[bytes]], Mapping[str, Path]]
+
+
+@dataclass(frozen=True)
+class Analysis:
+    report: Report
+    graph: bytes  # The model without its large weights.
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Nearly all that an analysis allocates lives to its end, so collections would only walk it again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_garbage_collection()
+def run_analysis(
+    path: Path,
+    find_data: DataFinder,
+    dims: Mapping[str, int],
+    shapes: Mapping[str, Sequence[int]],
+    limits: Limits,
+) -> Analysis:
+    skeleton = read_skeleton(path, limits.max_nodes)
+    locator = Locator(path, skeleton, find_data(skeleton.locations))
+    with PayloadReader() as reader, np.errstate(all="ignore"):
+        source_reader = SourceReader(locator, reader, limits.max_depth)
+        model = source_reader.model(parse_model(skeleton.encoded))
+        graph = model.proto.SerializeToString()
+        unreferenced = locator.settle_shared_spans()
+        binding = bind_inputs(model.inputs, dims, shapes)
+        scan_weights(model.tensors, reader)
+        duplicates = find_duplicates(model.tensors, reader)
+        trace = Tracer(model, binding, Memo(reader), source_reader, limits.max_nodes).run()
+        operator_uses = OperatorUses()
+
+    mark_dead_nodes(trace)
+    attribute_weights(trace, model.tensors)
+    assign_modules(trace, model.tensors)
+    macs = count_macs(trace)
+    nodes = [step.node for step in trace.steps[: trace.listed]]
+    tensors = [stored.record for stored in model.tensors]
+    structure = describe_structure(model, trace, nodes, tensors)
+    size = measure_size(skeleton, model, nodes, structure.modules, locator.file_sizes, unreferenced)
+    facts = Facts(skeleton, model, binding, trace, tensors, duplicates, unreferenced, structure, size)
+    size.savings = find_savings(facts)
+    report = Report(
+        format_version=FORMAT_VERSION,
+        analyser_version=__version__,
+        summary=summarise(model, binding, structure, macs, size.file_bytes),
+        structure=structure,
+        size=size,
+        findings=find_problems(facts),
+        nodes=nodes,
+        function_nodes=[step.node for step in trace.steps[trace.listed :]],
+        graphs=[traced.record for traced in trace.graphs],
+        tensors=tensors,
+        attribute_defaults=attribute_defaults(facts),
+        input_names=input_names(facts),
+        operator_uses=operator_uses,
+        compatibility=[],
+    )
+    return Analysis(report, graph)

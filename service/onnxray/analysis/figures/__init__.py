@@ -1,0 +1,1 @@
+"""The figures of a report, worked out from a trace."""

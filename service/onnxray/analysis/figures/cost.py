@@ -1,0 +1,94 @@
+"""Add up multiply-accumulates through loops, branches and function calls."""
+
+from typing import NamedTuple
+
+from onnxray.analysis.figures.cost_rules import COST_RULES, has_uncounted_work
+from onnxray.analysis.numbers import bounded
+from onnxray.analysis.shapes.inference import BROKEN_NODE_ERRORS
+from onnxray.analysis.shapes.known import InvalidNodeError
+from onnxray.analysis.trace import Runs, Step, Trace, TracedGraph
+
+
+class Total(NamedTuple):
+    macs: int
+    complete: bool  # If false, `macs` is a lower bound.
+
+
+def count_macs(trace: Trace) -> Total:
+    """Also gives each node its share."""
+    return _Counter(trace).graph(trace.graphs[0], Runs(1, exact=True))
+
+
+class _Counter:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._by_signature: dict[int, int | None] = {}
+        self._once: dict[int, Total] = {}
+
+    def graph(self, graph: TracedGraph, runs: Runs) -> Total:
+        macs, complete = 0, True
+        for step in graph.steps:
+            if step.graphs:
+                total = self._holder(step, runs)
+            elif (own := self._own(step)) != 0:
+                total = _assign(step, own, runs)
+            else:
+                continue
+            macs, complete = macs + total.macs, complete and total.complete
+        return Total(bounded(macs), complete)
+
+    def _holder(self, step: Step, runs: Runs) -> Total:
+        graphs = [self._trace.graphs[index] for index in step.graphs]
+        repeats = [graph.runs for graph in graphs]
+        if step.node.op_type == "If" and len(graphs) == 2 and not repeats[0].exact:
+            # One of the branches runs, so the cheaper is a lower bound, and exact if they cost the same.
+            first, second = (self._cost_of_one_run(graph) for graph in graphs)
+            repeats = [Runs(1, exact=first == second and first.complete), Runs(0, exact=first == second)]
+            repeats = repeats if first.macs <= second.macs else repeats[::-1]
+        totals = [self.graph(graph, _times(runs, each)) for graph, each in zip(graphs, repeats, strict=True)]
+        total = Total(bounded(sum(each.macs for each in totals)), all(each.complete for each in totals))
+        if graphs[-1].record.kind == "function":
+            called = totals[-1]
+            step.node.macs = called.macs if called.macs or called.complete else None
+            step.node.macs_complete = called.complete
+        return total
+
+    def _cost_of_one_run(self, graph: TracedGraph) -> Total:
+        if graph.record.id not in self._once:
+            self._once[graph.record.id] = self.graph(graph, Runs(1, exact=True))
+        return self._once[graph.record.id]
+
+    def _own(self, step: Step) -> int | None:
+        if step.signature not in self._by_signature:
+            self._by_signature[step.signature] = _by_rule(step)
+        return self._by_signature[step.signature]
+
+
+def _by_rule(step: Step) -> int | None:
+    node = step.node
+    rule = COST_RULES.get((node.domain, node.op_type))
+    if rule is None:
+        return None if step.recursive or has_uncounted_work(node.domain, node.op_type) else 0
+    if step.gap and step.gap.reason == "invalid":
+        return None
+    try:
+        macs = rule(step.call(), step.outputs[0].known)
+    except (InvalidNodeError, *BROKEN_NODE_ERRORS):
+        return None
+    return macs if macs is None or macs >= 0 else None
+
+
+def _times(outer: Runs, inner: Runs) -> Runs:
+    never = Runs(0, exact=True)
+    return (
+        never
+        if never in (outer, inner)
+        else Runs(bounded(outer.times * inner.times), outer.exact and inner.exact)
+    )
+
+
+def _assign(step: Step, own: int | None, runs: Runs) -> Total:
+    total = Total(bounded((own or 0) * runs.times), runs.exact and (own is not None or runs.times == 0))
+    step.node.macs = total.macs if total.macs or total.complete else None
+    step.node.macs_complete = total.complete
+    return total

@@ -1,0 +1,89 @@
+"""The module tree with its figures, and the blocks that repeat in it."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from onnxray.analysis.numbers import bounded
+from onnxray.report.graph import Node
+from onnxray.report.structure import Module, OddBlock, RepeatedBlock
+from onnxray.report.tensors import StoredTensor
+
+_LAST_NUMBER = re.compile(r"\d+(?=\D*$)")
+_MOST_BLOCKS = 200
+# Exporters share these between blocks, so the first block has them and the others do not.
+_PLUMBING = frozenset(
+    {"Constant", "Identity", "Shape", "Unsqueeze", "Squeeze", "Reshape", "DynamicQuantizeLinear"}
+)
+
+
+def module_tree(nodes: Sequence[Node], tensors: Sequence[StoredTensor]) -> Module:
+    root = Module("", "", 0, 0, 0, 0, True, [])
+    by_path = {"": root}
+
+    def module(path: str) -> Module:
+        if path not in by_path:
+            parent, _, name = path.rpartition("/")
+            siblings = module(parent).children
+            by_path[path] = Module(name, path, 0, 0, 0, 0, True, [])
+            siblings.append(by_path[path])
+        return by_path[path]
+
+    for node in nodes:
+        own = module(node.module)
+        own.node_count += 1
+        own.macs += node.macs or 0
+        own.macs_complete &= node.macs_complete
+    for tensor in tensors:
+        own = module(tensor.module)
+        own.parameter_count += tensor.parameters
+        own.weight_bytes += tensor.bytes
+    for each in reversed(by_path.values()):  # Children come after their parents.
+        levels = [each, *each.children]
+        each.node_count = sum(level.node_count for level in levels)
+        each.parameter_count = bounded(sum(level.parameter_count for level in levels))
+        each.weight_bytes = bounded(sum(level.weight_bytes for level in levels))
+        each.macs = bounded(sum(level.macs for level in levels))
+        each.macs_complete = all(level.macs_complete for level in levels)
+    return root
+
+
+def repeated_blocks(root: Module, nodes: Sequence[Node]) -> list[RepeatedBlock]:
+    """Siblings whose names differ only in a number and that hold much the same operators, largest first."""
+    operators: dict[str, set[str]] = defaultdict(set)
+    for node in nodes:
+        if node.op_type not in _PLUMBING and any([value.constant == "never" for value in node.outputs]):  # noqa: C419
+            operators[node.module].add(node.op_type)
+    found = sorted(_blocks(root, operators), key=lambda each: -each[0])
+    return [block for _, block in found[:_MOST_BLOCKS]]
+
+
+def _blocks(module: Module, operators: dict[str, set[str]]) -> Iterator[tuple[int, RepeatedBlock]]:
+    """Each with its node count. Also adds the children's operators to their parent's."""
+    families = defaultdict(list)
+    for child in module.children:
+        yield from _blocks(child, operators)
+        operators[module.path] |= operators[child.path]
+        name, numbered = _LAST_NUMBER.subn("N", child.name)
+        if numbered and operators[child.path]:
+            families[name].append(child)
+    for name, family in families.items():
+        usual = Counter(frozenset(operators[each.path]) for each in family).most_common(1)[0][0]
+        alike = [
+            each
+            for each in family
+            if 2 * len(usual & operators[each.path]) >= len(usual | operators[each.path])
+            or (usual < operators[each.path] and len(operators[each.path] - usual) <= 2)
+        ]
+        if len(alike) > 1:
+            pattern, paths = f"{module.path}/{name}".lstrip("/"), [each.path for each in alike]
+            block = RepeatedBlock(pattern, len(alike), paths, _odd_ones(paths, operators))
+            yield sum(each.node_count for each in alike), block
+
+
+def _odd_ones(paths: list[str], operators: dict[str, set[str]]) -> list[OddBlock]:
+    if len(paths) < 3:
+        return []
+    holders = Counter(op_type for path in paths for op_type in operators[path])
+    extras = {path: sorted(op_type for op_type in operators[path] if holders[op_type] == 1) for path in paths}
+    return [OddBlock(path, extra) for path, extra in extras.items() if extra]

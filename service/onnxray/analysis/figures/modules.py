@@ -1,0 +1,101 @@
+"""Which module of the source model each node and weight came from."""
+
+import re
+from collections.abc import Sequence
+from os.path import commonprefix
+
+from onnxray.analysis.reading.stored import Stored
+from onnxray.analysis.trace import Step, Trace
+from onnxray.report.text import clean_text
+
+_DEEPEST = 24
+_DYNAMO_SCOPES = "pkg.torch.onnx.name_scopes"
+_QUOTED = re.compile(r"'([^']*)'")
+_WEIGHT_NAME = re.compile(r"(?:[A-Za-z_][\w-]*\.|(?<=\.)\d+\.)+[A-Za-z_]\w*")
+
+
+def assign_modules(trace: Trace, tensors: Sequence[Stored]) -> None:
+    steps = trace.steps[: trace.listed]
+    paths: dict[str, str] = {}
+    modules = [_own_scope(step, paths) for step in steps]
+    for stored in tensors:
+        record = stored.record
+        if record.owner is not None and modules[record.owner] is None and record.kind == "initializer":
+            modules[record.owner] = _weight_scope(record.name)
+    if any(modules):
+        _fill_from_neighbours(steps, modules)
+    for step, module in zip(trace.steps, modules + [None] * (len(trace.steps) - trace.listed), strict=True):
+        parent = trace.graphs[step.node.graph].record.parent
+        step.node.module = module or ("" if parent is None else trace.steps[parent].node.module)
+    for stored in tensors:
+        record = stored.record
+        record.module = (
+            (_weight_scope(record.name) or "")
+            if record.owner is None
+            else trace.steps[record.owner].node.module
+        )
+
+
+def _own_scope(step: Step, paths: dict[str, str]) -> str | None:
+    """None if the node does not say. `paths` holds the scopes already worked out."""
+    name = step.node.name
+    if "/" in name:
+        # TorchScript writes /encoder/layer.0/MatMul; TensorFlow model/dense/MatMul, fused names joined by ";".
+        scope = name.partition(";")[0].rpartition("/")[0]
+        if scope not in paths:
+            paths[scope] = _joined(scope.split("/"))
+        return paths[scope]
+    for entry in step.source.proto.metadata_props:
+        if entry.key == _DYNAMO_SCOPES:
+            # "['', 'encoder', 'encoder.layer.0', 'linear']": the last one names the call, not a module.
+            scopes = clean_text(entry.value).rpartition(",")[0]
+            if scopes not in paths:
+                paths[scopes] = _joined([_own_name(each) for each in _QUOTED.findall(scopes)])
+            return paths[scopes]
+    return None
+
+
+def _own_name(qualified: str) -> str:
+    """`encoder.layer.0` gives `layer.0`, as in TorchScript's names, so that both exporters give one tree."""
+    return _levels(qualified)[-1].replace("/", ".")
+
+
+def _levels(dotted: str) -> list[str]:
+    return re.split(r"\.(?!\d+(?:\.|$))", dotted)
+
+
+def _weight_scope(name: str) -> str | None:
+    if "/" in name:
+        return _joined(name.split("/")[:-1]) or None
+    if len(name) < 1000 and _WEIGHT_NAME.fullmatch(name):
+        return _joined(_levels(name)[:-1])
+    return None
+
+
+def _joined(parts: list[str]) -> str:
+    return "/".join([part for part in parts if part][:_DEEPEST])
+
+
+def _fill_from_neighbours(steps: list[Step], modules: list[str | None]) -> None:
+    """A constant, or a node with unnamed weights, joins its reader; another joins what its neighbours share."""
+    after: list[str | None] = [None] * len(steps)
+    for step in reversed(steps):
+        node = step.node
+        joins_reader = node.weight_bytes > 1024 or all(value.constant != "never" for value in node.outputs)
+        if modules[node.id] is None and joins_reader:
+            modules[node.id] = after[node.id]
+        module = after[node.id] if modules[node.id] is None else modules[node.id]
+        for value in node.inputs:
+            if value.producer is not None and module is not None:
+                after[value.producer] = module
+    before: list[str | None] = list(modules)
+    for step in steps:
+        node = step.node
+        if modules[node.id] is None:
+            sources = [value.producer for value in node.inputs if value.constant == "never"]
+            earlier = [
+                before[source] for source in sources if source is not None and before[source] is not None
+            ]
+            before[node.id] = earlier[-1] if earlier else None
+            neighbours = [each.split("/") for each in (before[node.id], after[node.id]) if each is not None]
+            modules[node.id] = "/".join(commonprefix(neighbours)) if neighbours else ""

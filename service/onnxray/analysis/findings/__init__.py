@@ -1,0 +1,19 @@
+"""What is wrong with a model. Each check is one function, registered with `@check(code)`."""
+
+from onnxray.analysis.facts import Facts
+from onnxray.analysis.findings import checker, files, graph, shapes, weights  # noqa: F401 - they register checks
+from onnxray.analysis.findings.registry import CHECKS
+from onnxray.report.findings import FINDING_SEVERITIES, Finding
+
+_LISTED_PLACES = 100
+_ORDER = ("error", "warning", "info")
+
+
+def find_problems(facts: Facts) -> list[Finding]:
+    """The most severe first."""
+    findings = [
+        Finding(code, FINDING_SEVERITIES[code], message, advice, max(1, len(places)), places[:_LISTED_PLACES])
+        for code, check in CHECKS.items()
+        for message, advice, places in check(facts)
+    ]
+    return sorted(findings, key=lambda finding: _ORDER.index(finding.severity))

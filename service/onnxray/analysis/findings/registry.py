@@ -1,0 +1,56 @@
+"""How a check is registered and what it yields."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from onnxray.analysis.facts import Facts
+from onnxray.analysis.trace import Step
+from onnxray.report.findings import Place
+from onnxray.report.tensors import StoredTensor
+from onnxray.report.units import plural
+
+
+class Found(NamedTuple):
+    """One cause, with every place where it shows."""
+
+    message: str
+    advice: str
+    places: list[Place]
+
+
+Check = Callable[[Facts], Iterator[Found]]
+CHECKS: dict[str, Check] = {}
+
+
+def check(code: str) -> Callable[[Check], Check]:
+    def register(function: Check) -> Check:
+        CHECKS[code] = function
+        return function
+
+    return register
+
+
+def at_node(step: Step) -> Place:
+    node = step.node
+    return Place(node.name or f"{node.op_type} #{node.id}", node_id=node.id)
+
+
+def at_tensor(tensor: StoredTensor) -> Place:
+    return Place(tensor.name, node_id=tensor.owner, tensor_id=tensor.id)
+
+
+def grouped(statement: str, noun: str, places: Sequence[Place], advice: str) -> Iterator[Found]:
+    """Nothing without places; else the statement, its "{}" filled with "3 nodes", and the first of their names."""
+    if places:
+        counted = statement.replace("{}", plural(len(places), noun), 1)
+        yield Found(f"{counted}: {listed(place.name for place in places)}.", advice, list(places))
+
+
+def listed(names: Iterable[str], most: int = 3) -> str:
+    distinct = list(dict.fromkeys(names))
+    shown = ", ".join(f"'{shortened(name)}'" for name in distinct[:most])
+    return shown if len(distinct) <= most else f"{shown} and {len(distinct) - most:,} more"
+
+
+def shortened(text: str, most: int = 120) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[-most // 2 :]}"

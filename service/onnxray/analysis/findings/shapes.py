@@ -1,0 +1,115 @@
+"""Checks of shapes: those given, those declared and those inferred."""
+
+from collections.abc import Iterator
+
+from onnxray.analysis.dtypes import describe_type
+from onnxray.analysis.facts import Facts
+from onnxray.analysis.findings.registry import Found, at_node, check, grouped, listed
+from onnxray.analysis.trace import Runs, Step
+from onnxray.report.base import Shape
+from onnxray.report.findings import Place
+from onnxray.report.graph import Value
+from onnxray.report.units import format_shape
+
+
+@check("unknown_dim")
+def unknown_dim(facts: Facts) -> Iterator[Found]:
+    binding = facts.binding
+    dims = (
+        f"Its dimensions are {listed(binding.dims, 20)}" if binding.dims else "Its inputs have fixed shapes"
+    )
+    inputs = listed((port.name for port in facts.model.inputs), 20) or "none"
+    if binding.unused:
+        yield Found(
+            f"A given size was not used: {'; '.join(list(binding.unused.values())[:5])}. {dims}.",
+            f"Use one of those names with `dim`, or `shape` with one of its inputs: {inputs}.",
+            [Place(name) for name in binding.unused],
+        )
+
+
+def _invalid_steps(facts: Facts, *, by_assumption: bool) -> list[Step]:
+    """Those that cannot run, leaving out graphs that may not run at these dims."""
+    trace = facts.trace
+
+    def is_reached(step: Step) -> bool:
+        graph = trace.graphs[step.node.graph]
+        parent = graph.record.parent
+        return parent is None or (graph.runs.times > 0 and is_reached(trace.steps[parent]))
+
+    def rests_on_assumption(step: Step) -> bool:
+        varies = any("when_fixed" in (value.static, value.constant) for value in step.node.inputs)
+        return bool(facts.binding.assumed) and varies
+
+    invalid = [step for step in trace.steps if step.gap and step.gap.reason == "invalid"]
+    return [step for step in invalid if is_reached(step) and rests_on_assumption(step) == by_assumption]
+
+
+def _cannot_run(steps: list[Step], when: str, advice: str) -> Iterator[Found]:
+    if steps and steps[0].gap:
+        first = steps[0]
+        shapes = ", ".join(format_shape(value.shape) for value in first.node.inputs[:4] if value.name)
+        others = f" Nor can {len(steps) - 1:,} more." if len(steps) > 1 else ""
+        message = f"{listed([at_node(first).name])} cannot run{when} on {shapes or 'no inputs'}: {first.gap.detail}."
+        yield Found(message + others, advice, [at_node(step) for step in steps])
+
+
+@check("shape_error")
+def shape_error(facts: Facts) -> Iterator[Found]:
+    advice = (
+        "If you gave `dim` or `shape` values, check that the model takes them; otherwise the graph is broken."
+    )
+    yield from _cannot_run(_invalid_steps(facts, by_assumption=False), "", advice)
+
+
+@check("assumed_dims_unfit")
+def assumed_dims_unfit(facts: Facts) -> Iterator[Found]:
+    advice = f"Give real sizes for {listed(facts.binding.assumed, 8)} with `dim` or `shape`."
+    yield from _cannot_run(
+        _invalid_steps(facts, by_assumption=True), ", with unbound dimensions taken as 1,", advice
+    )
+
+
+@check("data_dependent_shape")
+def data_dependent_shape(facts: Facts) -> Iterator[Found]:
+    places = [at_node(step) for step in facts.trace.steps if step.gap and step.gap.reason == "data_dependent"]
+    advice = (
+        "What follows them is left out of MACs and memory, and targets that need fixed shapes cannot take it."
+    )
+    yield from grouped("Output shapes are known only at run time for {}", "node", places, advice)
+
+
+@check("shape_mismatch")
+def shape_mismatch(facts: Facts) -> Iterator[Found]:
+    described: dict[bytes, tuple[str | None, Shape]] = {}
+    wrong = []
+    for graph in facts.trace.graphs:
+        declared = graph.source.declared
+        if not declared or graph.runs == Runs(0, exact=True):
+            continue
+        for value in [value for step in graph.steps for value in step.node.outputs if value.name in declared]:
+            key = declared[value.name].SerializeToString()
+            if key not in described:
+                described[key] = describe_type(declared[value.name])
+            if _contradicts(value, *described[key], facts):
+                wrong.append((value, *described[key]))
+    if wrong:
+        value, dtype, shape = wrong[0]
+        others = f" So it is with {len(wrong) - 1:,} more." if len(wrong) > 1 else ""
+        yield Found(
+            f"{listed([value.name])} is declared as {dtype} {format_shape(shape)} "
+            f"but comes out as {value.dtype} {format_shape(value.shape)}.{others}",
+            "Correct the declared outputs and clear stale value_info: runtimes may trust them, or refuse the model.",
+            [Place(value.name, value.producer) for value, _, _ in wrong],
+        )
+
+
+def _contradicts(value: Value, dtype: str | None, shape: Shape, facts: Facts) -> bool:
+    if dtype and value.dtype and dtype != value.dtype and "?" not in dtype + value.dtype:
+        return True
+    if shape is None or value.shape is None:
+        return False
+    dims = facts.binding.dims
+    return len(shape) != len(value.shape) or any(
+        size is not None and (dims.get(stated) if isinstance(stated, str) else stated) not in (None, size)
+        for stated, size in zip(shape, value.shape, strict=True)
+    )

@@ -1,0 +1,141 @@
+"""Checks of the stored tensors."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from onnxray.analysis.facts import Facts
+from onnxray.analysis.figures.cost_rules import COST_RULES
+from onnxray.analysis.findings.registry import Found, at_tensor, check, grouped, listed
+from onnxray.analysis.reading.stored import Stored
+from onnxray.report.findings import Place
+from onnxray.report.tensors import StoredTensor
+from onnxray.report.units import format_bytes, plural
+
+_LARGEST_FLOAT16 = 65504
+_MOST_CAUSES = 20
+# Infinity is an ordinary bound or fill value for these.
+_TAKING_INFINITY = frozenset(
+    "Cast CastLike Clip Equal Expand Greater GreaterOrEqual Less LessOrEqual Max Min Pad Where".split()
+)
+
+
+@check("unused_initializer")
+def unused_initializer(facts: Facts) -> Iterator[Found]:
+    unused = [tensor for tensor in facts.unused_tensors if tensor.kind == "initializer"]
+    size = format_bytes(sum(tensor.bytes for tensor in unused))
+    yield from grouped(
+        f"No node reads {{}} ({size})", "initializer", list(map(at_tensor, unused)), "Remove them."
+    )
+
+
+@check("duplicate_weights")
+def duplicate_weights(facts: Facts) -> Iterator[Found]:
+    if facts.duplicates:
+        largest = max(facts.duplicates, key=lambda each: each.copy.bytes)
+        size = format_bytes(sum(each.copy.disk_bytes for each in facts.duplicates))
+        yield Found(
+            f"The file stores {plural(len(facts.duplicates), 'weight')} ({size}) a second time; "
+            f"{listed([largest.copy.name])} is {listed([largest.original.name])}"
+            f"{' transposed' if largest.transposed else ' again'}.",
+            "Store tied weights once and let every node read that one.",
+            [at_tensor(each.copy) for each in facts.duplicates],
+        )
+
+
+@check("non_finite_weights")
+def non_finite_weights(facts: Facts) -> Iterator[Found]:
+    places = [at_tensor(stored.record) for stored in facts.model.tensors if _is_corrupt(stored, facts)]
+    advice = "Training diverged or a conversion overflowed. Export from a sound checkpoint."
+    yield from grouped("NaN or infinity is stored in {}", "tensor", places, advice)
+
+
+def _is_corrupt(stored: Stored, facts: Facts) -> bool:
+    found = stored.record.statistics
+    if found is None or not (found.nan_count or found.inf_count):
+        return False
+    if found.nan_count:
+        return True
+    is_mask = not stored.has_positive_infinity and not found.min and not found.max
+    readers = {facts.trace.steps[user].node.op_type for user in stored.record.users}
+    return not (
+        is_mask and readers <= _TAKING_INFINITY | {"Add", "Slice", "Gather", "Attention", "Trilu"}
+    ) and not (stored.elements == 1 and readers <= _TAKING_INFINITY)
+
+
+@check("float16_overflow")
+def float16_overflow(facts: Facts) -> Iterator[Found]:
+    places = [
+        at_tensor(tensor)
+        for tensor in facts.tensors
+        if tensor.dtype in ("float32", "float64", "bfloat16")
+        and (found := tensor.statistics)
+        and max(found.max or 0, -(found.min or 0)) > _LARGEST_FLOAT16
+    ]
+    advice = (
+        "They become infinite on a float16 target. Clamp or rescale them, or keep those nodes in float32."
+    )
+    yield from grouped("Values beyond float16's 65,504 are stored in {}", "tensor", places, advice)
+
+
+@check("all_zero_weights")
+def all_zero_weights(facts: Facts) -> Iterator[Found]:
+    zeros = [
+        each
+        for each in facts.tensors
+        if each.statistics and each.statistics.zero_share == 1 and each.parameters > 1
+    ]
+    advice = "The layer ignores its input. Check that the checkpoint was loaded before the export."
+    places = [at_tensor(tensor) for tensor in zeros if _multiplies(tensor, facts)]
+    yield from grouped("Every element is zero in {}", "weight", places, advice)
+
+
+def _multiplies(tensor: StoredTensor, facts: Facts) -> bool:
+    """Biases, zero points, masks and initial states are often zero; a matrix, table or scale should not be."""
+    if tensor.owner is None:
+        return False
+    node = facts.trace.steps[tensor.owner].node
+    positions = [index for index, value in enumerate(node.inputs) if value.tensor == tensor.id]
+    if node.op_type.endswith("Normalization"):
+        return positions == [2 if node.op_type.startswith("Skip") else 1]
+    is_matrix = len(tensor.shape) > 1 and tensor.dtype not in ("int64", "int32", "bool")
+    if node.op_type == "Gather":
+        return is_matrix
+    last_weight = (
+        3 if node.op_type.startswith("Q") else 2 if node.op_type.endswith(("RNN", "GRU", "LSTM")) else 1
+    )
+    return (
+        is_matrix and (node.domain, node.op_type) in COST_RULES and min(positions, default=0) <= last_weight
+    )
+
+
+@check("invalid_tensor")
+def invalid_tensor(facts: Facts) -> Iterator[Found]:
+    broken = [stored for stored in facts.model.tensors if stored.problem]
+    if broken:
+        first, others = broken[0], f" ({len(broken) - 1:,} more cannot either)" if len(broken) > 1 else ""
+        yield Found(
+            f"The tensor {listed([first.record.name])} cannot be read: {first.problem}{others}.",
+            "The file is damaged or was written wrongly. Export the model again.",
+            [at_tensor(stored.record) for stored in broken],
+        )
+
+
+@check("missing_external_data")
+def missing_external_data(facts: Facts) -> Iterator[Found]:
+    located = [
+        (part, at_tensor(stored.record))
+        for stored in facts.model.tensors
+        for part in stored.payloads
+        if part.missing
+    ]
+    located += [(part, Place("an attribute")) for part in facts.model.attribute_payloads if part.missing]
+    causes = defaultdict(list)
+    for payload, place in located:
+        causes[payload.missing].append((payload.location or "", place))
+    for cause, affected in list(causes.items())[:_MOST_CAUSES]:
+        yield Found(
+            f"The data file {listed(location for location, _ in affected)} {cause}, "
+            f"so {plural(len(affected), 'tensor')} could not be read.",
+            "Send each data file whole with the model, under its location relative to the model's folder.",
+            [place for _, place in affected],
+        )

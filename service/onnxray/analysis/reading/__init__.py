@@ -1,0 +1,1 @@
+"""From the bytes of a model to its graphs and stored tensors."""

@@ -1,0 +1,194 @@
+"""The elements of a stored tensor, streamed in chunks whatever their encoding.
+
+This is the only place where weights are read from disk.
+"""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from onnx import TensorProto
+
+from onnxray.analysis.dtypes import Array, Dtype
+from onnxray.modelfile import wire
+from onnxray.modelfile.skeleton import Piece
+from onnxray.report.tensors import Encoding
+
+# Stays in a processor's cache, and is a whole number of elements of every type.
+CHUNK_BYTES = 384 * 1024
+
+RAW_DATA = TensorProto.RAW_DATA_FIELD_NUMBER
+_FIXED_WIDTH_FIELDS = (RAW_DATA, TensorProto.FLOAT_DATA_FIELD_NUMBER, TensorProto.DOUBLE_DATA_FIELD_NUMBER)
+_FIELD_TYPES = {
+    "float_data": np.float32,
+    "double_data": np.float64,
+    "int32_data": np.int32,
+    "int64_data": np.int64,
+    "uint64_data": np.uint64,
+}
+
+
+class UnreadableError(Exception):
+    """A tensor's data does not fit its type and shape."""
+
+
+@dataclass(slots=True)
+class Payload:
+    """Where one dense tensor's elements are: in pieces of a file, or, with no path, in the proto itself."""
+
+    proto: TensorProto
+    dtype: Dtype | None
+    shape: list[int]
+    elements: int
+    encoding: Encoding
+    disk_bytes: int = 0
+    path: Path | None = None
+    pieces: list[Piece] = field(default_factory=list)
+    location: str | None = None  # Of external data.
+    missing: str | None = None  # Why external data cannot be read.
+
+
+class PayloadReader:
+    """Reads through one reused buffer, so a chunk is valid only until the next one."""
+
+    def __init__(self) -> None:
+        self._buffer = np.empty(CHUNK_BYTES, np.uint8)
+        self._path: Path | None = None
+        self._descriptor = -1
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self._close()
+
+    def array(self, payload: Payload) -> Array:
+        """All the elements at once, so only for small tensors."""
+        chunks = [chunk.copy() for chunk in self.chunks(payload)]
+        assert payload.dtype is not None
+        flat = chunks[0] if len(chunks) == 1 else np.concatenate([np.empty(0, payload.dtype.numpy), *chunks])
+        try:
+            return flat.reshape(payload.shape)
+        except ValueError as error:
+            raise UnreadableError(f"its shape cannot be used: {error}") from None
+
+    def chunks(self, payload: Payload) -> Iterator[Array]:
+        """Flat arrays of the tensor's own type. Raises UnreadableError, perhaps after some chunks."""
+        dtype = payload.dtype
+        if dtype is None or payload.missing:
+            raise UnreadableError(payload.missing or "its element type is not one that onnx defines")
+        if any(size < 0 for size in payload.shape):
+            raise UnreadableError("its shape has a negative size")
+        padding = 8 // dtype.bits if 0 < dtype.bits < 8 else 0
+        remaining = payload.elements
+        for chunk in self._decoded(payload, dtype):
+            if len(chunk) > remaining:
+                if len(chunk) - remaining > padding + (dtype.bits == 6) * 2:
+                    raise UnreadableError(
+                        f"it holds more than the {payload.elements:,} elements of its shape"
+                    )
+                chunk = chunk[:remaining]
+            remaining -= len(chunk)
+            if len(chunk):
+                yield chunk
+        if remaining:
+            raise UnreadableError(
+                f"it holds {payload.elements - remaining:,} of the {payload.elements:,} elements of its shape"
+            )
+
+    def _decoded(self, payload: Payload, dtype: Dtype) -> Iterator[Array]:
+        if payload.path is None:
+            if payload.encoding == "raw":
+                yield _from_bytes(np.frombuffer(payload.proto.raw_data, np.uint8), dtype)
+            else:
+                yield _from_typed_field(payload.proto, dtype)
+            return
+        for piece in payload.pieces:
+            if piece.framed:
+                yield _from_fields(
+                    os.pread(self._open(payload.path), piece.end - piece.start, piece.start), dtype
+                )
+            elif piece.field in _FIXED_WIDTH_FIELDS:
+                for block in self._blocks(payload.path, piece):
+                    yield _from_bytes(block, dtype)
+            else:
+                yield from self._from_varints(payload.path, piece, dtype)
+
+    def _from_varints(self, path: Path, piece: Piece, dtype: Dtype) -> Iterator[Array]:
+        unfinished = b""
+        for block in self._blocks(path, piece):
+            data = unfinished + block.tobytes()
+            whole = len(data.rstrip(_CONTINUATION_BYTES))
+            unfinished = data[whole:]
+            if len(unfinished) > 10:
+                break
+            yield _from_fields(wire.delimited(piece.field, data[:whole]), dtype)
+        if unfinished:
+            raise UnreadableError("its data is damaged")
+
+    def _blocks(self, path: Path, piece: Piece) -> Iterator[Array]:
+        for start in range(piece.start, piece.end, CHUNK_BYTES):
+            block = self._buffer[: min(CHUNK_BYTES, piece.end - start)]
+            if os.preadv(self._open(path), [block.data], start) != len(block):
+                raise OSError(f"{path} became shorter while it was being read")
+            yield block
+
+    def _open(self, path: Path) -> int:
+        if path is not self._path:
+            self._close()
+            self._descriptor, self._path = os.open(path, os.O_RDONLY), path
+        return self._descriptor
+
+    def _close(self) -> None:
+        if self._path is not None:
+            os.close(self._descriptor)
+            self._path = None
+
+
+_CONTINUATION_BYTES = bytes(range(0x80, 0x100))
+
+
+def _from_fields(encoded: bytes, dtype: Dtype) -> Array:
+    try:
+        return _from_typed_field(TensorProto.FromString(encoded), dtype)
+    except DecodeError:
+        raise UnreadableError("its data is damaged") from None
+
+
+def _from_typed_field(proto: TensorProto, dtype: Dtype) -> Array:
+    values = getattr(proto, dtype.typed_field)
+    if dtype.name == "string":
+        return np.array(list(values), object)
+    stored = np.array(values, _FIELD_TYPES[dtype.typed_field])
+    if dtype.bits == 6:  # Unlike other sub-byte types, these are not packed in int32_data.
+        return (stored & 0x3F).astype(np.uint8).view(dtype.numpy)
+    if stored.itemsize > dtype.numpy.itemsize:
+        stored = stored.astype(f"u{dtype.numpy.itemsize}")
+    return _from_bytes(stored.view(np.uint8), dtype)
+
+
+def _from_bytes(block: Array, dtype: Dtype) -> Array:
+    if dtype.bits == 0:
+        raise UnreadableError("strings cannot be stored as raw bytes")
+    if dtype.bits < 8:
+        return _unpacked(block, dtype.bits).view(dtype.numpy)
+    if len(block) % dtype.numpy.itemsize:
+        raise UnreadableError(f"its data is not a whole number of {dtype.name} elements")
+    return (block != 0) if dtype.name == "bool" else block.view(dtype.numpy)
+
+
+def _unpacked(block: Array, bits: int) -> Array:
+    """One byte for each element. Elements are packed from the lowest bit up."""
+    if bits == 6:
+        stream = np.unpackbits(block, bitorder="little")
+        return np.packbits(stream[: len(stream) // 6 * 6].reshape(-1, 6), axis=1, bitorder="little").ravel()
+    per_byte = 8 // bits
+    elements = np.empty(len(block) * per_byte, np.uint8)
+    for index in range(per_byte):
+        elements[index::per_byte] = (block >> (index * bits)) & ((1 << bits) - 1)
+    return elements

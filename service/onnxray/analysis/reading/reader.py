@@ -1,0 +1,219 @@
+"""Turn a model's skeleton into a SourceModel."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    OperatorSetIdProto,
+    SparseTensorProto,
+    TensorProto,
+    ValueInfoProto,
+)
+
+from onnxray.analysis.dtypes import describe_type
+from onnxray.analysis.numbers import plain_elements
+from onnxray.analysis.reading.attributes import attribute_type, plain_attribute
+from onnxray.analysis.reading.locator import Locator
+from onnxray.analysis.reading.ordering import order_nodes
+from onnxray.analysis.reading.payloads import Payload, PayloadReader, UnreadableError
+from onnxray.analysis.reading.source import (
+    Attribute,
+    Opsets,
+    SourceFunction,
+    SourceGraph,
+    SourceModel,
+    SourceNode,
+)
+from onnxray.analysis.reading.stored import Stored
+from onnxray.analysis.weights.scan import scan_chunks
+from onnxray.modelfile import sniff
+from onnxray.modelfile.skeleton import too_deep
+from onnxray.report.base import DEFAULT_DOMAIN, Json
+from onnxray.report.graph import MAX_LISTED_ELEMENTS, Port
+from onnxray.report.tensors import StoredTensor
+from onnxray.report.text import clean_text
+
+_TENSOR_TYPES = (AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR)
+_TENSOR_LIST_TYPES = (AttributeProto.TENSORS, AttributeProto.SPARSE_TENSORS)
+
+
+def parse_model(encoded: bytes) -> ModelProto:
+    try:
+        return ModelProto.FromString(encoded)
+    except DecodeError as error:
+        raise (too_deep() if "depth" in str(error).lower() else sniff.unrecognised()) from None
+
+
+def read_opsets(imports: Iterable[OperatorSetIdProto]) -> Opsets:
+    return {clean_text(entry.domain) or DEFAULT_DOMAIN: entry.version for entry in imports}
+
+
+class SourceReader:
+    def __init__(self, locator: Locator, payloads: PayloadReader, max_depth: int) -> None:
+        self._locator = locator
+        self._payloads = payloads
+        self._max_depth = max_depth
+        self._plain: dict[bytes, Attribute] = {}
+        self._tensors: list[Stored] = []
+        self._attribute_payloads: list[Payload] = []
+        self._unsorted: list[SourceNode] = []
+        self._cyclic: list[SourceNode] = []
+
+    def model(self, proto: ModelProto) -> SourceModel:
+        graph = self._graph(proto.graph, 0)
+        functions = {
+            (clean_text(each.domain) or DEFAULT_DOMAIN, clean_text(each.name), each.overload): self.function(
+                each
+            )
+            for each in proto.functions
+        }
+        training = self.apart()
+        for info in proto.training_info:
+            training._graph(info.initialization, 0)
+            training._graph(info.algorithm, 0)
+        return SourceModel(
+            proto=proto,
+            opsets=read_opsets(proto.opset_import),
+            graph=graph,
+            functions=functions,
+            inputs=[port for port in map(_port, graph.inputs) if port.name not in graph.initializers],
+            outputs=[_port(output) for output in proto.graph.output],
+            tensors=self._tensors,
+            attribute_payloads=self._attribute_payloads,
+            training_payloads=[part for stored in training._tensors for part in stored.payloads]
+            + training._attribute_payloads,
+            external_payloads=self._locator.external,
+            unsorted=self._unsorted,
+            cyclic=self._cyclic,
+        )
+
+    def apart(self) -> "SourceReader":
+        """A reader whose tensors do not count as the model's."""
+        return SourceReader(self._locator, self._payloads, self._max_depth)
+
+    def function(self, proto: FunctionProto) -> SourceFunction:
+        body = SourceGraph(clean_text(proto.name), [], [], _names(proto.input), _names(proto.output))
+        self._add_nodes(body, proto.node, 0)
+        defaults = [self.attribute(attribute) for attribute in proto.attribute_proto]
+        return SourceFunction(
+            proto, body, read_opsets(proto.opset_import), {each.name: each for each in defaults}
+        )
+
+    def attribute(self, proto: AttributeProto, depth: int = 0, constant: str | None = None) -> Attribute:
+        """`constant` is the output's name, if the attribute belongs to a Constant node."""
+        kind = attribute_type(proto)
+        if kind in _TENSOR_TYPES and not proto.ref_attr_name:
+            name = clean_text(proto.name)
+            tensor = proto.t if kind == AttributeProto.TENSOR else proto.sparse_tensor
+            if constant is not None:
+                stored = self._store(tensor, constant, "constant")
+                return Attribute(name, proto, {"tensor": stored.record.id}, stored.record.id, stored=stored)
+            value = self._tensor_value(tensor)
+            return Attribute(name, proto, value, (name, repr(value)))
+        if kind in _TENSOR_LIST_TYPES and not proto.ref_attr_name:
+            values = [self._tensor_value(tensor) for tensor in (*proto.tensors, *proto.sparse_tensors)]
+            return Attribute(clean_text(proto.name), proto, values, (proto.name, repr(values)))
+        if kind in (AttributeProto.GRAPH, AttributeProto.GRAPHS) and not proto.ref_attr_name:
+            protos = [proto.g] if kind == AttributeProto.GRAPH else proto.graphs
+            graphs = tuple(self._graph(graph, depth + 1) for graph in protos)
+            return Attribute(clean_text(proto.name), proto, None, object(), graphs)
+        key = proto.SerializeToString()
+        if key not in self._plain:
+            name, reference = clean_text(proto.name), clean_text(proto.ref_attr_name)
+            self._plain[key] = Attribute(name, proto, plain_attribute(proto), key, reference=reference)
+        return self._plain[key]
+
+    def _graph(self, proto: GraphProto, depth: int) -> SourceGraph:
+        if depth > self._max_depth:
+            raise too_deep(self._max_depth)
+        graph = SourceGraph(clean_text(proto.name), [], list(proto.input))
+        graph.input_names = [clean_text(port.name) for port in graph.inputs]
+        graph.output_names = [clean_text(port.name) for port in proto.output]
+        graph.declared = {clean_text(info.name): info.type for info in (*proto.value_info, *proto.output)}
+        for dense in proto.initializer:
+            name = clean_text(dense.name)
+            graph.initializers[name] = self._store(dense, name, "initializer")
+        for sparse in proto.sparse_initializer:
+            name = clean_text(sparse.values.name)
+            graph.initializers[name] = self._store(sparse, name, "initializer")
+        self._add_nodes(graph, proto.node, depth)
+        return graph
+
+    def _add_nodes(self, graph: SourceGraph, protos: Iterable[NodeProto], depth: int) -> None:
+        given = {*graph.input_names, *graph.initializers}
+        ordering = order_nodes([self._node(proto, depth) for proto in protos], given)
+        graph.nodes, graph.free_names = ordering.nodes, ordering.free_names
+        if (
+            passed_on := set(graph.output_names)
+            - given
+            - {name for node in graph.nodes for name in node.outputs}
+        ):
+            graph.free_names += tuple(sorted(passed_on))
+        self._unsorted += ordering.unsorted
+        self._cyclic += ordering.cyclic
+
+    def _node(self, proto: NodeProto, depth: int) -> SourceNode:
+        op_type, domain = clean_text(proto.op_type), proto.domain
+        domain = clean_text(domain) if domain else DEFAULT_DOMAIN
+        node = SourceNode(
+            proto, clean_text(proto.name), op_type, domain, _names(proto.input), _names(proto.output), ()
+        )
+        if attributes := proto.attribute:
+            is_constant = op_type == "Constant" and domain == DEFAULT_DOMAIN
+            constant = (node.outputs[0] if node.outputs else node.name) if is_constant else None
+            node.attributes = tuple([self.attribute(attribute, depth, constant) for attribute in attributes])
+            for attribute in node.attributes:
+                for graph in attribute.graphs:
+                    node.captured += graph.free_names
+        return node
+
+    def _store(
+        self, proto: TensorProto | SparseTensorProto, name: str, kind: Literal["initializer", "constant"]
+    ) -> Stored:
+        stored = self._located(proto, name, kind)
+        self._tensors.append(stored)
+        return stored
+
+    def _located(
+        self, proto: TensorProto | SparseTensorProto, name: str, kind: Literal["initializer", "constant"]
+    ) -> Stored:
+        if isinstance(proto, TensorProto):
+            values, indices = self._locator.locate(proto), None
+            shape, encoding = values.shape, values.encoding
+        else:
+            values, indices = self._locator.locate(proto.values), self._locator.locate(proto.indices)
+            shape, encoding = list(proto.dims), "sparse"
+        dtype = values.dtype and values.dtype.name
+        index = len(self._tensors)
+        record = StoredTensor(
+            index, name, kind, dtype, shape, values.elements, 0, 0, encoding, values.location, []
+        )
+        return Stored(record, values, indices)
+
+    def _tensor_value(self, proto: TensorProto | SparseTensorProto) -> Json:
+        stored = self._located(proto, "", "constant")
+        self._attribute_payloads += stored.payloads
+        digest = listed = None
+        try:
+            with np.errstate(all="ignore"):
+                digest = scan_chunks(self._payloads.chunks(stored.values), stored.values.elements).hash
+        except UnreadableError:
+            pass
+        if stored.elements <= MAX_LISTED_ELEMENTS and (array := stored.array(self._payloads)) is not None:
+            listed = plain_elements(array)
+        return {"dtype": stored.record.dtype, "shape": stored.record.shape, "hash": digest, "value": listed}
+
+
+def _names(names: Sequence[str]) -> list[str]:
+    return [clean_text(name) for name in names]
+
+
+def _port(proto: ValueInfoProto) -> Port:
+    return Port(clean_text(proto.name), *describe_type(proto.type))

@@ -1,0 +1,76 @@
+"""The model as written, read once into light objects: nodes in execution order, and stored tensors.
+
+Reading a protobuf field costs far more than reading a Python attribute, and a function's body may be traced
+many times.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, TypeProto, ValueInfoProto
+
+from onnxray.analysis.reading.payloads import Payload
+from onnxray.analysis.reading.stored import Stored
+from onnxray.report.base import Json
+from onnxray.report.graph import Port
+
+Opsets = dict[str, int]
+FunctionKey = tuple[str, str, str]  # Domain, name and overload.
+
+
+class Attribute(NamedTuple):
+    name: str
+    proto: AttributeProto
+    value: Json  # As the report shows it; None for graphs, which get their ids when they are traced.
+    key: object  # Equal for equal attributes.
+    graphs: tuple["SourceGraph", ...] = ()
+    stored: Stored | None = None  # The value of a Constant.
+    reference: str = ""  # In a function: the caller's attribute that it stands for.
+
+
+@dataclass(slots=True)
+class SourceNode:
+    proto: NodeProto
+    name: str
+    op_type: str
+    domain: str
+    inputs: list[str]
+    outputs: list[str]
+    attributes: tuple[Attribute, ...]
+    captured: tuple[str, ...] = ()  # Names that its subgraphs take from outside.
+
+
+@dataclass(slots=True)
+class SourceGraph:
+    name: str
+    nodes: list[SourceNode]
+    inputs: list[ValueInfoProto] = field(default_factory=list)
+    input_names: list[str] = field(default_factory=list)
+    output_names: list[str] = field(default_factory=list)
+    initializers: dict[str, Stored] = field(default_factory=dict)
+    declared: dict[str, TypeProto] = field(default_factory=dict)  # From value_info and the outputs.
+    free_names: tuple[str, ...] = ()  # Used here or below, and defined further out.
+
+
+@dataclass(slots=True)
+class SourceFunction:
+    proto: FunctionProto
+    body: SourceGraph
+    opsets: Opsets
+    defaults: dict[str, Attribute]
+
+
+@dataclass(slots=True)
+class SourceModel:
+    proto: ModelProto
+    opsets: Opsets
+    graph: SourceGraph
+    functions: dict[FunctionKey, SourceFunction]
+    inputs: list[Port]  # Without those that have an initializer.
+    outputs: list[Port]
+    tensors: list[Stored]
+    attribute_payloads: list[Payload]  # Tensors in attributes that are not weights.
+    training_payloads: list[Payload]
+    external_payloads: list[Payload]  # Every tensor that names a data file.
+    unsorted: list[SourceNode]  # Nodes listed before one that they read from.
+    cyclic: list[SourceNode]

@@ -1,0 +1,159 @@
+"""Work out small values, so that shapes which are computed in the graph become known."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from onnxray.analysis.dtypes import BY_NAME, Array
+from onnxray.analysis.shapes.known import Call, Known
+from onnxray.analysis.shapes.standard import plain_node
+from onnxray.report.base import DEFAULT_DOMAIN
+
+# Each output element is a copy of one element of the first input (of any input, for Concat).
+_MOVING = frozenset(
+    "Concat Expand Flatten Gather GatherElements GatherND Identity Reshape Slice Split Squeeze Tile "
+    "Transpose Unsqueeze".split()
+)
+_ELEMENTWISE = frozenset(
+    "Abs Add And Cast Ceil Clip Div Equal Exp Floor Greater GreaterOrEqual Less LessOrEqual Log Max Min Mod Mul "
+    "Neg Not Or Pow Reciprocal Relu Round Sign Sqrt Sub Sum Where Xor".split()
+)
+# No output is larger than the inputs make it, though its shape is not known beforehand.
+SHAPED_BY_VALUES = frozenset({"Compress", "NonZero", "Unique"})
+# Only operators whose work is bounded by the sizes of their inputs and outputs are evaluated.
+EVALUATED = (
+    _MOVING
+    | _ELEMENTWISE
+    | SHAPED_BY_VALUES
+    | frozenset(
+        "ArgMax ArgMin CastLike ConstantOfShape CumSum OneHot Pad Range ReduceMax ReduceMin ReduceProd ReduceSum "
+        "ScatterElements ScatterND TopK Trilu".split()
+    )
+)
+
+
+def with_values(call: Call, outputs: list[Known], most_elements: int) -> list[Known]:
+    """The outputs with as many of their elements as the inputs give."""
+    if call.domain != DEFAULT_DOMAIN or call.op_type not in EVALUATED or outputs[0].data is not None:
+        return outputs
+    if call.op_type not in SHAPED_BY_VALUES:
+        for known in outputs:
+            if known.dtype not in BY_NAME or (count := known.elements) is None or count > most_elements:
+                return outputs
+    inputs = [known and _with_placeholders(known, most_elements) for known in call.inputs]
+    if call.op_type == "CastLike" and len(inputs) == 2 and call.dtype(1) in BY_NAME:
+        inputs[1] = Known(data=np.zeros(1, BY_NAME[call.dtype(1) or ""].numpy))
+    if any(known and known.data is None for known in inputs):
+        return outputs
+    gaps: Sequence[Array | None] | None = [None] * len(outputs)
+    if any(known and known.gaps is not None for known in inputs):
+        gaps = _output_gaps(call, inputs, outputs)
+        if gaps is None or all(mask is not None and mask.all() for mask in gaps):
+            return outputs
+    arrays = _run(call, [known and known.data for known in inputs], outputs)
+    if arrays is None or len(arrays) != len(outputs):
+        return outputs
+    return [_filled(*each) for each in zip(outputs, arrays, gaps, strict=True)]
+
+
+def _with_placeholders(known: Known, most_elements: int) -> Known:
+    if known.data is not None or known.dtype not in BY_NAME or (count := known.elements) is None:
+        return known
+    if count > most_elements:
+        return known
+    shape = tuple(size or 0 for size in known.shape or ())
+    if max(shape, default=0) > most_elements or len(shape) > 32:
+        return known
+    gaps = np.ones(shape, bool) if count else None
+    return replace(known, data=np.ones(shape, BY_NAME[known.dtype].numpy), gaps=gaps)
+
+
+def _output_gaps(call: Call, inputs: list[Known | None], outputs: list[Known]) -> list[Array] | None:
+    def gaps(known: Known) -> Array:
+        assert known.data is not None
+        return np.zeros(known.data.shape, bool) if known.gaps is None else known.gaps
+
+    if call.op_type in _ELEMENTWISE:
+        try:
+            return [
+                np.asarray(
+                    np.logical_or.reduce(np.broadcast_arrays(*(gaps(each) for each in inputs if each)))
+                )
+            ]
+        except ValueError:
+            return None
+    moved = len(inputs) if call.op_type == "Concat" else 1
+    if call.op_type not in _MOVING or any(known and known.gaps is not None for known in inputs[moved:]):
+        return None
+    masks = [known and (gaps(known) if index < moved else known.data) for index, known in enumerate(inputs)]
+    if all(mask is not None and mask.all() for mask in masks[:moved]):
+        return None
+    return _run(call, masks, outputs)
+
+
+def _filled(known: Known, data: Array, gaps: Array | None) -> Known:
+    shape = known.shape
+    if shape is not None and None not in shape and shape != data.shape:
+        return known
+    if known.dtype not in BY_NAME or data.dtype.kind in "OUS" or known.dtype == "string":
+        return known
+    data = data.astype(BY_NAME[known.dtype].numpy, copy=False)
+    if gaps is None or not gaps.any():
+        return Known(known.dtype, data.shape, data)
+    if gaps.shape != data.shape or gaps.all():
+        return known
+    return Known(known.dtype, data.shape, np.where(gaps, np.ones_like(data), data), gaps)
+
+
+def _run(call: Call, arrays: list[Array | None], outputs: list[Known]) -> list[Array] | None:
+    """None if the operator refuses these values; the shapes then simply stay unknown."""
+    try:
+        if quick := _QUICK.get(call.op_type):
+            return [np.asarray(quick(call, outputs[0], *arrays))]
+        return _run_reference(call, arrays)
+    except MemoryError:
+        raise
+    except Exception:
+        return None
+
+
+def _run_reference(call: Call, arrays: list[Array | None]) -> list[Array] | None:
+    from onnx.reference import ReferenceEvaluator  # Slow to import, and most models never need it.
+
+    if call.schema is None:
+        return None
+    node = plain_node(replace(call, outputs=[True] * len(call.outputs)), call.schema)
+    feeds = {f"i{index}": array for index, array in enumerate(arrays) if array is not None}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        results = ReferenceEvaluator(node, opsets={"": call.schema.since_version}).run(None, feeds)
+    return [np.asarray(result) for result in results]
+
+
+def _divide(left: Array, right: Array) -> Array:
+    if left.dtype.kind not in "iu":
+        return left / right  # type: ignore[no-any-return]
+    if not right.all():
+        raise ZeroDivisionError
+    return (left - np.fmod(left, right)) // right  # type: ignore[no-any-return]
+
+
+def _reshaped(call: Call, output: Known, data: Array, *others: Array | None) -> Array:
+    return data.reshape([size or 0 for size in output.shape or ()])
+
+
+# What shape arithmetic mostly consists of; the reference evaluator takes twenty times as long to set up.
+_QUICK: dict[str, Callable[..., Array]] = {
+    **dict.fromkeys(("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"), _reshaped),
+    "Add": lambda call, output, left, right: left + right,
+    "Sub": lambda call, output, left, right: left - right,
+    "Mul": lambda call, output, left, right: left * right,
+    "Div": lambda call, output, left, right: _divide(left, right),
+    "Equal": lambda call, output, left, right: left == right,
+    "Where": lambda call, output, condition, left, right: np.where(condition, left, right),
+    "Gather": lambda call, output, data, indices: data.take(indices, call.attribute("axis", 0)),
+    "Concat": lambda call, output, *parts: np.concatenate(parts, call.attribute("axis")),
+    "Expand": lambda call, output, data, shape: np.broadcast_to(data, output.shape).copy(),
+}

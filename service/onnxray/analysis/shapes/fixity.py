@@ -1,0 +1,54 @@
+"""Whether a node's outputs fold to constants, and whether their shapes are settled before the model runs."""
+
+from onnxray.analysis.shapes.known import ALWAYS, NEVER, WHEN_FIXED, Call, Known
+
+_RANDOM = frozenset(
+    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+)
+# Operators whose output shape comes from the values of their inputs, from this input on.
+_SHAPED_FROM = (
+    dict.fromkeys(
+        "AffineGrid CenterCropPad Col2Im Compress DFT Expand OneHot Pad Reshape Resize STFT Slice Split "
+        "SplitToSequence Squeeze Tile TopK Unsqueeze Upsample".split(),
+        1,
+    )
+    | dict.fromkeys("BlackmanWindow ConstantOfShape HammingWindow HannWindow NonZero Range Unique".split(), 0)
+    | {"MaxUnpool": 2}
+)
+
+
+def constant_level(call: Call) -> int:
+    inputs = [known for known in call.inputs if known]
+    if call.op_type in ("Shape", "Size") and inputs:
+        return inputs[0].static
+    if call.op_type in _RANDOM or (call.op_type == "Dropout" and _is_training(call)):
+        return NEVER
+    if call.op_type == "CastLike":
+        inputs = inputs[:1]
+    return min([known.constant for known in inputs], default=ALWAYS)
+
+
+def static_level(call: Call, output: Known) -> int:
+    if not output.complete:
+        return NEVER
+    inputs = [known for known in call.inputs if known]
+    if output.shape == () or call.op_type == "Shape" or _has_literal_target(call):
+        return ALWAYS
+    level = min([known.static for known in inputs], default=ALWAYS)
+    if call.op_type in _SHAPED_FROM:
+        shaping = [
+            known for known in call.inputs[_SHAPED_FROM[call.op_type] :] if known and known.data is not None
+        ]
+        level = min([level, *(max(known.constant, WHEN_FIXED) for known in shaping)])
+    return level
+
+
+def _has_literal_target(call: Call) -> bool:
+    target = call.input(1) if call.op_type == "Reshape" else None
+    if not target or target.constant != ALWAYS or target.data is None:
+        return False
+    return all(size and size > 0 for size in target.integers() or ())
+
+
+def _is_training(call: Call) -> bool:
+    return call.input(2) is not None and call.integers(2) != [0]

@@ -1,0 +1,56 @@
+"""Infer one call: by our rule for its operator if there is one, else by ONNX's, and then evaluate it if small."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from onnxray.analysis.numbers import LARGEST_INTEGER
+from onnxray.analysis.shapes import attention, microsoft, partial, sequences  # noqa: F401 - they register rules
+from onnxray.analysis.shapes.evaluation import with_values
+from onnxray.analysis.shapes.known import CARRIED_ELEMENTS, RULES, Call, InvalidNodeError, Known
+from onnxray.analysis.shapes.standard import infer_standard, output_dtype
+
+# A rule reads attributes and shapes as its operator defines them; a broken node makes it raise one of these.
+BROKEN_NODE_ERRORS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+
+
+@dataclass(frozen=True, slots=True)
+class Gap:
+    reason: Literal["data_dependent", "unknown_operator", "invalid"]
+    detail: str | None = None
+
+
+def infer(call: Call, most_elements: int = CARRIED_ELEMENTS) -> tuple[list[Known], Gap | None]:
+    """One Known for each output, and why they fall short if the inputs are not to blame."""
+    count = len(call.outputs)
+    try:
+        outputs = _by_rule(call)
+        if outputs is None and call.schema is None:
+            return [Known()] * count, Gap("unknown_operator")
+        if outputs is None:
+            assert call.schema is not None
+            outputs = infer_standard(call, call.schema)
+    except InvalidNodeError as error:
+        dtypes = [call.schema and output_dtype(call, call.schema, index) for index in range(count)]
+        return [Known(dtype) for dtype in dtypes], Gap("invalid", str(error))
+    outputs = (outputs + [Known()] * count)[:count]
+    if outputs:
+        outputs = with_values(call, outputs, most_elements)
+    lost = any(used and not known.complete for known, used in zip(outputs, call.outputs, strict=True))
+    if lost and all(known.complete for known in call.inputs if known):
+        return outputs, Gap("data_dependent")
+    return outputs, None
+
+
+def _by_rule(call: Call) -> list[Known] | None:
+    own_rule = RULES.get((call.domain, call.op_type))
+    if own_rule is None:
+        return None
+    try:
+        outputs = own_rule(call)
+    except BROKEN_NODE_ERRORS:
+        raise InvalidNodeError("its inputs or attributes do not fit the operator") from None
+    for known in outputs or ():
+        for size in known.shape or ():
+            if size is not None and (type(size) is not int or not 0 <= size <= LARGEST_INTEGER):
+                raise InvalidNodeError("an output would have a size that is negative or too large")
+    return outputs

@@ -1,0 +1,236 @@
+"""What is known of a value, and the call that a shape rule sees."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from onnx import TypeProto, helper
+from onnx.defs import OpSchema
+
+from onnxray.analysis.dtypes import BY_NAME, Array, describe_type
+from onnxray.analysis.numbers import element_count, plain_elements
+from onnxray.analysis.reading.source import Attribute, Opsets
+from onnxray.report.base import Json, Shape
+from onnxray.report.graph import MAX_LISTED_ELEMENTS, Fixity
+
+# Values are carried along only up to this size: enough for shapes, axes and pads.
+CARRIED_ELEMENTS = 64
+
+NEVER, WHEN_FIXED, ALWAYS = 0, 1, 2
+FIXITY_NAMES: tuple[Fixity, ...] = ("never", "when_fixed", "always")
+
+Dims = tuple[int | None, ...]
+
+
+class InvalidNodeError(Exception):
+    """The node cannot run on inputs of these types and shapes."""
+
+
+@dataclass(slots=True, eq=False)
+class Known:
+    """Immutable once interned, after which equal knowledge is the same object."""
+
+    dtype: str | None = None
+    shape: Dims | None = None
+    data: Array | None = None
+    gaps: Array | None = None  # True where an element of `data` is only a placeholder.
+    container: TypeProto | None = None  # The type of anything but a tensor.
+    items: tuple["Known", ...] | None = None  # Of a sequence.
+    constant: int = NEVER
+    static: int = NEVER
+    # Set by interning.
+    listed_shape: Shape = None
+    listed_value: list[Json] | None = None
+
+    @property
+    def elements(self) -> int | None:
+        return element_count(self.shape)
+
+    @property
+    def complete(self) -> bool:
+        """Whether there is nothing more to learn of its type and shape."""
+        if self.container is not None:
+            return True
+        return self.dtype is not None and self.shape is not None and None not in self.shape
+
+    @property
+    def whole_data(self) -> Array | None:
+        return self.data if self.gaps is None else None
+
+    def integers(self) -> list[int | None] | None:
+        """Its elements, None where unknown; None if not even their number is known."""
+        if self.data is None:
+            count = self.elements
+            return [None] * count if count is not None and count <= CARRIED_ELEMENTS else None
+        numbers = self.data.ravel().tolist()
+        if self.gaps is None:
+            return [int(number) for number in numbers]
+        return [None if gap else int(number) for number, gap in zip(numbers, self.gaps.flat, strict=True)]
+
+    def without_data(self) -> "Known":
+        items = self.items and tuple(item.without_data() for item in self.items)
+        return Known(self.dtype, self.shape, container=self.container, items=items)
+
+    def type_proto(self) -> TypeProto:
+        if self.container is not None:
+            return self.container
+        proto = TypeProto()
+        if self.dtype in BY_NAME:
+            tensor = proto.tensor_type
+            tensor.elem_type = BY_NAME[self.dtype].code
+            if self.shape is not None:
+                tensor.shape.SetInParent()
+                for size in self.shape:
+                    tensor.shape.dim.add(dim_value=size)
+        return proto
+
+
+def tensor(dtype: str | None, shape: Iterable[int | None] | None) -> Known:
+    return Known(dtype, None if shape is None else tuple(shape))
+
+
+def from_type(proto: TypeProto, dims: dict[str, int] | None = None) -> Known:
+    """Dimension names take their sizes from `dims`."""
+    dtype, shape = describe_type(proto)
+    known = tensor(
+        dtype, shape and [(dims or {}).get(size) if isinstance(size, str) else size for size in shape]
+    )
+    if proto.WhichOneof("value") not in ("tensor_type", "sparse_tensor_type", None):
+        known.container = proto
+    return known
+
+
+def sequence(items: Sequence[Known], dtype: str | None) -> Known:
+    common = merge(items) if items else Known(dtype)
+    known = from_type(helper.make_sequence_type_proto(common.type_proto()))
+    known.items = tuple(item.without_data() for item in items)
+    return known
+
+
+def merge(alternatives: Sequence[Known]) -> Known:
+    """What holds whichever of them a value turns out to be."""
+    first = alternatives[0]
+    if all(other is first for other in alternatives):
+        return first
+    dtype = next((other.dtype for other in alternatives if other.dtype), None)
+    containers = [other.container for other in alternatives if other.container is not None]
+    if containers:
+        same = len(containers) == len(alternatives) and all(other == containers[0] for other in containers)
+        return from_type(containers[0] if same else without_shapes(containers[0]))
+    shapes = [other.shape for other in alternatives if other.shape is not None]
+    if len(shapes) < len(alternatives) or len({len(shape) for shape in shapes}) > 1:
+        return Known(dtype)
+    return tensor(dtype, [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True)])
+
+
+def without_shapes(proto: TypeProto) -> TypeProto:
+    inner = bare = TypeProto()
+    bare.CopyFrom(proto)
+    while (kind := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        inner = getattr(inner, kind).elem_type
+    if kind == "tensor_type":
+        inner.tensor_type.ClearField("shape")
+    return bare
+
+
+class Interner:
+    def __init__(self) -> None:
+        self._seen: dict[object, Known] = {}
+
+    def __call__(self, known: Known, constant: int, static: int) -> Known:
+        key = (_content(known), constant, static)
+        found = self._seen.get(key)
+        if found is None:
+            found = self._seen[key] = replace(known, constant=constant, static=static)
+            found.listed_shape = None if known.shape is None else list(known.shape)
+            data = known.whole_data
+            found.listed_value = (
+                plain_elements(data) if data is not None and data.size <= MAX_LISTED_ELEMENTS else None
+            )
+        return found
+
+
+def _content(known: Known) -> object:
+    data, gaps = known.data, known.gaps
+    return (
+        known.dtype,
+        known.shape,
+        None if data is None else tuple(data.flat) if data.dtype.kind == "O" else data.tobytes(),
+        None if gaps is None else gaps.tobytes(),
+        None if known.container is None else known.container.SerializeToString(),
+        known.items and tuple(map(_content, known.items)),
+    )
+
+
+@dataclass(slots=True)
+class Call:
+    op_type: str
+    domain: str
+    opsets: Opsets
+    schema: OpSchema | None
+    attributes: Sequence[Attribute]
+    inputs: Sequence[Known | None]  # None where an optional one is omitted.
+    outputs: Sequence[bool]  # Whether each is used.
+
+    def input(self, index: int) -> Known | None:
+        return self.inputs[index] if index < len(self.inputs) else None
+
+    def dtype(self, index: int) -> str | None:
+        known = self.input(index)
+        return known and known.dtype
+
+    def shape(self, index: int) -> Dims | None:
+        known = self.input(index)
+        return known.shape if known else None
+
+    def dims(self, index: int, rank: int) -> Dims:
+        """The shape of an input that must have this rank."""
+        shape = self.shape(index)
+        if shape is not None and len(shape) != rank:
+            raise InvalidNodeError(f"input {index} has rank {len(shape)}, not {rank}")
+        return (None,) * rank if shape is None else shape
+
+    def integers(self, index: int) -> list[int | None] | None:
+        known = self.input(index)
+        return known.integers() if known else None
+
+    def attribute(self, name: str, default: Json = None) -> Json:
+        return next((attribute.value for attribute in self.attributes if attribute.name == name), default)
+
+
+# A rule gives its node's first outputs, or None to leave the node to ONNX's own inference.
+Rule = Callable[[Call], list[Known] | None]
+RULES: dict[tuple[str, str], Rule] = {}
+
+
+def rule(domain: str, *op_types: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update({(domain, op_type): function for op_type in op_types})
+        return function
+
+    return register
+
+
+def add(*sizes: int | None) -> int | None:
+    return None if None in sizes else sum(size or 0 for size in sizes)
+
+
+def multiply(*sizes: int | None) -> int | None:
+    return element_count(sizes)
+
+
+def divide(size: int | None, divisor: int | None) -> int | None:
+    return None if size is None or not divisor else size // divisor
+
+
+def broadcast(*shapes: Dims | None) -> Dims | None:
+    known = [shape for shape in shapes if shape is not None]
+    if len(known) < len(shapes):
+        return None
+    rank = max(map(len, known))
+    result = []
+    for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in known), strict=True):
+        fixed = set(sizes) - {1, None}
+        if len(fixed) > 1:
+            raise InvalidNodeError(f"the shapes {[list(shape) for shape in known]} do not broadcast")
+        result.append(fixed.pop() if fixed else None if None in sizes else 1)
+    return tuple(result)

@@ -1,0 +1,201 @@
+"""Rules for ONNX Runtime's own operators, of which the onnx package has no schemas."""
+
+from onnxray.analysis.dtypes import dtype_name
+from onnxray.analysis.shapes.known import Call, Dims, Known, broadcast, divide, multiply, rule, tensor
+from onnxray.analysis.shapes.standard import find_schema, infer_standard
+from onnxray.report.base import DEFAULT_DOMAIN
+
+MICROSOFT = "com.microsoft"
+# ONNX Runtime's optimiser writes these into the default domain, at opsets that lack them.
+RUNTIME_ONLY_OPERATORS = frozenset({"LayerNormalization", "SimplifiedLayerNormalization"})
+
+
+def shapes_as(call: Call, op_type: str, *shapes: Dims | None, outputs: int = 1) -> list[Dims | None]:
+    """The output shapes of a standard operator with this call's attributes, on float inputs of these shapes."""
+    schema = find_schema(DEFAULT_DOMAIN, op_type, 19)
+    assert schema is not None
+    inputs = [tensor("float32", shape) for shape in shapes]
+    standard = Call(op_type, DEFAULT_DOMAIN, {}, schema, call.attributes, inputs, [True] * outputs)
+    return [known.shape for known in infer_standard(standard, schema)]
+
+
+def _with_last(shape: Dims | None, size: int | None) -> Dims | None:
+    return (*shape[:-1], size) if shape else None
+
+
+def _spatial(call: Call, op_type: str, *others: Dims | None, channels_last: bool) -> Dims | None:
+    shape = call.shape(0)
+    if not (channels_last and shape):
+        return shapes_as(call, op_type, shape, *others)[0]
+    result = shapes_as(call, op_type, (shape[0], shape[-1], *shape[1:-1]), *others)[0]
+    return result and (result[0], *result[2:], result[1])
+
+
+@rule(
+    MICROSOFT,
+    *("Gelu", "FastGelu", "BiasGelu", "QuickGelu", "BiasAdd", "BiasSoftmax", "GroupNorm", "Inverse", "Trilu"),
+    *("RotaryEmbedding", "MoE", "QMoE", "QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax"),
+)
+def same_as_first_input(call: Call) -> list[Known]:
+    return [tensor(call.dtype(0), call.shape(0))]
+
+
+@rule(MICROSOFT, "SkipGroupNorm")
+def skip_group_norm(call: Call) -> list[Known]:
+    return [tensor(call.dtype(0), call.shape(0))] * 2
+
+
+@rule(MICROSOFT, "SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
+def skip_layer_norm(call: Call) -> list[Known]:
+    same, moment = tensor(call.dtype(0), call.shape(0)), tensor("float32", _with_last(call.shape(0), 1))
+    return [same, moment, moment, same]
+
+
+@rule(DEFAULT_DOMAIN, *RUNTIME_ONLY_OPERATORS)
+def early_layer_norm(call: Call) -> list[Known] | None:
+    if call.schema:
+        return None
+    shape = call.shape(0)
+    kept = shape and shape[: call.attribute("axis", -1)]
+    moment = tensor("float32", (kept and shape and kept + (1,) * (len(shape) - len(kept))) or None)
+    return [tensor(call.dtype(1), shape), moment, moment]
+
+
+@rule(MICROSOFT, "EmbedLayerNormalization", "QEmbedLayerNormalization")
+def embed_layer_norm(call: Call) -> list[Known]:
+    batch, steps = call.dims(0, 2)
+    dtype = "float32" if call.op_type.startswith("Q") else call.dtype(2)
+    embedded = tensor(dtype, [batch, steps, call.dims(2, 2)[1]])
+    return [embedded, tensor("int32", [batch]), embedded]
+
+
+@rule(MICROSOFT, "BiasSplitGelu")
+def split_gelu(call: Call) -> list[Known]:
+    batch, steps, width = call.dims(0, 3)
+    return [tensor(call.dtype(0), [batch, steps, divide(width, 2)])]
+
+
+@rule(MICROSOFT, "QuantizeLinear")
+def quantize(call: Call) -> list[Known]:
+    return [tensor(call.dtype(2) if call.input(2) else "uint8", call.shape(0))]
+
+
+@rule(MICROSOFT, "DequantizeLinear")
+def dequantize(call: Call) -> list[Known]:
+    return [tensor(call.dtype(1), call.shape(0))]
+
+
+@rule(MICROSOFT, "QLinearAdd", "QLinearMul")
+def quantized_elementwise(call: Call) -> list[Known]:
+    return [tensor(call.dtype(0), broadcast(call.shape(0), call.shape(3)))]
+
+
+@rule(MICROSOFT, "QLinearWhere")
+def quantized_where(call: Call) -> list[Known]:
+    return [tensor(call.dtype(1), broadcast(call.shape(0), call.shape(1), call.shape(4)))]
+
+
+@rule(MICROSOFT, "QLinearConcat")
+def quantized_concat(call: Call) -> list[Known]:
+    return [
+        tensor(call.dtype(1), shapes_as(call, "Concat", *map(call.shape, range(2, len(call.inputs), 3)))[0])
+    ]
+
+
+@rule(MICROSOFT, "QLinearAveragePool", "QLinearGlobalAveragePool", "NhwcMaxPool")
+def quantized_pool(call: Call) -> list[Known]:
+    channels_last = call.op_type == "NhwcMaxPool" or bool(call.attribute("channels_last"))
+    standard = call.op_type.removeprefix("QLinear").removeprefix("Nhwc")
+    return [tensor(call.dtype(0), _spatial(call, standard, channels_last=channels_last))]
+
+
+@rule(MICROSOFT, "FusedConv")
+def fused_conv(call: Call) -> list[Known]:
+    return [tensor(call.dtype(0), shapes_as(call, "Conv", call.shape(0), call.shape(1))[0])]
+
+
+@rule(MICROSOFT, "NhwcConv")
+def channels_last_conv(call: Call) -> list[Known]:
+    kernel = call.shape(1)
+    kernel = kernel and (kernel[0], kernel[-1], *kernel[1:-1])
+    return [tensor(call.dtype(0), _spatial(call, "Conv", kernel, channels_last=True))]
+
+
+@rule(MICROSOFT, "QLinearConv")
+def quantized_conv(call: Call) -> list[Known]:
+    shape = _spatial(call, "Conv", call.shape(3), channels_last=bool(call.attribute("channels_last")))
+    return [tensor(call.dtype(7), shape)]
+
+
+@rule(MICROSOFT, "FusedGemm", "GemmFloat8")
+def fused_gemm(call: Call) -> list[Known]:
+    dtype = dtype_name(call.attribute("dtype", 1)) if call.op_type == "GemmFloat8" else call.dtype(0)
+    return [tensor(dtype, shapes_as(call, "Gemm", call.shape(0), call.shape(1))[0])]
+
+
+@rule(MICROSOFT, "QGemm")
+def quantized_gemm(call: Call) -> list[Known]:
+    dtype = call.dtype(8) if call.input(8) else "float32"
+    return [tensor(dtype, shapes_as(call, "Gemm", call.shape(0), call.shape(3))[0])]
+
+
+@rule(MICROSOFT, "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulInteger16", "GemmFastGelu")
+def matrix_product(call: Call) -> list[Known]:
+    both_unsigned = call.dtype(0) == call.dtype(1) == "uint16"
+    dtypes = {
+        "MatMulIntegerToFloat": call.dtype(2),
+        "MatMulInteger16": "uint32" if both_unsigned else "int32",
+    }
+    return [
+        tensor(
+            dtypes.get(call.op_type, call.dtype(0)),
+            shapes_as(call, "MatMul", call.shape(0), call.shape(1))[0],
+        )
+    ]
+
+
+@rule(MICROSOFT, "FusedMatMul", "TransposeMatMul", "FusedMatMulActivation")
+def fused_matmul(call: Call) -> list[Known]:
+    def operand(index: int, letter: str) -> Dims | None:
+        shape = call.shape(index)
+        if shape is None or len(shape) < 2:
+            return shape
+        if call.attribute(f"transBatch{letter}"):
+            shape = (*shape[1:-1], shape[0], shape[-1])
+        return (*shape[:-2], shape[-1], shape[-2]) if call.attribute(f"trans{letter}") else shape
+
+    return [tensor(call.dtype(0), shapes_as(call, "MatMul", operand(0, "A"), operand(1, "B"))[0])]
+
+
+@rule(MICROSOFT, "MatMulNBits", "MatMulBnb4")
+def packed_matmul(call: Call) -> list[Known]:
+    width = call.attribute("N" if call.attribute("transB", 1) else "K")
+    return [tensor(call.dtype(0), _with_last(call.shape(0), width))]
+
+
+@rule(MICROSOFT, "GatherBlockQuantized")
+def packed_gather(call: Call) -> list[Known]:
+    table, indices = call.shape(0), call.shape(1)
+    if not table or indices is None:
+        return [Known(call.dtype(2))]
+    if call.dtype(0) == "uint8":
+        table = (*table[:-1], multiply(table[-1], 8 // call.attribute("bits", 4)))
+    axis = call.attribute("gather_axis", 0) % len(table)
+    return [tensor(call.dtype(2), (*table[:axis], *indices, *table[axis + 1 :]))]
+
+
+@rule(MICROSOFT, "DynamicQuantizeLSTM")
+def quantized_lstm(call: Call) -> list[Known]:
+    steps, batch, _ = call.dims(0, 3)
+    state = (call.dims(1, 3)[0], batch, call.attribute("hidden_size"))
+    return [tensor("float32", (steps, *state)), tensor("float32", state), tensor("float32", state)]
+
+
+@rule(MICROSOFT, "GridSample")
+def grid_sample(call: Call) -> list[Known]:
+    return [tensor(call.dtype(0), (*call.dims(0, 4)[:2], *call.dims(1, 4)[1:3]))]
+
+
+@rule(MICROSOFT, "CDist")
+def distances(call: Call) -> list[Known]:
+    return [tensor(call.dtype(0), (call.dims(0, 2)[0], call.dims(1, 2)[0]))]

@@ -1,0 +1,205 @@
+"""Rules that keep what is known of a shape when only part of it is, or where ONNX's inference says too little."""
+
+import numpy as np
+
+from onnxray.analysis.dtypes import BY_NAME
+from onnxray.analysis.numbers import element_count
+from onnxray.analysis.shapes.known import (
+    CARRIED_ELEMENTS,
+    Call,
+    Dims,
+    InvalidNodeError,
+    Known,
+    add,
+    broadcast,
+    divide,
+    multiply,
+    rule,
+    tensor,
+)
+from onnxray.report.base import DEFAULT_DOMAIN
+
+ML = "ai.onnx.ml"
+
+
+def _from_sizes(sizes: Dims, shape: Dims) -> Known:
+    data = np.array([1 if size is None else size for size in sizes], np.int64).reshape(shape)  # type: ignore[arg-type]
+    gaps = np.array([size is None for size in sizes]).reshape(data.shape) if None in sizes else None
+    return Known("int64", shape, data, gaps)
+
+
+def _is_whole(call: Call, *indices: int) -> bool:
+    return all(known.whole_data is not None for known in map(call.input, indices) if known)
+
+
+@rule(DEFAULT_DOMAIN, "Constant")
+def constant(call: Call) -> list[Known] | None:
+    """A `value` tensor is a stored tensor, which the tracer handles."""
+    for attribute in call.attributes:
+        proto = attribute.proto
+        match attribute.name:
+            case "value_int" | "value_ints":
+                dtype, data = (
+                    "int64",
+                    np.array(proto.i if attribute.name == "value_int" else proto.ints, np.int64),
+                )
+            case "value_float" | "value_floats":
+                dtype, data = (
+                    "float32",
+                    np.array(proto.f if attribute.name == "value_float" else proto.floats, "f4"),
+                )
+            case "value_string" | "value_strings":
+                dtype, data = (
+                    "string",
+                    np.array(proto.s if attribute.name == "value_string" else [*proto.strings], "O"),
+                )
+            case "value" | "sparse_value" if isinstance(attribute.value, dict) and "dtype" in attribute.value:
+                # A function's Constant whose tensor comes from the caller.
+                known = tensor(attribute.value["dtype"], attribute.value["shape"])
+                if attribute.value["value"] is not None and known.dtype in (
+                    "int64",
+                    "int32",
+                    "float32",
+                    "bool",
+                ):
+                    known.data = np.array(attribute.value["value"], BY_NAME[known.dtype].numpy)
+                    known.data = known.data.reshape(attribute.value["shape"])
+                return [known]
+            case _:
+                continue
+        return [Known(dtype, data.shape, data)]
+    return None
+
+
+@rule(DEFAULT_DOMAIN, "Identity")
+def identity(call: Call) -> list[Known] | None:
+    known = call.input(0)
+    return [known] if known else None
+
+
+@rule(DEFAULT_DOMAIN, "Shape")
+def shape_of(call: Call) -> list[Known]:
+    shape = call.shape(0)
+    if shape is None:
+        return [tensor("int64", [None])]
+    sizes = shape[call.attribute("start", 0) : call.attribute("end")]
+    return [_from_sizes(sizes, (len(sizes),))]
+
+
+@rule(DEFAULT_DOMAIN, "Size")
+def size_of(call: Call) -> list[Known]:
+    return [_from_sizes((element_count(call.shape(0)),), ())]
+
+
+@rule(DEFAULT_DOMAIN, "Reshape")
+def reshape(call: Call) -> list[Known]:
+    target = call.integers(1) if call.input(1) else call.attribute("shape")
+    if target is None:
+        return [Known(call.dtype(0))]
+    source = call.shape(0)
+    if target.count(-1) > 1 or any(size is not None and size < -1 for size in target):
+        raise InvalidNodeError(f"{target} is not a valid shape")
+    sizes = [None if size == -1 else size for size in target]
+    if not call.attribute("allowzero"):
+        sizes = [(source[axis] if source else None) if size == 0 else size for axis, size in enumerate(sizes)]
+    count = element_count(source)
+    if sizes.count(None) == 1:
+        sizes[sizes.index(None)] = divide(count, multiply(*(size for size in sizes if size is not None)))
+    if count is not None and multiply(*sizes) not in (None, count):
+        raise InvalidNodeError(f"a tensor of shape {list(source or ())} cannot be reshaped to {target}")
+    return [tensor(call.dtype(0), sizes)]
+
+
+@rule(DEFAULT_DOMAIN, "Expand")
+def expand(call: Call) -> list[Known]:
+    target = call.integers(1)
+    return [tensor(call.dtype(0), broadcast(call.shape(0), None if target is None else tuple(target)))]
+
+
+@rule(DEFAULT_DOMAIN, "ConstantOfShape")
+def constant_of_shape(call: Call) -> list[Known]:
+    return [tensor(call.attribute("value", {"dtype": "float32"})["dtype"], call.integers(0))]
+
+
+@rule(DEFAULT_DOMAIN, "Tile")
+def tile(call: Call) -> list[Known] | None:
+    shape, repeats = call.shape(0), call.integers(1)
+    if shape is None or repeats is None or _is_whole(call, 1):
+        return None
+    return [tensor(call.dtype(0), [multiply(*pair) for pair in zip(shape, repeats, strict=True)])]
+
+
+@rule(DEFAULT_DOMAIN, "Slice")
+def slice_with_unknown_bounds(call: Call) -> list[Known] | None:
+    shape, starts = call.shape(0), call.integers(1)
+    if shape is None or starts is None or _is_whole(call, 1, 2, 3, 4):
+        return None
+    axes = call.integers(3) if call.input(3) else list(range(len(starts)))
+    if axes is None or None in axes:
+        return None
+    sliced = {(axis or 0) % len(shape) for axis in axes}
+    return [tensor(call.dtype(0), [None if axis in sliced else size for axis, size in enumerate(shape)])]
+
+
+@rule(DEFAULT_DOMAIN, "Pad")
+def pad_with_unknown_amounts(call: Call) -> list[Known] | None:
+    shape, pads = call.shape(0), call.integers(1)
+    if shape is None or pads is None or call.input(3) or _is_whole(call, 1):
+        return None
+    return [tensor(call.dtype(0), [add(size, *pads[axis :: len(shape)]) for axis, size in enumerate(shape)])]
+
+
+@rule(DEFAULT_DOMAIN, "Resize")
+def resize_to_partly_known_sizes(call: Call) -> list[Known] | None:
+    sizes = call.integers(3)
+    keeps_ratio = call.attribute("keep_aspect_ratio_policy", "stretch") != "stretch"
+    if not sizes or None not in sizes or keeps_ratio or call.attribute("axes"):
+        return None
+    return [tensor(call.dtype(0), sizes)]
+
+
+@rule(DEFAULT_DOMAIN, "TopK")
+def top_unknown_k(call: Call) -> list[Known] | None:
+    shape = call.shape(0)
+    if shape is None or _is_whole(call, 1):
+        return None
+    sizes = list(shape)
+    sizes[call.attribute("axis", -1)] = None
+    return [tensor(call.dtype(0), sizes), tensor("int64", sizes)]
+
+
+@rule(DEFAULT_DOMAIN, "Split")
+def split_into_unknown_parts(call: Call) -> list[Known] | None:
+    shape = call.shape(0)
+    if shape is None or _is_whole(call, 1):
+        return None
+    axis = call.attribute("axis", 0) % len(shape)
+    parts = call.integers(1) or [None] * len(call.outputs)
+    return [tensor(call.dtype(0), (*shape[:axis], part, *shape[axis + 1 :])) for part in parts]
+
+
+@rule(DEFAULT_DOMAIN, "Squeeze", "Unsqueeze")
+def unknown_axes(call: Call) -> list[Known] | None:
+    shape, axes = call.shape(0), call.integers(1)
+    if shape is None or not axes or None not in axes:
+        return None
+    rank = len(shape) + len(axes) * (1 if call.op_type == "Unsqueeze" else -1)
+    return [tensor(call.dtype(0), [None] * min(rank, CARRIED_ELEMENTS))]
+
+
+@rule(DEFAULT_DOMAIN, "MeanVarianceNormalization", "GroupNormalization")
+def same_as_first_input(call: Call) -> list[Known]:
+    return [tensor(call.dtype(0), call.shape(0))]
+
+
+@rule(ML, "Imputer", "Normalizer", "Scaler")
+def same_shape(call: Call) -> list[Known]:
+    return [tensor(call.dtype(0) if call.op_type == "Imputer" else "float32", call.shape(0))]
+
+
+@rule(ML, "LinearRegressor", "SVMRegressor", "TreeEnsembleRegressor")
+def regressor(call: Call) -> list[Known]:
+    shape = call.shape(0)
+    rows = None if not shape else shape[0] if len(shape) > 1 else 1
+    unstated = None if call.op_type == "TreeEnsembleRegressor" else 1
+    return [tensor("float32", [rows, call.attribute("targets", call.attribute("n_targets", unstated))])]

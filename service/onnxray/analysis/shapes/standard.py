@@ -1,0 +1,118 @@
+"""ONNX's own type and shape inference, one node at a time."""
+
+import re
+from functools import lru_cache
+
+import onnx
+from onnx import NodeProto, TensorProto, numpy_helper
+from onnx.defs import OpSchema
+
+from onnxray.analysis.dtypes import dtype_name
+from onnxray.analysis.shapes.known import Call, InvalidNodeError, Known, from_type
+from onnxray.report.base import DEFAULT_DOMAIN
+from onnxray.report.text import clean_text
+
+_NEWEST = 10_000
+
+
+@lru_cache(maxsize=4096)
+def find_schema(domain: str, op_type: str, opset: int | None) -> OpSchema | None:
+    """An opset newer than the installed onnx gets the newest schema."""
+    version = _NEWEST if opset is None else max(0, min(opset, _NEWEST))
+    try:
+        return onnx.defs.get_schema(op_type, version, "" if domain == DEFAULT_DOMAIN else domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def plain_node(call: Call, schema: OpSchema) -> NodeProto:
+    """The call under simple names, without attributes that the schema would refuse."""
+    node = NodeProto(
+        op_type=schema.name,
+        domain=schema.domain,
+        input=[f"i{index}" if known else "" for index, known in enumerate(call.inputs)],
+        output=[f"o{index}" if used else "" for index, used in enumerate(call.outputs)],
+    )
+    allowed = _attribute_names(schema)
+    for attribute in call.attributes:
+        if attribute.name in allowed:
+            node.attribute.append(attribute.proto)
+            if attribute.proto.name != attribute.name:
+                node.attribute[-1].name = attribute.name
+    return node
+
+
+def infer_standard(call: Call, schema: OpSchema) -> list[Known]:
+    """Raises InvalidNodeError where ONNX refuses the inputs."""
+    usable = _schema_with_inference(schema)
+    inferred = {}
+    # Some of ONNX's inference functions read an input's type without checking that it has one.
+    if usable and all(known.dtype for known in call.inputs if known):
+        types = {f"i{index}": known.type_proto() for index, known in enumerate(call.inputs) if known}
+        data = {
+            f"i{index}": numpy_helper.from_array(known.data)
+            for index, known in enumerate(call.inputs)
+            if known and known.data is not None and known.gaps is None and known.data.dtype.kind in "iuf"
+        }
+        imports = [_import(usable.domain, usable.since_version)]
+        try:
+            inferred = onnx.shape_inference.infer_node_outputs(
+                usable, plain_node(call, usable), types, data, opset_imports=imports
+            )
+        except MemoryError:
+            raise
+        except Exception as error:
+            if usable.since_version == schema.since_version:
+                raise InvalidNodeError(_reason(error)) from None
+
+    outputs = []
+    for index in range(len(call.outputs)):
+        proto = inferred.get(f"o{index}")
+        if proto is not None and any(dim.dim_value < 0 for dim in proto.tensor_type.shape.dim):
+            raise InvalidNodeError("an output would have a negative size")
+        known = Known() if proto is None else from_type(proto)
+        known.dtype = known.dtype or output_dtype(call, schema, index)
+        outputs.append(known)
+    return outputs
+
+
+def output_dtype(call: Call, schema: OpSchema, index: int) -> str | None:
+    """The type that the schema alone gives an output: its only one, or an input's."""
+    if not schema.outputs:
+        return None
+    output = schema.outputs[min(index, len(schema.outputs) - 1)]
+    if len(output.types) == 1 and (match := re.fullmatch(r"tensor\((\w+)\)", next(iter(output.types)))):
+        return dtype_name(TensorProto.DataType.Value(match[1].upper()))
+    if isinstance(target := call.attribute("to"), int) and schema.name == "Cast":
+        return dtype_name(target)
+    formal = schema.inputs
+    for position, known in enumerate(call.inputs if formal and output.is_homogeneous else ()):
+        if known and known.dtype and formal[min(position, len(formal) - 1)].type_str == output.type_str:
+            return known.dtype
+    return None
+
+
+@lru_cache(maxsize=4096)
+def _attribute_names(schema: OpSchema) -> frozenset[str]:
+    return frozenset(schema.attributes)
+
+
+@lru_cache(maxsize=64)
+def _import(domain: str, version: int) -> onnx.OperatorSetIdProto:
+    return onnx.helper.make_opsetid(domain, version)
+
+
+@lru_cache(maxsize=4096)
+def _schema_with_inference(schema: OpSchema) -> OpSchema | None:
+    """The oldest schemas have no inference and deprecated ones refuse it; their nearest revision serves."""
+    domain, since = schema.domain or DEFAULT_DOMAIN, schema.since_version
+    for version in (since, *((since - 1,) if schema.deprecated else ()), *range(since + 1, since + 8)):
+        other = find_schema(domain, schema.name, version)
+        if other and other.has_type_and_shape_inference_function and not other.deprecated:
+            return other
+    return None
+
+
+def _reason(error: Exception) -> str:
+    text = re.sub(r"\[\w+Error\]|\(op_type:[^)]*\):?|Node\(\)", "", clean_text(str(error)))
+    return " ".join(text.split())[:300].rstrip(".")

@@ -1,0 +1,89 @@
+"""The model as it would run at the bound dims: one step for each node, function bodies expanded."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from onnx import FunctionProto, NodeProto
+from onnx.defs import OpSchema
+
+from onnxray.analysis.reading.source import Attribute, Opsets, SourceGraph, SourceNode
+from onnxray.analysis.reading.stored import Stored
+from onnxray.analysis.shapes.inference import Gap
+from onnxray.analysis.shapes.known import Call, Known
+from onnxray.report.graph import Graph, Node, Value
+
+
+class Edge(NamedTuple):
+    value: Value
+    known: Known
+    # Where its elements could be had from, if they are too many to carry.
+    step: "Step | None" = None
+    slot: int = 0
+    stored: Stored | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    node: Node
+    source: SourceNode
+    attributes: tuple[Attribute, ...]  # A function's references to its caller's are resolved.
+    opsets: Opsets
+    inputs: list[Edge | None]
+    outputs: list[Edge]
+    schema: OpSchema | None = None
+    # Equal for equal operator, attributes, input types, shapes, small values and fixity.
+    signature: int = -1
+    gap: Gap | None = None
+    graphs: tuple[int, ...] = ()  # Its subgraphs, or the body that it calls.
+    recursive: bool = False  # It calls a function from within that function.
+
+    @property
+    def proto(self) -> NodeProto:
+        if self.attributes is self.source.attributes:
+            return self.source.proto
+        resolved = NodeProto()
+        resolved.CopyFrom(self.source.proto)
+        del resolved.attribute[:]
+        for attribute in self.attributes:
+            resolved.attribute.append(attribute.proto)
+            resolved.attribute[-1].name = attribute.name
+        return resolved
+
+    def call(self) -> Call:
+        node, inputs = self.node, [edge and edge.known for edge in self.inputs]
+        used = [bool(name) for name in self.source.outputs]
+        return Call(node.op_type, node.domain, self.opsets, self.schema, self.attributes, inputs, used)
+
+
+class Runs(NamedTuple):
+    """How often a graph runs each time that its node does. If not `exact`, it is at least that often."""
+
+    times: int
+    exact: bool
+
+
+@dataclass(slots=True)
+class TracedGraph:
+    record: Graph
+    source: SourceGraph
+    inputs: list[Edge]  # Its own: a function's body has none.
+    steps: list[Step] = field(default_factory=list)
+    outputs: list[Edge] = field(default_factory=list)
+    runs: Runs = Runs(1, exact=True)  # noqa: RUF009 - immutable
+
+
+@dataclass(slots=True)
+class Trace:
+    steps: list[Step]  # By node id.
+    listed: int  # How many of them are outside function bodies.
+    graphs: list[TracedGraph]  # By graph id.
+    # Traces a schema's function body at a step's inputs. The steps that it gives are no part of this trace.
+    # Call it only while the model's files are open.
+    expand: Callable[[FunctionProto, Step], list[Step]]
+
+    def listed_step(self, step: Step) -> Step:
+        """The step itself or, for one in a function's body, the outermost call."""
+        while step.node.id >= self.listed:
+            step = self.steps[self.graphs[step.node.graph].record.parent or 0]
+        return step

@@ -1,0 +1,159 @@
+"""What If, Loop and Scan yield, and how often their subgraphs run."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from onnxray.analysis.shapes.known import (
+    ALWAYS,
+    NEVER,
+    WHEN_FIXED,
+    Call,
+    Known,
+    from_type,
+    merge,
+    tensor,
+    without_shapes,
+)
+from onnxray.analysis.trace import Runs, TracedGraph
+from onnxray.report.base import DEFAULT_DOMAIN
+
+UNKNOWN_RUNS = Runs(0, exact=False)
+_TRUE = Known("bool", (), np.array(True), static=ALWAYS)
+
+
+class Subgraphs(Protocol):
+    def trace(self, attribute: str, inputs: Sequence[Known]) -> TracedGraph:
+        """Trace the node's subgraph. Tracing the same one again replaces the earlier result."""
+
+
+def infer_control_flow(call: Call, subgraphs: Subgraphs) -> list[Known] | None:
+    """None for an operator that is not known to have subgraphs."""
+    own_rule, attributes = _RULES.get(call.op_type, (None, []))
+    held = sorted(attribute.name for attribute in call.attributes for _ in attribute.graphs)
+    if own_rule is None or call.domain != DEFAULT_DOMAIN or held != attributes:
+        return None
+    return own_rule(call, subgraphs)
+
+
+def _scalar(known: Known | None) -> int | None:
+    numbers = known.integers() if known and known.dtype in ("bool", "int64", "int32") else None
+    return numbers[0] if numbers and len(numbers) == 1 else None
+
+
+def _outputs(graph: TracedGraph) -> list[Known]:
+    return [edge.known for edge in graph.outputs]
+
+
+def _if(call: Call, subgraphs: Subgraphs) -> list[Known]:
+    condition = _scalar(call.input(0))
+    branches = {
+        attribute.name: subgraphs.trace(attribute.name, [])
+        for attribute in call.attributes
+        if attribute.graphs
+    }
+    if condition is None:
+        for branch in branches.values():
+            branch.runs = UNKNOWN_RUNS
+        return [merge(pair) for pair in zip(*map(_outputs, branches.values()), strict=False)]
+    branches["else_branch" if condition else "then_branch"].runs = Runs(0, exact=True)
+    return _outputs(branches["then_branch" if condition else "else_branch"])
+
+
+def _loop(call: Call, subgraphs: Subgraphs) -> list[Known]:
+    initial = [known or Known() for known in call.inputs[2:]]
+    body, carried = _settle(subgraphs, initial, lambda state: [_fixed(tensor("int64", ())), _TRUE, *state], 1)
+    results = _outputs(body)
+    limit = _scalar(call.input(0))
+    starts = _scalar(call.input(1)) if call.input(1) else 1
+    continues = _scalar(results[0]) if results else None
+    if starts == 0 or (limit is not None and limit <= 0):
+        body.runs = Runs(0, exact=True)
+    elif starts is None or (limit is None and call.input(0)):
+        body.runs = UNKNOWN_RUNS
+    else:
+        body.runs = Runs(limit, exact=True) if limit and continues else Runs(1, exact=limit == 1)
+    trips = body.runs.times if body.runs.exact else None
+    finals = results[1 : 1 + len(initial)] if body.runs.times else carried
+    return [known.without_data() for known in finals] + [
+        _stacked(each, trips) for each in results[1 + len(initial) :]
+    ]
+
+
+def _scan(call: Call, subgraphs: Subgraphs) -> list[Known] | None:
+    scanned = call.attribute("num_scan_inputs")
+    is_batched = call.schema is None or call.schema.since_version < 9
+    if is_batched or not isinstance(scanned, int) or not 0 < scanned <= len(call.inputs):
+        return None
+    inputs = [known or Known() for known in call.inputs]
+    initial, slices, trips = inputs[:-scanned], [], None
+    for index, known in enumerate(inputs[-scanned:]):
+        shape = list(known.shape or ())
+        if shape:
+            length = shape.pop(_axis(call, "scan_input_axes", index) % len(shape))
+            trips = trips if length is None else length
+        slices.append(Known(known.dtype, tuple(shape) if known.shape else None, static=known.static))
+    body, _ = _settle(subgraphs, initial, lambda state: [*state, *slices], 0)
+    body.runs = UNKNOWN_RUNS if trips is None else Runs(trips, exact=True)
+    results = _outputs(body)
+    return [known.without_data() for known in results[: len(initial)]] + [
+        _stacked(known, trips, _axis(call, "scan_output_axes", index))
+        for index, known in enumerate(results[len(initial) :])
+    ]
+
+
+def _axis(call: Call, name: str, index: int) -> int:
+    axes = call.attribute(name)
+    return axes[index] if isinstance(axes, list) and index < len(axes) and isinstance(axes[index], int) else 0
+
+
+def _fixed(known: Known, static: int = ALWAYS) -> Known:
+    known.static = static if known.complete else NEVER
+    return known
+
+
+def _settle(
+    subgraphs: Subgraphs,
+    initial: list[Known],
+    body_inputs: Callable[[list[Known]], list[Known]],
+    first_output: int,
+) -> tuple[TracedGraph, list[Known]]:
+    """Trace a body until what is assumed of its carried values holds in every iteration."""
+    state = [_fixed(_loosened(known), known.static) for known in initial]
+    while True:
+        body = subgraphs.trace("body", body_inputs(state))
+        results = (_outputs(body)[first_output:] + [Known()] * len(state))[: len(state)]
+        widened = [
+            before
+            if before.container is not None
+            else _fixed(merge([before, after.without_data()]), WHEN_FIXED)
+            for before, after in zip(state, results, strict=True)
+        ]
+        if all(before.shape == after.shape for before, after in zip(state, widened, strict=True)):
+            return body, state
+        state = widened
+
+
+def _loosened(known: Known) -> Known:
+    """A carried value's elements change between iterations, and so do a sequence's items."""
+    return (
+        tensor(known.dtype, known.shape)
+        if known.container is None
+        else from_type(without_shapes(known.container))
+    )
+
+
+def _stacked(known: Known, trips: int | None, axis: int = 0) -> Known:
+    if known.shape is None or trips == 0:
+        return Known(known.dtype)
+    shape = list(known.shape)
+    shape.insert(axis % (len(shape) + 1), trips)
+    return tensor(known.dtype, shape)
+
+
+_RULES: dict[str, tuple[Callable[[Call, Subgraphs], list[Known] | None], list[str]]] = {
+    "If": (_if, ["else_branch", "then_branch"]),
+    "Loop": (_loop, ["body"]),
+    "Scan": (_scan, ["body"]),
+}

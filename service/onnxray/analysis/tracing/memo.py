@@ -1,0 +1,110 @@
+"""Infer each distinct call once: real graphs repeat themselves about tenfold."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from onnx.defs import OpSchema
+
+from onnxray.analysis.reading.payloads import PayloadReader
+from onnxray.analysis.reading.stored import Stored
+from onnxray.analysis.shapes.fixity import constant_level, static_level
+from onnxray.analysis.shapes.inference import Gap, infer
+from onnxray.analysis.shapes.known import ALWAYS, CARRIED_ELEMENTS, NEVER, WHEN_FIXED, Interner, Known
+from onnxray.analysis.shapes.standard import find_schema
+from onnxray.analysis.trace import Step
+from onnxray.analysis.tracing.folding import Folder
+from onnxray.report.base import Json
+
+
+class Outcome(NamedTuple):
+    signature: int
+    schema: OpSchema | None
+    attributes: dict[str, Json]
+    outputs: list[Known]
+    gap: Gap | None
+
+
+class Memo:
+    """Lives for one analysis."""
+
+    def __init__(self, reader: PayloadReader) -> None:
+        self.intern = Interner()
+        self.unknown = self.intern(Known(), NEVER, NEVER)
+        self._reader = reader
+        self._folder = Folder(reader)
+        self._outcomes: dict[object, Outcome] = {}
+        self._stored: dict[object, Known] = {}
+        self._signatures = 0
+
+    def new_signature(self) -> int:
+        self._signatures += 1
+        return self._signatures - 1
+
+    def stored(self, stored: Stored) -> Known:
+        record = stored.record
+        is_small = stored.elements <= CARRIED_ELEMENTS
+        key = (
+            record.dtype,
+            (record.hash or stored.values.proto.SerializeToString()) if is_small else None,
+            *record.shape,
+        )
+        if key not in self._stored:
+            shape = tuple(size if size >= 0 else None for size in record.shape)
+            data = stored.array(self._reader) if is_small else None
+            self._stored[key] = self.intern(Known(record.dtype, shape, data), ALWAYS, ALWAYS)
+        return self._stored[key]
+
+    def outcome(self, step: Step) -> Outcome:
+        node, attributes = step.node, step.attributes
+        if len(attributes) == 1 and attributes[0].stored and node.op_type == "Constant":
+            return self._constant(step, attributes[0].stored)
+        key = (
+            node.op_type,
+            node.domain,
+            node.opset,
+            *[attribute.key for attribute in attributes],
+            *[edge and edge.known for edge in step.inputs],
+            *map(bool, step.source.outputs),
+        )
+        outcome = self._outcomes.get(key)
+        if outcome is None:
+            step.schema = find_schema(node.domain, node.op_type, node.opset)
+            outputs, gap = infer(step.call())
+            values = {attribute.name: attribute.value for attribute in attributes}
+            outcome = Outcome(
+                self.new_signature(), step.schema, values, self._settled(step, outputs, gap), gap
+            )
+            self._outcomes[key] = outcome
+        if outcome.gap and outcome.gap.reason == "data_dependent":
+            return self._after_folding(step, outcome)
+        return outcome
+
+    def _constant(self, step: Step, stored: Stored) -> Outcome:
+        known, attribute = self.stored(stored), step.attributes[0]
+        key = (known, step.node.opset, attribute.name, len(step.source.outputs))
+        if key not in self._outcomes:
+            schema = find_schema(step.node.domain, "Constant", step.node.opset)
+            self._outcomes[key] = Outcome(self.new_signature(), schema, {}, [known] * key[-1], None)
+        signature, schema, _, outputs, _ = self._outcomes[key]
+        return Outcome(signature, schema, {attribute.name: attribute.value}, outputs, None)
+
+    def _after_folding(self, step: Step, outcome: Outcome) -> Outcome:
+        step.schema = outcome.schema
+        outputs = self._folder.infer_again(step)
+        if outputs is None or not all(known.complete for known in outputs):
+            return outcome
+        small = [
+            known if (known.elements or 0) <= CARRIED_ELEMENTS else replace(known, data=None, gaps=None)
+            for known in outputs
+        ]
+        level = min(edge.known.constant or WHEN_FIXED for edge in step.inputs if edge)
+        outputs = [
+            self.intern(each, each.constant, min(each.static, level))
+            for each in self._settled(step, small, None)
+        ]
+        return outcome._replace(signature=self.new_signature(), outputs=outputs, gap=None)
+
+    def _settled(self, step: Step, outputs: list[Known], gap: Gap | None) -> list[Known]:
+        call = step.call()
+        constant = NEVER if gap and gap.reason == "unknown_operator" else constant_level(call)
+        return [self.intern(known, constant, static_level(call, known)) for known in outputs]

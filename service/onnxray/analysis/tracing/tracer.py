@@ -1,0 +1,315 @@
+"""Walk the model in execution order at the bound dims, into subgraphs and function bodies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from onnx import FunctionProto
+
+from onnxray.analysis.reading.reader import SourceReader
+from onnxray.analysis.reading.source import (
+    Attribute,
+    FunctionKey,
+    Opsets,
+    SourceFunction,
+    SourceGraph,
+    SourceModel,
+)
+from onnxray.analysis.shapes.inference import Gap
+from onnxray.analysis.shapes.known import (
+    ALWAYS,
+    FIXITY_NAMES,
+    NEVER,
+    WHEN_FIXED,
+    Known,
+    from_type,
+    without_shapes,
+)
+from onnxray.analysis.shapes.standard import find_schema
+from onnxray.analysis.trace import Edge, Step, Trace, TracedGraph
+from onnxray.analysis.tracing.binding import Binding
+from onnxray.analysis.tracing.control_flow import UNKNOWN_RUNS, infer_control_flow
+from onnxray.analysis.tracing.expansion import DEEPEST_NESTING, expanded_nodes, function_key, listed_nodes
+from onnxray.analysis.tracing.memo import Memo
+from onnxray.modelfile.skeleton import too_deep, too_many_nodes
+from onnxray.report.graph import Graph, Node, Value
+
+Scope = dict[str, Edge | None]  # None for a function's input that its caller omits.
+
+_OMITTED = Value("")
+# Loop bodies are traced again until their shapes settle, which nested loops multiply.
+_RETRACE_FACTOR = 4
+
+
+@dataclass(frozen=True)
+class Frame:
+    """What a graph inherits from where it stands."""
+
+    opsets: Opsets
+    arguments: dict[str, Attribute] = field(default_factory=dict)
+    functions: tuple[FunctionKey, ...] = ()  # Those being expanded, outermost first.
+    depth: int = 0
+
+
+class Tracer:
+    def __init__(
+        self, model: SourceModel, binding: Binding, memo: Memo, reader: SourceReader, max_nodes: int
+    ) -> None:
+        self.model, self.binding, self.memo, self.reader, self.max_nodes = (
+            model,
+            binding,
+            memo,
+            reader,
+            max_nodes,
+        )
+        self.listed: list[Step] = []
+        self.inlined: list[Step] = []
+        self.graphs: list[TracedGraph] = []
+        self.first_inlined_id = 0
+        self._work_left = max_nodes * _RETRACE_FACTOR
+
+    def run(self) -> Trace:
+        model = self.model
+        if model.functions and expanded_nodes(model) > self.max_nodes:
+            raise too_many_nodes(self.max_nodes)
+        self.first_inlined_id = listed_nodes(model.graph)
+        declared = {port.name: port for port in model.inputs}
+        inputs = []
+        for name, proto in zip(model.graph.input_names, model.graph.inputs, strict=True):
+            known = from_type(proto.type, self.binding.dims)
+            if name in declared and known.container is None:
+                known.shape = self.binding.shapes[name]
+                is_fixed = declared[name].shape == (known.shape and list(known.shape)) or known.shape == ()
+                known.static = NEVER if known.shape is None else ALWAYS if is_fixed else WHEN_FIXED
+            inputs.append(known)
+        record = Graph(0, "main", model.graph.name, None, None, [], [], [])
+        self.graph(record, model.graph, self.bind(record, model.graph, inputs), Frame(model.opsets))
+        return Trace(self.listed + self.inlined, len(self.listed), self.graphs, self._expand)
+
+    def _expand(self, proto: FunctionProto, step: Step) -> list[Step]:
+        reader = self.reader.apart()
+        function = reader.function(proto)
+        for name, formal in step.schema.attributes.items() if step.schema else ():
+            if formal.default_value.type:
+                function.defaults[name] = reader.attribute(formal.default_value)
+        apart = Tracer(replace(self.model, functions={}), self.binding, self.memo, reader, self.max_nodes)
+        apart.first_inlined_id = step.node.id + 1
+        apart.function_body(step, function, function_key(step.source), Frame(step.opsets))
+        return apart.inlined
+
+    def bind(self, record: Graph, source: SourceGraph, inputs: Sequence[Known]) -> Scope:
+        """The scope of a graph's own inputs and initializers."""
+        scope: Scope = {}
+        for name, stored in source.initializers.items():
+            known = self.memo.stored(stored)
+            scope[name] = Edge(_value(name, known, tensor=stored.record.id), known, stored=stored)
+        for position, name in enumerate(source.input_names):
+            if name in source.initializers and (record.kind == "main" or position >= len(inputs)):
+                continue
+            known = inputs[position] if position < len(inputs) else Known()
+            if known.dtype is None:
+                known = from_type(without_shapes(source.inputs[position].type))
+            known = self.memo.intern(known, NEVER, known.static)
+            value = _value(name, known, graph=record.id, slot=len(record.inputs))
+            scope[name] = Edge(value, known)
+            record.inputs.append(value)
+        return scope
+
+    def graph(self, record: Graph, source: SourceGraph, scope: Scope, frame: Frame) -> TracedGraph:
+        if frame.depth > DEEPEST_NESTING:
+            raise too_deep(DEEPEST_NESTING)
+        self._work_left -= len(source.nodes) + 1
+        if self._work_left < 0 or len(self.listed) + len(self.inlined) > self.max_nodes:
+            raise too_many_nodes(self.max_nodes)
+        own_inputs = [edge for edge in scope.values() if edge and edge.value.graph == record.id]
+        traced = TracedGraph(record, source, own_inputs)
+        scope[""] = None
+        self.graphs.append(traced)
+        steps, first_id = (self.inlined, self.first_inlined_id) if frame.functions else (self.listed, 0)
+        functions, opsets = self.model.functions, frame.opsets
+        for written in source.nodes:
+            inputs = [scope[name] if name in scope else self._undefined(name) for name in written.inputs]
+            values = [edge.value if edge else _OMITTED for edge in inputs]
+            node_id, opset = first_id + len(steps), opsets.get(written.domain)
+            node = Node(
+                node_id, written.name, written.op_type, written.domain, opset, record.id, {}, values, []
+            )
+            attributes = (
+                _resolved(written.attributes, frame.arguments) if frame.functions else written.attributes
+            )
+            step = Step(node, written, attributes, opsets, inputs, [])
+            steps.append(step)
+            traced.steps.append(step)
+            if (functions and function_key(written) in functions) or (
+                attributes and any([attribute.graphs for attribute in attributes])  # noqa: C419 - faster
+            ):
+                origins = _Holder(self, step, scope, frame).outputs()
+                self._define(step, [edge.known for edge in origins], source, scope, origins)
+            else:
+                step.signature, step.schema, node.attributes, outputs, step.gap = self.memo.outcome(step)
+                self._define(step, outputs, source, scope)
+        traced.outputs = [scope.get(name) or self._undefined(name) for name in source.output_names]
+        record.outputs = [edge.value for edge in traced.outputs]
+        record.nodes = [step.node.id for step in traced.steps]
+        return traced
+
+    def function_body(
+        self, step: Step, function: SourceFunction, key: FunctionKey, frame: Frame
+    ) -> TracedGraph:
+        body = function.body
+        record = Graph(len(self.graphs), "function", body.name, step.node.id, None, step.node.inputs, [], [])
+        scope: Scope = dict.fromkeys(body.input_names) | dict(
+            zip(body.input_names, step.inputs, strict=False)
+        )
+        arguments = function.defaults | {attribute.name: attribute for attribute in step.attributes}
+        inner = Frame(frame.opsets | function.opsets, arguments, (*frame.functions, key), frame.depth + 1)
+        return self.graph(record, body, scope, inner)
+
+    def _define(
+        self, step: Step, outputs: list[Known], graph: SourceGraph, scope: Scope, origins: Sequence[Edge] = ()
+    ) -> None:
+        node = step.node
+        stored = step.attributes[0].stored if node.op_type == "Constant" and step.attributes else None
+        for slot, name in enumerate(step.source.outputs):
+            known = outputs[slot]
+            if known.shape is None and name in graph.declared:
+                known = self._declared(step, known, graph, name)
+            value = (
+                _value(name, known, node.id, None, slot, stored and stored.record.id) if name else _OMITTED
+            )
+            if origins:
+                edge = origins[slot]._replace(value=value, known=known)
+            else:
+                edge = Edge(value, known, None if stored else step, slot, stored)
+            if name:
+                scope[name] = edge
+            node.outputs.append(value)
+            step.outputs.append(edge)
+
+    def _declared(self, step: Step, known: Known, graph: SourceGraph, name: str) -> Known:
+        """Stored types can be stale, so they serve only behind an operator that we know nothing of."""
+        declared = from_type(graph.declared[name], self.binding.dims)
+        inputs = [edge.known for edge in step.inputs if edge]
+        behind_unknown = (
+            step.gap.reason == "unknown_operator" if step.gap else not all(each.dtype for each in inputs)
+        )
+        if known.container is not None or (known.dtype and not behind_unknown):
+            return known
+        if not behind_unknown:
+            declared = from_type(without_shapes(graph.declared[name]))
+        declared.dtype = known.dtype or declared.dtype
+        static = min([max(each.static, WHEN_FIXED) for each in inputs], default=ALWAYS)
+        return self.memo.intern(declared, NEVER, static if declared.complete else NEVER)
+
+    def _undefined(self, name: str) -> Edge:
+        return Edge(Value(name), self.memo.unknown)
+
+
+class _Holder:
+    """A node that has subgraphs or calls a local function."""
+
+    def __init__(self, tracer: Tracer, step: Step, scope: Scope, frame: Frame) -> None:
+        self.tracer, self.step, self.scope, self.frame = tracer, step, scope, frame
+        self.traced: dict[tuple[str, int], TracedGraph] = {}
+        self.marks = (len(tracer.listed), len(tracer.inlined), len(tracer.graphs))
+
+    def outputs(self) -> list[Edge]:
+        tracer, step, node = self.tracer, self.step, self.step.node
+        key = function_key(step.source)
+        function = tracer.model.functions.get(key)
+        step.signature = tracer.memo.new_signature()
+        step.schema = None if function else find_schema(node.domain, node.op_type, node.opset)
+        step.recursive = key in self.frame.functions
+        results = None if function else infer_control_flow(step.call(), self)
+        if results is None:
+            self._trace_as_declared()
+        node.attributes = {attribute.name: self._shown(attribute) for attribute in step.attributes}
+        step.graphs = tuple(graph.record.id for graph in self.traced.values())
+
+        if function and not step.recursive:
+            body = tracer.function_body(step, function, key, self.frame)
+            step.graphs += (body.record.id,)
+            edges = body.outputs
+        elif results is None:
+            edges, step.gap = [], Gap("unknown_operator")
+        else:
+            edges = [Edge(_OMITTED, self._settled(known)) for known in results]
+            inner = [edge for graph in self.traced.values() for edge in graph.outputs]
+            if all(edge.known.complete for edge in inner) and not all(known.complete for known in results):
+                step.gap = Gap("data_dependent")
+        return edges + [Edge(_OMITTED, tracer.memo.unknown)] * (len(step.source.outputs) - len(edges))
+
+    def trace(self, attribute: str, inputs: Sequence[Known], index: int = 0) -> TracedGraph:
+        tracer = self.tracer
+        if (attribute, index) in self.traced:
+            for results, mark in zip((tracer.listed, tracer.inlined, tracer.graphs), self.marks, strict=True):
+                del results[mark:]
+        source = [graph for each in self.step.attributes if each.name == attribute for graph in each.graphs][
+            index
+        ]
+        record = Graph(len(tracer.graphs), "subgraph", source.name, self.step.node.id, attribute, [], [], [])
+        scope = {name: self.scope[name] for name in source.free_names if name in self.scope}
+        scope |= tracer.bind(record, source, inputs)
+        frame = replace(self.frame, depth=self.frame.depth + 1)
+        self.traced[attribute, index] = tracer.graph(record, source, scope, frame)
+        return self.traced[attribute, index]
+
+    def _trace_as_declared(self) -> None:
+        for attribute in self.step.attributes:
+            for source in attribute.graphs:
+                index = sum(name == attribute.name for name, _ in self.traced)
+                self.trace(
+                    attribute.name, [from_type(port.type) for port in source.inputs], index
+                ).runs = UNKNOWN_RUNS
+
+    def _shown(self, attribute: Attribute) -> object:
+        if not attribute.graphs:
+            return attribute.value
+        ids = [
+            {"graph": graph.record.id} for (name, _), graph in self.traced.items() if name == attribute.name
+        ]
+        return ids[0] if len(ids) == 1 else ids
+
+    def _settled(self, known: Known) -> Known:
+        used = [edge.known for edge in self.step.inputs if edge]
+        used += [edge.known for graph in self.traced.values() for edge in graph.outputs]
+        constant = min([each.constant for each in used], default=NEVER)
+        # A trip count or a condition that is known only at these dims makes the shapes so too.
+        levels = [WHEN_FIXED if WHEN_FIXED in (each.static, each.constant) else ALWAYS for each in used]
+        return self.tracer.memo.intern(
+            known, constant, min(levels, default=ALWAYS) if known.complete else NEVER
+        )
+
+
+def _value(
+    name: str,
+    known: Known,
+    producer: int | None = None,
+    graph: int | None = None,
+    slot: int | None = None,
+    tensor: int | None = None,
+) -> Value:
+    constant, static = FIXITY_NAMES[known.constant], FIXITY_NAMES[known.static]
+    return Value(
+        name,
+        known.dtype,
+        known.listed_shape,
+        producer,
+        graph,
+        slot,
+        tensor,
+        constant,
+        static,
+        known.listed_value,
+    )
+
+
+def _resolved(attributes: tuple[Attribute, ...], arguments: dict[str, Attribute]) -> tuple[Attribute, ...]:
+    if not any(attribute.reference for attribute in attributes):
+        return attributes
+    resolved = []
+    for attribute in attributes:
+        if not attribute.reference:
+            resolved.append(attribute)
+        elif given := arguments.get(attribute.reference):
+            resolved.append(given._replace(name=attribute.name, key=(attribute.name, given.key)))
+    return tuple(resolved)

@@ -1,0 +1,96 @@
+"""One streaming pass over every stored tensor, for its hash, statistics and sample."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import xxhash
+
+from onnxray.analysis.dtypes import Array
+from onnxray.analysis.reading.payloads import PayloadReader, UnreadableError
+from onnxray.analysis.reading.stored import Stored
+from onnxray.analysis.weights.statistics import RunningStatistics, as_floats
+from onnxray.report.tensors import Statistics
+
+SAMPLE_SIZE = 64
+# A few bytes of sparse tensor can stand for any number of zeros, so the work on them is bounded.
+_DENSIFIED_ELEMENTS = 2**30
+# Stored samples are compared between releases: these positions must never change.
+_SAMPLE_FRACTIONS = np.sort(np.arange(1, SAMPLE_SIZE + 1) * (math.sqrt(5) - 1) / 2 % 1)
+
+
+@dataclass(slots=True)
+class Scan:
+    hash: str
+    statistics: Statistics | None
+    sample: list[float | None]
+    string_bytes: int = 0
+    has_positive_infinity: bool = False
+
+
+def scan_weights(tensors: Sequence[Stored], reader: PayloadReader) -> None:
+    """Fill in each tensor's record. Reads every weight once."""
+    seen: dict[
+        tuple[str | None, int, bytes], Scan
+    ] = {}  # Exports repeat a few small constants by the thousand.
+    densifiable = _DENSIFIED_ELEMENTS
+    with np.errstate(all="ignore"):
+        for stored in tensors:
+            record, values = stored.record, stored.values
+            record.disk_bytes = sum(part.disk_bytes for part in stored.payloads)
+            record.bytes = stored.memory_bytes()
+            if values.dtype is None or any(part.missing for part in stored.payloads):
+                continue
+            key = None
+            if stored.indices is not None:
+                if stored.elements > densifiable:
+                    continue
+                densifiable -= stored.elements
+            elif values.path is None and values.encoding == "raw" and values.elements:
+                key = (record.dtype, values.elements, values.proto.raw_data)
+            try:
+                scan = (key and seen.get(key)) or scan_chunks(stored.chunks(reader), stored.elements)
+            except UnreadableError as error:
+                stored.problem = str(error)
+                continue
+            if key:
+                seen[key] = scan
+            record.hash, record.statistics, record.sample = scan.hash, scan.statistics, scan.sample
+            record.bytes += scan.string_bytes
+            stored.has_positive_infinity = scan.has_positive_infinity
+
+
+def scan_chunks(chunks: Iterable[Array], elements: int) -> Scan:
+    digest = xxhash.xxh3_128()
+    statistics = RunningStatistics()
+    positions = _sample_positions(elements)
+    sample: list[float | None] = []
+    string_bytes = start = 0
+    for chunk in chunks:
+        if chunk.dtype.kind == "O":
+            for text in chunk:
+                digest.update(len(text).to_bytes(8, "little") + text)
+                string_bytes += len(text)
+            continue
+        digest.update(chunk.view(np.uint8).data)
+        statistics.add(chunk)
+        end = start + len(chunk)
+        if len(sample) < len(positions) and positions[len(sample)] < end:
+            inside = positions[len(sample) : positions.searchsorted(end)]
+            sample += as_floats(chunk[inside - start]).tolist()
+        start = end
+    if statistics.finite < statistics.elements:
+        sample = [number if number is not None and math.isfinite(number) else None for number in sample]
+    return Scan(
+        digest.hexdigest(), statistics.result(), sample, string_bytes, statistics.has_positive_infinity
+    )
+
+
+@lru_cache(maxsize=256)
+def _sample_positions(elements: int) -> Array:
+    """Spread by the golden ratio, so that they do not all fall in one column of a matrix."""
+    if elements <= SAMPLE_SIZE:
+        return np.arange(elements)
+    return (_SAMPLE_FRACTIONS * elements).astype(np.int64)

@@ -1,0 +1,91 @@
+"""Running statistics over the chunks of one tensor."""
+
+import math
+
+import numpy as np
+
+from onnxray.analysis.dtypes import Array
+from onnxray.analysis.numbers import finite
+from onnxray.report.tensors import Statistics
+
+_ONES = np.ones(1 << 17, np.float32)
+_LEAST_FOR_FLOAT32_SUMS = 256
+
+
+class RunningStatistics:
+    """Call inside `np.errstate(all="ignore")`."""
+
+    def __init__(self) -> None:
+        self.elements = self.finite = self.zeros = self.nans = self.infinities = 0
+        self.has_positive_infinity = False
+        self.low, self.high = math.inf, -math.inf
+        self.mean = self.squared_deviations = 0.0
+
+    def add(self, chunk: Array) -> None:
+        for start in range(0, len(chunk), len(_ONES)):
+            self._add(as_floats(chunk[start : start + len(_ONES)]))
+
+    def result(self) -> Statistics | None:
+        if not self.elements:
+            return None
+        zero_share = self.zeros / self.elements
+        if not self.finite:
+            return Statistics(None, None, None, None, zero_share, self.nans, self.infinities)
+        std = math.sqrt(self.squared_deviations / self.finite)
+        return Statistics(
+            self.low, self.high, finite(self.mean), finite(std), zero_share, self.nans, self.infinities
+        )
+
+    def _add(self, values: Array) -> None:
+        self.elements += len(values)
+        low, high = float(np.minimum.reduce(values)), float(np.maximum.reduce(values))
+        if not (math.isfinite(low) and math.isfinite(high)):
+            values = self._without_non_finite(values)
+            if not len(values):
+                return
+            low, high = float(values.min()), float(values.max())
+        if low <= 0 <= high:
+            self.zeros += int(np.count_nonzero(values == 0))
+        self.low, self.high = min(self.low, low), max(self.high, high)
+        mean, deviations = (low, 0.0) if low == high else _moments(values, max(-low, high))
+        # Chan's formula for merging two sets' moments.
+        count, shift = self.finite + len(values), mean - self.mean
+        self.squared_deviations += deviations
+        if self.finite:
+            self.squared_deviations += shift * shift * self.finite * len(values) / count
+        self.mean += shift * (len(values) / count)
+        self.finite = count
+
+    def _without_non_finite(self, values: Array) -> Array:
+        self.nans += int(np.count_nonzero(np.isnan(values)))
+        self.infinities += int(np.count_nonzero(np.isinf(values)))
+        self.has_positive_infinity |= bool((values == np.inf).any())
+        return values[np.isfinite(values)]  # type: ignore[no-any-return]
+
+
+def as_floats(values: Array) -> Array:
+    """float32 where that is exact, else float64. Complex numbers give their magnitudes."""
+    if values.dtype.kind == "c":
+        return np.abs(values)  # type: ignore[no-any-return]
+    if values.dtype.kind == "f" and values.itemsize >= 4:
+        return values
+    return values.astype(np.float32 if values.itemsize <= 2 else np.float64)
+
+
+def _moments(values: Array, magnitude: float) -> tuple[float, float]:
+    """The mean, and the sum of squared deviations from it."""
+    count = len(values)
+    if values.itemsize == 4 and count >= _LEAST_FOR_FLOAT32_SUMS and 1e-12 < magnitude < 1e12:
+        mean, squares = float(values.dot(_ONES[:count])) / count, float(values.dot(values))
+        # Far from zero the subtraction would cancel most of float32's digits, so centre the values first.
+        if mean * mean * count > squares / 2:
+            centre = np.float32(mean)
+            values = values - centre
+            mean, squares = float(values.dot(_ONES[:count])) / count, float(values.dot(values))
+            return float(centre) + mean, max(0.0, squares - mean * mean * count)
+        return mean, squares - mean * mean * count
+    wide = values.astype(np.float64)
+    mean = float(np.add.reduce(wide)) / count
+    wide -= mean
+    wide *= wide
+    return mean, float(np.add.reduce(wide))
