@@ -18,6 +18,7 @@ from onnxray.analysis.figures.size import measure_size
 from onnxray.analysis.figures.structure import describe_structure, summarise
 from onnxray.analysis.figures.usage import attribute_weights, mark_dead_nodes
 from onnxray.analysis.findings import find_problems
+from onnxray.analysis.operator_uses import describe_operators
 from onnxray.analysis.options import Limits
 from onnxray.analysis.reading.locator import Locator
 from onnxray.analysis.reading.payloads import PayloadReader
@@ -29,7 +30,7 @@ from onnxray.analysis.weights.duplicates import find_duplicates
 from onnxray.analysis.weights.scan import scan_weights
 from onnxray.modelfile.skeleton import read_skeleton
 from onnxray.report import FORMAT_VERSION, Report
-from onnxray.report.operator_uses import OperatorUses
+from onnxray.targets import builtin_targets, check_targets
 
 # Given the locations that a model names, the data files at hand by name.
 DataFinder = Callable[[Collection[bytes]], Mapping[str, Path]]
@@ -72,9 +73,9 @@ def run_analysis(
         scan_weights(model.tensors, reader)
         duplicates = find_duplicates(model.tensors, reader)
         trace = Tracer(model, binding, Memo(reader), source_reader, limits.max_nodes).run()
-        operator_uses = OperatorUses()
+        mark_dead_nodes(trace)
+        operator_uses = describe_operators(trace)
 
-    mark_dead_nodes(trace)
     attribute_weights(trace, model.tensors)
     assign_modules(trace, model.tensors)
     macs = count_macs(trace)
@@ -100,4 +101,5 @@ def run_analysis(
         operator_uses=operator_uses,
         compatibility=[],
     )
+    report.compatibility = check_targets(report, builtin_targets().values())
     return Analysis(report, graph)

@@ -1,0 +1,82 @@
+"""What every benchmark shares. A benchmark is a module with `rows() -> list[Row]`."""
+
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support.real_models import REAL_MODELS, real_model
+
+ROOT = Path(__file__).resolve().parent.parent
+# Exported models and the peers' environments are kept here between runs.
+HOME = Path(os.environ.get("ONNXRAY_BENCH_DIR") or ROOT / ".bench")
+
+
+@dataclass(frozen=True)
+class Row:
+    what: str
+    ours: str
+    beside: str
+    result: str
+    goal: str
+    met: bool | None  # None where there is no goal to meet.
+
+
+def timed(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def median_seconds(action: Callable[[], object], runs: int = 5) -> float:
+    return statistics.median(timed(action) for _ in range(runs))
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    HOME.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=HOME) as folder:
+        yield Path(folder)
+
+
+def peak_rss(command: Sequence[str | Path]) -> int:
+    """The most bytes that the command's process ever had resident."""
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return usage.ru_maxrss * 1024
+
+
+def environment(name: str, *requirements: str) -> Path:
+    """The Python of a virtual environment of its own, for packages that conflict with ours or are huge."""
+    folder = HOME / name
+    if not (folder / "installed").exists():
+        subprocess.run(["python3", "-m", "venv", folder], check=True)
+        subprocess.run([folder / "bin" / "pip", "install", "--quiet", *requirements], check=True)
+        (folder / "installed").touch()
+    return folder / "bin" / "python"
+
+
+def onnx_tool_command(path: Path, runs: int, **dims: int) -> list[str | Path]:
+    """Loads, infers and profiles the model with onnx-tool `runs` times, printing the seconds of each."""
+    sizes = [f"{name}={size}" for name, size in dims.items()]
+    python = environment("onnx-tool", "onnx-tool==1.0.1")
+    return [python, ROOT / "benchmarks" / "peer_onnx_tool.py", path, str(runs), *sizes]
+
+
+def model_path(name: str) -> Path:
+    """A published model of REAL_MODELS, or an export such as "resnet50-script" or "swin-dynamo"."""
+    if name in REAL_MODELS:
+        return Path(real_model(name))
+    path = HOME / "models" / f"{name}.onnx"
+    if not path.exists():
+        python = environment("torch", "torch", "torchvision", "transformers", "onnx", "onnxscript")
+        subprocess.run([python, ROOT / "benchmarks" / "export_models.py", path], check=True)
+    return path
