@@ -10,7 +10,7 @@ from onnxray.modelfile.archives import is_archive, unpack
 from onnxray.modelfile.locations import files_beside, local_data_files
 from onnxray.modelfile.sniff import HEAD_BYTES
 from onnxray.report import Report
-from onnxray.targets import builtin_targets
+from onnxray.targets.catalog import builtin_targets, operator_table
 
 __all__ = ["Analysis", "Limits", "analyze", "analyze_files", "local_data_files", "warm_up"]
 
@@ -61,3 +61,4 @@ def warm_up() -> None:
 
     load_op("", "Add", 13)
     builtin_targets()
+    operator_table()

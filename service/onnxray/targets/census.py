@@ -59,17 +59,16 @@ class View:
         self.fixed = style.fixed
         gone = ("always", "when_fixed") if style.fixed else ("always",)
         self.seen: dict[int, OperatorUse] = {}
-        self.loaded: dict[int, OperatorUse] = {}  # Also those that ONNX Runtime needs a kernel to fold.
+        self.loaded: dict[int, OperatorUse] = {}  # Also what ONNX Runtime checks, or needs a kernel to fold.
         self._constant: set[int] = set()
         for index in census.node_ids:
             use = census.uses[index]
             if use.folds in gone:
                 self._constant.add(index)
-            if use.vanishes in gone:
-                continue
-            self.loaded[index] = use
+            if use.vanishes not in gone or use.invalid:
+                self.loaded[index] = use
             absorbed = (style.fuses and use.fused) or (style.qdq_units and use.qdq == "member")
-            if not absorbed and use.folds not in gone:
+            if not absorbed and use.folds not in gone and use.vanishes not in gone:
                 self.seen[index] = use
         self.node_count = sum(len(census.node_ids[index]) for index in self.seen)
         self.macs = sum(census.macs[index] for index in self.seen)

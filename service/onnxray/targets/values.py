@@ -61,9 +61,9 @@ def flag(value: object, where: str) -> bool:
 
 
 def count(value: object, where: str) -> int:
-    if not isinstance(value, int) or isinstance(value, bool) or not 0 <= value <= 1_000_000:
+    if not isinstance(value, int | float) or isinstance(value, bool) or value % 1 or not 0 <= value <= 1e6:
         expected(where, "a whole number, 0 or more", value)
-    return value
+    return int(value)
 
 
 def opset_range(value: object, where: str) -> OpsetRange:

@@ -1,0 +1,78 @@
+"""NNAPI and CoreML figures beside those of onnxruntime.tools.check_onnx_model_mobile_usability.
+
+    python -m benchmarks.target_agreement_mobile MODEL...
+
+That tool first optimises the model and then counts by operator name. So that its optimiser and our rules can
+be told apart, each model is also analysed as the optimiser leaves it.
+"""
+
+import argparse
+import os
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+from onnxruntime.tools.mobile_helpers import usability_checker
+from onnxruntime.tools.onnx_model_utils import ModelProtoWithShapeInfo, optimize_model
+
+from onnxray.analysis import analyze
+from onnxray.report import Report
+
+TABLES = {
+    "ort-nnapi": None,
+    "ort-coreml-nn": "coreml_supported_neuralnetwork_ops.md",
+    "ort-coreml": "coreml_supported_mlprogram_ops.md",
+}
+
+
+def theirs(model, target: str, fixed: bool) -> usability_checker.PartitioningInfo:
+    if TABLES[target] is None:
+        return usability_checker.check_nnapi_partitions(model, not fixed)
+    return usability_checker.check_coreml_partitions(model, not fixed, TABLES[target])
+
+
+def ours(report: Report, target: str, fixed: bool) -> str:
+    result = next(each for each in report.compatibility if each.target == target)
+    placement = (fixed and result.if_fixed) or result
+    return f"{placement.node_share:.1%}, {placement.partitions}"
+
+
+def differences(report: Report, target: str, info: usability_checker.PartitioningInfo) -> str:
+    """The operators of the optimised model that only one side leaves on the CPU."""
+    result = next(each for each in report.compatibility if each.target == target)
+    refused = {report.node(id).outputs[0].name for issue in result.issues for id in issue.node_ids}
+    accepted = {node.output[0] for group in info.supported_groups for node in group}
+    names = [(node.op_type, node.outputs[0].name) for node in report.nodes]
+    only_we = Counter(op_type for op_type, name in names if name in refused and name in accepted)
+    only_they = Counter(op_type for op_type, name in names if name not in refused and name not in accepted)
+    return f"only we refuse {dict(only_we)}; only it refuses {dict(only_they)}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models", nargs="+", type=Path)
+    print("| Model | Target | Shapes | Their tool | Ours, optimised model | Ours |\n" + "| --- " * 6 + "|")
+    notes = []
+    for path in parser.parse_args().models:
+        with tempfile.TemporaryDirectory() as folder:
+            optimised = Path(folder, path.name)
+            optimize_model(path, optimised, use_external_initializers=True)
+            model = ModelProtoWithShapeInfo(optimised).model_with_shape_info
+            reports = analyze(optimised), analyze(path)
+        for target in TABLES:
+            for fixed in (False, True) if reports[1].summary.dims else (False,):
+                info = theirs(model, target, fixed)
+                figures = [f"{info.num_supported_nodes / info.num_nodes:.1%}, {info.num_partitions}"]
+                figures += [ours(report, target, fixed) for report in reports]
+                print(
+                    f"| {path.stem} | `{target}` | {'fixed' if fixed else 'as declared'} | {' | '.join(figures)} |"
+                )
+                if not fixed:
+                    notes.append(f"{path.stem}, {target}: {differences(reports[0], target, info)}")
+    print("", *notes, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

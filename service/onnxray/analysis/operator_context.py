@@ -1,0 +1,195 @@
+"""What a node's surroundings mean to a target: whether it vanishes, is fused, or belongs to a QDQ group."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from onnxray.analysis.trace import Step, Trace
+from onnxray.report.base import DEFAULT_DOMAIN
+from onnxray.report.graph import Fixity, Node, Value
+from onnxray.report.operator_uses import FUSABLE_OPERATORS
+
+_FIXITIES: tuple[Fixity, ...] = ("never", "when_fixed", "always")
+_DEQUANTIZE, _QUANTIZE = "DequantizeLinear", "QuantizeLinear"
+
+
+class Context(NamedTuple):
+    vanishes: Fixity = "never"
+    top_level: Fixity = "always"
+    dead: bool = False
+    fused: bool = False
+    qdq: Literal["operator", "member"] | None = None
+    follows: str | None = None
+    dequantized: tuple[int, ...] = ()  # The positions of inputs that are constant behind a DequantizeLinear.
+
+
+PLAIN = Context()
+
+
+def node_contexts(trace: Trace) -> dict[int, Context]:
+    """By node id, for the nodes whose context is not plain."""
+    return _Surroundings(trace).contexts()
+
+
+class _Surroundings:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._nodes = [step.node for step in trace.steps]
+        self._by_type: dict[str, list[Node]] = defaultdict(list)
+        self._contexts: dict[int, Context] = {}
+        for node in self._nodes:
+            self._by_type[node.op_type].append(node)
+            if node.dead:
+                self._contexts[node.id] = Context(dead=True)
+
+    def contexts(self) -> dict[int, Context]:
+        self._mark_copies()
+        self._mark_fusions()
+        if _DEQUANTIZE in self._by_type:
+            self._mark_dequantized_weights()
+            self._mark_qdq_groups()
+        self._mark_subgraphs()
+        return self._contexts
+
+    def _get(self, node_id: int) -> Context:
+        return self._contexts.get(node_id, PLAIN)
+
+    def _standard(self, *op_types: str) -> list[Node]:
+        return [
+            node for name in op_types for node in self._by_type.get(name, ()) if node.domain == DEFAULT_DOMAIN
+        ]
+
+    def _producer(self, value: Value) -> Node | None:
+        return None if value.producer is None else self._nodes[value.producer]
+
+    @cached_property
+    def _graph_outputs(self) -> set[int | None]:
+        return {value.producer for graph in self._trace.graphs for value in graph.record.outputs}
+
+    @cached_property
+    def _reads(self) -> Counter[int | None]:
+        """How often each node's outputs are read."""
+        reads = Counter([value.producer for node in self._nodes for value in node.inputs])
+        reads.update(self._graph_outputs)
+        return reads
+
+    def _sole_source(self, node: Node) -> Node | None:
+        """The producer of the node's first input, if nothing else reads it."""
+        source = self._producer(node.inputs[0]) if node.inputs else None
+        return source if source and self._reads[source.id] == 1 else None
+
+    def _mark_copies(self) -> None:
+        for node in self._standard("Identity", "Dropout"):
+            if node.op_type == "Dropout" and not self._is_idle_dropout(node):
+                continue
+            # Between a graph's input and its output something has to make the copy.
+            if node.id not in self._graph_outputs or self._sole_source(node):
+                self._contexts[node.id] = self._get(node.id)._replace(vanishes="always")
+
+    def _is_idle_dropout(self, node: Node) -> bool:
+        training = node.inputs[2] if len(node.inputs) > 2 and node.inputs[2].name else None
+        if training and (training.constant != "always" or any(training.value or [True])):
+            return False
+        return len(node.outputs) < 2 or node.id not in self._second_outputs_read
+
+    @cached_property
+    def _second_outputs_read(self) -> set[int | None]:
+        read = [node.inputs for node in self._nodes] + [graph.record.outputs for graph in self._trace.graphs]
+        return {value.producer for values in read for value in values if value.slot == 1}
+
+    def _mark_fusions(self) -> None:
+        for node in self._standard("BatchNormalization"):
+            conv = self._sole_source(node)
+            if conv and conv.op_type == "Conv" and len(node.outputs) == 1:
+                parameters = (*conv.inputs[1:], *node.inputs[1:])
+                if all(each.constant == "always" and not self._is(each, _DEQUANTIZE) for each in parameters):
+                    self._contexts[node.id] = self._get(node.id)._replace(fused=True)
+        for node in self._standard(*FUSABLE_OPERATORS):
+            if source := self._sole_source(node):
+                follows = "Conv" if self._get(source.id).fused else source.op_type
+                self._contexts[node.id] = self._get(node.id)._replace(follows=follows)
+
+    def _is(self, value: Value, op_type: str) -> bool:
+        return value.producer is not None and self._nodes[value.producer].op_type == op_type
+
+    def _mark_dequantized_weights(self) -> None:
+        unfolded: set[int | None] = set()
+        for node in self._nodes:
+            positions = [position for position, value in enumerate(node.inputs) if value.producer in unfolded]
+            if positions and node.op_type not in ("Shape", "Size"):
+                self._contexts[node.id] = self._get(node.id)._replace(dequantized=tuple(positions))
+            elif node.op_type != _DEQUANTIZE:
+                continue
+            if node.outputs and node.outputs[0].constant != "never":
+                unfolded.add(node.id)
+
+    def _mark_qdq_groups(self) -> None:
+        readers: dict[int | None, list[Node]] = defaultdict(list)
+        for node in self._nodes:
+            for value in node.inputs:
+                readers[value.producer].append(node)
+
+        def read_only_by(node: Node, accepted: set[int]) -> bool:
+            others = readers.get(node.id, ())
+            return (
+                bool(others)
+                and node.id not in self._graph_outputs
+                and all(each.id in accepted for each in others)
+            )
+
+        quantizers = {node.id for node in self._by_type.get(_QUANTIZE, ())}
+        operators = {
+            node.id
+            for node in self._nodes
+            if read_only_by(node, quantizers)
+            and node.op_type != _DEQUANTIZE
+            and self._reads_dequantized(node)
+        }
+        members = [node.id for node in self._by_type[_DEQUANTIZE] if read_only_by(node, operators)]
+        members += [reader.id for node_id in operators for reader in readers[node_id]]
+        for node_id in operators:
+            self._contexts[node_id] = self._get(node_id)._replace(qdq="operator")
+        for node_id in members:
+            self._contexts[node_id] = self._get(node_id)._replace(qdq="member")
+
+    def _reads_dequantized(self, node: Node) -> bool:
+        """Whether all its data comes from DequantizeLinear. Shapes, axes, bounds and scales are no data."""
+        first, *others = node.inputs or [Value("")]
+        if node.op_type in ("Resize", "Clip", "Pad"):
+            others = []
+        floats = [value for value in others if "float" in (value.dtype or "")]
+        return all(self._is(value, _DEQUANTIZE) for value in (first, *floats))
+
+    def _mark_subgraphs(self) -> None:
+        """A parent comes before its graphs, so what it inherited is already marked."""
+        unreached_graphs: dict[int, Fixity] = {}
+        for graph in self._trace.graphs[1:]:
+            assert graph.record.parent is not None
+            holder = self._trace.steps[graph.record.parent]
+            inherited = self._get(holder.node.id)
+            unreached = unreached_graphs.get(holder.node.graph, "never")
+            decided = "always" if graph.record.kind == "function" else _known_condition(holder)
+            if graph.record.kind == "subgraph" and graph.runs.exact and not graph.runs.times:
+                unreached = _highest((unreached, decided))
+            unreached_graphs[graph.record.id] = unreached
+            self._contexts[holder.node.id] = inherited._replace(
+                vanishes=_highest((inherited.vanishes, decided))
+            )
+            top_level = min(inherited.top_level, decided, key=_FIXITIES.index)
+            if (unreached, top_level) != ("never", "always"):
+                for node_id in graph.record.nodes:
+                    own = self._get(node_id)
+                    vanishes = _highest((own.vanishes, unreached))
+                    self._contexts[node_id] = own._replace(vanishes=vanishes, top_level=top_level)
+
+
+def _known_condition(holder: Step) -> Fixity:
+    node = holder.node
+    return (
+        node.inputs[0].constant if node.op_type == "If" and node.inputs and node.inputs[0].value else "never"
+    )
+
+
+def _highest(fixities: Sequence[Fixity]) -> Fixity:
+    return max(fixities, key=_FIXITIES.index)

@@ -1,0 +1,153 @@
+"""Reduce a trace to the distinct uses of operators that targets judge."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import msgspec
+
+from onnxray.analysis.operator_context import PLAIN, Context, node_contexts
+from onnxray.analysis.operator_schemas import (
+    SchemaFacts,
+    bind_types,
+    form_problem,
+    function_body,
+    schema_facts,
+)
+from onnxray.analysis.trace import Edge, Step, Trace
+from onnxray.report.base import DEFAULT_DOMAIN, Json
+from onnxray.report.graph import MAX_LISTED_ELEMENTS, Fixity
+from onnxray.report.operator_uses import Operand, OperatorUse, OperatorUses
+from onnxray.targets.judge import lacks_a_cpu_kernel
+
+_DEEPEST_EXPANSION = 8
+_LONGEST_TEXT = 200
+_CONSTANT = OperatorUse(f"{DEFAULT_DOMAIN}::Constant", vanishes="always", folds="always")
+
+Fill = Literal["zeros", "ones", "other"]
+
+
+def describe_operators(trace: Trace) -> OperatorUses:
+    """Call it once the weights have their statistics and dead nodes are marked."""
+    table, contexts = _Table(trace), node_contexts(trace)
+    known: dict[object, int] = {}
+    by_node = []
+    for step in trace.steps:
+        node = step.node
+        context = contexts.get(node.id, PLAIN)
+        key: object = step.signature if context is PLAIN else (step.signature, context)
+        if "uantizeLinear" in node.op_type and len(step.inputs) > 2:
+            key = (key, _fill(step.inputs[2]))  # A signature leaves out the values of long zero points.
+        index = known.get(key)
+        if index is None:
+            index = known[key] = table.add(step, context, 0)
+        by_node.append(index)
+    return OperatorUses(by_node, table.uses)
+
+
+class _Table:
+    def __init__(self, trace: Trace) -> None:
+        self._expand = trace.expand
+        self.uses: list[OperatorUse] = []
+        self._indices: dict[bytes, int] = {}
+        self._encode = msgspec.msgpack.Encoder().encode
+
+    def add(self, step: Step, context: Context, depth: int) -> int:
+        node = step.node
+        facts = schema_facts(node.domain, node.op_type, node.opset)
+        is_constant = node.op_type == "Constant" and node.domain == DEFAULT_DOMAIN
+        use = _CONSTANT if is_constant else _use(step, facts, context)
+        key = self._encode(use)
+        index = self._indices.get(key)
+        if index is None:
+            index = self._indices[key] = len(self.uses)
+            self.uses.append(use)
+            worth_tracing = facts.has_body and use.invalid is None and use.vanishes != "always"
+            if worth_tracing and depth < _DEEPEST_EXPANSION and lacks_a_cpu_kernel(use):
+                use.body = self._body(step, depth + 1)
+        return index
+
+    def _body(self, step: Step, depth: int) -> list[int] | None:
+        function = function_body(step)
+        if function is None:
+            return None
+        distinct = {part.signature: part for part in self._expand(function, step)}
+        parts = (self.add(part, _body_context(part), depth) for part in distinct.values())
+        return list(dict.fromkeys(parts))
+
+
+def _body_context(step: Step) -> Context:
+    return Context(vanishes="always") if step.node.op_type == "Identity" else PLAIN
+
+
+def _use(step: Step, facts: SchemaFacts, context: Context) -> OperatorUse:
+    node = step.node
+    types, type_problem = bind_types(node, facts)
+    folds: Fixity = node.outputs[0].constant if node.outputs else "never"
+    vanishes = context.vanishes
+    if node.op_type == "Shape" and vanishes != "always" and folds != "never":
+        vanishes = folds  # It is answered from the shape, without a kernel.
+    if context.dequantized or node.op_type == "DequantizeLinear":
+        folds = "never"
+    output_count = len(node.outputs)
+    while output_count > 1 and not node.outputs[output_count - 1].name:
+        output_count -= 1
+    return OperatorUse(
+        operator=f"{node.domain}::{node.op_type}",
+        opset=node.opset,
+        first_opset=facts.first_opset,
+        inputs=_operands(step, facts.positions, context.dequantized),
+        output_count=output_count,
+        types=types,
+        attributes={name: _brief(value) for name, value in node.attributes.items()},
+        defaults=facts.defaults,
+        invalid=step.schema and (form_problem(node, facts) or type_problem),
+        vanishes=vanishes,
+        folds=folds,
+        top_level=context.top_level,
+        dead=context.dead,
+        fused=context.fused,
+        qdq=context.qdq,
+        follows=context.follows,
+    )
+
+
+def _operands(
+    step: Step, positions: Sequence[int] | None, dequantized: Sequence[int]
+) -> list[Operand | None]:
+    operands = [edge and _operand(edge, position in dequantized) for position, edge in enumerate(step.inputs)]
+    if positions is not None:
+        moved = dict(zip(positions, operands, strict=False))
+        operands = [moved.get(position) for position in range(max(positions) + 1)]
+    while operands and operands[-1] is None:
+        operands.pop()
+    return operands
+
+
+def _operand(edge: Edge, dequantized: bool) -> Operand:
+    value = edge.value
+    rank = None if value.shape is None else len(value.shape)
+    fill = _fill(edge) if value.constant == "always" else None
+    return Operand(value.dtype, rank, value.constant, value.static, dequantized, fill)
+
+
+def _fill(edge: Edge | None) -> Fill | None:
+    if edge is None:
+        return None
+    elements = edge.value.value
+    if elements is None:
+        statistics = edge.stored and edge.stored.record.statistics
+        if not statistics:
+            return None
+        elements = [statistics.min, statistics.max]
+    if elements.count(0) == len(elements):
+        return "zeros"
+    return "ones" if elements.count(1) == len(elements) else "other"
+
+
+def _brief(value: Json) -> Json:
+    if isinstance(value, list):
+        fits = len(value) <= MAX_LISTED_ELEMENTS and not (value and isinstance(value[0], dict))
+        return value if fits else None
+    return (
+        None if isinstance(value, dict) or (isinstance(value, str) and len(value) > _LONGEST_TEXT) else value
+    )

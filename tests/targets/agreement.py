@@ -1,0 +1,34 @@
+"""Verdicts set against really creating an InferenceSession."""
+
+from typing import NamedTuple
+
+from onnxray.analysis import analyze
+
+
+class Outcome(NamedTuple):
+    name: str
+    verdict: str
+    reason: str | None
+    error: str | None  # ONNX Runtime's; None if the model loaded.
+
+    @property
+    def agrees(self):
+        """`unknown` counts as a miss."""
+        return self.verdict == ("runs" if self.error is None else "blocked")
+
+    @property
+    def falsely_blocked(self):
+        return self.verdict == "blocked" and self.error is None
+
+
+def compare_with_loads(paths, wheels):
+    """For each release in `wheels`, an Outcome for each model."""
+    errors = {release: wheel.load_errors(paths) for release, wheel in wheels.items()}
+    outcomes = {release: [] for release in wheels}
+    for index, path in enumerate(paths):
+        results = {result.target: result for result in analyze(path).compatibility}
+        for release in wheels:
+            result = results[f"ort-cpu-{release}"]
+            reason = result.issues[0].reason if result.issues else None
+            outcomes[release].append(Outcome(path.stem, result.verdict, reason, errors[release][index]))
+    return outcomes

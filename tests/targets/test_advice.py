@@ -1,0 +1,55 @@
+"""Advice names only what the target supports, and following it works."""
+
+import pytest
+
+from tests.targets.models import judge, write
+
+NORM = "(float[1,4] x) => (float[1,4] y) { y = LayerNormalization(x, w) }"
+POOL = "(float[1,1,4,4] x) => (float[1,1,2,2] y) { y = MaxPool <kernel_shape=[2,2], strides=[2,2]> (x) }"
+GATHER = "(float[4,3] x) => (float[2,3] y) <int64[2] i = {0, 2}> { y = Gather(x, i) }"
+
+
+def test_an_operator_is_decomposed_only_into_what_the_target_has(tmp_path):
+    path = write(tmp_path, NORM, weights={"w": (4,)})
+    assert judge(path, "ort-nnapi").issues[0].advice.startswith("Decompose it into ReduceMean, Sub")
+    assert judge(path, "ort-xnnpack").issues[0].advice is None
+
+
+@pytest.mark.parametrize(("ops", "word"), [("Slice, Concat", "Slice"), ("MatMul", "MatMul"), ("Relu", None)])
+def test_a_gather_by_constant_indices(tmp_path, ops, word):
+    advice = judge(write(tmp_path, GATHER), f"ops: [{ops}]").issues[0].advice
+    assert word in advice if word else advice is None
+
+
+def test_a_gather_by_computed_indices_has_no_rewrite(tmp_path):
+    path = write(tmp_path, "(float[4,3] x, int64[2] i) => (float[2,3] y) { y = Gather(x, i) }")
+    assert judge(path, "ops: [Slice, Concat, MatMul]").issues[0].advice is None
+
+
+def test_the_opset_at_which_a_kernel_exists(tmp_path):
+    result = judge(write(tmp_path, POOL, opset=22, ir=10), "ort-cuda")
+    assert result.verdict == "partial"
+    assert result.issues[0].advice.endswith("to 21.")
+    assert judge(write(tmp_path, POOL, opset=21, ir=10), "ort-cuda").verdict == "runs"
+
+
+def test_no_opset_is_offered_that_another_operator_rules_out(tmp_path):
+    graph = "(float[1,4] x) => (float[1,4] y) { a = Relu(x)  y = LayerNormalization(a, w) }"
+    path = write(tmp_path, graph, weights={"w": (4,)})
+    assert judge(path, "ops: {LayerNormalization: {}, Relu: {opsets: [6, 13]}}").issues[0].advice is None
+
+
+def test_a_model_that_is_too_new_gets_both_ways_out(tmp_path):
+    issues = judge(write(tmp_path, POOL, opset=23, ir=11), "ort-cpu-1.20").issues
+    assert [issue.code for issue in issues] == ["ir_version", "opset"]
+    assert "opset 21 or lower" in issues[1].advice
+    assert all("ONNX Runtime 1.23" in issue.advice and issue.node_id is None for issue in issues)
+
+
+@pytest.mark.parametrize(
+    ("types", "advice"), [("int32", "to int32"), ("float32", "to float32"), ("uint8", None)]
+)
+def test_a_cast_only_to_a_type_that_is_accepted(tmp_path, types, advice):
+    path = write(tmp_path, "(int64[2] x) => (int64[2] y) { y = Add(x, x) }")
+    given = judge(path, f"ops: {{Add: {{types: [{types}]}}}}").issues[0].advice
+    assert advice in given if advice else given is None
