@@ -1,0 +1,200 @@
+"""The schema. A change here needs a migration and a new REVISION; a test compares them."""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    UniqueConstraint,
+)
+
+from onnxray.db.types import Id, Json, Time
+from onnxray.report.base import Record
+from onnxray.report.structure import Summary
+
+REVISION = "0001"
+
+metadata = MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_name)s",
+    }
+)
+
+
+class Sizes(Record):
+    """The input sizes that a caller asked for."""
+
+    dims: dict[str, int] = {}
+    shapes: dict[str, list[int]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.dims or self.shapes)
+
+
+def _numbered(name: str, *items: Any) -> Table:
+    """An id is never used twice, so work on a deleted row cannot land on a new one."""
+    return Table(name, metadata, Column("id", Id, primary_key=True), *items, sqlite_autoincrement=True)
+
+
+def _owner(name: str, **options: Any) -> Column[int]:
+    return Column(f"{name}_id", Id, ForeignKey(f"{name}s.id", ondelete="CASCADE"), nullable=False, **options)
+
+
+models = _numbered(
+    "models",
+    Column("name", Text, nullable=False, unique=True),
+    Column("next_number", BigInteger, nullable=False),
+    Column("version_count", BigInteger, nullable=False),
+    Column("sizes", Json(Sizes), nullable=False),
+    Column("policy", Json(dict[str, Any])),
+    Column("created_at", Time, nullable=False),
+    Column("updated_at", Time, nullable=False, index=True),
+)
+
+versions = _numbered(
+    "versions",
+    _owner("model"),
+    Column("label", Text, nullable=False),
+    # How the analysis ended. NULL while the version has a job, which then gives its status.
+    Column("outcome", Text),
+    Column("error_code", Text),
+    Column("error_message", Text),
+    Column("sha256", Text, nullable=False),
+    Column("fingerprint", Text, nullable=False),  # Of the model and its data files together.
+    Column("commit", Text),
+    Column("branch", Text),
+    Column("build_url", Text),
+    Column("tags", Json(dict[str, str]), nullable=False),
+    Column("sizes", Json(Sizes), nullable=False),
+    Column("summary", Json(Summary)),
+    Column("finding_counts", Json(dict[str, int])),
+    Column("format_version", Integer),
+    Column("analyser_version", Text),
+    Column("created_at", Time, nullable=False, index=True),
+    Column("analysed_at", Time),  # Set if and only if there is a report.
+    Column("files_since", Time, index=True),  # NULL once retention has dropped the files.
+    UniqueConstraint("model_id", "label"),
+    Index(None, "model_id", "id"),
+    Index(None, "branch", "id"),
+    Index(None, "outcome", "id"),
+)
+
+version_files = Table(
+    "version_files",
+    metadata,
+    _owner("version", primary_key=True),
+    Column("position", Integer, primary_key=True),  # The model is 0.
+    Column("path", Text, nullable=False),
+    Column("sha256", Text, nullable=False, index=True),
+    Column("size", BigInteger, nullable=False),
+)
+
+# Keeps a stored file until it expires; after that, the file goes unless a version uses it.
+file_holds = _numbered(
+    "file_holds",
+    Column("holder", Text, nullable=False, index=True),
+    Column("sha256", Text, nullable=False, index=True),
+    Column("expires_at", Time, nullable=False, index=True),
+)
+
+# Pending analyses only: storing the result deletes the row.
+jobs = _numbered(
+    "jobs",
+    _owner("version", unique=True),
+    Column("request_id", Text),
+    Column("attempt", Integer, nullable=False),  # Counts claims; only the latest may store a result.
+    Column("crashes", Integer, nullable=False),
+    Column("lease_until", Time),  # NULL while queued.
+    Column("available_at", Time, nullable=False),
+    Column("created_at", Time, nullable=False),
+)
+
+report_parts = Table(
+    "report_parts",
+    metadata,
+    _owner("version", primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("position", Integer, primary_key=True),
+    Column("body", LargeBinary, nullable=False),
+)
+
+search_terms = Table(
+    "search_terms",
+    metadata,
+    Column("term", BigInteger, primary_key=True),
+    _owner("version", primary_key=True, index=True),
+    Column("from_report", Boolean, nullable=False),
+)
+
+aliases = Table(
+    "aliases",
+    metadata,
+    _owner("model", primary_key=True),
+    Column("name", Text, primary_key=True),
+    _owner("version", index=True),
+    Column("updated_at", Time, nullable=False),
+)
+
+acceptances = _numbered(
+    "acceptances",
+    _owner("version", index=True),
+    Column("reason", Text, nullable=False),
+    Column("rules", Json(list[str]), nullable=False),
+    Column("accepted_by", Text),
+    Column("created_at", Time, nullable=False),
+)
+
+targets = _numbered(
+    "targets",
+    Column("name", Text, nullable=False, unique=True),
+    Column("definition", Json(dict[str, Any]), nullable=False),
+)
+
+# One row for each report and each of a team's own targets. It has no verdict until someone works it out.
+target_verdicts = _numbered(
+    "target_verdicts",
+    _owner("version"),
+    _owner("target"),
+    Column("verdict", Text),
+    Column("body", LargeBinary),
+    UniqueConstraint("version_id", "target_id"),
+    Index(None, "target_id", "verdict", "version_id"),
+)
+
+tokens = _numbered(
+    "tokens",
+    Column("name", Text, nullable=False, unique=True),
+    Column("digest", Text, nullable=False, unique=True),
+    Column("scope", Text, nullable=False),
+    Column("pattern", Text),
+    Column("created_at", Time, nullable=False),
+)
+
+sessions = Table(
+    "sessions",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    _owner("token", index=True),
+    Column("expires_at", Time, nullable=False, index=True),
+)
+
+# Metrics of jobs live here, so that they are right however many machines run workers.
+counters = Table(
+    "counters",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("label", Text, primary_key=True),
+    Column("value", Double, nullable=False),
+)

@@ -1,0 +1,50 @@
+"""Who is asking, and what they may see and do."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import sqlalchemy as sa
+
+from onnxray.db.tables import models
+from onnxray.registry.errors import Forbidden
+
+Scope = Literal["read", "write", "admin"]
+SCOPES: tuple[Scope, ...] = get_args(Scope)  # Each includes those before it.
+
+
+@dataclass(frozen=True)
+class Access:
+    """The default is everything, for open access and for the service's own work."""
+
+    name: str | None = None  # The token's.
+    scope: Scope = "admin"
+    pattern: str | None = None  # Model names with * and ?, separated by commas.
+
+    def allows(self, scope: Scope) -> bool:
+        return SCOPES.index(self.scope) >= SCOPES.index(scope)
+
+    def require(self, scope: Scope) -> None:
+        if not self.allows(scope):
+            raise Forbidden(
+                "insufficient_scope", f"This needs a {scope} token; yours has {self.scope} scope."
+            )
+
+    def require_model(self, name: str) -> None:
+        if self.pattern and not re.fullmatch(self._regex(), name):
+            raise Forbidden("model_not_allowed", f"This token is limited to models named {self.pattern}.")
+
+    def require_all_models(self) -> None:
+        if self.pattern:
+            raise Forbidden(
+                "model_not_allowed", "This affects every model, and the token is limited to some."
+            )
+
+    def visible(self) -> sa.ColumnElement[bool]:
+        """The condition on `models` that every look-up and list applies."""
+        return models.c.name.regexp_match(self._regex()) if self.pattern else sa.true()
+
+    def _regex(self) -> str:
+        # A pattern holds only a name's characters, so this reads the same in Python and in PostgreSQL.
+        meanings = str.maketrans({".": "[.]", "*": ".*", "?": ".", ",": "|"})
+        return f"^({(self.pattern or '*').translate(meanings)})$"

@@ -1,0 +1,165 @@
+"""Everything that a caller can read, as far as its token lets it."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import IO
+
+import sqlalchemy as sa
+
+from onnxray.db.tables import aliases, jobs, models, version_files, versions
+from onnxray.registry import lookup, team_targets
+from onnxray.registry.access import Access
+from onnxray.registry.core import Registry
+from onnxray.registry.errors import Conflict, Gone, Invalid, NotFound
+from onnxray.registry.records import Alias, HistoryPoint, Model, Page, UploadedFile, Version, Window
+from onnxray.registry.reports import StoredReport
+from onnxray.registry.search import VersionQuery, find_version_ids
+from onnxray.storage import MissingFileError
+from onnxray.targets import builtin_targets
+
+_SETTLE_SECONDS = 2.0
+
+
+class Catalog:
+    """Methods raise NotFound for what is absent or outside the token's pattern. Lists are newest first."""
+
+    def __init__(self, registry: Registry, access: Access) -> None:
+        self.registry = registry
+        self.access = access
+
+    def models(self, window: Window, q: str | None = None) -> Page[Model]:
+        """`q` is part of the name, in any case."""
+        wanted = [self.access.visible(), *([models.c.name.icontains(q, autoescape=True)] if q else [])]
+        query = sa.select(models).where(*wanted).order_by(models.c.updated_at.desc(), models.c.id.desc())
+        with self.registry.database.read() as connection:
+            total = connection.execute(sa.select(sa.func.count(models.c.id)).where(*wanted)).scalar_one()
+            rows = list(connection.execute(query.limit(window.limit).offset(window.offset)))
+            return Page(_models(connection, rows), total, window.following(total))
+
+    def model(self, name: str) -> Model:
+        with self.registry.database.read() as connection:
+            return _models(connection, [lookup.find_model(connection, self.access, name)])[0]
+
+    def aliases(self, model: str) -> list[Alias]:
+        with self.registry.database.read() as connection:
+            model_id = lookup.find_model(connection, self.access, model).id
+            return _aliases(connection, [model_id])[model_id]
+
+    def versions(self, model: str | None, query: VersionQuery, window: Window) -> Page[Version]:
+        """Of one model, or of all."""
+        settled = self._settle(query.target)
+        with self.registry.database.read() as connection:
+            model_id = None if model is None else lookup.find_model(connection, self.access, model).id
+            ids = find_version_ids(connection, self.access, model_id, query, window)
+            items = lookup.load_versions(connection, ids.items)
+        return Page(items, ids.total, ids.next, ids.total_complete and settled)
+
+    def history(self, model: str, query: VersionQuery, window: Window) -> Page[HistoryPoint]:
+        page = self.versions(model, replace(query, analysed=True), window)
+        return Page(list(map(_point, page.items)), page.total, page.next, page.total_complete)
+
+    def version(self, model: str, ref: str) -> Version:
+        with self.registry.database.read() as connection:
+            return lookup.load_version(connection, lookup.locate(connection, self.access, model, ref).id)
+
+    def wait(self, version: Version, seconds: float, pause: Callable[[float], bool]) -> Version:
+        """Until its analysis ends, or `pause`, which sleeps, returns true. Holds no connection meanwhile."""
+        start = time.monotonic()
+        with self.registry.database.read() as connection:
+            version_id = lookup.locate(connection, self.access, version.model, version.version).id
+        job = sa.select(jobs.c.id).where(jobs.c.version_id == version_id)
+        while True:
+            waited = time.monotonic() - start
+            # Looking less often as time passes adds at most a tenth to the wait.
+            over = waited >= seconds or pause(min(max(waited / 10, 0.01), 1, seconds - waited))
+            with self.registry.database.read() as connection:
+                if over or connection.scalar(job) is None:
+                    return lookup.load_version(connection, version_id)
+
+    def report(self, model: str, ref: str) -> StoredReport:
+        """Raises Conflict if the version has none."""
+        with self.registry.database.read() as connection:
+            version_id = lookup.locate(connection, self.access, model, ref).id
+            version = lookup.load_version(connection, version_id)
+        subject = f"{model}@{version.version}"
+        if version.summary is not None:
+            return StoredReport(self.registry, version_id, version)
+        if version.error is not None:
+            raise Conflict("analysis_failed", f"{subject} has no report. {version.error.message}")
+        raise Conflict("analysis_pending", f"{subject} is still {version.status}. GET it with wait=60 first.")
+
+    def files(self, model: str, ref: str) -> list[UploadedFile]:
+        """The model file first."""
+        with self.registry.database.read() as connection:
+            return files_of(connection, lookup.locate(connection, self.access, model, ref).id)
+
+    def open_file(self, model: str, ref: str, path: str) -> tuple[UploadedFile, IO[bytes]]:
+        with self.registry.database.read() as connection:
+            version = lookup.locate(connection, self.access, model, ref)
+            files = files_of(connection, version.id)
+        file = next((file for file in files if file.path == path), None)
+        if file is None:
+            raise NotFound("file_not_found", f"This version has no such file. Its model is {files[0].path}.")
+        if version.files_since is None:
+            raise files_dropped()
+        try:
+            return file, self.registry.storage.open(file.sha256)
+        except MissingFileError:
+            raise Gone("file_missing", "Storage no longer has this file. Upload it again.") from None
+
+    def _settle(self, target: str | None) -> bool:
+        if target is None or target in builtin_targets():
+            return True
+        try:
+            team_targets.find_target(self.registry, target)
+        except NotFound as error:
+            raise Invalid("invalid_parameter", error.detail) from None
+        return team_targets.settle(self.registry, _SETTLE_SECONDS, target)
+
+
+def files_of(connection: sa.Connection, version_id: int) -> list[UploadedFile]:
+    query = sa.select(version_files).where(version_files.c.version_id == version_id)
+    rows = connection.execute(query.order_by(version_files.c.position))
+    return [UploadedFile(row.path, "data" if row.position else "model", row.size, row.sha256) for row in rows]
+
+
+def files_dropped() -> Gone:
+    return Gone(
+        "files_dropped", "Retention has dropped this version's files. Upload them under its label again."
+    )
+
+
+def _models(connection: sa.Connection, rows: list[lookup.Row]) -> list[Model]:
+    ids = [row.id for row in rows]
+    newest = connection.scalars(sa.select(lookup.latest_id(models.c.id)).where(models.c.id.in_(ids))).all()
+    latest = {version.model: version for version in lookup.load_versions(connection, newest)}
+    named = _aliases(connection, ids)
+    return [
+        Model(
+            name=row.name,
+            version_count=row.version_count,
+            latest=latest.get(row.name),
+            aliases={alias.alias: alias.version for alias in named[row.id]},
+            has_policy=row.policy is not None,
+            created_at=row.created_at,
+            updated_at=row.updated_at,
+        )
+        for row in rows
+    ]
+
+
+def _aliases(connection: sa.Connection, model_ids: list[int]) -> dict[int, list[Alias]]:
+    query = sa.select(aliases, versions.c.label).join(versions).where(aliases.c.model_id.in_(model_ids))
+    found = defaultdict(list)
+    for row in connection.execute(query.order_by(aliases.c.name)):
+        found[row.model_id].append(Alias(row.name, row.label, row.updated_at))
+    return found
+
+
+def _point(version: Version) -> HistoryPoint:
+    fields = HistoryPoint.__struct_fields__
+    return HistoryPoint(
+        *(getattr(version if hasattr(version, name) else version.summary, name) for name in fields)
+    )

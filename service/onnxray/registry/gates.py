@@ -1,0 +1,95 @@
+"""Policies, their verdicts, and regressions that were accepted."""
+
+from collections.abc import Sequence
+
+import msgspec
+import sqlalchemy as sa
+
+from onnxray.compare import check, parse_policy
+from onnxray.compare.policy import BRANCH_PREFIX, PREVIOUS, Policy, PolicyError
+from onnxray.compare.verdict import Acceptance, Baseline, Verdict
+from onnxray.db.engine import now
+from onnxray.db.tables import acceptances, versions
+from onnxray.registry import edits, lookup, team_targets
+from onnxray.registry.catalog import Catalog
+from onnxray.registry.errors import Conflict, Invalid
+from onnxray.registry.records import AcceptedRegression
+from onnxray.registry.reports import StoredReport
+from onnxray.report.text import clean_text
+
+
+def read_policy(catalog: Catalog, text: bytes) -> Policy:
+    try:
+        return parse_policy(text, team_targets.target_ids(catalog.registry))
+    except PolicyError as error:
+        raise Invalid("invalid_policy", str(error)) from error
+
+
+def stored_policy(catalog: Catalog, model: str) -> Policy | None:
+    with catalog.registry.database.read() as connection:
+        stored = lookup.find_model(connection, catalog.access, model).policy
+    return None if stored is None else parse_policy(stored)
+
+
+def store_policy(catalog: Catalog, model: str, policy: Policy | None) -> None:
+    with catalog.registry.database.write() as connection:
+        model_id = lookup.find_model(connection, catalog.access, model, lock=True).id
+        edits.update_model(connection, model_id, policy=msgspec.to_builtins(policy))
+
+
+def judge(catalog: Catalog, stored: StoredReport, policy: Policy | None = None) -> Verdict:
+    """By this policy, or else the model's own. It loads the whole report and its baseline's."""
+    model, label = stored.version.model, stored.version.version
+    policy = policy or stored_policy(catalog, model) or Policy()
+    with catalog.registry.database.read() as connection:
+        version = lookup.locate(connection, catalog.access, model, label)
+        baseline_label = _baseline_label(connection, version, clean_text(policy.baseline))
+        first = _baseline_label(connection, version, PREVIOUS) is None
+    baseline = (
+        Baseline(baseline_label, catalog.report(model, baseline_label).full()) if baseline_label else None
+    )
+    accepted = [Acceptance(each.reason, each.rules) for each in accepted_regressions(catalog, model, label)]
+    return check(policy, stored.full(), baseline, first_version=first, acceptances=accepted)
+
+
+def accepted_regressions(catalog: Catalog, model: str, ref: str) -> list[AcceptedRegression]:
+    """Oldest first."""
+    with catalog.registry.database.read() as connection:
+        own = acceptances.c.version_id == lookup.locate(connection, catalog.access, model, ref).id
+        query = sa.select(*acceptances.c[AcceptedRegression.__struct_fields__]).where(own)
+        return [AcceptedRegression(*row) for row in connection.execute(query.order_by(acceptances.c.id))]
+
+
+def accept_regression(
+    catalog: Catalog, model: str, ref: str, reason: str, rules: Sequence[str]
+) -> AcceptedRegression:
+    """With no rules given, those that fail the stored policy now. A rule that fails later still stops it."""
+    stored = catalog.report(model, ref)
+    for earlier in accepted_regressions(catalog, model, stored.version.version):
+        if earlier.reason == reason and earlier.rules == list(rules):  # A retry.
+            return earlier
+    rules = rules or [result.rule for result in judge(catalog, stored).results if result.status == "failed"]
+    if not rules:
+        raise Conflict("nothing_to_accept", "No rule of the stored policy fails. Name the rules to accept.")
+    with catalog.registry.database.write() as connection:
+        version = lookup.locate(connection, catalog.access, model, stored.version.version, lock=True)
+        accepted = AcceptedRegression(reason, list(rules), catalog.access.name, now(connection))
+        connection.execute(
+            sa.insert(acceptances).values(version_id=version.id, **msgspec.structs.asdict(accepted))
+        )
+    return accepted
+
+
+def _baseline_label(connection: sa.Connection, version: lookup.Row, baseline: str) -> str | None:
+    if baseline != PREVIOUS and not baseline.startswith(BRANCH_PREFIX):
+        named = lookup.version_by_ref(connection, version.model_id, baseline)
+        return named.label if named is not None and named.analysed_at else None
+    older = sa.select(versions.c.label).where(
+        versions.c.model_id == version.model_id,
+        versions.c.id < version.id,
+        versions.c.analysed_at.is_not(None),
+    )
+    if baseline != PREVIOUS:
+        older = older.where(versions.c.branch == baseline.removeprefix(BRANCH_PREFIX))
+    label: str | None = connection.scalar(older.order_by(versions.c.id.desc()).limit(1))
+    return label

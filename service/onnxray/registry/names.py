@@ -1,0 +1,29 @@
+"""What models, versions and aliases may be called."""
+
+import re
+
+from onnxray.compare.policy import PREVIOUS
+from onnxray.registry.errors import Invalid
+
+LATEST = "latest"
+MODEL_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
+LABEL = r"[A-Za-z0-9][A-Za-z0-9._+-]{0,127}"
+
+
+def check_model_name(name: str) -> None:
+    if not re.fullmatch(MODEL_NAME, name):
+        raise Invalid("invalid_name", _rule("A model's name", name, "'.', '_' or '-'"))
+
+
+def check_label(label: str, noun: str = "A version label") -> None:
+    if not re.fullmatch(LABEL, label):
+        raise Invalid("invalid_name", _rule(noun, label, "'.', '_', '+' or '-'"))
+    if label in (LATEST, PREVIOUS):
+        raise Invalid("invalid_name", f"{noun} cannot be {label!r}, which has a meaning of its own.")
+
+
+def _rule(noun: str, name: str, marks: str) -> str:
+    return (
+        f"{noun} cannot be {name[:200]!r}. Use up to 128 letters, digits, {marks}, "
+        "starting with a letter or a digit."
+    )

@@ -1,0 +1,119 @@
+"""What the registry gives its callers."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Generic, Literal, TypeVar
+
+from onnxray.report.base import Record
+from onnxray.report.structure import Summary
+
+T = TypeVar("T")
+
+Status = Literal["queued", "running", "succeeded", "failed"]
+
+
+class Failure(Record):
+    code: str
+    message: str
+
+
+class Version(Record):
+    """One upload. While it is analysed again, and if that fails, it keeps its summary and its report."""
+
+    model: str
+    version: str
+    status: Status
+    error: Failure | None
+    summary: Summary | None
+    finding_counts: dict[str, int] | None  # By severity.
+    sha256: str  # Of the model file.
+    commit: str | None
+    branch: str | None
+    build_url: str | None
+    tags: dict[str, str]
+    aliases: list[str]
+    created_at: datetime
+    analysed_at: datetime | None
+    analyser_version: str | None
+    files_kept: bool
+
+    @property
+    def pending(self) -> bool:
+        return self.status in ("queued", "running")
+
+
+class Model(Record):
+    name: str
+    version_count: int
+    latest: Version | None
+    aliases: dict[str, str]  # Each one's version label.
+    has_policy: bool
+    created_at: datetime
+    updated_at: datetime  # Of its last upload.
+
+
+class Alias(Record):
+    alias: str
+    version: str
+    updated_at: datetime
+
+
+class UploadedFile(Record):
+    path: str
+    role: Literal["model", "data"]
+    bytes: int
+    sha256: str
+
+
+class HistoryPoint(Record):
+    """The figures of one analysed version."""
+
+    version: str
+    created_at: datetime
+    commit: str | None
+    branch: str | None
+    file_bytes: int
+    weight_bytes: int
+    parameter_count: int
+    node_count: int
+    macs: int | None
+    macs_complete: bool
+    peak_activation_bytes: int | None
+    peak_activation_complete: bool
+    opset: int | None
+    dims: dict[str, int]
+
+
+class AcceptedRegression(Record):
+    reason: str
+    rules: list[str]
+    accepted_by: str | None  # The token's name.
+    created_at: datetime
+
+
+@dataclass(frozen=True)
+class Window:
+    """Which part of a list. Lists of versions take a cursor, which stays quick and right at any depth."""
+
+    limit: int = 100
+    offset: int = 0
+    cursor: int | None = None
+
+    @property
+    def span(self) -> slice:
+        return slice(self.offset, self.offset + self.limit)
+
+    def following(self, total: int) -> "Window | None":
+        return Window(self.limit, self.span.stop) if self.span.stop < total else None
+
+
+@dataclass(frozen=True)
+class Page(Generic[T]):
+    items: list[T]
+    total: int
+    next: Window | None
+    total_complete: bool = True  # If false, `total` is a lower bound.
+
+
+def page_of(items: list[T], window: Window) -> Page[T]:
+    return Page(items[window.span], len(items), window.following(len(items)))

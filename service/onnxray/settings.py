@@ -1,0 +1,134 @@
+"""Every setting of the service. `ONNXRAY_MAX_FILES` sets `max_files`; docs/deployment.md describes them."""
+
+import difflib
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+PREFIX = "ONNXRAY_"
+
+T = TypeVar("T")
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_UNITS |= {"ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30, "ti": 1 << 40}
+
+
+class SettingsError(ValueError):
+    """The message names the variable and what it takes."""
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*([kmgt]i?|)b?", text.lower())
+    size = int(float(match[1]) * _UNITS[match[2]]) if match else 0
+    if not 0 < size < 1 << 62:
+        raise ValueError("a size, such as 500MB or 64GiB")
+    return size
+
+
+def _whole(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"\d{1,9}", text) or int(text) < least:
+            raise ValueError(f"a whole number, at least {least}")
+        return int(text)
+
+    return parse
+
+
+def _duration(text: str) -> float:
+    if not re.fullmatch(r"\d{1,5}(\.\d+)?", text) or not float(text):
+        raise ValueError("a number above 0 and below 100000")
+    return float(text)
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(" or ".join(choices))
+        return text.lower()
+
+    return parse
+
+
+def _url(*schemes: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if "://" not in text or urlsplit(text).scheme not in schemes:
+            raise ValueError("a URL that starts with " + " or ".join(f"{scheme}://" for scheme in schemes))
+        return text
+
+    return parse
+
+
+def _hosts(text: str) -> tuple[str, ...]:
+    return tuple(text.lower().replace(",", " ").split())
+
+
+def _setting(default: T, parse: Callable[[str], Any]) -> T:
+    return field(default=default, metadata={"parse": parse})
+
+
+@dataclass(frozen=True, repr=False)  # URLs hold passwords.
+class Settings:
+    data_dir: Path = _setting(Path("onnxray-data"), Path)  # noqa: RUF009
+    database_url: str | None = _setting(None, _url("postgresql", "postgres", "postgresql+psycopg", "sqlite"))
+    broker_url: str | None = _setting(None, _url("redis", "rediss"))
+    storage_url: str | None = _setting(None, _url("file", "s3"))
+
+    auth: str = _setting("tokens", _one_of("tokens", "open"))
+    session_days: float = _setting(14.0, _duration)
+    allowed_hosts: tuple[str, ...] = _setting((), _hosts)
+    public_url: str | None = _setting(None, _url("http", "https"))
+    trusted_proxies: int = _setting(0, _whole(0))
+
+    max_upload_bytes: int = _setting(64 << 30, _size)
+    max_unpacked_bytes: int = _setting(64 << 30, _size)
+    max_files: int = _setting(20_000, _whole(1))
+    max_nodes: int = _setting(1_000_000, _whole(1))
+    max_depth: int = _setting(30, _whole(0))
+    max_queue: int = _setting(1000, _whole(1))
+    job_seconds: float = _setting(1800.0, _duration)
+    job_memory_bytes: int = _setting(8 << 30, _size)
+    stall_seconds: float = _setting(60.0, _duration)
+
+    web_processes: int = _setting(2, _whole(1))
+    web_threads: int = _setting(128, _whole(3))
+    workers: int = _setting(2, _whole(1))
+    lease_seconds: float = _setting(30.0, _duration)
+    sweep_seconds: float = _setting(5.0, _duration)
+    shutdown_seconds: float = _setting(25.0, _duration)
+    retention_days: float | None = _setting(None, _duration)
+    abandoned_hours: float = _setting(24.0, _duration)
+    log_format: str = _setting("json", _one_of("json", "text"))
+    log_level: str = _setting("info", _one_of("debug", "info", "warning", "error"))
+
+    @classmethod
+    def from_environment(cls, environment: Mapping[str, str] = os.environ) -> "Settings":
+        values = {}
+        for setting in fields(cls):
+            name = PREFIX + setting.name.upper()
+            # An env file passed to `docker run` keeps its quotes, and one saved on Windows its CR.
+            if text := environment.get(name, "").strip().strip("\"'"):
+                try:
+                    values[setting.name] = setting.metadata["parse"](text)
+                except ValueError as error:
+                    raise SettingsError(f"{name} must be {error}.") from None
+        return cls(**values)
+
+
+def variables() -> list[str]:
+    return [PREFIX + setting.name.upper() for setting in fields(Settings)]
+
+
+def misspelt_variables(environment: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """Variables that are no setting but resemble one. Not an error: Kubernetes sets ONNXRAY_* ones too."""
+    known = [name.removeprefix(PREFIX) for name in variables()]
+    strangers = [name.removeprefix(PREFIX) for name in environment if name.startswith(PREFIX)]
+    return {
+        PREFIX + name: PREFIX + near
+        for name in strangers
+        for near in difflib.get_close_matches(name, known, 1, 0.75)
+        if near != name
+    }

@@ -1,0 +1,123 @@
+"""Models, their aliases, and their figures over time."""
+
+import csv
+import io
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+import marshmallow as ma
+import msgspec
+from flask import Response
+
+from onnxray.registry import edits
+from onnxray.registry.records import Alias, HistoryPoint, Page, Window, page_of
+from onnxray.registry.search import VersionQuery
+from onnxray.report.text import printable
+from onnxray.web.api import bodies
+from onnxray.web.api.answers import Model, linked_model, list_of, listing, next_url
+from onnxray.web.api.parameters import Paged, Text
+from onnxray.web.api.queries import HistorySearch, ModelSearch
+from onnxray.web.api.routes import NOTHING, TEXT, Answer, Routes, json_body
+from onnxray.web.context import current_access, current_catalog, current_registry
+
+routes = Routes("models", __name__, description="A model is a name, created by its first upload.")
+
+
+class AliasTarget(ma.Schema):
+    version = Text("A label, another alias, or `latest`.", required=True)
+
+    @ma.pre_load
+    def _number_as_label(self, values: Mapping[str, Any], **_: Any) -> Mapping[str, Any]:
+        return {"version": str(values["version"])} if type(values.get("version")) is int else values
+
+
+@routes.operation("GET /models", list_of(Model), query=ModelSearch)
+def list_models(search: tuple[Window, str | None]) -> object:
+    """List models
+
+    The one with the newest upload first.
+    """
+    return listing(current_catalog().models(*search), linked_model)
+
+
+@routes.operation("GET /models/<model>", Model)
+def get_model(model: str) -> Model:
+    """Get a model"""
+    return linked_model(current_catalog().model(model))
+
+
+@routes.operation("DELETE /models/<model>", NOTHING, scope="admin")
+def delete_model(model: str) -> None:
+    """Delete a model
+
+    With all its versions, aliases and its policy, and the files that no other model uses.
+    """
+    edits.delete_model(current_registry(), current_access(), model)
+
+
+@routes.operation(
+    "GET /models/<model>/history",
+    Answer(list_of(HistoryPoint), other_types={"text/csv": TEXT}),
+    query=HistorySearch,
+)
+def get_history(search: tuple[Window, tuple[str, VersionQuery]], model: str) -> object:
+    """Get a model's figures over time
+
+    One entry for each version that has a report, newest first.
+    """
+    window, (form, query) = search
+    page = current_catalog().history(model, query, window)
+    return _as_csv(page, model) if form == "csv" else listing(page)
+
+
+@routes.operation("GET /models/<model>/aliases", list_of(Alias), query=Paged)
+def list_aliases(paging: tuple[Window, object], model: str) -> object:
+    """List a model's aliases"""
+    return listing(page_of(current_catalog().aliases(model), paging[0]))
+
+
+@routes.operation(
+    "PUT /models/<model>/aliases/<alias>",
+    Alias,
+    scope="write",
+    body=json_body(AliasTarget, {"version": "latest"}),
+    errors=(409,),
+)
+def set_alias(model: str, alias: str) -> Alias:
+    """Create or move an alias"""
+    ref = bodies.json_document(AliasTarget())["version"]
+    return edits.set_alias(current_registry(), current_access(), model, alias, ref)
+
+
+@routes.operation("DELETE /models/<model>/aliases/<alias>", NOTHING, scope="write")
+def delete_alias(model: str, alias: str) -> None:
+    """Delete an alias"""
+    edits.delete_alias(current_registry(), current_access(), model, alias)
+
+
+def _as_csv(page: Page[HistoryPoint], model: str) -> Response:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(HistoryPoint.__struct_fields__)
+    writer.writerows(map(_cell, msgspec.structs.astuple(point)) for point in page.items)
+    response = Response(text.getvalue(), mimetype="text/csv")
+    response.headers.set("Content-Disposition", "attachment", filename=f"{model}-history.csv")
+    if following := next_url(page):
+        response.headers["Link"] = f'<{following}>; rel="next"'
+    return response
+
+
+def _cell(value: object) -> object:
+    match value:
+        case bool():
+            return str(value).lower()
+        case datetime():
+            return msgspec.to_builtins(value)
+        case dict():
+            return _cell(" ".join(f"{name}={size}" for name, size in value.items()))
+        case str():
+            # A spreadsheet would run these as formulas, also after a semicolon where that parts the cells.
+            pieces = printable(value).split(";")
+            return ";".join("'" * piece.lstrip(' "').startswith(tuple("=+-@")) + piece for piece in pieces)
+    return value

@@ -1,0 +1,125 @@
+"""How parameters are read: strictly, with messages that name the one at fault."""
+
+from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import marshmallow as ma
+from werkzeug.datastructures import MultiDict
+
+from onnxray.registry.errors import Invalid, suggestion
+from onnxray.registry.records import Window
+
+LARGEST_ID = 2**62
+
+
+def _about(meaning: str, example: object = None) -> dict[str, Any]:
+    return ({"description": meaning} if meaning else {}) | ({"examples": [example]} if example else {})
+
+
+class Parameters(ma.Schema):
+    """Takes no parameter. Subclasses add theirs, and load them into a typed value."""
+
+
+class Text(ma.fields.String):
+    def __init__(
+        self, meaning: str = "", example: str | None = None, *, longest: int = 256, **options: Any
+    ) -> None:
+        checks = [ma.validate.Length(max=longest), *options.pop("checks", ())]
+        super().__init__(validate=checks, metadata=_about(meaning, example), **options)
+
+    def _deserialize(self, value: Any, *args: Any, **options: Any) -> str:
+        text = super()._deserialize(value, *args, **options)
+        if "\x00" in text:
+            raise ma.ValidationError("Holds a NUL character.")
+        return text
+
+
+class Time(ma.fields.DateTime):
+    """Also takes a date, and reads a time without an offset as UTC."""
+
+    def _deserialize(self, value: Any, *args: Any, **options: Any) -> datetime:
+        # An offset's "+" reaches us as a space unless the caller escaped it.
+        text = value[:16] + value[16:].replace(" ", "+")
+        try:
+            time = datetime.fromisoformat(text.upper())
+            return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+        except (ValueError, OverflowError):
+            raise ma.ValidationError(
+                "Give a date or time such as 2026-01-31 or 2026-01-31T12:00:00Z."
+            ) from None
+
+
+def choice(choices: Sequence[str], meaning: str, **options: Any) -> ma.fields.String:
+    def check(text: str) -> None:
+        if text not in choices:
+            raise ma.ValidationError(f"Must be one of {', '.join(choices)}.{suggestion(text, choices)}")
+
+    return ma.fields.String(
+        validate=check, metadata={"description": meaning, "enum": list(choices)}, **options
+    )
+
+
+def repeated(item: ma.fields.Field[Any], meaning: str, example: str, most: int = 64) -> ma.fields.List[Any]:
+    about = _about(f"{meaning} Repeatable.", [example])
+    return ma.fields.List(item, validate=ma.validate.Length(max=most), metadata=about)
+
+
+def whole(least: int, most: int, meaning: str, **options: Any) -> ma.fields.Integer:
+    return ma.fields.Integer(validate=ma.validate.Range(least, most), metadata=_about(meaning), **options)
+
+
+def checked_by(parse: Callable[[Sequence[str]], Any], values: dict[str, Any], name: str) -> Any:
+    """For a `post_load` whose parser raises ValueError."""
+    try:
+        return parse(values.pop(name, ()))
+    except ValueError as error:
+        raise ma.ValidationError(str(error), name) from error
+
+
+class Paged(Parameters):
+    """Loads a window, and whatever `rest` makes of the other parameters."""
+
+    limit = whole(1, 1000, "How many items to give.", load_default=100)
+    offset = whole(0, 2**31 - 1, "How many items to skip.", load_default=0)
+
+    def rest(self, values: dict[str, Any]) -> Any:
+        return values
+
+    @ma.post_load
+    def _split(self, values: dict[str, Any], **_: Any) -> tuple[Window, Any]:
+        window = Window(values.pop("limit"), values.pop("offset"), values.pop("cursor", None))
+        return window, self.rest(values)
+
+
+def load_query(schema: ma.Schema, given: MultiDict[str, str]) -> Any:
+    """A blank value counts as none, since that is what an unset variable or an empty form field sends."""
+    values: dict[str, Any] = {}
+    for name, texts in given.lists():
+        field = schema.fields.get(name)
+        texts = [text for text in texts if text or name == "sha256"]  # A check must not switch itself off.
+        if field is None or isinstance(field, ma.fields.List):
+            values[name] = texts
+        elif len(set(texts)) > 1:
+            raise Invalid("invalid_parameter", f"{name} is given more than once.")
+        elif texts:
+            values[name] = texts[0]
+    return load(schema, values)
+
+
+def load(schema: ma.Schema, values: Mapping[str, Any]) -> Any:
+    for name in values:
+        if name not in schema.fields:
+            advice = suggestion(name, schema.fields) or f" This takes {', '.join(schema.fields) or 'none'}."
+            raise Invalid("unknown_parameter", f"There is no parameter {name[:100]!r}.{advice}")
+    try:
+        return schema.load(values)
+    except ma.ValidationError as error:
+        faults = [f"{name}: {_first(messages)}" for name, messages in error.messages_dict.items()]
+        raise Invalid("invalid_parameter", " ".join(faults)) from error
+
+
+def _first(messages: Any) -> str:
+    while not isinstance(messages, str):
+        messages = next(iter(messages.values() if isinstance(messages, dict) else messages))
+    return messages

@@ -1,0 +1,85 @@
+"""The parameters of lists and searches."""
+
+from typing import Any, get_args
+
+import marshmallow as ma
+
+from onnxray.registry.records import Status
+from onnxray.registry.reports import NODE_SORTS, TENSOR_SORTS, NodeQuery, TensorQuery
+from onnxray.registry.search import VersionQuery
+from onnxray.registry.terms import SHORT_COMMIT
+from onnxray.report.compatibility import Verdict
+from onnxray.report.findings import FINDING_SEVERITIES, Severity
+from onnxray.web.api.parameters import LARGEST_ID, Paged, Text, Time, choice, repeated, whole
+
+
+def _sort(fields: tuple[str, ...]) -> ma.fields.String:
+    choices = [sign + field for field in fields for sign in ("", "-")]
+    return choice(choices, "A leading `-` sorts downward.", load_default="id")
+
+
+class ModelSearch(Paged):
+    q = Text("Part of the name, in any case.")
+
+    def rest(self, values: dict[str, Any]) -> str | None:
+        return values.get("q")
+
+
+class VersionSearch(Paged):
+    cursor = whole(0, LARGEST_ID, "Where the page before ended. `next` carries it.")
+    q = Text(
+        "Words, or their first three letters or more, of the name, label, commit, branch and tag values."
+    )
+    status = choice(get_args(Status), "Where its analysis stands.")
+    branch = Text("The branch.", "main")
+    commit = Text(f"In full, or its first {SHORT_COMMIT} characters or more.")
+    tag = repeated(Text(longest=1200), "`KEY=VALUE`, or `KEY` for any value. All must match.", "team=search")
+    since = Time(metadata={"description": "Uploaded at this time or later. A date will do."})
+    until = Time(metadata={"description": "Uploaded before this time. A date will do."})
+    op_type = repeated(Text(), "An operator, or `DOMAIN::OPERATOR`. All must be used.", "GridSample")
+    finding = repeated(choice(sorted(FINDING_SEVERITIES), "A code."), "All must be found.", "dead_node")
+    target = Text("A target's id. Needs `verdict`.")
+    verdict = choice(get_args(Verdict), "On `target`.")
+
+    def rest(self, values: dict[str, Any]) -> VersionQuery:
+        return VersionQuery(**values)
+
+
+class HistorySearch(VersionSearch):
+    format = choice(("json", "csv"), "CSV gives the next page in a Link header.", load_default="json")
+
+    def rest(self, values: dict[str, Any]) -> Any:
+        return values.pop("format"), VersionQuery(**values)
+
+
+class _InModules(Paged):
+    q = Text("Part of the name, in any case.")
+    module = Text("A module's path. What lies inside it matches too.", longest=2000)
+
+
+class NodeSearch(_InModules):
+    op_type = repeated(Text(), "Any may match.", "MatMul")
+    domain = Text("The default domain is `ai.onnx`.")
+    graph = whole(0, LARGEST_ID, "A subgraph's id. The main graph is 0.")
+    dead = ma.fields.Boolean(metadata={"description": "Whether no output depends on the node."})
+    sort = _sort(NODE_SORTS)
+
+    def rest(self, values: dict[str, Any]) -> NodeQuery:
+        return NodeQuery(**values)
+
+
+class TensorSearch(_InModules):
+    dtype = repeated(Text(), "Any may match.", "float32")
+    encoding = choice(("raw", "typed", "external", "sparse"), "How it is stored.")
+    kind = choice(("initializer", "constant"), "Where it is stored.")
+    sort = _sort(TENSOR_SORTS)
+
+    def rest(self, values: dict[str, Any]) -> TensorQuery:
+        return TensorQuery(**values)
+
+
+class FindingSearch(Paged):
+    severity = choice(get_args(Severity), "Only findings of this severity.")
+
+    def rest(self, values: dict[str, Any]) -> str | None:
+        return values.get("severity")

@@ -1,0 +1,133 @@
+"""Stream an upload, in any of its forms, into a scratch folder. Each byte is written and hashed once."""
+
+import itertools
+import posixpath
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import multipart  # type: ignore[import-untyped]
+from flask import request
+from werkzeug.datastructures import MultiDict
+
+from onnxray.modelfile import archives, sniff
+from onnxray.modelfile.archives import ArchiveLimits, Bundle, Member
+from onnxray.registry.errors import Invalid
+from onnxray.report.text import clean_text
+from onnxray.settings import Settings
+from onnxray.storage.base import disk_errors
+from onnxray.web.api import bodies
+
+_LONGEST_FIELD, _MOST_FIELDS = 8192, 1000
+_FORM = (
+    "Send one part named model and any number named data: curl -F model=@model.onnx -F data=@model.onnx.data"
+)
+
+
+@dataclass(frozen=True)
+class Received:
+    bundle: Bundle
+    sent_sha256: str  # Of the model as it was sent, which may be an archive.
+    fields: MultiDict[str, str]
+
+
+def receive(folder: Path, settings: Settings) -> Received:
+    receiver = _Receiver(folder, ArchiveLimits(settings.max_unpacked_bytes, settings.max_files))
+    body = bodies.chunks(settings.max_upload_bytes, "ONNXRAY_MAX_UPLOAD_BYTES sets it.")
+    boundary = request.mimetype_params.get("boundary")
+    with disk_errors():
+        if request.mimetype == "multipart/form-data" and boundary:
+            receiver.read_form(boundary, body)
+        else:
+            receiver.read_model(archives.DEFAULT_MODEL_NAME, body)
+        return receiver.result()
+
+
+@dataclass
+class _Receiver:
+    folder: Path
+    limits: ArchiveLimits
+    model: Member | None = None
+    packed: bool = False
+    data: list[Member] = field(default_factory=list)
+    fields: list[tuple[str, str]] = field(default_factory=list)
+
+    def read_form(self, boundary: str, body: Iterator[bytes]) -> None:
+        events = _form_events(boundary, body)
+        for part in events:
+            assert isinstance(part, multipart.MultipartSegment)
+            content = _content(events)
+            filename = clean_text(part.filename or "")
+            if part.name == "model" and self.model is None:
+                name = posixpath.basename(filename.replace("\\", "/")) or archives.DEFAULT_MODEL_NAME
+                self.read_model(archives.relative_name(name), content)
+            elif part.name == "data" and filename:
+                self.limits.check(len(self.data) + 2, 0)
+                path = self.folder / f"data-{len(self.data)}"
+                self.data.append(archives.write_member(archives.relative_name(filename), content, path))
+            elif part.name in ("model", "data") or filename:
+                raise Invalid(
+                    "invalid_body", f"The part {str(part.name)[:100]!r} is not expected here. {_FORM}"
+                )
+            else:
+                self._read_field(part.name or "", content)
+
+    def read_model(self, name: str, content: Iterator[bytes]) -> None:
+        head = b""
+        while len(head) < sniff.HEAD_BYTES and (chunk := next(content, b"")):
+            head += chunk
+        self.packed = archives.is_archive(head)
+        if not self.packed:
+            sniff.check_head(head[: sniff.HEAD_BYTES])
+        self.model = archives.write_member(name, itertools.chain([head], content), self.folder / "model")
+
+    def result(self) -> Received:
+        if self.model is None:
+            raise Invalid("invalid_body", f"The form has no model. {_FORM}")
+        inner = (
+            archives.unpack(self.model.path, self.folder, self.limits)
+            if self.packed
+            else Bundle(self.model, [])
+        )
+        bundle = Bundle(inner.model, inner.data + self.data)
+        self.limits.check(len(bundle.files), sum(member.size for member in bundle.files))
+        name, count = Counter(member.name for member in bundle.files).most_common(1)[0]
+        if count > 1:
+            raise Invalid(
+                "invalid_path",
+                f"Two files are named {name!r}. Give each its location: -F 'data=@a/w.bin;filename=a/w.bin'",
+            )
+        return Received(bundle, self.model.sha256, MultiDict(self.fields))
+
+    def _read_field(self, name: str, content: Iterator[bytes]) -> None:
+        value = b""
+        for chunk in content:
+            value += chunk
+            if len(value) > _LONGEST_FIELD:
+                raise Invalid("invalid_body", f"The field {name[:100]!r} is too long. {_FORM}")
+        if len(self.fields) >= _MOST_FIELDS:
+            raise Invalid("invalid_body", f"The form has more than {_MOST_FIELDS:,} fields.")
+        self.fields.append((name, value.decode(errors="backslashreplace")))
+
+
+def _form_events(boundary: str, body: Iterator[bytes]) -> Iterator[object]:
+    """For each part: its headers, its pieces, and None."""
+    try:
+        parser = multipart.PushMultipartParser(boundary)
+        for chunk in body:
+            if not parser.closed:
+                yield from parser.parse(chunk)
+    except multipart.MultipartError as error:
+        raise Invalid("invalid_body", f"The multipart body is malformed: {error.args[0]}. {_FORM}") from error
+    try:
+        parser.close()
+    except multipart.MultipartError as error:
+        raise bodies.cut_off(" before the form's last boundary") from error
+
+
+def _content(events: Iterator[object]) -> Iterator[bytes]:
+    for event in events:
+        if not isinstance(event, bytes):
+            return
+        yield event

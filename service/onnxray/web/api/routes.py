@@ -1,0 +1,148 @@
+"""One declaration for each operation gives its access rule, validation, serialisation and description."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Any
+
+import marshmallow as ma
+import msgspec
+from flask import request
+from flask_smorest import Blueprint
+
+from onnxray.registry import names
+from onnxray.registry.access import Scope
+from onnxray.web.api import examples
+from onnxray.web.api.parameters import Parameters, load_query
+from onnxray.web.api.schemas import schema_of
+from onnxray.web.guard import View, needs
+from onnxray.web.problems import MEDIA_TYPE, Problem
+
+PREFIX = "/api/v1"
+VERSION = "/models/<model>/versions/<ref>"
+
+TEXT = {"type": "string"}
+BINARY = {"type": "string", "format": "binary"}
+
+_PROBLEMS = {
+    401: ("Unauthorized", "token_required", "The token is missing, unknown or revoked."),
+    403: ("Forbidden", "insufficient_scope", "The token may not do this."),
+    404: ("NotFound", "model_not_found", "It does not exist, or lies outside the token's pattern."),
+    408: ("Stalled", "upload_stalled", "The body stopped coming."),
+    409: ("Conflict", "analysis_pending", "Its present state does not allow this."),
+    410: ("Gone", "files_dropped", "The version's files are no longer kept."),
+    413: ("TooLarge", "limit_exceeded", "The body is larger than the limit."),
+    422: ("Invalid", "invalid_parameter", "A parameter or the body is not valid."),
+    429: ("Busy", "queue_full", "The service is busy. Try again after Retry-After seconds."),
+    503: ("Unavailable", "database_unavailable", "The database or storage is failing. Try again."),
+    507: ("StorageFull", "storage_full", "Storage is full."),
+}
+_PATH_PARAMETERS = {
+    "model": ("The model's name.", "minilm", {"type": "string", "pattern": f"^{names.MODEL_NAME}$"}),
+    "ref": ("A version's label, an alias, or `latest`.", "latest", TEXT),
+    "alias": ("The alias.", "production", {"type": "string", "pattern": f"^{names.LABEL}$"}),
+    "target": ("The target's id.", "tensorrt", TEXT),
+    "path": ("As the list of files gives it.", "model.onnx", TEXT),
+    "node_id": ("Ids after those of the list are nodes of function bodies.", 0, {"type": "integer"}),
+    "tensor_id": ("As the list of tensors gives it.", 0, {"type": "integer"}),
+}
+
+
+@dataclass(frozen=True)
+class Body:
+    """Describes a body, which the view reads by itself."""
+
+    content: Mapping[str, Any]  # OpenAPI's media type objects.
+    required: bool = True
+
+
+@dataclass(frozen=True)
+class Answer:
+    record: type[msgspec.Struct] | None = None
+    statuses: Mapping[int, str] = field(default_factory=lambda: {200: "OK"})  # The first is the usual one.
+    other_types: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # Media types beside JSON, with their schemas.
+
+
+NOTHING = Answer(statuses={204: "Done."})
+
+
+class Routes(Blueprint):  # type: ignore[misc]
+    def operation(
+        self,
+        route: str,
+        answer: Answer | type[msgspec.Struct],
+        *,
+        scope: Scope = "read",
+        query: type[Parameters] | None = None,
+        body: Body | None = None,
+        errors: tuple[int, ...] = (),
+    ) -> Callable[[View], View]:
+        """`route` reads "GET /path". With `query`, the view's first argument is what that schema loads."""
+        method, path = route.split()
+        answer = answer if isinstance(answer, Answer) else Answer(answer)
+        schema = (query or Parameters)()
+        variables = re.findall(r"(\w+)>", path)
+        statuses = {401, 403, 422, 503, *errors, *[404] * bool(variables), *[408, 413, 429] * bool(body)}
+
+        def register(view: View) -> View:
+            @wraps(view)
+            def validated(**arguments: Any) -> Any:
+                loaded = load_query(schema, request.args)
+                return view(loaded, **arguments) if query else view(**arguments)
+
+            described = self.doc(**_description(view.__name__, scope, query, body, statuses))(validated)
+            self.add_url_rule(
+                path,
+                view_func=needs(scope)(self._answering(described, answer)),
+                methods=[method],
+                parameters=[_path_parameter(name) for name in variables],
+            )
+            return view
+
+        return register
+
+    def _answering(self, view: Callable[..., Any], answer: Answer) -> Callable[..., Any]:
+        schema = schema_of(answer.record) if answer.record else None
+        example = examples.ANSWERS.get(answer.record.__name__) if answer.record else None
+        (usual, meaning), *others = answer.statuses.items()
+        if schema or not answer.other_types:
+            view = self.response(usual, schema, description=meaning, example=example)(view)
+        for media_type, other in answer.other_types.items():
+            view = self.alt_response(usual, schema=other, content_type=media_type, description=meaning)(view)
+        for status, meaning in others:
+            view = self.alt_response(status, schema=schema, description=meaning, success=True)(view)
+        return view
+
+
+def json_body(schema: type[ma.Schema], example: object) -> Body:
+    return Body({"application/json": {"schema": schema, "example": example}})
+
+
+def problem_responses() -> Iterator[tuple[str, dict[str, Any]]]:
+    for status, (name, code, meaning) in _PROBLEMS.items():
+        example = {"status": status, "title": name, "code": code, "detail": meaning, "request_id": "5f0c2a9e"}
+        content = {MEDIA_TYPE: {"schema": schema_of(Problem), "example": example}}
+        yield name, {"description": meaning, "content": content}
+
+
+def _description(
+    name: str, scope: Scope, query: type[Parameters] | None, body: Body | None, errors: set[int]
+) -> dict[str, Any]:
+    description: dict[str, Any] = {
+        "operationId": name,
+        "x-scope": scope,
+        "responses": {status: _PROBLEMS[status][0] for status in sorted(errors)},
+    }
+    if query:
+        description["parameters"] = [{"in": "query", "schema": query}]
+    if body:
+        description["requestBody"] = {"required": body.required, "content": dict(body.content)}
+    return description
+
+
+def _path_parameter(name: str) -> dict[str, Any]:
+    meaning, example, schema = _PATH_PARAMETERS[name]
+    return {"in": "path", "name": name, "description": meaning, "example": example, "schema": dict(schema)}

@@ -1,0 +1,206 @@
+"""Uploading, finding, deleting and analysing again."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import marshmallow as ma
+from flask import request
+from werkzeug.datastructures import MultiDict
+
+from onnxray.db.tables import Sizes
+from onnxray.modelfile.sizes import parse_dims, parse_shapes
+from onnxray.registry import edits, gates, jobs, records, uploads
+from onnxray.registry.errors import Invalid
+from onnxray.registry.records import Window
+from onnxray.registry.search import VersionQuery
+from onnxray.storage.base import disk_errors
+from onnxray.web import capacity
+from onnxray.web.api import bodies, examples
+from onnxray.web.api.answers import Version, linked_version, list_of, listing
+from onnxray.web.api.parameters import Parameters, Text, checked_by, load_query, repeated
+from onnxray.web.api.queries import VersionSearch
+from onnxray.web.api.receiving import Received, receive
+from onnxray.web.api.routes import BINARY, NOTHING, VERSION, Answer, Body, Routes
+from onnxray.web.context import current_access, current_catalog, current_registry, request_id
+
+routes = Routes("versions", __name__, description="Each upload is a version, and never changes.")
+
+_Created = tuple[Version, int, dict[str, str]]
+_PENDING, _ENDED = "The analysis is still pending.", "The analysis has ended; see `status`."
+_FORM = {
+    "type": "object",
+    "required": ["model"],
+    "properties": {"model": BINARY, "data": {"type": "array", "items": BINARY}},
+}
+
+
+class Waiting(Parameters):
+    wait = ma.fields.Float(
+        load_default=0,
+        validate=ma.validate.Range(min=0),
+        metadata={"description": "Seconds to hold the answer until the analysis ends. It may come sooner."},
+    )
+
+
+class Reanalysis(Waiting):
+    dim = repeated(Text(longest=1000), "`NAME=VALUE`: the size of a named dimension.", "batch_size=1", 500)
+    shape = repeated(Text(longest=1000), "`INPUT=1x3x224x224`: the shape of an input.", "image=1x3x8x8", 500)
+
+    @ma.post_load
+    def _sizes(self, values: dict[str, Any], **_: Any) -> dict[str, Any]:
+        sizes = Sizes(checked_by(parse_dims, values, "dim"), checked_by(parse_shapes, values, "shape"))
+        return values | {"sizes": sizes}
+
+
+class UploadParameters(Reanalysis):
+    version = Text("The label. By default, the model's next integer.")
+    commit = Text("The commit that it was built from.", "9fceb02")
+    branch = Text("Its branch.", "main")
+    build_url = Text(
+        "The build's page.",
+        "https://ci.example.com/builds/7",
+        longest=2000,
+        checks=[ma.validate.Regexp(r"^https?://", error="Must start with http:// or https://.")],
+    )
+    tag = repeated(Text(longest=1200), "`KEY=VALUE`.", "team=search")
+    sha256 = Text(
+        "If given, the model file or its archive must have this digest.",
+        checks=[ma.validate.Regexp(r"^[0-9a-fA-F]{64}$", error="Must be 64 hexadecimal digits.")],
+    )
+
+    @ma.post_load
+    def _tags(self, values: dict[str, Any], **_: Any) -> dict[str, Any]:
+        return values | {"tags": checked_by(_parse_tags, values, "tag")}
+
+
+@routes.operation(
+    "POST /models/<model>/versions",
+    Answer(Version, {201: _ENDED, 202: _PENDING, 200: "These bytes are this version already."}),
+    scope="write",
+    query=UploadParameters,
+    body=Body({"application/octet-stream": {"schema": BINARY}, "multipart/form-data": {"schema": _FORM}}),
+    errors=(409, 507),
+)
+def upload_version(options: dict[str, Any], model: str) -> _Created:
+    """Upload a model
+
+    The body is the file, whatever its Content-Type, or a form with one `model` part and any `data` parts.
+    Zip, tar and gzip are recognised by content. A form may also carry the parameters. Retries are safe.
+    """
+    registry, access = current_registry(), current_access()
+    uploads.check_names(access, model, options.get("version"))
+    jobs.check_room(registry)
+    with capacity.transfer(), ExitStack() as stack:
+        with disk_errors():
+            folder = stack.enter_context(registry.storage.scratch.folder())
+        received = receive(folder, registry.settings)
+        given = MultiDict([*request.args.items(multi=True), *received.fields.items(multi=True)])
+        options = load_query(UploadParameters(), given)
+        _check_digest(options.get("sha256"), received)
+        upload = uploads.Upload(
+            model,
+            received.bundle,
+            label=options.get("version"),
+            commit=options.get("commit"),
+            branch=options.get("branch"),
+            build_url=options.get("build_url"),
+            tags=options["tags"],
+            sizes=options["sizes"],
+            request_id=request_id(),
+        )
+        version, created = uploads.accept(registry, access, upload)
+    return _after_waiting(
+        version, options["wait"], pending=202 if created else 200, ended=201 if created else 200
+    )
+
+
+@routes.operation(
+    "POST /models/<model>/preflight", NOTHING, scope="write", body=Body(examples.POLICY_BODY, required=False)
+)
+def preflight(model: str) -> None:
+    """Check before a long upload
+
+    Checks the token, the model's name and, if the body holds one, a policy. Stores nothing.
+    """
+    uploads.check_names(current_access(), model)
+    if policy := bodies.document():
+        gates.read_policy(current_catalog(), policy)
+
+
+@routes.operation("GET /versions", list_of(Version), query=VersionSearch)
+def search_versions(search: tuple[Window, VersionQuery]) -> object:
+    """Search the versions of all models
+
+    Newest first. Every filter must hold.
+    """
+    window, query = search
+    return listing(current_catalog().versions(None, query, window), linked_version)
+
+
+@routes.operation("GET /models/<model>/versions", list_of(Version), query=VersionSearch)
+def list_versions(search: tuple[Window, VersionQuery], model: str) -> object:
+    """List a model's versions
+
+    Newest first. Every filter must hold.
+    """
+    window, query = search
+    return listing(current_catalog().versions(model, query, window), linked_version)
+
+
+@routes.operation(f"GET {VERSION}", Version, query=Waiting)
+def get_version(options: dict[str, float], model: str, ref: str) -> Version:
+    """Get a version"""
+    return linked_version(capacity.wait_for(current_catalog().version(model, ref), options["wait"]))
+
+
+@routes.operation(f"DELETE {VERSION}", NOTHING, scope="admin", errors=(409,))
+def delete_version(model: str, ref: str) -> None:
+    """Delete a version
+
+    With its report, and the files that no other version uses. One that has an alias is refused.
+    """
+    edits.delete_version(current_registry(), current_access(), model, ref)
+
+
+@routes.operation(
+    f"POST {VERSION}/reanalyze",
+    Answer(Version, {200: _ENDED, 202: _PENDING}),
+    scope="write",
+    query=Reanalysis,
+    errors=(410, 429),
+)
+def reanalyze_version(options: dict[str, Any], model: str, ref: str) -> _Created:
+    """Analyse a version again
+
+    At other sizes, or after an upgrade. The old report stays until the new one is stored. If the new analysis
+    fails, the old report stands and `error` says why.
+    """
+    version = edits.reanalyze(
+        current_registry(), current_access(), model, ref, options["sizes"], request_id()
+    )
+    return _after_waiting(version, options["wait"], pending=202, ended=200)
+
+
+def _after_waiting(version: records.Version, seconds: float, *, pending: int, ended: int) -> _Created:
+    linked = linked_version(capacity.wait_for(version, seconds))
+    return linked, pending if linked.pending else ended, {"Location": linked.links.self}
+
+
+def _check_digest(wanted: str | None, received: Received) -> None:
+    if wanted and wanted.lower() not in (received.sent_sha256, received.bundle.model.sha256):
+        raise Invalid(
+            "checksum_mismatch",
+            f"What arrived has the SHA-256 {received.sent_sha256}, not {wanted}. Nothing was stored.",
+        )
+
+
+def _parse_tags(texts: Sequence[str]) -> dict[str, str]:
+    tags: dict[str, str] = {}
+    for text in texts:
+        key, equals, value = text.partition("=")
+        if not key or not equals:
+            raise ValueError(f"{text!r}: a tag is KEY=VALUE, such as team=search.")
+        if tags.setdefault(key, value) != value:
+            raise ValueError(f"{key!r} is given twice.")
+    return tags

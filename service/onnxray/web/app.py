@@ -1,0 +1,48 @@
+"""The app factory."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import msgspec
+from flask import Flask, Response
+from flask.json.provider import JSONProvider
+
+from onnxray.registry import Registry
+from onnxray.web import api, capacity, guard, health, metrics, problems, proxy, request_log, sessions
+
+_DEFAULT_HEADERS = {
+    "Cache-Control": "no-store",
+    "Content-Security-Policy": "default-src 'none'; frame-ancestors 'none'",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+class _Json(JSONProvider):
+    """Encodes records, and writes null where the standard library would write NaN."""
+
+    def dumps(self, obj: Any, **_: Any) -> str:
+        return msgspec.json.encode(obj).decode()
+
+    def loads(self, s: str | bytes, **_: Any) -> Any:
+        return msgspec.json.decode(s)
+
+
+def create_app(registry: Registry) -> Flask:
+    app = Flask(__name__, static_folder=None)
+    app.json = _Json(app)
+    app.url_map.merge_slashes = False  # An empty variable in a script must not redirect to another route.
+    app.extensions["onnxray.registry"] = registry
+    app.after_request(_add_default_headers)
+    for part in (request_log, metrics, guard, capacity, sessions, health, api, problems, proxy):
+        part.register(app)
+    if find_spec("onnxray.web.dashboard"):
+        import_module("onnxray.web.dashboard").register(app)
+    return app
+
+
+def _add_default_headers(response: Response) -> Response:
+    for name, value in _DEFAULT_HEADERS.items():
+        response.headers.setdefault(name, value)
+    return response

@@ -1,0 +1,32 @@
+"""The browser's cookie, and the token that proves that a request comes from one of our pages.
+
+The token is a digest of the cookie, which scripts and other sites cannot read. So the service needs no key.
+"""
+
+import hashlib
+import hmac
+
+from flask import g, request
+
+from onnxray.registry.errors import Forbidden
+
+COOKIE = "onnxray_session"
+HEADER = "X-CSRF-Token"
+FIELD = "csrf_token"
+
+_LONGEST_FORM = 1 << 20
+
+
+def csrf_token() -> str:
+    """For a form's `csrf_token` field or the X-CSRF-Token header. Empty where the browser has no cookie."""
+    cookie = g.get("new_cookie") or request.cookies.get(COOKIE)
+    return hashlib.sha256(f"csrf:{cookie}".encode()).hexdigest() if cookie else ""
+
+
+def check() -> None:
+    given = request.headers.get(HEADER)
+    if given is None and not request.path.startswith("/api/"):  # Reading a form would eat an upload.
+        request.max_content_length = _LONGEST_FORM
+        given = request.form.get(FIELD)
+    if not given or not hmac.compare_digest(given.encode(), csrf_token().encode()):
+        raise Forbidden("csrf_failed", "This request did not come from a current page. Reload and try again.")

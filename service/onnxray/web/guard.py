@@ -1,0 +1,116 @@
+"""Decides, before any view runs, who is asking and whether they may. A route is closed unless it says not."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from flask import Flask, current_app, g, redirect, request, url_for
+from werkzeug import Response
+
+from onnxray.registry import Access, tokens
+from onnxray.registry.access import Scope
+from onnxray.registry.errors import Forbidden, NotFound, Unauthorized
+from onnxray.web import csrf
+from onnxray.web.context import current_registry
+from onnxray.web.problems import wants_page
+
+View = TypeVar("View", bound=Callable[..., Any])
+
+_SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+_HEALTH = ("health.healthz", "health.readyz")
+
+
+def needs(scope: Scope | None) -> Callable[[View], View]:
+    """Without this, a view needs the read scope for GET, and the write scope for anything else."""
+
+    def mark(view: View) -> View:
+        view.__dict__["required_scope"] = scope
+        return view
+
+    return mark
+
+
+def public(view: View) -> View:
+    """The view needs no token, and has no access to any model."""
+    return needs(None)(view)
+
+
+def register(app: Flask) -> None:
+    app.before_request(_guard)
+
+
+def _guard() -> Response | None:
+    if request.endpoint not in _HEALTH:  # A probe calls the machine by whatever address it has.
+        _check_host()
+    if request.method not in _SAFE_METHODS or request.path.startswith("/api/"):
+        _check_origin()
+    scope = _required_scope()
+    if scope is None:
+        return None
+    access = _identify()
+    if access is None and wants_page():
+        return redirect(url_for("sessions.sign_in", next=request.full_path.removesuffix("?")))
+    if access is None:
+        raise Unauthorized(
+            "token_required",
+            "Send a token as `Authorization: Bearer TOKEN`. `onnxray token create` makes one.",
+        )
+    g.access = access
+    access.require(scope)
+    if "\x00" in request.path:
+        raise NotFound("not_found", "No name holds a NUL character.")
+    return None
+
+
+def _required_scope() -> Scope | None:
+    if request.endpoint is None:
+        return "read"  # So that a known caller gets its 404 or 405.
+    if request.endpoint.rpartition(".")[2] == "static":
+        return None  # The sign-in page needs its style sheet.
+    usual: Scope = "read" if request.method in _SAFE_METHODS else "write"
+    scope: Scope | None = getattr(current_app.view_functions[request.endpoint], "required_scope", usual)
+    return scope
+
+
+def _identify() -> Access | None:
+    registry = current_registry()
+    if registry.settings.auth == "open":
+        return Access()
+    kind, _, secret = request.headers.get("Authorization", "").partition(" ")
+    if kind.lower() == "bearer":
+        if access := tokens.token_access(registry, secret.strip()):
+            return access
+        raise Unauthorized(
+            "invalid_token", "This token is unknown or revoked. Check that it was copied whole."
+        )
+    cookie = request.cookies.get(csrf.COOKIE)
+    access = tokens.session_access(registry, cookie) if cookie else None
+    if access is not None and request.method not in _SAFE_METHODS:
+        csrf.check()
+    return access
+
+
+def _check_host() -> None:
+    """Stops a page on the web from pointing its own name at this machine and reading the answers."""
+    allowed = current_registry().settings.allowed_hosts
+    host = request.host.lower()
+    name = host if host.endswith("]") else host.rsplit(":", 1)[0]
+    if allowed and name not in allowed and host not in allowed:
+        raise Forbidden(
+            "host_not_allowed",
+            f"This service answers only as {', '.join(allowed)}. ONNXRAY_ALLOWED_HOSTS sets the names.",
+        )
+
+
+def _check_origin() -> None:
+    """A browser names the page that makes a request; other clients name none."""
+    origin = request.headers.get("Origin")
+    try:
+        own = origin is None or urlsplit(origin).netloc.lower() == request.host.lower()
+    except ValueError:
+        own = False
+    if not own:
+        raise Forbidden(
+            "origin_not_allowed",
+            "A page of another site may not call this service. Behind a proxy, set ONNXRAY_PUBLIC_URL.",
+        )

@@ -1,0 +1,45 @@
+"""The Celery worker. It runs one job at a time, in its main thread, from which it can safely fork."""
+
+import gc
+import logging
+import time
+
+from celery import signals
+from celery.worker import state
+
+from onnxray.analysis import warm_up
+from onnxray.broker import TASK, create_celery
+from onnxray.registry import Registry
+from onnxray_workers.job import run_next
+
+_log = logging.getLogger(__name__)
+
+
+def run_worker(registry: Registry) -> None:
+    """Until SIGTERM or SIGINT. A running job then has `shutdown_seconds` to end, or is handed back."""
+    asked_at: list[float] = []
+
+    def must_stop() -> bool:
+        if state.should_terminate is not None:
+            return True
+        return bool(asked_at) and time.monotonic() - asked_at[0] > registry.settings.shutdown_seconds
+
+    def analyse_next() -> None:
+        run_next(registry, must_stop)
+
+    signals.worker_shutting_down.connect(lambda **_: asked_at.append(time.monotonic()), weak=False)
+    signals.worker_ready.connect(lambda **_: _log.info("Ready for jobs"), weak=False)
+    signals.setup_logging.connect(lambda **_: None, weak=False)  # A receiver makes Celery leave ours alone.
+    app = create_celery(registry.settings)
+    app.task(name=TASK)(analyse_next)
+    warm_up()
+    gc.freeze()  # Else each child's first collection would copy all the pages that it shares with us.
+    app.Worker(
+        pool="solo",
+        concurrency=1,
+        quiet=True,
+        redirect_stdouts=False,
+        without_gossip=True,
+        without_mingle=True,
+        without_heartbeat=True,
+    ).start()
