@@ -44,7 +44,7 @@ def plain_elements(array: Array) -> list[Json]:
     flat = array.ravel()
     kind = flat.dtype.kind
     if kind in "ib":
-        return flat.tolist()  # type: ignore[no-any-return]
+        return flat.tolist()
     if kind == "u":
         return [number if number <= LARGEST_INTEGER else str(number) for number in flat.tolist()]
     if kind in "OUSc":

@@ -25,7 +25,6 @@ FINDING_SEVERITIES: dict[str, Severity] = {
     "float64_compute": "warning",
     "leaked_paths": "warning",
     "near_protobuf_limit": "warning",
-    "odd_block": "warning",
     "shape_mismatch": "warning",
     "training_leftover": "warning",
     "unknown_dim": "warning",
@@ -35,6 +34,7 @@ FINDING_SEVERITIES: dict[str, Severity] = {
     "data_dependent_shape": "info",
     "initializer_as_input": "info",
     "newer_than_analyser": "info",
+    "odd_block": "info",
     "unreferenced_data": "info",
 }
 

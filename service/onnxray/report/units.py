@@ -1,5 +1,7 @@
 """Figures as people read them."""
 
+from collections.abc import Sequence
+
 
 def format_bytes(count: float | None) -> str:
     """Decimal units, as in "90.4 MB"."""
@@ -11,7 +13,7 @@ def format_count(count: float | None) -> str:
     return _scaled(count, ("", " k", " M", " G", " T", " P"))
 
 
-def format_shape(shape: list[int | str | None] | list[int] | None) -> str:
+def format_shape(shape: Sequence[int | str | None] | None) -> str:
     if shape is None:
         return "unknown rank"
     return "[" + ", ".join("?" if size is None else str(size) for size in shape) + "]"

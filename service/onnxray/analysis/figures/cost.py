@@ -46,12 +46,13 @@ class _Counter:
             repeats = [Runs(1, exact=first == second and first.complete), Runs(0, exact=first == second)]
             repeats = repeats if first.macs <= second.macs else repeats[::-1]
         totals = [self.graph(graph, _times(runs, each)) for graph, each in zip(graphs, repeats, strict=True)]
-        total = Total(bounded(sum(each.macs for each in totals)), all(each.complete for each in totals))
         if graphs[-1].record.kind == "function":
             called = totals[-1]
             step.node.macs = called.macs if called.macs or called.complete else None
             step.node.macs_complete = called.complete
-        return total
+        elif (own := self._own(step)) != 0:
+            totals.append(_assign(step, own, runs))
+        return Total(bounded(sum(each.macs for each in totals)), all(each.complete for each in totals))
 
     def _cost_of_one_run(self, graph: TracedGraph) -> Total:
         if graph.record.id not in self._once:

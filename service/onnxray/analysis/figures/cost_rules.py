@@ -92,9 +92,6 @@ def attention(call: Call, output: Known) -> int | None:
     return multiply(attended, add(element_count(call.shape(0)), output.elements))
 
 
-COST_RULES["ai.onnx.preview", "FlexAttention"] = attention
-
-
 @cost(microsoft="Attention QAttention MultiHeadAttention GroupQueryAttention")
 def fused_attention(call: Call, output: Known) -> int | None:
     sizes = attention_sizes(call)

@@ -37,10 +37,9 @@ def peak_memory(trace: Trace) -> PeakMemory:
     tensors = [
         LiveTensor(e.value.name, e.value.dtype, e.value.shape, e.bytes, e.value.producer) for e in largest
     ]
-    node = peak.step and trace.listed_step(peak.step).node
-    return PeakMemory(
-        bounded(peak.bytes), meter.complete, node and node.id, node and node.name, len(peak.alive), tensors
-    )
+    node = trace.listed_step(peak.step).node if peak.step else None
+    node_id, name = (node.id, node.name) if node else (None, None)
+    return PeakMemory(bounded(peak.bytes), meter.complete, node_id, name, len(peak.alive), tensors)
 
 
 class _Meter:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from os.path import commonprefix
+from itertools import takewhile
 
 from onnxray.analysis.reading.stored import Stored
 from onnxray.analysis.trace import Step, Trace
@@ -98,4 +98,5 @@ def _fill_from_neighbours(steps: list[Step], modules: list[str | None]) -> None:
             ]
             before[node.id] = earlier[-1] if earlier else None
             neighbours = [each.split("/") for each in (before[node.id], after[node.id]) if each is not None]
-            modules[node.id] = "/".join(commonprefix(neighbours)) if neighbours else ""
+            shared = takewhile(lambda names: len(set(names)) == 1, zip(*neighbours, strict=False))
+            modules[node.id] = "/".join(names[0] for names in shared)

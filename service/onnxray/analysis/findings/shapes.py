@@ -45,11 +45,13 @@ def _invalid_steps(facts: Facts, *, by_assumption: bool) -> list[Step]:
 
 
 def _cannot_run(steps: list[Step], when: str, advice: str) -> Iterator[Found]:
-    if steps and steps[0].gap:
+    if steps and (gap := steps[0].gap):
         first = steps[0]
         shapes = ", ".join(format_shape(value.shape) for value in first.node.inputs[:4] if value.name)
         others = f" Nor can {len(steps) - 1:,} more." if len(steps) > 1 else ""
-        message = f"{listed([at_node(first).name])} cannot run{when} on {shapes or 'no inputs'}: {first.gap.detail}."
+        message = (
+            f"{listed([at_node(first).name])} cannot run{when} on {shapes or 'no inputs'}: {gap.detail}."
+        )
         yield Found(message + others, advice, [at_node(step) for step in steps])
 
 

@@ -166,7 +166,7 @@ def _from_typed_field(proto: TensorProto, dtype: Dtype) -> Array:
         return np.array(list(values), object)
     stored = np.array(values, _FIELD_TYPES[dtype.typed_field])
     if dtype.bits == 6:  # Unlike other sub-byte types, these are not packed in int32_data.
-        return (stored & 0x3F).astype(np.uint8).view(dtype.numpy)
+        return np.asarray(stored & 0x3F, np.uint8).view(dtype.numpy)
     if stored.itemsize > dtype.numpy.itemsize:
         stored = stored.astype(f"u{dtype.numpy.itemsize}")
     return _from_bytes(stored.view(np.uint8), dtype)

@@ -118,7 +118,7 @@ class SourceReader:
             value = self._tensor_value(tensor)
             return Attribute(name, proto, value, (name, repr(value)))
         if kind in _TENSOR_LIST_TYPES and not proto.ref_attr_name:
-            values = [self._tensor_value(tensor) for tensor in (*proto.tensors, *proto.sparse_tensors)]
+            values = [*map(self._tensor_value, proto.tensors), *map(self._tensor_value, proto.sparse_tensors)]
             return Attribute(clean_text(proto.name), proto, values, (proto.name, repr(values)))
         if kind in (AttributeProto.GRAPH, AttributeProto.GRAPHS) and not proto.ref_attr_name:
             protos = [proto.g] if kind == AttributeProto.GRAPH else proto.graphs
@@ -190,7 +190,7 @@ class SourceReader:
         else:
             values, indices = self._locator.locate(proto.values), self._locator.locate(proto.indices)
             shape, encoding = list(proto.dims), "sparse"
-        dtype = values.dtype and values.dtype.name
+        dtype = values.dtype.name if values.dtype else None
         index = len(self._tensors)
         record = StoredTensor(
             index, name, kind, dtype, shape, values.elements, 0, 0, encoding, values.location, []

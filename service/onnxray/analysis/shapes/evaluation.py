@@ -32,11 +32,16 @@ EVALUATED = (
         "ScatterElements ScatterND TopK Trilu".split()
     )
 )
+_COMPUTED_TYPES = frozenset(
+    "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64".split()
+)
 
 
 def with_values(call: Call, outputs: list[Known], most_elements: int) -> list[Known]:
     """The outputs with as many of their elements as the inputs give."""
     if call.domain != DEFAULT_DOMAIN or call.op_type not in EVALUATED or outputs[0].data is not None:
+        return outputs
+    if not any(known and known.data is not None for known in call.inputs):
         return outputs
     if call.op_type not in SHAPED_BY_VALUES:
         for known in outputs:
@@ -47,12 +52,12 @@ def with_values(call: Call, outputs: list[Known], most_elements: int) -> list[Kn
         inputs[1] = Known(data=np.zeros(1, BY_NAME[call.dtype(1) or ""].numpy))
     if any(known and known.data is None for known in inputs):
         return outputs
-    gaps: Sequence[Array | None] | None = [None] * len(outputs)
+    gaps: Sequence[Array | None] = [None] * len(outputs)
     if any(known and known.gaps is not None for known in inputs):
-        gaps = _output_gaps(call, inputs, outputs)
-        if gaps is None or all(mask is not None and mask.all() for mask in gaps):
+        gaps = _output_gaps(call, inputs, outputs) or []
+        if len(gaps) != len(outputs) or all(mask is not None and mask.all() for mask in gaps):
             return outputs
-    arrays = _run(call, [known and known.data for known in inputs], outputs)
+    arrays = _run(call, [known.data if known else None for known in inputs], outputs)
     if arrays is None or len(arrays) != len(outputs):
         return outputs
     return [_filled(*each) for each in zip(outputs, arrays, gaps, strict=True)]
@@ -87,7 +92,10 @@ def _output_gaps(call: Call, inputs: list[Known | None], outputs: list[Known]) -
     moved = len(inputs) if call.op_type == "Concat" else 1
     if call.op_type not in _MOVING or any(known and known.gaps is not None for known in inputs[moved:]):
         return None
-    masks = [known and (gaps(known) if index < moved else known.data) for index, known in enumerate(inputs)]
+    masks = [
+        (gaps(known) if index < moved else known.data) if known else None
+        for index, known in enumerate(inputs)
+    ]
     if all(mask is not None and mask.all() for mask in masks[:moved]):
         return None
     return _run(call, masks, outputs)
@@ -97,7 +105,8 @@ def _filled(known: Known, data: Array, gaps: Array | None) -> Known:
     shape = known.shape
     if shape is not None and None not in shape and shape != data.shape:
         return known
-    if known.dtype not in BY_NAME or data.dtype.kind in "OUS" or known.dtype == "string":
+    # Narrow floats saturate when they are cast, which numpy does not do.
+    if known.dtype not in _COMPUTED_TYPES or data.dtype.kind in "OUSc":
         return known
     data = data.astype(BY_NAME[known.dtype].numpy, copy=False)
     if gaps is None or not gaps.any():
@@ -134,18 +143,23 @@ def _run_reference(call: Call, arrays: list[Array | None]) -> list[Array] | None
 
 def _divide(left: Array, right: Array) -> Array:
     if left.dtype.kind not in "iu":
-        return left / right  # type: ignore[no-any-return]
+        return left / right
     if not right.all():
         raise ZeroDivisionError
-    return (left - np.fmod(left, right)) // right  # type: ignore[no-any-return]
+    return (left - np.fmod(left, right)) // right
 
 
 def _reshaped(call: Call, output: Known, data: Array, *others: Array | None) -> Array:
     return data.reshape([size or 0 for size in output.shape or ()])
 
 
+def _fill_value(call: Call) -> object:
+    value = call.attribute("value", {"value": [0.0]})["value"][0]
+    return float(value) if isinstance(value, str) else value
+
+
 # What shape arithmetic mostly consists of; the reference evaluator takes twenty times as long to set up.
-_QUICK: dict[str, Callable[..., Array]] = {
+_QUICK: dict[str, Callable[..., object]] = {
     **dict.fromkeys(("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"), _reshaped),
     "Add": lambda call, output, left, right: left + right,
     "Sub": lambda call, output, left, right: left - right,
@@ -155,5 +169,10 @@ _QUICK: dict[str, Callable[..., Array]] = {
     "Where": lambda call, output, condition, left, right: np.where(condition, left, right),
     "Gather": lambda call, output, data, indices: data.take(indices, call.attribute("axis", 0)),
     "Concat": lambda call, output, *parts: np.concatenate(parts, call.attribute("axis")),
+    "Cast": lambda call, output, data: data,  # Every result is converted to its output's type.
+    "ConstantOfShape": lambda call, output, shape: np.full(output.shape, _fill_value(call)),
+    "Range": lambda call, output, start, limit, step: (
+        start.ravel() + np.arange(output.shape[0]) * step.ravel()
+    ),
     "Expand": lambda call, output, data, shape: np.broadcast_to(data, output.shape).copy(),
 }

@@ -30,7 +30,7 @@ def infer(call: Call, most_elements: int = CARRIED_ELEMENTS) -> tuple[list[Known
             assert call.schema is not None
             outputs = infer_standard(call, call.schema)
     except InvalidNodeError as error:
-        dtypes = [call.schema and output_dtype(call, call.schema, index) for index in range(count)]
+        dtypes = [output_dtype(call, call.schema, index) if call.schema else None for index in range(count)]
         return [Known(dtype) for dtype in dtypes], Gap("invalid", str(error))
     outputs = (outputs + [Known()] * count)[:count]
     if outputs:

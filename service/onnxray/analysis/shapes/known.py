@@ -91,9 +91,8 @@ def tensor(dtype: str | None, shape: Iterable[int | None] | None) -> Known:
 def from_type(proto: TypeProto, dims: dict[str, int] | None = None) -> Known:
     """Dimension names take their sizes from `dims`."""
     dtype, shape = describe_type(proto)
-    known = tensor(
-        dtype, shape and [(dims or {}).get(size) if isinstance(size, str) else size for size in shape]
-    )
+    sizes = [(dims or {}).get(size) if isinstance(size, str) else size for size in shape or ()]
+    known = tensor(dtype, None if shape is None else sizes)
     if proto.WhichOneof("value") not in ("tensor_type", "sparse_tensor_type", None):
         known.container = proto
     return known
@@ -157,7 +156,7 @@ def _content(known: Known) -> object:
         None if data is None else tuple(data.flat) if data.dtype.kind == "O" else data.tobytes(),
         None if gaps is None else gaps.tobytes(),
         None if known.container is None else known.container.SerializeToString(),
-        known.items and tuple(map(_content, known.items)),
+        None if known.items is None else tuple(map(_content, known.items)),
     )
 
 
@@ -176,7 +175,7 @@ class Call:
 
     def dtype(self, index: int) -> str | None:
         known = self.input(index)
-        return known and known.dtype
+        return known.dtype if known else None
 
     def shape(self, index: int) -> Dims | None:
         known = self.input(index)

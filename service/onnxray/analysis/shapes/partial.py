@@ -1,5 +1,7 @@
 """Rules that keep what is known of a shape when only part of it is, or where ONNX's inference says too little."""
 
+import math
+
 import numpy as np
 
 from onnxray.analysis.dtypes import BY_NAME
@@ -142,11 +144,37 @@ def slice_with_unknown_bounds(call: Call) -> list[Known] | None:
 
 
 @rule(DEFAULT_DOMAIN, "Pad")
-def pad_with_unknown_amounts(call: Call) -> list[Known] | None:
+def pad(call: Call) -> list[Known] | None:
     shape, pads = call.shape(0), call.integers(1)
-    if shape is None or pads is None or call.input(3) or _is_whole(call, 1):
+    axes = call.integers(3) if call.input(3) else list(range(len(shape or ())))
+    if shape is None or pads is None or axes is None or None in axes or len(pads) != 2 * len(axes):
         return None
-    return [tensor(call.dtype(0), [add(size, *pads[axis :: len(shape)]) for axis, size in enumerate(shape)])]
+    sizes = list(shape)
+    for position, axis in enumerate(axes):
+        sizes[axis or 0] = add(sizes[axis or 0], *pads[position :: len(axes)])
+    return [tensor(call.dtype(0), sizes)]
+
+
+@rule(DEFAULT_DOMAIN, "Range")
+def range_length(call: Call) -> list[Known]:
+    """Runtimes also take one-element vectors, which ONNX's inference refuses."""
+    bounds = [known.whole_data.item() for known in call.inputs if known and known.whole_data is not None]
+    if len(bounds) < 3:
+        return [tensor(call.dtype(0), [None])]
+    start, limit, step = bounds
+    count = -((start - limit) // step) if isinstance(step, int) else math.ceil((limit - start) / step)
+    return [tensor(call.dtype(0), [max(0, count)])]
+
+
+@rule(DEFAULT_DOMAIN, "STFT")
+def fourier_frames(call: Call) -> list[Known]:
+    """ONNX Runtime also takes a signal of rank 2, which ONNX's inference refuses."""
+    batch, samples = (call.shape(0) or (None, None))[:2]
+    step = (call.integers(1) or [None])[0]
+    length = call.dims(2, 1)[0] if call.input(2) else (call.integers(3) or [None])[0]
+    frames = None if samples is None or length is None else add(divide(samples - length, step), 1)
+    bins = add(divide(length, 2), 1) if call.attribute("onesided", 1) else length
+    return [tensor(call.dtype(0), [batch, frames, bins, 2])]
 
 
 @rule(DEFAULT_DOMAIN, "Resize")

@@ -58,7 +58,9 @@ def _axes(port: Port, given: Sequence[int] | None) -> list[int | str] | None:
     shape = [None] * len(given) if port.shape is None and given is not None else port.shape
     if shape is None:
         return None
-    return [f"{port.name}[{axis}]" if size in (None, "?") else size for axis, size in enumerate(shape)]  # type: ignore[misc]
+    return [
+        f"{port.name}[{axis}]" if size is None or size == "?" else size for axis, size in enumerate(shape)
+    ]
 
 
 def _apply_shape(
@@ -71,7 +73,7 @@ def _apply_shape(
         isinstance(axis, str) or axis == size for axis, size in zip(declared, shape, strict=False)
     )
     if not fits:
-        return f"the shape {format_shape(list(shape))} does not fit the input {name!r}, {format_shape([*declared])}"
+        return f"the shape {format_shape(shape)} does not fit the input {name!r}, {format_shape(declared)}"
     for position, (axis, size) in enumerate(zip(list(declared), shape, strict=True)):
         if isinstance(axis, str) and given.setdefault(axis, size) != size:
             # Exporters reuse a name for sizes that differ, and runtimes let them.

@@ -174,7 +174,9 @@ class Tracer:
             if known.shape is None and name in graph.declared:
                 known = self._declared(step, known, graph, name)
             value = (
-                _value(name, known, node.id, None, slot, stored and stored.record.id) if name else _OMITTED
+                _value(name, known, node.id, None, slot, stored.record.id if stored else None)
+                if name
+                else _OMITTED
             )
             if origins:
                 edge = origins[slot]._replace(value=value, known=known)
@@ -241,8 +243,8 @@ class _Holder:
     def trace(self, attribute: str, inputs: Sequence[Known], index: int = 0) -> TracedGraph:
         tracer = self.tracer
         if (attribute, index) in self.traced:
-            for results, mark in zip((tracer.listed, tracer.inlined, tracer.graphs), self.marks, strict=True):
-                del results[mark:]
+            listed, inlined, graphs = self.marks
+            del tracer.listed[listed:], tracer.inlined[inlined:], tracer.graphs[graphs:]
         source = [graph for each in self.step.attributes if each.name == attribute for graph in each.graphs][
             index
         ]

@@ -59,7 +59,7 @@ def _alike_matrices(tensors: list[Stored]) -> list[Stored]:
         if is_matrix and found and found.mean is not None and found.std is not None:
             key = (record.dtype, *sorted(record.shape), found.min, found.max, found.zero_share)
             groups[key].append((found.mean, found.std, record.id, stored))
-    alike = {}
+    alike: dict[int, Stored] = {}
     for group in groups.values():
         for (mean, std, _, first), (next_mean, next_std, _, second) in pairwise(sorted(group)):
             if max(next_mean - mean, abs(next_std - std)) <= 1e-3 * std + 1e-6 * abs(mean):

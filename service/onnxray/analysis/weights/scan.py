@@ -93,4 +93,4 @@ def _sample_positions(elements: int) -> Array:
     """Spread by the golden ratio, so that they do not all fall in one column of a matrix."""
     if elements <= SAMPLE_SIZE:
         return np.arange(elements)
-    return (_SAMPLE_FRACTIONS * elements).astype(np.int64)
+    return np.asarray(_SAMPLE_FRACTIONS * elements, np.int64)

@@ -60,13 +60,13 @@ class RunningStatistics:
         self.nans += int(np.count_nonzero(np.isnan(values)))
         self.infinities += int(np.count_nonzero(np.isinf(values)))
         self.has_positive_infinity |= bool((values == np.inf).any())
-        return values[np.isfinite(values)]  # type: ignore[no-any-return]
+        return values[np.isfinite(values)]
 
 
 def as_floats(values: Array) -> Array:
     """float32 where that is exact, else float64. Complex numbers give their magnitudes."""
     if values.dtype.kind == "c":
-        return np.abs(values)  # type: ignore[no-any-return]
+        return np.abs(values)
     if values.dtype.kind == "f" and values.itemsize >= 4:
         return values
     return values.astype(np.float32 if values.itemsize <= 2 else np.float64)
