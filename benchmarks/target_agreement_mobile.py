@@ -9,7 +9,6 @@ be told apart, each model is also analysed as the optimiser leaves it.
 import argparse
 import os
 import tempfile
-from collections import Counter
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -19,6 +18,8 @@ from onnxruntime.tools.onnx_model_utils import ModelProtoWithShapeInfo, optimize
 
 from onnxray.analysis import analyze
 from onnxray.report import Report
+from onnxray.report.compatibility import Compatibility
+from onnxray.targets.advice import FIX_SHAPES
 
 TABLES = {
     "ort-nnapi": None,
@@ -33,21 +34,20 @@ def theirs(model, target: str, fixed: bool) -> usability_checker.PartitioningInf
     return usability_checker.check_coreml_partitions(model, not fixed, TABLES[target])
 
 
+def result_for(report: Report, target: str) -> Compatibility:
+    return next(each for each in report.compatibility if each.target == target)
+
+
 def ours(report: Report, target: str, fixed: bool) -> str:
-    result = next(each for each in report.compatibility if each.target == target)
+    result = result_for(report, target)
     placement = (fixed and result.if_fixed) or result
     return f"{placement.node_share:.1%}, {placement.partitions}"
 
 
-def differences(report: Report, target: str, info: usability_checker.PartitioningInfo) -> str:
-    """The operators of the optimised model that only one side leaves on the CPU."""
-    result = next(each for each in report.compatibility if each.target == target)
-    refused = {report.node(id).outputs[0].name for issue in result.issues for id in issue.node_ids}
-    accepted = {node.output[0] for group in info.supported_groups for node in group}
-    names = [(node.op_type, node.outputs[0].name) for node in report.nodes]
-    only_we = Counter(op_type for op_type, name in names if name in refused and name in accepted)
-    only_they = Counter(op_type for op_type, name in names if name not in refused and name not in accepted)
-    return f"only we refuse {dict(only_we)}; only it refuses {dict(only_they)}"
+def lasting_issues(report: Report, target: str) -> list[str]:
+    """Our causes that fixing the shapes would not end."""
+    issues = result_for(report, target).issues
+    return [f"{issue.node_count} x {issue.reason}" for issue in issues if issue.advice != FIX_SHAPES]
 
 
 def main() -> None:
@@ -69,8 +69,8 @@ def main() -> None:
                 print(
                     f"| {path.stem} | `{target}` | {'fixed' if fixed else 'as declared'} | {' | '.join(figures)} |"
                 )
-                if not fixed:
-                    notes.append(f"{path.stem}, {target}: {differences(reports[0], target, info)}")
+            notes.append(f"{path.stem}, {target}: the tool lacks {sorted(info.unsupported_ops)}")
+            notes += [f"    {issue}" for issue in lasting_issues(reports[1], target)]
     print("", *notes, sep="\n")
 
 

@@ -20,6 +20,7 @@ from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.targets.catalog import DATA, OPERATOR_TABLE
 from onnxray.targets.dtypes import canonical_type
 from onnxray.targets.spec import ORT_CPU_PREFIX
+from scripts.ort_failures import FAILURES
 from scripts.ort_wheels import Wheel
 
 Facts = dict[str, Any]
@@ -29,13 +30,9 @@ OPEN_ENDED = 2**31 - 1
 HIGHEST_PROBED = 60
 OTHER_DOMAINS = ("ai.onnx.ml", "ai.onnx.training", "ai.onnx.preview", "ai.onnx.preview.training")
 
-# Limits that a kernel enforces when it is created, which the registry does not show. Each is kept only for
-# the wheels that load the node without the attribute and refuse it with it.
-_SEQUENCE = "(float[1,1,1] x, float[1,{0},1] w, float[1,{0},1] r) => (float[1,1,1,1] y)"
-KERNEL_LIMITS = [
-    (f"{op} <hidden_size=1, layout={{}}> (x, w, r)", _SEQUENCE.format(gates), 14, "layout", 0, 1)
-    for op, gates in (("RNN", 1), ("GRU", 3), ("LSTM", 4))
-]
+CAVEATS = {
+    f"{DEFAULT_DOMAIN}::StringNormalizer": "loads only where its locale, by default en_US.UTF-8, is installed"
+}
 
 
 def key_of(item: Facts) -> str:
@@ -59,16 +56,14 @@ def ceiling(wheel: Wheel, header: str) -> int | None:
     return None if loaded[-1] else max((n for n in numbers if loaded[n - 1]), default=0)
 
 
-def kernel_rules(wheel: Wheel) -> dict[str, list[Facts]]:
-    rules = defaultdict(list)
-    for call, ports, opset, attribute, accepted, refused in KERNEL_LIMITS:
-        header = f'<ir_version: 8, opset_import: ["": {opset}]> g {ports}'
-        models = (f"{header} {{ y = {call.format(value)} }}" for value in (accepted, refused))
-        if loads(wheel, models) == [True, False]:
-            rules[f"{DEFAULT_DOMAIN}::{call.split()[0]}"].append(
-                {"attribute": attribute, "one_of": [accepted]}
-            )
-    return rules
+def failures(wheel: Wheel, highest: int) -> dict[str, list[Facts]]:
+    tried = [failure for failure in FAILURES if failure.opset <= highest]
+    models = (f'<ir_version: 8, opset_import: ["": {each.opset}]> g {each.example}' for each in tried)
+    found = defaultdict(list)
+    for failure, loaded in zip(tried, loads(wheel, models), strict=True):
+        if not loaded:
+            found[f"{DEFAULT_DOMAIN}::{failure.op_type}"].append(failure.entry)
+    return found
 
 
 def kernels_at(opset: int, kernels: list[Facts], schemas: list[Facts]) -> list[Types]:
@@ -105,7 +100,7 @@ def merged(kernels: list[Types]) -> list[Types]:
     return kept if len(kept) == len(kernels) else merged(kept)
 
 
-def entries(kernels: list[Facts], schemas: list[Facts], highest: int, rules: list[Facts]) -> list[Facts]:
+def entries(kernels: list[Facts], schemas: list[Facts], highest: int, caveat: str | None) -> list[Facts]:
     found = []
     for accepted, run in groupby(range(1, highest + 1), lambda opset: kernels_at(opset, kernels, schemas)):
         opsets = list(run)
@@ -113,7 +108,7 @@ def entries(kernels: list[Facts], schemas: list[Facts], highest: int, rules: lis
             entry: Facts = {"opsets": [opsets[0], opsets[-1] if opsets[-1] < highest else None]}
             if types:
                 entry["types"] = {name: sorted(names) for name, names in types.items()}
-            found.append(entry | ({"rules": rules} if rules else {}))
+            found.append(entry | ({"caveat": caveat} if caveat else {}))
     return found
 
 
@@ -131,9 +126,9 @@ def target_facts(release: str, wheel: Wheel, registry: Facts) -> Facts:
         for domain in OTHER_DOMAINS
     }
     tops = {DEFAULT_DOMAIN: highest, **domains}
-    schemas, rules = by_operator(registry["schemas"]), kernel_rules(wheel)
+    schemas = by_operator(registry["schemas"])
     ops = {
-        key: entries(kernels, schemas[key], tops.get(key.partition("::")[0]) or 1, rules.get(key, []))
+        key: entries(kernels, schemas[key], tops.get(key.partition("::")[0]) or 1, CAVEATS.get(key))
         for key, kernels in sorted(by_operator(registry["kernels"]).items())
     }
     return {
@@ -149,6 +144,7 @@ def target_facts(release: str, wheel: Wheel, registry: Facts) -> Facts:
         "opset_range": [1, highest],
         "max_domain_opsets": {domain: top for domain, top in domains.items() if top is not None},
         "dynamic_shapes": True,
+        "failures": failures(wheel, highest or 0),
         "ops": {key: found for key, found in ops.items() if found},
     }
 
@@ -186,7 +182,7 @@ def one_per_line(facts: Facts) -> str:
     """JSON with a line for each field and each operator, so that a new release reads as a small diff."""
     lines = (
         f"{json.dumps(name)}:"
-        + (one_per_line(value) if name == "ops" else json.dumps(value, separators=(",", ":")))
+        + (one_per_line(value) if name in ("ops", "failures") else json.dumps(value, separators=(",", ":")))
         for name, value in facts.items()
     )
     return "{\n" + ",\n".join(lines) + "\n}"

@@ -26,6 +26,13 @@ def test_a_gather_by_computed_indices_has_no_rewrite(tmp_path):
     assert judge(path, "ops: [Slice, Concat, MatMul]").issues[0].advice is None
 
 
+def test_an_embedding_on_nnapi_needs_narrower_indices(tmp_path):
+    graph = "({}[2] i) => (float[2,3] y) {{ y = Gather(w, i) }}"
+    wide = judge(write(tmp_path, graph.format("int64"), weights={"w": (4, 3)}), "ort-nnapi")
+    assert "int64 tensors to int32" in wide.issues[0].advice
+    assert judge(write(tmp_path, graph.format("int32"), weights={"w": (4, 3)}), "ort-nnapi").verdict == "runs"
+
+
 def test_the_opset_at_which_a_kernel_exists(tmp_path):
     result = judge(write(tmp_path, POOL, opset=22, ir=10), "ort-cuda")
     assert result.verdict == "partial"

@@ -29,7 +29,8 @@ def test_shares_partitions_and_cuts(tmp_path):
         ("a = Relu(x)  b = Identity(a)  k = Erf(w)  y = Add(b, k)", 1),
         ("a = Relu(x)  b = local.F(a)  y = Relu(b)", 2),
         (
-            "a = Relu(x)  y = If <then_branch = t () => (p) { p = Relu(a) }, else_branch = e () => (q) { q = Erf(a) }> (c0)",
+            "a = Relu(x)  y = If <then_branch = t () => (p) { p = Relu(a) },"
+            "else_branch = e () => (q) { q = Erf(a) }> (c0)",
             1,
         ),
         ("y = Erf(x)", 0),
@@ -70,6 +71,12 @@ def test_a_function_is_expanded_only_where_the_cpu_has_no_kernel_either(tmp_path
     assert judge(swish, "ort-nnapi").verdict == "partial"
     softmax = write(tmp_path, "(float[2] x) => (float[2] y) { y = Softmax(x) }")
     assert judge(softmax, "{kind: delegate, ops: [ReduceMax, Sub, Exp, ReduceSum, Div]}").verdict == "partial"
+
+
+def test_outside_its_opsets_a_delegate_leaves_all_to_the_cpu(tmp_path):
+    path = write(tmp_path, "(float[2] x) => (float[2] y) { y = Relu(x) }")
+    result = judge(path, "{kind: delegate, opset_range: [11, 13], ops: [Relu]}")
+    assert (result.verdict, result.node_share, result.issues[0].code) == ("partial", 0, "opset_range")
 
 
 def test_xnnpack_takes_an_activation_only_fused(tmp_path):

@@ -24,6 +24,8 @@ CONV = "(float[1,2,8,8] x) => (float[1,2,8,8] y) { y = Conv <pads=[1,1,1,1]> (x,
         ("{rules: [{input: 2, must_be: constant}, {input: 2, must_be: absent}]}", None),
         ("{rules: [{input: 1, must_be: absent}]}", "operand"),
         ("{rules: [{input: 1, all_equal: 0}]}", "operand"),
+        ("{rules: [{input: 2, must_be: present}]}", "operand"),
+        ("{rules: [{attribute: group, must_be: present}]}", "attribute"),
         ("{rules: [{max_inputs: 1}]}", "operand"),
         ("{rules: [{attribute: pads, all_equal: 1}]}", None),
         ("{rules: [{attribute: pads, one_of: [0, 2]}]}", "attribute"),
@@ -57,10 +59,18 @@ def test_nodes_with_one_cause_make_one_issue(tmp_path):
     assert (issue.node_count, issue.node_ids, issue.op_type) == (48, list(range(48)), "Erf")
 
 
+def test_a_flood_of_causes_is_cut_short_but_keeps_its_nodes(tmp_path):
+    body = " ".join(f"v{index + 1} = our.Op{index}(v{index})" for index in range(130))
+    path = write(tmp_path, f"(float[2] v0) => (float[2] v130) {{ {body} }}", imports=', "our": 1')
+    issues = judge(path, "ops: [Relu]").issues
+    assert (len(issues), issues[-1].code, issues[-1].node_ids) == (101, "more", list(range(100, 130)))
+
+
 def test_nodes_in_subgraphs_and_functions_are_judged(tmp_path):
     graph = """(float[2] x, bool c) => (float[2] y) {
         a = local.F(x)
-        y = If <then_branch = t () => (float[2] p) { p = Sin(a) }, else_branch = e () => (float[2] q) { q = Neg(a) }> (c)
+        y = If <then_branch = t () => (float[2] p) { p = Sin(a) },
+                else_branch = e () => (float[2] q) { q = Neg(a) }> (c)
     }
     <domain: "local", opset_import: ["": 17]> F (i) => (o) { o = Erf(i) }"""
     path = write(tmp_path, graph, imports=', "local": 1')

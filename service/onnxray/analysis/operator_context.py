@@ -18,6 +18,7 @@ class Context(NamedTuple):
     vanishes: Fixity = "never"
     top_level: Fixity = "always"
     dead: bool = False
+    misshapen: bool = False  # Its shapes do not fit, and a runtime's own inference gets as far.
     fused: bool = False
     qdq: Literal["operator", "member"] | None = None
     follows: str | None = None
@@ -44,6 +45,7 @@ class _Surroundings:
                 self._contexts[node.id] = Context(dead=True)
 
     def contexts(self) -> dict[int, Context]:
+        self._mark_first_misfit()
         self._mark_copies()
         self._mark_fusions()
         if _DEQUANTIZE in self._by_type:
@@ -78,6 +80,14 @@ class _Surroundings:
         """The producer of the node's first input, if nothing else reads it."""
         source = self._producer(node.inputs[0]) if node.inputs else None
         return source if source and self._reads[source.id] == 1 else None
+
+    def _mark_first_misfit(self) -> None:
+        for step in self._trace.graphs[0].steps:
+            if step.gap and step.gap.reason == "invalid":
+                self._contexts[step.node.id] = self._get(step.node.id)._replace(misshapen=True)
+            # Beyond these we may know more of the shapes than a runtime does when it loads the model.
+            if step.gap or step.graphs or step.node.op_type in ("Shape", "Size"):
+                return
 
     def _mark_copies(self) -> None:
         for node in self._standard("Identity", "Dropout"):
@@ -180,7 +190,9 @@ class _Surroundings:
             if (unreached, top_level) != ("never", "always"):
                 for node_id in graph.record.nodes:
                     own = self._get(node_id)
-                    vanishes = _highest((own.vanishes, unreached))
+                    step = self._trace.steps[node_id]
+                    # An operator that nobody knows is refused before any branch is dropped.
+                    vanishes = _highest((own.vanishes, unreached)) if step.schema or step.graphs else "never"
                     self._contexts[node_id] = own._replace(vanishes=vanishes, top_level=top_level)
 
 

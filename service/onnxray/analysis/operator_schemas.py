@@ -9,7 +9,8 @@ from onnx import FunctionProto, TypeProto
 from onnx.defs import OpSchema
 
 from onnxray.analysis.reading.attributes import plain_attribute
-from onnxray.analysis.shapes.standard import find_schema
+from onnxray.analysis.shapes.known import ALWAYS, InvalidNodeError, Known
+from onnxray.analysis.shapes.standard import find_schema, infer_standard
 from onnxray.analysis.trace import Step
 from onnxray.report.base import DEFAULT_DOMAIN, Json
 from onnxray.report.graph import Node, Value
@@ -27,6 +28,7 @@ class Formal:
     parameter: str  # Its type parameter; "" if its type is fixed.
     allowed: frozenset[str | None] = frozenset()  # Empty if not known.
     required: bool = False
+    variadic: bool = False
     homogeneous: bool = True
 
 
@@ -83,7 +85,11 @@ def _formal(formal: OpSchema.FormalParameter, parameters: set[str]) -> Formal:
     parameter = formal.type_str if formal.type_str in parameters else ""
     homogeneous = formal.option != _VARIADIC or formal.is_homogeneous
     return Formal(
-        parameter, frozenset(map(_type_name, formal.types)), formal.option == _REQUIRED, homogeneous
+        parameter,
+        frozenset(map(_type_name, formal.types)),
+        formal.option == _REQUIRED,
+        formal.option == _VARIADIC,
+        homogeneous,
     )
 
 
@@ -121,7 +127,8 @@ def bind_types(node: Node, facts: SchemaFacts) -> tuple[dict[str, str | None], s
                 if formal.parameter and side == "input":
                     types.setdefault(formal.parameter, None)
                 continue
-            if formal.allowed and dtype not in formal.allowed:
+            # ONNX Runtime holds only inputs to the types that the schema allows.
+            if side == "input" and formal.allowed and dtype not in formal.allowed:
                 problem = problem or f"{side} {position} cannot be {dtype}"
             if formal.parameter:
                 bound = types[formal.parameter] = types.get(formal.parameter) or dtype
@@ -139,7 +146,8 @@ def form_problem(node: Node, facts: SchemaFacts) -> str | None:
     if len(node.outputs) > facts.max_outputs:
         return f"it has {len(node.outputs)} outputs, and gives at most {facts.max_outputs}"
     for position, formal in enumerate(facts.inputs):
-        if formal.required and not _given(node.inputs, position):
+        listed_variadic = formal.variadic and position < len(node.inputs)
+        if (formal.required or listed_variadic) and not _given(node.inputs, position):
             return f"input {position} is missing"
     for name in node.attributes:
         if name not in facts.attributes and node.op_type != _ANY_ATTRIBUTES and not name.startswith("__"):
@@ -152,6 +160,27 @@ def form_problem(node: Node, facts: SchemaFacts) -> str | None:
 
 def _given(values: Sequence[Value], position: int) -> bool:
     return position < len(values) and bool(values[position].name)
+
+
+def shape_problem(step: Step) -> str | None:
+    """Why ONNX's own inference refuses the node, whatever sizes the free dimensions take."""
+    if step.schema is None:
+        return None
+    call = step.call()
+    call.inputs = [known and _as_declared(known) for known in call.inputs]
+    try:
+        infer_standard(call, step.schema)
+    except InvalidNodeError as error:
+        return None if "unsupported type" in str(error) else str(error)  # `bind_types` judges those.
+    return None
+
+
+def _as_declared(known: Known) -> Known:
+    if known.container is not None or known.constant == ALWAYS:
+        return known
+    if known.static == ALWAYS or known.shape is None:
+        return known.without_data()
+    return Known(known.dtype, (None,) * len(known.shape))
 
 
 def function_body(step: Step) -> FunctionProto | None:

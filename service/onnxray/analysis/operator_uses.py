@@ -12,12 +12,13 @@ from onnxray.analysis.operator_schemas import (
     form_problem,
     function_body,
     schema_facts,
+    shape_problem,
 )
 from onnxray.analysis.trace import Edge, Step, Trace
 from onnxray.report.base import DEFAULT_DOMAIN, Json
 from onnxray.report.graph import MAX_LISTED_ELEMENTS, Fixity
 from onnxray.report.operator_uses import Operand, OperatorUse, OperatorUses
-from onnxray.targets.judge import lacks_a_cpu_kernel
+from onnxray.targets.acceptance import lacks_a_cpu_kernel
 
 _DEEPEST_EXPANSION = 8
 _LONGEST_TEXT = 200
@@ -82,6 +83,9 @@ def _body_context(step: Step) -> Context:
 def _use(step: Step, facts: SchemaFacts, context: Context) -> OperatorUse:
     node = step.node
     types, type_problem = bind_types(node, facts)
+    invalid = (form_problem(node, facts) or type_problem) if step.schema else None
+    if context.misshapen:
+        invalid = invalid or shape_problem(step)
     folds: Fixity = node.outputs[0].constant if node.outputs else "never"
     vanishes = context.vanishes
     if node.op_type == "Shape" and vanishes != "always" and folds != "never":
@@ -100,7 +104,7 @@ def _use(step: Step, facts: SchemaFacts, context: Context) -> OperatorUse:
         types=types,
         attributes={name: _brief(value) for name, value in node.attributes.items()},
         defaults=facts.defaults,
-        invalid=step.schema and (form_problem(node, facts) or type_problem),
+        invalid=invalid,
         vanishes=vanishes,
         folds=folds,
         top_level=context.top_level,

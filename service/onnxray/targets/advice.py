@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.report.operator_uses import OperatorUse
+from onnxray.targets.acceptance import on_runtime
 from onnxray.targets.catalog import operator_table, ort_cpu_targets, ort_release
 from onnxray.targets.census import Census
-from onnxray.targets.judge import on_runtime
 from onnxray.targets.model_issues import opsets_text
 from onnxray.targets.reasons import listed
 from onnxray.targets.rewrites import REWRITES
@@ -56,6 +56,8 @@ def _remedies(refusal: Refusal, use: OperatorUse, target: Target, census: Census
         yield from _other_opsets(refusal, target, census)
     if refusal.code == "dtype":
         yield from _other_type(refusal, target)
+    elif refusal.code == "opset_range":
+        yield "Export at an opset in that range."
     elif refusal.code == "dynamic_shape":
         yield "Pad to a fixed size, or split the model where its shapes begin to depend on the data."
     elif refusal.code == "quantized":
@@ -66,6 +68,10 @@ def _remedies(refusal: Refusal, use: OperatorUse, target: Target, census: Census
         yield "Export again, or change the opset with onnx.version_converter, which rewrites the nodes too."
     elif refusal.rule is not None:
         yield from _rule_remedy(refusal.rule, culprit)
+        for entry in target.ops[culprit.operator]:  # Another entry may lack the rule, for other types.
+            if (other := entry_refusal(culprit, entry, target)) and other.code == "dtype":
+                yield from _other_type(other, target)
+                break
     elif refusal.code == "rank":
         yield f"Merge axes so that no tensor has more than {target.max_rank}."
     elif refusal.code == "operator" and target.onnx_runtime and culprit.operator not in operator_table():
@@ -99,6 +105,8 @@ def _other_opsets(refusal: Refusal, target: Target, census: Census) -> Iterator[
 def _other_type(refusal: Refusal, target: Target) -> Iterator[str]:
     use, old = refusal.use, refusal.dtype
     quantized = any(mark in use.operator for mark in _QUANTIZED)
+    if use.operator.endswith("Integer") and refusal.parameter in (None, "T1"):
+        return  # Dynamic quantization leaves no choice of type for the activations.
     for new in _SUBSTITUTES.get(old or "", ()):
         if new in target.refused_types or (quantized and "8" in (old or "") and "8" not in new):
             continue
@@ -106,6 +114,8 @@ def _other_type(refusal: Refusal, target: Target) -> Iterator[str]:
             if quantized and "8" in new:
                 kind = "QUInt8" if new == "uint8" else "QInt8"
                 yield f"Quantize to {new} instead of {old} (QuantType.{kind} in ONNX Runtime's quantizer)."
+            elif use.op_type == "Cast":
+                yield f"Use {new} in place of {old} on that side of the Cast."
             else:
                 exact = old in ("bool", "float16", "bfloat16") or (new, old) == ("float32", "float64")
                 yield f"Cast the {old} tensors to {new}" + ("." if exact else ", if their values fit.")
@@ -124,15 +134,15 @@ def _rule_remedy(rule: Rule, use: OperatorUse) -> Iterator[str]:
     if rule.attribute is not None:
         if rule.must_be == "absent":
             yield f"Leave {rule.attribute} unset."
-        else:
-            yield f"It takes {rule.attribute} of {listed(rule.one_of or [rule.all_equal])}."
+        elif rule.must_be is None and rule.attribute != "to":
+            yield f"Use {rule.attribute}={listed(rule.one_of or [rule.all_equal])} if the model allows."
     elif rule.rank is not None:
         yield f"Reshape so that input {rule.input} has rank {listed(rule.rank)}."
     elif rule.must_be == "constant":
         operand = use.inputs[rule.input or 0]
         if operand and operand.dequantized:
             yield "Deploy the float model: it does not read weights through DequantizeLinear here."
-        else:
+        elif use.op_type not in ("MatMul", "Gather", "GatherND"):  # There it is data, not a setting.
             yield f"If input {rule.input} never changes, store it as an initializer."
     elif rule.all_equal == 0 and "quantizelinear" in use.operator.lower():
         yield "Quantize symmetrically, so that every zero point is 0."

@@ -89,6 +89,11 @@ def _consistent(target: Target, given: Mapping[str, Any]) -> Target:
         if "fallback" in given:
             raise TargetError("fallback: only a target with `kind: delegate` falls back to the CPU.")
         return replace(target, fallback=None)
+    for name in ("max_ir_version", "max_domain_opsets", "tested_opset_range"):
+        if given.get(name):
+            raise TargetError(
+                f"{name}: a delegate has no such limit of its own; its `fallback` loads the model."
+            )
     return replace(target, fallback=target.fallback or ort_cpu_targets()[-1].id, onnx_runtime=False)
 
 

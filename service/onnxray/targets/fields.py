@@ -95,7 +95,9 @@ def _rule(value: object, key: str, where: str) -> Rule:
 
 def _test(test: str, value: object, subject: str | None, where: str) -> object:
     if test == "must_be":
-        states = ("constant", "static_shape", "absent") if subject == "input" else ("absent",)
+        states = (
+            ("constant", "static_shape", "absent", "present") if subject == "input" else ("absent", "present")
+        )
         return values.choice(value, where, "requirement", states)
     if test == "all_equal":
         if subject == "input" and value not in (0, 1):
@@ -157,5 +159,6 @@ _READERS: dict[str, Callable[[Any, str], Any]] = {
     "qdq_units": values.flag,
     "qdq_ops": _operator_set,
     "remove": _operator_set,
+    "failures": _ops,
     "ops": _ops,
 }

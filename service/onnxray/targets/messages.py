@@ -15,7 +15,11 @@ _UNCHECKED: dict[Coverage, str] = {
 
 
 def verdict_message(
-    target: Target, placement: Placement, if_fixed: Placement | None, issues: Sequence[Issue]
+    target: Target,
+    placement: Placement,
+    if_fixed: Placement | None,
+    issues: Sequence[Issue],
+    macs_complete: bool,
 ) -> str:
     sentences = [_verdict(target, placement, issues)]
     if if_fixed is not None and if_fixed != placement and placement.verdict != "runs":
@@ -23,6 +27,8 @@ def verdict_message(
             sentences.append(f"With fixed input shapes: {_figures(if_fixed)}.")
         elif if_fixed.verdict == "runs":
             sentences.append("With fixed input shapes nothing would stop it.")
+    if placement.verdict == "partial" and not macs_complete:
+        sentences.append("The MACs that cannot be known are left out.")
     if placement.verdict in ("runs", "partial"):
         sentences.append(_UNCHECKED[target.coverage])
     return " ".join(filter(None, sentences))

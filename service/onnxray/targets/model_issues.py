@@ -4,17 +4,17 @@ from collections.abc import Callable, Iterator
 
 from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.report.compatibility import Effect, Issue
+from onnxray.report.findings import Finding
 from onnxray.targets.catalog import ort_cpu_targets
 from onnxray.targets.census import Census
+from onnxray.targets.dtypes import DTYPES
 from onnxray.targets.spec import Target, within
 
-# Findings that no runtime can get past, and those that only ONNX Runtime is known to refuse.
+# Findings that no runtime can get past.
 _FATAL_FINDINGS = ("cyclic_graph", "dangling_input", "invalid_tensor")
-_ORT_FATAL_FINDINGS = ("duplicate_node_name",)
 
 
 def model_issues(census: Census, target: Target) -> list[Issue]:
-    """For a delegate, pass the CPU target that loads the model for it."""
     return [*_version_issues(census, target), *_graph_issues(census, target)]
 
 
@@ -33,7 +33,7 @@ def _version_issues(census: Census, target: Target) -> Iterator[Issue]:
             "element type." + _newer_runtime(target, lambda newer: ir_version <= (newer.max_ir_version or 0)),
         )
     if opset is not None:
-        yield from opset_issues(census, target, opset)
+        yield from _opset_issues(census, target, opset)
     for domain, version in census.report.structure.metadata.opsets.items():
         if domain != DEFAULT_DOMAIN and version > (highest := target.max_domain_opsets.get(domain, version)):
             yield _issue(
@@ -43,7 +43,7 @@ def _version_issues(census: Census, target: Target) -> Iterator[Issue]:
             )
 
 
-def opset_issues(census: Census, target: Target, opset: int) -> Iterator[Issue]:
+def _opset_issues(census: Census, target: Target, opset: int) -> Iterator[Issue]:
     low, high = target.opset_range or (None, None)
     if high is not None and opset > high:
         newest = census.newest_operator
@@ -75,24 +75,29 @@ def opsets_text(low: int | None, high: int | None) -> str:
 
 def _newer_runtime(target: Target, suffices: Callable[[Target], bool]) -> str:
     newer = next(filter(suffices, ort_cpu_targets()), None) if target.onnx_runtime else None
-    return f" ONNX Runtime {newer.release} has no such limit for this model." if newer else ""
+    return f" Or: Move to ONNX Runtime {newer.release} or later." if newer else ""
+
+
+def _repeats_a_name(finding: Finding) -> bool:
+    defined_twice = finding.code == "checker_error" and "single static assignment" in finding.message
+    return defined_twice or finding.code == "duplicate_node_name"
 
 
 def _graph_issues(census: Census, target: Target) -> Iterator[Issue]:
     report = census.report
     for finding in report.findings:
-        if finding.code in _FATAL_FINDINGS or (target.onnx_runtime and finding.code in _ORT_FATAL_FINDINGS):
+        if finding.code in _FATAL_FINDINGS or (target.onnx_runtime and _repeats_a_name(finding)):
             yield _issue("invalid", finding.message, finding.advice)
         elif finding.code == "missing_external_data":
             reason = f"{finding.message} The verdict assumes that the files are deployed with the model."
             yield _issue("invalid", reason, finding.advice, "warning")
-        elif finding.code == "shape_error":
-            # Sizes that nobody gave may be the whole cause, and then the model still loads.
-            effect: Effect = "warning" if report.summary.dims else "unknown"
-            yield _issue("invalid", finding.message, finding.advice, effect)
+        elif finding.code == "shape_error" and not any(use.invalid for use in census.uses):
+            # The sizes that were given may be the whole cause, and types are judged node by node.
+            may_load = report.summary.dims or "unsupported type" in finding.message
+            yield _issue("invalid", finding.message, finding.advice, "warning" if may_load else "unknown")
     if target.onnx_runtime:
         for declared, inferred in zip(report.summary.outputs, report.graphs[0].outputs, strict=False):
-            if declared.dtype and inferred.dtype and declared.dtype != inferred.dtype:
+            if declared.dtype in DTYPES and inferred.dtype in DTYPES and declared.dtype != inferred.dtype:
                 reason = f'The output "{declared.name}" is declared {declared.dtype} but is {inferred.dtype}.'
                 yield _issue("invalid", reason, "Declare the type that the node gives, or add a Cast.")
                 break

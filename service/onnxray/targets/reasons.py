@@ -4,12 +4,15 @@ import json
 from collections.abc import Iterable
 
 from onnxray.report.operator_uses import OperatorUse
+from onnxray.targets.model_issues import opsets_text
 from onnxray.targets.rules import Miss, Refusal, attribute_value
 from onnxray.targets.spec import Rule, Target, short_name
 
-SHAPE_ARITHMETIC = "They compute shapes at run time, with operators or types that it does not take."
-_FREE_DIMS = "It needs fixed shapes here, and these depend on the model's free input dimensions."
-_DATA_SHAPES = "It needs fixed shapes here, and these depend on the data."
+SHAPE_ARITHMETIC = (
+    "These nodes compute shapes at run time, with operators or types that the target does not take."
+)
+_FREE_DIMS = "The target needs fixed shapes here, and these depend on the model's free input dimensions."
+_DATA_SHAPES = "The target needs fixed shapes here, and these depend on the data."
 
 
 def reason(refusal: Refusal, use: OperatorUse, target: Target) -> str:
@@ -30,42 +33,46 @@ def _cause(refusal: Refusal, target: Target) -> str:
     match refusal.code:
         case "operator":
             return (
-                f"{name} is not in its list, which is incomplete."
+                f"{name} is not in the target's list, which is incomplete."
                 if undecided
                 else f"{name} is not supported."
             )
         case "opset":
             return f"{name} is not supported at opset {use.opset}."
+        case "opset_range":
+            return f"The target takes only {opsets_text(*target.opset_range or (None, None))}."
         case "dtype":
             return _type_cause(refusal, name, target)
         case "invalid":
-            return f"{name} breaks its schema at opset {use.opset}: {use.invalid}."
+            return f"{name} is not valid at opset {use.opset}: {use.invalid}."
+        case "known_failure":
+            return f"{name} is known to fail here" + (f": {refusal.why}." if refusal.why else ".")
         case "quantized":
             return f"{name} is not supported between DequantizeLinear and QuantizeLinear."
         case "subgraph":
-            return "It does not take nodes inside If, Loop or Scan."
+            return "The target does not take nodes inside If, Loop or Scan."
         case "dynamic_shape":
             if undecided:
-                return "It needs fixed shapes here, and these could not be inferred."
+                return "The target needs fixed shapes here, and these could not be inferred."
             return _FREE_DIMS if refusal.miss is Miss.UNLESS_FIXED else _DATA_SHAPES
         case "rank" if undecided:
-            return "It limits the rank here, and the rank could not be inferred."
+            return "The target limits the rank here, and the rank could not be inferred."
     if refusal.rule is None:
-        return f"It takes no tensor of a rank above {target.max_rank}."
+        return f"The target takes no tensor of a rank above {target.max_rank}."
     return f"{name} {_rule_cause(refusal.rule, use, undecided)}."
 
 
 def _type_cause(refusal: Refusal, name: str, target: Target) -> str:
     if refusal.dtype is None:
-        return "It limits the types here, and they could not be inferred."
+        return "The target limits the types here, and they could not be inferred."
     if refusal.dtype in target.refused_types:
-        return f"It takes no {refusal.dtype} tensors."
+        return f"The target takes no {refusal.dtype} tensors."
     dtypes = refusal.use.types.values()
     found = refusal.dtype
     if refusal.parameter is not None and len(dtypes) > 1:
         found = listed((f"{parameter}={dtype}" for parameter, dtype in refusal.use.types.items()), "and")
     if refusal.miss is Miss.UNDECIDED:
-        return f"{name} is not listed for {found}, though its table of types is known to have gaps."
+        return f"{name} is not listed for {found}, though the target's table of types is known to have gaps."
     return f"{name} is not supported for {found}."
 
 
@@ -73,11 +80,17 @@ def _rule_cause(rule: Rule, use: OperatorUse, undecided: bool) -> str:
     if rule.attribute is not None:
         if rule.must_be == "absent":
             return f"is not supported with {rule.attribute} set"
+        if rule.must_be == "present":
+            return f"needs {rule.attribute} set"
         if undecided:
             return f"has a limit on {rule.attribute}, whose value is not kept in the report"
+        if rule.attribute == "to" and use.types.get("T2"):
+            return f"is not supported to {use.types['T2']}"
         value = json.dumps(attribute_value(use, rule.attribute), ensure_ascii=False)[:80]
         return f"is not supported with {rule.attribute}={value}"
     if rule.input is not None:
+        if rule.must_be == "present":
+            return f"needs input {rule.input} given"
         operand = use.inputs[rule.input]
         if rule.rank is not None and operand is not None:
             return f"is not supported with input {rule.input} of rank {operand.rank}"

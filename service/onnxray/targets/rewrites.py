@@ -101,6 +101,7 @@ REWRITES: dict[str, list[Rewrite]] = {
     "Upsample": [_rewrite("Resize", "Write it as Resize, which replaced it at opset 10.")],
     "com.microsoft::Attention": _ATTENTION,
     "com.microsoft::BiasGelu": _GELU,
+    "com.microsoft::DynamicQuantizeLSTM": [_rewrite("LSTM", "Leave the LSTM out of the quantization.")],
     "com.microsoft::FastGelu": [_decomposed("Tanh Mul Add")],
     "com.microsoft::FusedMatMul": [_decomposed("Transpose MatMul Mul")],
     "com.microsoft::Gelu": _GELU,

@@ -25,6 +25,7 @@ class Refusal(NamedTuple):
     rule: Rule | None = None
     parameter: str | None = None  # The type parameter at fault; None for input 0.
     dtype: str | None = None
+    why: str | None = None  # Of a known failure.
 
 
 _FIXITY_MISS: dict[Fixity, Miss | None] = {
@@ -99,6 +100,8 @@ def _rule_code(rule: Rule) -> str:
 def _rule_miss(rule: Rule, use: OperatorUse, target: Target) -> Miss | None:
     if rule.input is not None:
         operand = use.inputs[rule.input] if rule.input < len(use.inputs) else None
+        if rule.must_be == "present":
+            return Miss.CERTAIN if operand is None else None
         return None if operand is None else _input_miss(rule, operand, use, target)
     if rule.attribute is not None:
         return _attribute_miss(rule, rule.attribute, use)
@@ -137,8 +140,8 @@ def static_miss(operand: Operand) -> Miss | None:
 
 
 def _attribute_miss(rule: Rule, name: str, use: OperatorUse) -> Miss | None:
-    if rule.must_be == "absent":
-        return Miss.CERTAIN if name in use.attributes else None
+    if rule.must_be is not None:
+        return None if (name in use.attributes) == (rule.must_be == "present") else Miss.CERTAIN
     value = attribute_value(use, name)
     if value is None:
         return Miss.UNDECIDED if name in use.attributes else None

@@ -22,7 +22,7 @@ class TargetError(ValueError):
 class Rule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     input: int | None = None
     attribute: str | None = None
-    must_be: Literal["constant", "static_shape", "absent"] | None = None
+    must_be: Literal["constant", "static_shape", "absent", "present"] | None = None
     rank: tuple[int, ...] | None = None
     all_equal: Scalar | None = None
     one_of: tuple[Scalar, ...] | None = None
@@ -71,6 +71,7 @@ class Target(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True)
     qdq_units: bool = False
     qdq_ops: frozenset[str] | None = None
     remove: frozenset[str] = frozenset()
+    failures: dict[str, tuple[Entry, ...]] = {}
     ops: dict[str, tuple[Entry, ...]] = {}
 
     @property
@@ -108,8 +109,8 @@ def within(opset: int, opsets: OpsetRange) -> bool:
 
 def describe_target(target: Target, *, ops: bool = True) -> dict[str, Any]:
     """The target as JSON, with or without its operators."""
-    shown = target if ops else msgspec.structs.replace(target, ops={})
+    shown = target if ops else msgspec.structs.replace(target, ops={}, failures={})
     facts: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(shown, order="deterministic"))
     if not ops:
-        del facts["ops"]
+        del facts["ops"], facts["failures"]
     return facts | {"coverage": target.coverage, "operator_count": len(target.ops)}

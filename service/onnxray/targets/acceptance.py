@@ -11,10 +11,15 @@ from onnxray.targets.rules import Miss, Refusal, match, static_miss
 from onnxray.targets.spec import Entry, Target
 
 _EXPANDED = Entry()
+_NO_KERNEL = ("operator", "opset", "dtype")
 
 
 def direct(use: OperatorUse, target: Target) -> Entry | Refusal:
     """The entry that accepts the use as it stands, or the refusal."""
+    if use.operator in target.failures:
+        failure = match(use, target.failures[use.operator], target)
+        if isinstance(failure, Entry):
+            return Refusal("known_failure", Miss.CERTAIN, use, why=failure.caveat)
     entries = target.ops.get(use.operator)
     if entries is None:
         decided = target.complete or use.operator in target.remove
@@ -40,7 +45,7 @@ def on_runtime(use: OperatorUse, target: Target, uses: Sequence[OperatorUse]) ->
             if isinstance(inner := on_runtime(part, target, uses), Refusal):
                 return inner
         return _EXPANDED
-    if "float16" in use.types.values():
+    if outcome.code == "dtype" and "float16" in use.types.values():
         widened = direct(_as_float32(use), target)
         # Even a refusal says more once float16 is out of the way, unless it is about float32.
         if isinstance(widened, Entry) or widened.dtype != "float32":
@@ -74,7 +79,7 @@ def _expands(use: OperatorUse, outcome: Entry | Refusal) -> bool:
 
 def _expandable(outcome: Entry | Refusal) -> bool:
     # A kernel that is found and then refuses an attribute ends the load.
-    return isinstance(outcome, Refusal) and outcome.rule is None and outcome.miss is Miss.CERTAIN
+    return isinstance(outcome, Refusal) and outcome.code in _NO_KERNEL and outcome.miss is Miss.CERTAIN
 
 
 def _body(use: OperatorUse, uses: Sequence[OperatorUse]) -> list[OperatorUse]:
