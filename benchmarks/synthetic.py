@@ -45,7 +45,7 @@ def chain_model(path: Path, nodes: int) -> Path:
 
 
 def heavy_model(path: Path, gigabytes: float, *, external: bool) -> Path:
-    """A chain of 4096 × 4096 matrices, written a matrix at a time."""
+    """A chain of 4096 by 4096 matrices, written a matrix at a time."""
     side = 4096
     matrix = np.random.default_rng(0).normal(size=(side, side)).astype(np.float32)
     count = round(gigabytes * 1e9 / matrix.nbytes + 0.5)

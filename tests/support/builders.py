@@ -52,7 +52,7 @@ def external(name: str, dims: Sequence[int], **where: str | int) -> TensorProto:
 
 
 def constant(stored: TensorProto) -> NodeProto:
-    return node("Constant", [], [stored.name], value=stored)
+    return helper.make_node("Constant", [], [stored.name], value=stored)
 
 
 def graph(

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from onnxray.compare.outline import Block, Bullets, Paragraph, Table, Title
 from onnxray.report import Report
-from onnxray.report.compatibility import Compatibility
+from onnxray.report.compatibility import Compatibility, Issue
 from onnxray.report.graph import Port
 from onnxray.report.structure import Module
-from onnxray.report.units import format_bytes, format_count, format_shape
+from onnxray.report.units import format_bytes, format_count, format_shape, plural
 from onnxray.targets import oldest_ort_version
 
 _ROWS = 8
@@ -147,15 +147,15 @@ def _issues(report: Report) -> Iterator[Block]:
     for result in report.compatibility:
         yield Paragraph(result.message, f"{result.target} {result.verdict}")
         if result.issues:
-            yield Bullets(
-                "Causes",
-                [
-                    f"{issue.reason}{f' First at {issue.node}.' if issue.node else ''} {issue.advice or ''}"
-                    for issue in result.issues
-                ],
-            )
+            yield Bullets("Causes", [_cause(issue) for issue in result.issues])
         if result.caveats:
             yield Bullets("Not checked", result.caveats)
+
+
+def _cause(issue: Issue) -> str:
+    first = issue.node or f"#{issue.node_id}"
+    where = f"({plural(issue.node_count, 'node')}, first {first})" if issue.node_count else None
+    return " ".join(filter(None, (issue.reason, where, issue.advice)))
 
 
 def _at_least(figure: str, is_complete: bool) -> str:

@@ -146,7 +146,7 @@ def _divide(left: Array, right: Array) -> Array:
         return left / right
     if not right.all():
         raise ZeroDivisionError
-    return (left - np.fmod(left, right)) // right
+    return np.asarray((left - np.fmod(left, right)) // right)
 
 
 def _reshaped(call: Call, output: Known, data: Array, *others: Array | None) -> Array:

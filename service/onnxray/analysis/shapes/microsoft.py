@@ -12,7 +12,7 @@ RUNTIME_ONLY_OPERATORS = frozenset({"LayerNormalization", "SimplifiedLayerNormal
 
 def shapes_as(call: Call, op_type: str, *shapes: Dims | None, outputs: int = 1) -> list[Dims | None]:
     """The output shapes of a standard operator with this call's attributes, on float inputs of these shapes."""
-    schema = find_schema(DEFAULT_DOMAIN, op_type, 19)
+    schema = find_schema(DEFAULT_DOMAIN, op_type, 22)
     assert schema is not None
     inputs = [tensor("float32", shape) for shape in shapes]
     standard = Call(op_type, DEFAULT_DOMAIN, {}, schema, call.attributes, inputs, [True] * outputs)

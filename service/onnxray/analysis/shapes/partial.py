@@ -19,6 +19,7 @@ from onnxray.analysis.shapes.known import (
     rule,
     tensor,
 )
+from onnxray.analysis.shapes.standard import find_schema, infer_standard
 from onnxray.report.base import DEFAULT_DOMAIN
 
 ML = "ai.onnx.ml"
@@ -177,13 +178,29 @@ def fourier_frames(call: Call) -> list[Known]:
     return [tensor(call.dtype(0), [batch, frames, bins, 2])]
 
 
-@rule(DEFAULT_DOMAIN, "Resize")
-def resize_to_partly_known_sizes(call: Call) -> list[Known] | None:
-    sizes = call.integers(3)
+@rule(DEFAULT_DOMAIN, "Resize", "Upsample")
+def resize(call: Call) -> list[Known] | None:
+    shape, sizes = call.shape(0), call.integers(3)
+    scales = call.input(1 if len(call.inputs) == 2 else 2)
+    if shape and not sizes and scales and scales.whole_data is not None:
+        scaled = list(shape)
+        # Runtimes multiply in float32, where 10 * 0.7 is 7. ONNX's inference gets 6.
+        for axis, scale in zip(
+            call.attribute("axes", range(len(shape))), scales.whole_data.flat, strict=True
+        ):
+            scaled[axis] = None if shape[axis] is None else int(np.float32(shape[axis]) * scale)
+        return [tensor(call.dtype(0), scaled)]
     keeps_ratio = call.attribute("keep_aspect_ratio_policy", "stretch") != "stretch"
     if not sizes or None not in sizes or keeps_ratio or call.attribute("axes"):
         return None
     return [tensor(call.dtype(0), sizes)]
+
+
+@rule(DEFAULT_DOMAIN, "AveragePool", "LpPool", "MaxPool")
+def pool(call: Call) -> list[Known] | None:
+    """At any opset, runtimes drop a last window that starts in the padding. ONNX's inference does from 22."""
+    schema = find_schema(DEFAULT_DOMAIN, call.op_type, 22)
+    return infer_standard(call, schema) if schema and call.attribute("ceil_mode") else None
 
 
 @rule(DEFAULT_DOMAIN, "TopK")
