@@ -1,6 +1,7 @@
 """A diff for people: one screen, with what matters first. The JSON holds the rest."""
 
 import json
+import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -11,7 +12,7 @@ from onnxray.compare.module_table import module_table
 from onnxray.compare.node_changes import node_label
 from onnxray.compare.outline import Block, Bullets, Paragraph, Table, Title, to_markdown
 from onnxray.report.base import Json
-from onnxray.report.units import format_bytes, format_shape, plural
+from onnxray.report.units import format_bytes, format_shape
 
 T = TypeVar("T")
 
@@ -37,7 +38,7 @@ def diff_outline(diff: Diff, base_label: str, head_label: str, limit: int = BRIE
     weight_entries = len(weights.added) + len(weights.removed) + len(weights.changed)
     # A few changes are best named one by one; many are best summed up.
     if max(node_entries, weight_entries) > BRIEF:
-        blocks += module_table(diff.modules, limit)
+        blocks += module_table(diff.modules, limit + 2)
         operators = [f"{change.op_type} {change.count.delta:+,}" for change in diff.operators]
         blocks += _line("Operators", operators, 2 * limit)
     blocks += _bullets("Nodes", list(_node_lines(diff, node_entries <= limit, limit)), str, limit)
@@ -152,11 +153,14 @@ def _weight_digest(diff: Diff) -> str:
         if group:
             parts.append(f"{len(group):,} {word} ({format_bytes(sum(weight.bytes for weight in group))})")
     digest = f"{', '.join(parts)}, {weights.unchanged:,} unchanged."
-    moved = sorted((change.distance, change.name) for change in weights.changed if change.distance)
+    # A lone number can move by any share without that saying much.
+    moved = sorted(
+        (c.distance, c.name) for c in weights.changed if c.distance and math.prod(c.head.shape) > 1
+    )
     if moved:
         median = format_percent(statistics.median(distance for distance, _ in moved))
         furthest = f'"{moved[-1][1]}" furthest, by about {format_percent(moved[-1][0])}'
-        digest += f" Over {plural(len(moved), 'weight')}, the median moved by about {median}; {furthest}."
+        digest += f" The median one moved by about {median}; {furthest}."
     return digest
 
 

@@ -1,8 +1,10 @@
 """Extends a pairing along edges, likeliest pair first, stepping over what was added or removed."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import product
+from typing import NamedTuple
 
 from onnxray.compare.dataflow import Dataflow, Slot, Vertex
 from onnxray.compare.fingerprints import Fingerprints, Neighbourhoods
@@ -11,8 +13,22 @@ from onnxray.compare.pairing import MAX_DETOUR, Pair, Pairing, shared_groups, un
 _MAX_GAP = 6  # Steps through unmatched vertices; a quantized MatMul takes five.
 _MAX_RIVALS = 64  # Pairs that are weighed against each other at one place.
 _REACHES = (-1, 1, -3, 3)
+_CONVINCING = 3
+_MARGIN = 2  # A pair waits for better evidence while a rival scores within this of it.
 
-Step = tuple[int, int, Slot]  # A vertex, how many others lie between, and the slot that led there.
+Step = tuple[
+    int, int, Slot
+]  # A vertex, how many others lie between, and the input slot at the route's lower end.
+
+
+class _Candidate(NamedTuple):
+    """The least is taken first."""
+
+    doubt: int  # 0 for a clear favourite; 1 if rivals are close; 2 if one is level, or some went unseen.
+    cost: float
+    old: int
+    new: int
+    route: float  # The part of its score that is due to how it was reached.
 
 
 class Growth:
@@ -21,14 +37,19 @@ class Growth:
         self._prints = prints
         self._base, self._head = pairing.base.vertices, pairing.head.vertices
         self.around_base, self.around_head = Neighbourhoods(self._base), Neighbourhoods(self._head)
-        self._candidates: list[tuple[float, int, int]] = []
+        self._candidates: list[_Candidate] = []
 
     def grow(self, seeds: Iterable[Pair]) -> None:
         for old, new in seeds:
             self._propose_around(old, new)
         while self._candidates:
-            _, old, new = heapq.heappop(self._candidates)
-            if self._pairing.are_free(old, new):
+            doubt, cost, old, new, route = heapq.heappop(self._candidates)
+            if not self._pairing.are_free(old, new):
+                continue
+            # Pairs made since it was queued may speak against it.
+            if (cost_now := -(self._likeness(old, new) + route)) > cost:
+                heapq.heappush(self._candidates, _Candidate(max(doubt, 1), cost_now, old, new, route))
+            else:
                 self._pairing.join(old, new)
                 self._propose_around(old, new)
 
@@ -51,12 +72,32 @@ class Growth:
             news = _beyond(pairing.head, pairing.in_base, news, upward)
         kinds = shared_groups(olds, lambda s: self._base[s[0]].kind, news, lambda s: self._head[s[0]].kind)
         for old_group, new_group in kinds:
-            for (old, old_gap, old_slot), (new, new_gap, new_slot) in self._rivals(old_group, new_group):
-                gap = old_gap + new_gap
-                likeness = self._likeness(old, new) + (old_slot == new_slot) - gap / 2
-                # Across a gap, a shared operator alone says too little.
-                if not gap or likeness >= 3:
-                    heapq.heappush(self._candidates, (-likeness, old, new))
+            self._queue(
+                self._rivals(old_group, new_group),
+                crowded=max(len(olds), len(news)) >= MAX_DETOUR
+                or len(old_group) * len(new_group) > _MAX_RIVALS,
+            )
+
+    def _queue(self, rivals: Iterable[tuple[Step, Step]], crowded: bool) -> None:
+        scored: dict[Pair, tuple[float, float]] = {}
+        for (old, old_gap, old_slot), (new, new_gap, new_slot) in rivals:
+            gap = old_gap + new_gap
+            route = (old_slot == new_slot) - gap / 2
+            score = self._likeness(old, new) + route
+            # Across a gap, a shared operator alone says too little.
+            if not gap or score >= _CONVINCING:
+                scored[old, new] = max((score, route), scored.get((old, new), (score, route)))
+        scores_of_old: defaultdict[int, list[float]] = defaultdict(list)
+        scores_of_new: defaultdict[int, list[float]] = defaultdict(list)
+        for (old, new), (score, _) in scored.items():
+            scores_of_old[old].append(score)
+            scores_of_new[new].append(score)
+        for (old, new), (score, route) in scored.items():
+            # Its own score is in both lists, so the third best belongs to a rival or is beaten by one.
+            scores = sorted(scores_of_old[old] + scores_of_new[new], reverse=True)
+            lead = score - scores[2] if len(scores) > 2 else _MARGIN
+            doubt = 2 if crowded or lead <= 0 else int(lead < _MARGIN or score < _CONVINCING)
+            heapq.heappush(self._candidates, _Candidate(doubt, -score, old, new, route))
 
     def _continue_alike(self, old: int, new: int, upward: bool) -> bool:
         reach = -3 if upward else 3
@@ -107,12 +148,12 @@ def _beyond(side: Dataflow, matched: dict[int, int], steps: list[Step], upward: 
     """The steps, and the unmatched vertices a little further on."""
     reached = steps.copy()
     seen = {step[0] for step in steps}
-    for index, gap, _ in reached:
+    for index, gap, entry in reached:
         if gap == _MAX_GAP or len(reached) >= MAX_DETOUR:
             break
         vertex = side.vertices[index]
         if upward:
-            onward = [(link[0], slot) for slot, link in vertex.links.items()]
+            onward = [(source, entry) for source, _ in vertex.links.values()]
         else:
             onward = [(user, slot) for user, slot, _ in vertex.uses[:MAX_DETOUR]]
         for neighbour, slot in onward:

@@ -18,9 +18,7 @@ def headline(diff: Diff, base: Report, head: Report, opsets: dict[str, Change]) 
     if conversion := _conversion(diff.weights, base, head):
         clauses += [conversion, _size(diff), _nodes(diff.nodes)]
     else:
-        rewired = any(change.code == "output_rewired" for change in diff.interface)
-        architecture = "an output was rewired" if rewired else "same architecture"
-        clauses += [_nodes(diff.nodes) or architecture, _weights(diff.weights)]
+        clauses += [_nodes(diff.nodes) or _same_nodes(diff), _weights(diff.weights)]
     if not diff.breaking and any(
         change.code not in ("dim_renamed", "output_rewired") for change in diff.interface
     ):
@@ -50,6 +48,13 @@ def _conversion(weights: WeightChanges, base: Report, head: Report) -> str | Non
     if before and not after:
         return f"no longer quantized{types}"
     return f"precision changed{types}" if sizes.total() * 2 > base.summary.weight_bytes else None
+
+
+def _same_nodes(diff: Diff) -> str:
+    if any(change.code == "output_rewired" for change in diff.interface):
+        return "an output was rewired"
+    resized = any("shape" in change.aspects for change in diff.weights.changed)
+    return "same nodes at other sizes" if resized else "same architecture"
 
 
 def _size(diff: Diff) -> str | None:

@@ -6,6 +6,7 @@ from onnxray.compare.dataflow import Dataflow, Vertex
 from onnxray.compare.fingerprints import Fingerprints, Neighbourhoods
 from onnxray.compare.growth import Growth
 from onnxray.compare.pairing import Pair, Pairing, shared_groups, unique_pairs
+from onnxray.compare.repair import repair
 
 Key = Callable[[int], Hashable]
 
@@ -26,9 +27,10 @@ def match(base: Dataflow, head: Dataflow) -> Pairing:
     for old, new in (exact, form):
         _join(pairing, _undisputed(pairing, old, new))
     growth = Growth(pairing, (exact, form))
-    growth.grow(list(pairing.in_head.items()))
+    growth.grow(_frontier(pairing))
 
     # What no edge leads to: stretches between large rewrites, and nodes that nothing reads.
+    growth.grow(_join(pairing, _unique(pairing, _weights(base), _weights(head))))
     for reach in (4, 2):
         around = (
             _surroundings(base, growth.around_base, reach),
@@ -38,6 +40,8 @@ def match(base: Dataflow, head: Dataflow) -> Pairing:
     for old, new in (exact, form):
         _join_twins(pairing, growth, old.whole.__getitem__, new.whole.__getitem__)
     _join_twins(pairing, growth, exact[0].above.__getitem__, exact[1].above.__getitem__)
+    growth.grow(_frontier(pairing))  # With fewer rivals left, crowded places can be settled.
+    repair(pairing)
     return pairing
 
 
@@ -55,6 +59,15 @@ def _join(pairing: Pairing, pairs: list[Pair]) -> list[Pair]:
     for old, new in pairs:
         pairing.join(old, new)
     return pairs
+
+
+def _frontier(pairing: Pairing) -> list[Pair]:
+    """The pairs next to an unmatched vertex of the base."""
+    neighbours: set[int] = set()
+    for index in pairing.free_in_base():
+        vertex = pairing.base.vertices[index]
+        neighbours.update([link[0] for link in vertex.links.values()], [use[0] for use in vertex.uses])
+    return [(old, pairing.in_head[old]) for old in sorted(neighbours) if old in pairing.in_head]
 
 
 def _undisputed(pairing: Pairing, base: Fingerprints, head: Fingerprints) -> list[Pair]:

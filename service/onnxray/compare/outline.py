@@ -8,7 +8,7 @@ from onnxray.report.text import printable
 _LONGEST_TEXT = 600
 _WORD = r"[\w./:@#$!~%=+-]"
 # A code host turns some words into mentions, links or emoji even when escaped, but never inside code.
-_ACTIVE_WORD = re.compile(r"[_@#$~]|[!%]\S|://|www\.|:[\w+-]+:", re.IGNORECASE)
+_ACTIVE_WORD = re.compile(r"[_@#$~/]|[!%]\w|www\.|:[\w+-]+:", re.IGNORECASE)
 _TOKEN = re.compile(rf"({_WORD}+)|[\\`*\[\]<>|&]")
 
 

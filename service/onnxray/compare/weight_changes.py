@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator
+from functools import cache
 
 from onnxray.compare.changes import ChangedWeight, Weight, WeightAspect, WeightChanges
 from onnxray.compare.dataflow import Dataflow
@@ -79,37 +80,38 @@ def _clues(pairing: Pairing) -> Iterator[tuple[Key, Key, bool]]:
         return tuple(tensor.shape) if tensor.parameters > 1 else None
 
     yield content, content, True
-    in_base, in_head = (
-        _destinations(pairing.base, pairing.in_head),
-        _destinations(pairing.head, pairing.in_base),
-    )
+    in_base = _destinations(pairing.base, pairing.in_head)
+    in_head = _destinations(pairing.head, {index: index for index in pairing.in_base})
     for size in (lambda tensor: tuple(tensor.shape), lambda tensor: tensor.parameters):
-        yield (
-            _keyed(lambda tensor: pairing.in_head.get(in_base(tensor)), size),
-            _keyed(in_head, size),
-            False,
-        )
+        yield _keyed(in_base, size), _keyed(in_head, size), False
     yield name, name, False
+    in_module = _keyed(lambda tensor: tensor.module or None, shape)
+    yield in_module, in_module, False
     # Where every operator was replaced, as by its QLinear form, only shape and order are left.
     if len(pairing.in_head) * 2 < len(pairing.base.vertices):
-        yield _keyed(shape, lambda tensor: None), _keyed(shape, lambda tensor: None), True
+        yield shape, shape, True
 
 
 def _keyed(place: Key, size: Key) -> Key:
-    return lambda tensor: None if (where := place(tensor)) in (None, -1) else (where, size(tensor))
+    return lambda tensor: None if None in (key := (place(tensor), size(tensor))) else key
 
 
-def _destinations(side: Dataflow, matched: dict[int, int]) -> Callable[[StoredTensor], int]:
-    """The first matched vertex that a weight flows into, or -1."""
+def _destinations(side: Dataflow, in_head: dict[int, int]) -> Key:
+    """Where a weight first flows into a matched vertex, by the head's numbering."""
 
-    def destination(tensor: StoredTensor) -> int:
-        reached = [side.vertex_of[user] for user in tensor.users[:1] if user in side.vertex_of]
+    @cache
+    def after(reader: int) -> int | None:
+        reached = [reader]
         for index in reached:
-            if index in matched:
-                return index
+            if index in in_head:
+                return in_head[index]
             if len(reached) < MAX_DETOUR:
                 reached.extend(use[0] for use in side.vertices[index].uses[:MAX_DETOUR])
-        return -1
+        return None
+
+    def destination(tensor: StoredTensor) -> int | None:
+        found = (after(side.vertex_of[user]) for user in tensor.users if user in side.vertex_of)
+        return min((index for index in found if index is not None), default=None)
 
     return destination
 

@@ -1,0 +1,69 @@
+"""Names from a model stay text, as a Markdown parser, an XML parser and a terminal see them."""
+
+from xml.etree import ElementTree
+
+import pytest
+from markdown_it import MarkdownIt
+
+from onnxray.cli.outline_text import print_outline
+from onnxray.compare import Verdict, diff_markdown, verdict_junit, verdict_markdown
+from onnxray.compare.verdict import RuleResult
+from onnxray.compare.verdict_formats import verdict_outline
+from tests.compare.reports import diff_of, model_of
+
+NAMES = [
+    "<img src=x>",
+    "a|b\\|c",
+    "`` ` @team `a_b`",
+    "[link](https://example.com) ![i](u) www.example.com",
+    "**bold** _slanted_ ~~struck~~ $x$ &amp; #12 :tada:",
+    "]]></failure>\\",
+]
+MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+
+
+def verdict_saying(message):
+    return Verdict(False, "1", "Failed.", [RuleResult("forbid.dead_node", False, "failed", message)])
+
+
+def inline_parts(markdown):
+    return [token.children for token in MARKDOWN.parse(markdown) if token.type == "inline"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_markdown_shows_a_name_as_it_is(name):
+    cell = inline_parts(verdict_markdown(verdict_saying(name), "m@2"))[-1]
+    assert {part.type for part in cell} <= {"text", "code_inline"}
+    assert "".join(part.content for part in cell) == name
+    outside_code = "".join(part.content for part in cell if part.type == "text")
+    assert not any(sign in outside_code for sign in ("@", "#", "://", "www.", ":tada:", "$"))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_diff_shows_a_name_as_it_is(name):
+    head = model_of("g (float[2] x) => (float[2] y) { a = Abs(x) y = Relu(a) }")
+    head.graph.node[0].name = name
+    markdown = diff_markdown(diff_of("g (float[2] x) => (float[2] y) { y = Relu(x) }", head))
+    lines = ["".join(part.content for part in parts) for parts in inline_parts(markdown)]
+    assert any(line.startswith(f'Added Abs "{name}"') for line in lines)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_junit_shows_a_name_as_it_is(name):
+    root = ElementTree.fromstring(verdict_junit(verdict_saying(name), "m@2").encode())
+    assert root.find("testsuite/testcase/failure").get("message") == name
+
+
+def test_control_characters_are_spelled_out(capsys):
+    verdict = verdict_saying("a\n::error::b\x1b[2J\x00\uffff")
+    print_outline(verdict_outline(verdict, "m@2"))
+    assert "a\\n::error::b\\x1b[2J\\x00" in capsys.readouterr().out
+    assert "\\x1b" in ElementTree.fromstring(verdict_junit(verdict, "m@2").encode()).findtext(".//failure")
+
+
+def test_junit_fails_only_what_stops_the_build():
+    statuses = ("passed", "failed", "warning", "accepted", "skipped")
+    verdict = Verdict(False, None, "Failed.", [RuleResult(s, s == "passed", s, "Why.") for s in statuses])
+    suite = ElementTree.fromstring(verdict_junit(verdict, "m@2").encode()).find("testsuite")
+    assert (suite.get("tests"), suite.get("failures"), suite.get("skipped")) == ("5", "1", "1")
+    assert [case.get("name") for case in suite.findall("testcase[failure]")] == ["failed"]
