@@ -3,6 +3,7 @@
 import json
 import random
 
+import onnx
 import pytest
 from onnxruntime.quantization import quantize_dynamic
 
@@ -88,6 +89,11 @@ ODD_MODELS = {
 def test_odd_models(tmp_path, wheel):
     imports = ', "our": 1, "com.microsoft": 1'
     paths = [write(tmp_path, graph, imports=imports, name=name) for name, graph in ODD_MODELS.items()]
+    for field in ("opset_import", "ir_version"):
+        model = onnx.load(write(tmp_path, PORTS + " { y = Relu(x) }"))
+        model.ClearField(field)
+        paths.append(tmp_path / f"no {field}.onnx")
+        onnx.save(model, paths[-1])
     for results in compare_with_loads(paths, {release: wheel(release) for release in RELEASES}).values():
         assert [result for result in results if not result.agrees] == []
 

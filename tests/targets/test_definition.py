@@ -1,4 +1,6 @@
 import json
+import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from onnxray.targets import (
+    Target,
     TargetError,
     builtin_targets,
     describe_target,
@@ -161,3 +164,11 @@ def test_any_document_gives_a_target_or_a_clear_error(document):
             assert parse_target(json.dumps(definition), "npu").ops
         except TargetError as error:
             assert str(error).endswith((".", "?"))
+
+
+def test_the_manual_has_valid_examples_and_every_field():
+    manual = (Path(__file__).parents[2] / "docs" / "targets.md").read_text()
+    examples = re.findall(r"```yaml\n(.*?)```", manual, re.DOTALL)
+    assert [parse_target(example, "ours").kind for example in examples] == ["delegate", "runtime"]
+    fields = {*Target.__struct_fields__, *Entry.__struct_fields__} - {"id"}
+    assert [name for name in fields if f"`{name}`" not in manual] == []

@@ -31,6 +31,8 @@ def verdict_message(
         sentences.append("The MACs that cannot be known are left out.")
     if placement.verdict in ("runs", "partial"):
         sentences.append(_UNCHECKED[target.coverage])
+        if warnings := sum(issue.effect == "warning" for issue in issues):
+            sentences.append(f"Mind {plural(warnings, 'warning')}.")
     return " ".join(filter(None, sentences))
 
 

@@ -32,6 +32,11 @@ def _version_issues(census: Census, target: Target) -> Iterator[Issue]:
             f"Set the model's ir_version to {target.max_ir_version}, which is safe unless it uses a newer "
             "element type." + _newer_runtime(target, lambda newer: ir_version <= (newer.max_ir_version or 0)),
         )
+    if target.onnx_runtime and not (ir_version and census.report.structure.metadata.opsets):
+        missing = "opset" if ir_version else "IR version"
+        yield _issue(
+            "invalid", f"The model states no {missing}.", "Export it again, or set it with the onnx package."
+        )
     if opset is not None:
         yield from _opset_issues(census, target, opset)
     for domain, version in census.report.structure.metadata.opsets.items():
