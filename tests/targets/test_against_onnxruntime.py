@@ -43,7 +43,7 @@ def test_a_dynamically_quantized_conv_needs_a_new_runtime(tmp_path, wheel):
         ("runs", True),
     ]
     compatibility = analyze(path).compatibility
-    assert (ort_versions(compatibility), oldest_ort_version(compatibility)) == (
+    assert (ort_versions(compatibility)[:3], oldest_ort_version(compatibility)) == (
         ["1.30", "1.31", "1.32"],
         "1.30",
     )

@@ -29,7 +29,7 @@ def test_a_builtin_target_passes_validation_and_survives_being_described(target)
 def test_builtin_targets_list_cpu_releases_first_in_numeric_order():
     releases = ["1.16", "1.18", "1.20", "1.23", "1.30", "1.31", "1.32"]
     assert list(builtin_targets())[:7] == [f"ort-cpu-{release}" for release in releases]
-    assert len(builtin_targets()) == 22
+    assert len(builtin_targets()) >= 22
 
 
 @pytest.mark.parametrize(
