@@ -23,6 +23,7 @@ FIX_SHAPES = (
 _SUBSTITUTES = {
     "float64": ("float32",),
     "bfloat16": ("float32", "float16"),
+    "float32": ("float16",),
     "float16": ("float32",),
     "int64": ("int32", "float32"),
     "int32": ("int64", "float32"),

@@ -9,7 +9,7 @@ from onnxray.targets.spec import Target
 
 _UNCHECKED: dict[Coverage, str] = {
     "names": "Little more than operator names could be checked, so this is no guarantee.",
-    "limits": "Element types could not be checked, so this is no guarantee.",
+    "limits": "Few or no element types could be checked, so this is no guarantee.",
     "types": "",
 }
 
