@@ -6,7 +6,8 @@ from tests.support.runtime import compare_with_runtime, run_everything
 
 STEP = 2 * 4 * 4  # The MACs of a 2x4 state times the 4x4 weight.
 LOOP = """g (float[2, 4] x, int64 given, bool flag) => (float[?, ?] last, float[?, ?, ?] all) {
-    last, all = Loop<body = body (int64 i, bool go, float[?, ?] state) => (bool again, float[?, ?] next, float[?, ?] seen) {
+    last, all = Loop<body = body (int64 i, bool go, float[?, ?] state)
+            => (bool again, float[?, ?] next, float[?, ?] seen) {
         again = %s
         next = MatMul(state, w)
         seen = Relu(next)

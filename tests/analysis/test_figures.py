@@ -260,7 +260,8 @@ def test_packed_weights_count_as_their_elements_and_the_rest_as_left_in_float(re
 
 def test_metadata_and_container_types_are_reported(report_of):
     proto = parsed(
-        "g (seq(float[2]) items, optional(int64[n]) maybe, map(string, float[1]) table) => (float[2] y) { y = own.Odd(items) }"
+        "g (seq(float[2]) items, optional(int64[n]) maybe, map(string, float[1]) table) => (float[2] y)"
+        "{ y = own.Odd(items) }"
     )
     proto.MergeFrom(
         onnx.ModelProto(

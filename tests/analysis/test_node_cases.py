@@ -1,30 +1,20 @@
 """ONNX's own operator tests, whose real outputs are known."""
 
+from copy import deepcopy
+
 import numpy as np
-import onnx
 import pytest
-from onnx import numpy_helper
 
 from onnxray.analysis import analyze
-from tests.support.node_cases import node_cases
+from tests.support.node_cases import as_array, node_cases, with_stored_inputs
 from tests.support.runtime import contradicts
 
 
-def as_array(item):
-    if isinstance(item, onnx.TensorProto):
-        return numpy_helper.to_array(item)
-    return np.asarray(item) if isinstance(item, np.ndarray | np.generic) else None
-
-
 def undeclared(case, inputs_are_stored):
-    proto = onnx.ModelProto()
-    proto.CopyFrom(case.model)
+    proto = with_stored_inputs(case) if inputs_are_stored else deepcopy(case.model)
     del proto.graph.value_info[:]
     for output in proto.graph.output:
         output.ClearField("type")
-    for port, item in zip(proto.graph.input, case.data_sets[0][0] if inputs_are_stored else (), strict=False):
-        if port.type.HasField("tensor_type") and (array := as_array(item)) is not None:
-            proto.graph.initializer.append(numpy_helper.from_array(array, port.name))
     return proto
 
 

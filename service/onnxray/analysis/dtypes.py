@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, TypeProto, helper
+from onnx import TensorProto, TensorShapeProto, TypeProto, helper
 
 from onnxray.report.base import Shape
 from onnxray.report.text import clean_text
@@ -48,6 +48,10 @@ def dtype_name(code: int) -> str | None:
     return BY_CODE[code].name if code in BY_CODE else None
 
 
+def _odd_size(dim: TensorShapeProto.Dimension) -> int | str | None:
+    return 0 if dim.HasField("dim_value") and dim.dim_value == 0 else clean_text(dim.dim_param) or None
+
+
 def describe_type(proto: TypeProto) -> tuple[str | None, Shape]:
     """The dtype and shape that a type declares. Sequences and maps have no shape."""
     kind = proto.WhichOneof("value")
@@ -56,10 +60,7 @@ def describe_type(proto: TypeProto) -> tuple[str | None, Shape]:
         if not tensor.HasField("shape"):
             return dtype_name(tensor.elem_type), None
         shape: list[int | str | None] = [
-            (dim.dim_value if dim.dim_value >= 0 else None)
-            if dim.HasField("dim_value")
-            else clean_text(dim.dim_param) or None
-            for dim in tensor.shape.dim
+            size if (size := dim.dim_value) > 0 else _odd_size(dim) for dim in tensor.shape.dim
         ]
         return dtype_name(tensor.elem_type), shape
     if kind == "sequence_type":

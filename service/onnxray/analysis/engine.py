@@ -102,4 +102,5 @@ def run_analysis(
         compatibility=[],
     )
     report.compatibility = check_targets(report, builtin_targets().values())
+    trace.release()
     return Analysis(report, graph)

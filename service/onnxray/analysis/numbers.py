@@ -12,7 +12,7 @@ LARGEST_INTEGER = 2**63 - 1
 
 def bounded(count: int) -> int:
     """Only a shape that no machine could hold reaches the bound."""
-    return min(count, LARGEST_INTEGER)
+    return count if count < LARGEST_INTEGER else LARGEST_INTEGER
 
 
 def element_count(shape: Iterable[int | str | None] | None) -> int | None:

@@ -87,3 +87,8 @@ class Trace:
         while step.node.id >= self.listed:
             step = self.steps[self.graphs[step.node.graph].record.parent or 0]
         return step
+
+    def release(self) -> None:
+        """Steps and their outputs refer to each other. Parting them frees the trace without a garbage collection."""
+        for step in self.steps:
+            step.outputs.clear()

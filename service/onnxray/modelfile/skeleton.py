@@ -23,6 +23,9 @@ _LARGEST_SKELETON = 2**31 - 1  # Protobuf parses no more.
 _DEEPEST_NESTING = 100  # Protobuf's own limit.
 _WINDOW_BYTES = 16 * 1024
 _LONGEST_HEADER = 20
+_LARGEST_REMEMBERED = 128
+_SHORT_DELIMITED_TAGS = frozenset(range(8 + wire.DELIMITED, 0x80, 8))
+_SHORT_VARINT_TAGS = frozenset(range(8 + wire.VARINT, 0x80, 8))
 
 _DATA_FIELDS = frozenset({4, 5, 6, 7, 9, 10, 11})
 _STRING_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 6, 13, 14
@@ -99,6 +102,7 @@ class _Walk:
         self.node_count = 0
         self.has_graph = False
         self.copied = 0
+        self.attribute_bytes: dict[bytes, int] = {}
         self.window = b""
         self.base = 0
         self.result = Skeleton(b"", os.fstat(descriptor).st_size)
@@ -128,16 +132,21 @@ class _Walk:
         while position < end:
             offset = position - self.base
             if not 0 <= offset < len(self.window) - _LONGEST_HEADER:
-                self.window, self.base, offset = (
-                    os.pread(self.descriptor, _WINDOW_BYTES, position),
-                    position,
-                    0,
-                )
+                # The padding lets the lines below look ahead at the end of the file.
+                self.window = os.pread(self.descriptor, _WINDOW_BYTES, position).ljust(_WINDOW_BYTES, b"\0")
+                self.base, offset = position, 0
             window = self.window
-            tag = window[offset]
-            if 8 <= tag < 0x80 and tag & 7 == 2 and position + 1 < end and window[offset + 1] < 0x80:
-                number, encoding, payload = tag >> 3, wire.DELIMITED, position + 2
-                stop = payload + window[offset + 1]
+            tag, first = window[offset], window[offset + 1]
+            number, encoding = tag >> 3, tag & 7
+            # Nearly every field has a one-byte tag and a short length or number; these skip the general reader.
+            if tag in _SHORT_DELIMITED_TAGS and first < 0x80:
+                payload = position + 2
+                stop = payload + first
+            elif tag in _SHORT_VARINT_TAGS and first < 0x80:
+                payload, stop = position + 1, position + 2
+            elif tag in _SHORT_DELIMITED_TAGS and window[offset + 2] < 0x80:
+                payload = position + 3
+                stop = payload + (first & 0x7F | window[offset + 2] << 7)
             else:
                 number, encoding, payload, stop = self.header(kind, offset, end)
             if stop > end:
@@ -150,14 +159,15 @@ class _Walk:
                     self.count_node()
                 elif kind == "model" and child == "graph":
                     self.has_graph = True
-                slimmed = self.message(child, payload, stop, depth + 1)
-                if slimmed is not None:
+                if child == "attribute" and stop - payload <= _LARGEST_REMEMBERED:
+                    self.small_attribute(payload, stop, depth + 1)
+                elif (slimmed := self.message(child, payload, stop, depth + 1)) is not None:
                     parts += (self.copy(kept_from, position), wire.delimited(number, slimmed))
                     kept_from = stop
             elif number in categories:
                 counted[categories[number]] += stop - position
             elif is_tensor:
-                if number in _DATA_FIELDS:
+                if number in _DATA_FIELDS and end - start > _LARGEST_KEPT_PAYLOAD:
                     _add_piece(pieces, cuts, number, encoding, position, payload, stop)
                 elif number == _EXTERNAL_DATA and encoding == wire.DELIMITED:
                     self.note_location(self.copy(payload, stop))
@@ -169,9 +179,20 @@ class _Walk:
 
         if is_attribute and is_leaf:
             counted["attributes"] += end - start
-        if cuts and sum(stop - first for first, stop in cuts) > _LARGEST_KEPT_PAYLOAD:
+        if cuts and sum(cut[1] - cut[0] for cut in cuts) > _LARGEST_KEPT_PAYLOAD:
             return self.without_payload(start, end, cuts) + (b"" if is_external else self.marker(pieces))
         return b"".join([*parts, self.copy(kept_from, end)]) if parts else None
+
+    def small_attribute(self, start: int, end: int, depth: int) -> None:
+        """It has nothing to cut, and the same few recur throughout a model."""
+        counted, content = self.result.category_bytes, self.copy(start, end)
+        if content in self.attribute_bytes:
+            counted["attributes"] += self.attribute_bytes[content]
+            return
+        before, others = counted["attributes"], (counted.total() - counted["attributes"], self.node_count)
+        self.message("attribute", start, end, depth)
+        if others == (counted.total() - counted["attributes"], self.node_count):
+            self.attribute_bytes[content] = counted["attributes"] - before
 
     def header(self, kind: str, offset: int, end: int) -> tuple[int, int, int, int]:
         base = self.base

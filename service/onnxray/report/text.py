@@ -15,6 +15,15 @@ def clean_text(text: str | bytes) -> str:
     return _UNSTORABLE.sub(_escape, text)
 
 
+def clean_texts(texts: list[str]) -> list[str]:
+    """`clean_text` of each, with one quick look at them all first."""
+    try:
+        joined = "".join(texts)
+    except TypeError:
+        joined = "\x00"
+    return texts if joined.isascii() and "\x00" not in joined else [clean_text(text) for text in texts]
+
+
 def printable(text: str) -> str:
     """One line that cannot move a terminal's cursor or reorder the text around it."""
     return _UNPRINTABLE.sub(_escape, text)

@@ -39,12 +39,14 @@ def module_tree(nodes: Sequence[Node], tensors: Sequence[StoredTensor]) -> Modul
         own.parameter_count += tensor.parameters
         own.weight_bytes += tensor.bytes
     for each in reversed(by_path.values()):  # Children come after their parents.
-        levels = [each, *each.children]
-        each.node_count = sum(level.node_count for level in levels)
-        each.parameter_count = bounded(sum(level.parameter_count for level in levels))
-        each.weight_bytes = bounded(sum(level.weight_bytes for level in levels))
-        each.macs = bounded(sum(level.macs for level in levels))
-        each.macs_complete = all(level.macs_complete for level in levels)
+        for child in each.children:
+            each.node_count += child.node_count
+            each.parameter_count += child.parameter_count
+            each.weight_bytes += child.weight_bytes
+            each.macs += child.macs
+            each.macs_complete &= child.macs_complete
+        each.parameter_count, each.weight_bytes = bounded(each.parameter_count), bounded(each.weight_bytes)
+        each.macs = bounded(each.macs)
     return root
 
 
@@ -52,7 +54,7 @@ def repeated_blocks(root: Module, nodes: Sequence[Node]) -> list[RepeatedBlock]:
     """Siblings whose names differ only in a number and that hold much the same operators, largest first."""
     operators: dict[str, set[str]] = defaultdict(set)
     for node in nodes:
-        if node.op_type not in _PLUMBING and any([value.constant == "never" for value in node.outputs]):  # noqa: C419
+        if node.op_type not in _PLUMBING and node.outputs and node.outputs[0].constant == "never":
             operators[node.module].add(node.op_type)
     found = sorted(_blocks(root, operators), key=lambda each: -each[0])
     return [block for _, block in found[:_MOST_BLOCKS]]
@@ -62,12 +64,15 @@ def _blocks(module: Module, operators: dict[str, set[str]]) -> Iterator[tuple[in
     """Each with its node count. Also adds the children's operators to their parent's."""
     families = defaultdict(list)
     for child in module.children:
-        yield from _blocks(child, operators)
+        if child.children:
+            yield from _blocks(child, operators)
         operators[module.path] |= operators[child.path]
         name, numbered = _LAST_NUMBER.subn("N", child.name)
         if numbered and operators[child.path]:
             families[name].append(child)
     for name, family in families.items():
+        if len(family) < 2:
+            continue
         usual = Counter(frozenset(operators[each.path]) for each in family).most_common(1)[0][0]
         alike = [
             each

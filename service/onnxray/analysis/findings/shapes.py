@@ -33,8 +33,9 @@ def _invalid_steps(facts: Facts, *, by_assumption: bool) -> list[Step]:
 
     def is_reached(step: Step) -> bool:
         graph = trace.graphs[step.node.graph]
-        parent = graph.record.parent
-        return parent is None or (graph.runs.times > 0 and is_reached(trace.steps[parent]))
+        while graph.record.parent is not None and graph.runs.times:
+            graph = trace.graphs[trace.steps[graph.record.parent].node.graph]
+        return graph.record.parent is None
 
     def rests_on_assumption(step: Step) -> bool:
         varies = any("when_fixed" in (value.static, value.constant) for value in step.node.inputs)

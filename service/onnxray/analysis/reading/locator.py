@@ -26,7 +26,7 @@ class Locator:
         self._spans: dict[str, list[tuple[int, int, Payload]]] = defaultdict(list)
 
     def locate(self, proto: TensorProto) -> Payload:
-        shape = list(proto.dims)
+        shape = proto.dims[:]
         elements = 0 if shape and min(shape) < 0 else element_count(shape) or 0
         payload = Payload(proto, BY_CODE.get(proto.data_type), shape, elements, "raw")
         if proto.data_location == TensorProto.EXTERNAL:
@@ -37,8 +37,8 @@ class Locator:
             else:
                 del proto.external_data[-1]
                 self._in_model_file(payload, cut)
-        elif proto.HasField("raw_data") and (proto.raw_data or not elements):
-            payload.disk_bytes = len(proto.raw_data)
+        elif (raw := proto.raw_data) or (not elements and proto.HasField("raw_data")):
+            payload.disk_bytes = len(raw)
         else:
             payload.encoding = "typed"
             payload.disk_bytes = _typed_bytes(payload)

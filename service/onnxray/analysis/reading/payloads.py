@@ -82,7 +82,7 @@ class PayloadReader:
         dtype = payload.dtype
         if dtype is None or payload.missing:
             raise UnreadableError(payload.missing or "its element type is not one that onnx defines")
-        if any(size < 0 for size in payload.shape):
+        if payload.shape and min(payload.shape) < 0:
             raise UnreadableError("its shape has a negative size")
         padding = 8 // dtype.bits if 0 < dtype.bits < 8 else 0
         remaining = payload.elements

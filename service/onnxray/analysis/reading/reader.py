@@ -1,6 +1,6 @@
 """Turn a model's skeleton into a SourceModel."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Literal
 
 import numpy as np
@@ -38,7 +38,7 @@ from onnxray.modelfile.skeleton import too_deep
 from onnxray.report.base import DEFAULT_DOMAIN, Json
 from onnxray.report.graph import MAX_LISTED_ELEMENTS, Port
 from onnxray.report.tensors import StoredTensor
-from onnxray.report.text import clean_text
+from onnxray.report.text import clean_text, clean_texts
 
 _TENSOR_TYPES = (AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR)
 _TENSOR_LIST_TYPES = (AttributeProto.TENSORS, AttributeProto.SPARSE_TENSORS)
@@ -99,7 +99,9 @@ class SourceReader:
         return SourceReader(self._locator, self._payloads, self._max_depth)
 
     def function(self, proto: FunctionProto) -> SourceFunction:
-        body = SourceGraph(clean_text(proto.name), [], [], _names(proto.input), _names(proto.output))
+        body = SourceGraph(
+            clean_text(proto.name), [], [], clean_texts(proto.input[:]), clean_texts(proto.output[:])
+        )
         self._add_nodes(body, proto.node, 0)
         defaults = [self.attribute(attribute) for attribute in proto.attribute_proto]
         return SourceFunction(
@@ -108,7 +110,7 @@ class SourceReader:
 
     def attribute(self, proto: AttributeProto, depth: int = 0, constant: str | None = None) -> Attribute:
         """`constant` is the output's name, if the attribute belongs to a Constant node."""
-        kind = attribute_type(proto)
+        kind = proto.type or attribute_type(proto)
         if kind in _TENSOR_TYPES and not proto.ref_attr_name:
             name = clean_text(proto.name)
             tensor = proto.t if kind == AttributeProto.TENSOR else proto.sparse_tensor
@@ -160,12 +162,12 @@ class SourceReader:
         self._cyclic += ordering.cyclic
 
     def _node(self, proto: NodeProto, depth: int) -> SourceNode:
-        op_type, domain = clean_text(proto.op_type), proto.domain
-        domain = clean_text(domain) if domain else DEFAULT_DOMAIN
-        node = SourceNode(
-            proto, clean_text(proto.name), op_type, domain, _names(proto.input), _names(proto.output), ()
+        inputs = proto.input[:]
+        name, op_type, domain, *edges = clean_texts(
+            [proto.name, proto.op_type, proto.domain or DEFAULT_DOMAIN, *inputs, *proto.output[:]]
         )
-        if attributes := proto.attribute:
+        node = SourceNode(proto, name, op_type, domain, edges[: len(inputs)], edges[len(inputs) :], ())
+        if attributes := proto.attribute[:]:
             is_constant = op_type == "Constant" and domain == DEFAULT_DOMAIN
             constant = (node.outputs[0] if node.outputs else node.name) if is_constant else None
             node.attributes = tuple([self.attribute(attribute, depth, constant) for attribute in attributes])
@@ -209,10 +211,6 @@ class SourceReader:
         if stored.elements <= MAX_LISTED_ELEMENTS and (array := stored.array(self._payloads)) is not None:
             listed = plain_elements(array)
         return {"dtype": stored.record.dtype, "shape": stored.record.shape, "hash": digest, "value": listed}
-
-
-def _names(names: Sequence[str]) -> list[str]:
-    return [clean_text(name) for name in names]
 
 
 def _port(proto: ValueInfoProto) -> Port:

@@ -1,7 +1,7 @@
 """What is known of a value, and the call that a shape rule sees."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from onnx import TypeProto, helper
 from onnx.defs import OpSchema
@@ -40,6 +40,7 @@ class Known:
     # Set by interning.
     listed_shape: Shape = None
     listed_value: list[Json] | None = None
+    tensor_type: TypeProto | None = None  # Set on first use.
 
     @property
     def elements(self) -> int | None:
@@ -58,7 +59,7 @@ class Known:
 
     def integers(self) -> list[int | None] | None:
         """Its elements, None where unknown; None if not even their number is known."""
-        if self.data is None:
+        if self.data is None or self.data.dtype.kind not in "iub":
             count = self.elements
             return [None] * count if count is not None and count <= CARRIED_ELEMENTS else None
         numbers = self.data.ravel().tolist()
@@ -73,15 +74,17 @@ class Known:
     def type_proto(self) -> TypeProto:
         if self.container is not None:
             return self.container
-        proto = TypeProto()
-        if self.dtype in BY_NAME:
-            tensor = proto.tensor_type
-            tensor.elem_type = BY_NAME[self.dtype].code
-            if self.shape is not None:
-                tensor.shape.SetInParent()
-                for size in self.shape:
-                    tensor.shape.dim.add(dim_value=size)
-        return proto
+        if self.tensor_type is None:
+            self.tensor_type = TypeProto()
+            if self.dtype in BY_NAME:
+                tensor = self.tensor_type.tensor_type
+                tensor.elem_type = BY_NAME[self.dtype].code
+                if self.shape is not None:
+                    tensor.shape.SetInParent()
+                    add_dim = tensor.shape.dim.add
+                    for size in self.shape:
+                        add_dim(dim_value=size)
+        return self.tensor_type
 
 
 def tensor(dtype: str | None, shape: Iterable[int | None] | None) -> Known:
@@ -139,7 +142,16 @@ class Interner:
         key = (_content(known), constant, static)
         found = self._seen.get(key)
         if found is None:
-            found = self._seen[key] = replace(known, constant=constant, static=static)
+            found = self._seen[key] = Known(
+                known.dtype,
+                known.shape,
+                known.data,
+                known.gaps,
+                known.container,
+                known.items,
+                constant,
+                static,
+            )
             found.listed_shape = None if known.shape is None else list(known.shape)
             data = known.whole_data
             found.listed_value = (

@@ -4,10 +4,10 @@ import re
 from functools import lru_cache
 
 import onnx
-from onnx import NodeProto, TensorProto, numpy_helper
+from onnx import NodeProto, TensorProto
 from onnx.defs import OpSchema
 
-from onnxray.analysis.dtypes import dtype_name
+from onnxray.analysis.dtypes import BY_NAME, Array, dtype_name
 from onnxray.analysis.shapes.known import Call, InvalidNodeError, Known, from_type
 from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.report.text import clean_text
@@ -50,7 +50,7 @@ def infer_standard(call: Call, schema: OpSchema) -> list[Known]:
     if usable and all(known.dtype for known in call.inputs if known):
         types = {f"i{index}": known.type_proto() for index, known in enumerate(call.inputs) if known}
         data = {
-            f"i{index}": numpy_helper.from_array(known.data)
+            f"i{index}": _tensor_proto(known, known.data)
             for index, known in enumerate(call.inputs)
             if known and known.data is not None and known.gaps is None and known.data.dtype.kind in "iuf"
         }
@@ -68,12 +68,20 @@ def infer_standard(call: Call, schema: OpSchema) -> list[Known]:
     outputs = []
     for index in range(len(call.outputs)):
         proto = inferred.get(f"o{index}")
-        if proto is not None and any(dim.dim_value < 0 for dim in proto.tensor_type.shape.dim):
-            raise InvalidNodeError("an output would have a negative size")
         known = Known() if proto is None else from_type(proto)
+        if (
+            proto is not None
+            and not known.complete
+            and any(dim.dim_value < 0 for dim in proto.tensor_type.shape.dim)
+        ):
+            raise InvalidNodeError("an output would have a negative size")
         known.dtype = known.dtype or output_dtype(call, schema, index)
         outputs.append(known)
     return outputs
+
+
+def _tensor_proto(known: Known, data: Array) -> TensorProto:
+    return TensorProto(data_type=BY_NAME[known.dtype or ""].code, dims=data.shape, raw_data=data.tobytes())
 
 
 def output_dtype(call: Call, schema: OpSchema, index: int) -> str | None:

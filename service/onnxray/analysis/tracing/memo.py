@@ -14,6 +14,7 @@ from onnxray.analysis.shapes.standard import find_schema
 from onnxray.analysis.trace import Step
 from onnxray.analysis.tracing.folding import Folder
 from onnxray.report.base import Json
+from onnxray.report.graph import MAX_LISTED_ELEMENTS
 
 
 class Outcome(NamedTuple):
@@ -42,7 +43,9 @@ class Memo:
 
     def stored(self, stored: Stored) -> Known:
         record = stored.record
-        is_small = stored.elements <= CARRIED_ELEMENTS
+        # Small biases would only make equal calls look different.
+        is_float = stored.values.dtype is None or stored.values.dtype.is_float
+        is_small = stored.elements <= (MAX_LISTED_ELEMENTS if is_float else CARRIED_ELEMENTS)
         key = (
             record.dtype,
             (record.hash or stored.values.proto.SerializeToString()) if is_small else None,

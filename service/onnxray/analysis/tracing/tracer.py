@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 
 from onnx import FunctionProto
 
@@ -36,6 +37,7 @@ from onnxray.report.graph import Graph, Node, Value
 Scope = dict[str, Edge | None]  # None for a function's input that its caller omits.
 
 _OMITTED = Value("")
+_GRAPHS_OF = attrgetter("graphs")
 # Loop bodies are traced again until their shapes settle, which nested loops multiply.
 _RETRACE_FACTOR = 4
 
@@ -139,9 +141,7 @@ class Tracer:
             step = Step(node, written, attributes, opsets, inputs, [])
             steps.append(step)
             traced.steps.append(step)
-            if (functions and function_key(written) in functions) or (
-                attributes and any([attribute.graphs for attribute in attributes])  # noqa: C419 - faster
-            ):
+            if (functions and function_key(written) in functions) or any(map(_GRAPHS_OF, attributes)):
                 origins = _Holder(self, step, scope, frame).outputs()
                 self._define(step, [edge.known for edge in origins], source, scope, origins)
             else:

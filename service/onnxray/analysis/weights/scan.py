@@ -77,7 +77,9 @@ def scan_chunks(chunks: Iterable[Array], elements: int) -> Scan:
         digest.update(chunk.view(np.uint8).data)
         statistics.add(chunk)
         end = start + len(chunk)
-        if len(sample) < len(positions) and positions[len(sample)] < end:
+        if len(chunk) == elements:
+            sample = as_floats(chunk.take(positions)).tolist()
+        elif len(sample) < len(positions) and positions[len(sample)] < end:
             inside = positions[len(sample) : positions.searchsorted(end)]
             sample += as_floats(chunk[inside - start]).tolist()
         start = end

@@ -8,8 +8,8 @@ from onnxray.analysis.dtypes import Array
 from onnxray.analysis.numbers import finite
 from onnxray.report.tensors import Statistics
 
-_ONES = np.ones(1 << 17, np.float32)
-_LEAST_FOR_FLOAT32_SUMS = 256
+_BLOCK = 1 << 17
+_ONES = np.ones(_BLOCK, np.float32)
 
 
 class RunningStatistics:
@@ -22,8 +22,8 @@ class RunningStatistics:
         self.mean = self.squared_deviations = 0.0
 
     def add(self, chunk: Array) -> None:
-        for start in range(0, len(chunk), len(_ONES)):
-            self._add(as_floats(chunk[start : start + len(_ONES)]))
+        for start in range(0, len(chunk), _BLOCK):
+            self._add(as_floats(chunk[start : start + _BLOCK]))
 
     def result(self) -> Statistics | None:
         if not self.elements:
@@ -75,7 +75,7 @@ def as_floats(values: Array) -> Array:
 def _moments(values: Array, magnitude: float) -> tuple[float, float]:
     """The mean, and the sum of squared deviations from it."""
     count = len(values)
-    if values.itemsize == 4 and count >= _LEAST_FOR_FLOAT32_SUMS and 1e-12 < magnitude < 1e12:
+    if values.itemsize == 4 and 1e-12 < magnitude < 1e12:
         mean, squares = float(values.dot(_ONES[:count])) / count, float(values.dot(values))
         # Far from zero the subtraction would cancel most of float32's digits, so centre the values first.
         if mean * mean * count > squares / 2:
