@@ -2633,7 +2633,7 @@ paths:
         '503':
           $ref: '#/components/responses/Unavailable'
       summary: Judge a version by the policy in the body
-      description: Stores nothing.
+      description: The policy is not stored.
       tags:
       - gates
       operationId: check_version_against
@@ -2649,6 +2649,13 @@ paths:
           - json
           - markdown
           - junit
+        required: false
+      - in: query
+        name: record
+        description: Keep the verdict with the version, for its page. Needs the write scope.
+        schema:
+          type: boolean
+          default: false
         required: false
       requestBody:
         required: true
@@ -2681,6 +2688,76 @@ paths:
               forbid:
               - breaking_change
               - non_finite_weights
+  /api/v1/models/{model}/versions/{ref}/verdict:
+    get:
+      responses:
+        '200':
+          description: The verdict, whether it passes or not.
+          content:
+            application/xml:
+              schema:
+                type: string
+            text/markdown:
+              schema:
+                type: string
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Verdict'
+              example:
+                passed: false
+                baseline: '1'
+                headline: 'Failed against baseline 1. Of 1 rule: 1 failed.'
+                results:
+                - rule: limits.file_bytes.max
+                  passed: false
+                  status: failed
+                  message: 'File size: 120 MB; the maximum is 100 MB.'
+                  accepted_because: null
+        '401':
+          $ref: '#/components/responses/Unauthorized'
+        '403':
+          $ref: '#/components/responses/Forbidden'
+        '404':
+          $ref: '#/components/responses/NotFound'
+        '409':
+          $ref: '#/components/responses/Conflict'
+        '422':
+          $ref: '#/components/responses/Invalid'
+        '503':
+          $ref: '#/components/responses/Unavailable'
+      summary: Get the verdict that was last recorded for a version
+      tags:
+      - gates
+      operationId: get_recorded_verdict
+      x-scope: read
+      parameters:
+      - in: query
+        name: format
+        description: The form of the verdict.
+        schema:
+          type: string
+          default: json
+          enum:
+          - json
+          - markdown
+          - junit
+        required: false
+    parameters:
+    - in: path
+      name: model
+      description: The model's name.
+      example: minilm
+      schema:
+        type: string
+        pattern: ^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$
+      required: true
+    - in: path
+      name: ref
+      description: A version's label, an alias, or `latest`.
+      example: latest
+      schema:
+        type: string
+      required: true
   /api/v1/models/{model}/versions/{ref}/acceptances:
     get:
       responses:

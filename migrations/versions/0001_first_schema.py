@@ -155,6 +155,15 @@ def upgrade():
         sqlite_autoincrement=True,
     )
     op.create_table(
+        "recorded_verdicts",
+        sa.Column("version_id", ID, nullable=False),
+        sa.Column("verdict", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["version_id"], ["versions.id"], name="fk_recorded_verdicts_version_id", ondelete="CASCADE"
+        ),
+        sa.PrimaryKeyConstraint("version_id", name="pk_recorded_verdicts"),
+    )
+    op.create_table(
         "report_parts",
         sa.Column("version_id", ID, nullable=False),
         sa.Column("name", sa.Text(), nullable=False),

@@ -156,6 +156,14 @@ acceptances = _numbered(
     Column("created_at", Time, nullable=False),
 )
 
+# What a build was told, by a policy that may be stored nowhere else.
+recorded_verdicts = Table(
+    "recorded_verdicts",
+    metadata,
+    _owner("version", primary_key=True),
+    Column("verdict", Json(dict[str, Any]), nullable=False),
+)
+
 targets = _numbered(
     "targets",
     Column("name", Text, nullable=False, unique=True),

@@ -8,8 +8,8 @@ import sqlalchemy as sa
 from onnxray.compare import check, parse_policy
 from onnxray.compare.policy import BRANCH_PREFIX, PREVIOUS, Policy, PolicyError
 from onnxray.compare.verdict import Acceptance, Baseline, Verdict
-from onnxray.db.engine import now
-from onnxray.db.tables import acceptances, versions
+from onnxray.db.engine import now, upsert
+from onnxray.db.tables import acceptances, recorded_verdicts, versions
 from onnxray.registry import edits, lookup, team_targets
 from onnxray.registry.catalog import Catalog
 from onnxray.registry.errors import Conflict, Invalid
@@ -43,13 +43,38 @@ def judge(catalog: Catalog, stored: StoredReport, policy: Policy | None = None) 
     policy = policy or stored_policy(catalog, model) or Policy()
     with catalog.registry.database.read() as connection:
         version = lookup.locate(connection, catalog.access, model, label)
-        baseline_label = _baseline_label(connection, version, clean_text(policy.baseline))
+        baseline_label = _baseline_label(connection, version, policy.baseline)
         first = _baseline_label(connection, version, PREVIOUS) is None
     baseline = (
         Baseline(baseline_label, catalog.report(model, baseline_label).full()) if baseline_label else None
     )
     accepted = [Acceptance(each.reason, each.rules) for each in accepted_regressions(catalog, model, label)]
     return check(policy, stored.full(), baseline, first_version=first, acceptances=accepted)
+
+
+def baseline_of(catalog: Catalog, model: str, ref: str) -> str | None:
+    """The label of the stored policy's baseline, or of the previous version. Reads no report."""
+    policy = stored_policy(catalog, model) or Policy()
+    with catalog.registry.database.read() as connection:
+        return _baseline_label(
+            connection, lookup.locate(connection, catalog.access, model, ref), policy.baseline
+        )
+
+
+def record_verdict(catalog: Catalog, model: str, label: str, verdict: Verdict) -> None:
+    """In place of any earlier one."""
+    with catalog.registry.database.write() as connection:
+        version = lookup.locate(connection, catalog.access, model, label, lock=True)
+        values = {"verdict": msgspec.to_builtins(verdict)}
+        insert = upsert(connection, recorded_verdicts).values(version_id=version.id, **values)
+        connection.execute(insert.on_conflict_do_update(index_elements=["version_id"], set_=values))
+
+
+def recorded_verdict(catalog: Catalog, model: str, ref: str) -> Verdict | None:
+    with catalog.registry.database.read() as connection:
+        own = recorded_verdicts.c.version_id == lookup.locate(connection, catalog.access, model, ref).id
+        stored = connection.scalar(sa.select(recorded_verdicts.c.verdict).where(own))
+    return None if stored is None else msgspec.convert(stored, Verdict)
 
 
 def accepted_regressions(catalog: Catalog, model: str, ref: str) -> list[AcceptedRegression]:
@@ -81,6 +106,7 @@ def accept_regression(
 
 
 def _baseline_label(connection: sa.Connection, version: lookup.Row, baseline: str) -> str | None:
+    baseline = clean_text(baseline)
     if baseline != PREVIOUS and not baseline.startswith(BRANCH_PREFIX):
         named = lookup.version_by_ref(connection, version.model_id, baseline)
         return named.label if named is not None and named.analysed_at else None

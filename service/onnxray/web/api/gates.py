@@ -33,6 +33,13 @@ class CheckParameters(Parameters):
     format = choice(("json", "markdown", "junit"), "The form of the verdict.", load_default="json")
 
 
+class RecordingParameters(CheckParameters):
+    record = ma.fields.Boolean(
+        load_default=False,
+        metadata={"description": "Keep the verdict with the version, for its page. Needs the write scope."},
+    )
+
+
 class AcceptanceRequest(ma.Schema):
     reason = Text(
         "Why the regression is intended.",
@@ -95,18 +102,39 @@ def check_version(options: dict[str, str], model: str, ref: str) -> object:
 
     With none stored, it passes and says that there are no rules.
     """
-    return _verdict(model, ref, None, options["format"])
+    stored = current_catalog().report(model, ref)
+    return _shown(gates.judge(current_catalog(), stored), stored, options["format"])
 
 
 @routes.operation(
-    f"POST {VERSION}/check", _VERDICT, query=CheckParameters, body=Body(examples.POLICY_BODY), errors=(409,)
+    f"POST {VERSION}/check",
+    _VERDICT,
+    query=RecordingParameters,
+    body=Body(examples.POLICY_BODY),
+    errors=(409,),
 )
 def check_version_against(options: dict[str, str], model: str, ref: str) -> object:
     """Judge a version by the policy in the body
 
-    Stores nothing.
+    The policy is not stored.
     """
-    return _verdict(model, ref, gates.read_policy(current_catalog(), bodies.document()), options["format"])
+    catalog = current_catalog()
+    catalog.access.require("write" if options["record"] else "read")
+    policy = gates.read_policy(catalog, bodies.document())
+    stored = catalog.report(model, ref)
+    verdict = gates.judge(catalog, stored, policy)
+    if options["record"]:
+        gates.record_verdict(catalog, model, stored.version.version, verdict)
+    return _shown(verdict, stored, options["format"])
+
+
+@routes.operation(f"GET {VERSION}/verdict", _VERDICT, query=CheckParameters, errors=(409,))
+def get_recorded_verdict(options: dict[str, str], model: str, ref: str) -> object:
+    """Get the verdict that was last recorded for a version"""
+    stored = current_catalog().report(model, ref)
+    if verdict := gates.recorded_verdict(current_catalog(), model, stored.version.version):
+        return _shown(verdict, stored, options["format"])
+    raise NotFound("verdict_not_found", "No verdict was recorded. POST a policy to check with record=true.")
 
 
 @routes.operation(f"GET {VERSION}/acceptances", list_of(AcceptedRegression), query=Paged)
@@ -128,9 +156,7 @@ def accept_regression(model: str, ref: str) -> AcceptedRegression:
     return gates.accept_regression(current_catalog(), model, ref, given["reason"].strip(), given["rules"])
 
 
-def _verdict(model: str, ref: str, policy: Policy | None, form: str) -> Verdict | Response:
-    stored = current_catalog().report(model, ref)
-    verdict = gates.judge(current_catalog(), stored, policy)
+def _shown(verdict: Verdict, stored: StoredReport, form: str) -> Verdict | Response:
     if form == "markdown":
         return Response(verdict_markdown(verdict, _subject(stored)), mimetype=_MARKDOWN)
     if form == "junit":
