@@ -6,6 +6,7 @@ It runs in an environment of its own, which `harness.model_path` sets up.
 import sys
 from pathlib import Path
 
+import onnx
 import torch
 import torchvision.models as vision
 import transformers
@@ -25,8 +26,8 @@ def gpt2() -> torch.nn.Module:
     return Logits(transformers.GPT2LMHeadModel(config))
 
 
-def llama() -> torch.nn.Module:
-    sizes = {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 2000}
+def llama(width: int = 128, words: int = 2000) -> torch.nn.Module:
+    sizes = {"hidden_size": width, "intermediate_size": 2 * width, "vocab_size": words}
     config = transformers.LlamaConfig(
         num_hidden_layers=3, num_attention_heads=4, num_key_value_heads=2, **sizes
     )
@@ -40,6 +41,10 @@ ARCHITECTURES = {
     "vit": vision.vit_b_16,
     "gpt2": gpt2,
     "llama": llama,
+    # Small enough to keep, gzipped, in tests/analysis/exports.
+    "tiny_cnn": lambda: vision.MobileNetV2(4, 1 / 32, [[1, 32, 1, 2], [2, 64, 2, 2]], round_nearest=2),
+    "tiny_swin": lambda: vision.SwinTransformer([16, 16], 4, [2], [2], [4, 4], mlp_ratio=1, num_classes=4),
+    "tiny_llama": lambda: llama(8, 16),
 }
 
 
@@ -63,6 +68,16 @@ def export(path: Path) -> None:
     torch.onnx.export(
         model, tuple(inputs.values()), path, input_names=list(inputs), output_names=["logits"], **options
     )
+    _strip_stack_traces(path)
+
+
+def _strip_stack_traces(path: Path) -> None:
+    """They hold the paths of the machine that exported."""
+    proto = onnx.load(path)
+    for node in proto.graph.node:
+        for entry in [entry for entry in node.metadata_props if entry.key.endswith("stack_trace")]:
+            node.metadata_props.remove(entry)
+    onnx.save(proto, path)
 
 
 if __name__ == "__main__":

@@ -146,7 +146,10 @@ def analyse_under_caps(path):
 
 def mutant(originals, seed):
     rng = random.Random(seed)
-    content = rng.choice(originals).read_bytes()
+    return damage(rng.choice(originals).read_bytes(), rng)
+
+
+def damage(content, rng):
     is_model = content.startswith(b"\x08") and rng.random() < 0.7
     try:
         return damage_fields(content, rng) if is_model else damage_bytes(content, rng)

@@ -18,12 +18,15 @@ def check_targets(report: Report, targets: Iterable[Target]) -> list[Compatibili
     census, builtin = Census(report), builtin_targets()
     judged: dict[str, Judgement] = {}  # The CPU targets also serve as fallbacks.
 
-    def judge(target: Target) -> Judgement:
-        if target.fallback:
-            return judge_delegate(target, judge(builtin[target.fallback]), census)
+    def as_runtime(target: Target) -> Judgement:
         if target.id not in judged or judged[target.id].target is not target:
             judged[target.id] = judge_runtime(target, census)
         return judged[target.id]
+
+    def judge(target: Target) -> Judgement:
+        if target.fallback:
+            return judge_delegate(target, as_runtime(builtin[target.fallback]), census)
+        return as_runtime(target)
 
     return [_compatibility(judge(target), census) for target in targets]
 

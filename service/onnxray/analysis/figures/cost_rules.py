@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from onnxray.analysis.numbers import element_count
 from onnxray.analysis.shapes.attention import attention_sizes
+from onnxray.analysis.shapes.blocked_layout import NCHWC
 from onnxray.analysis.shapes.known import Call, Dims, Known, add, divide, multiply
 from onnxray.analysis.shapes.microsoft import MICROSOFT
 from onnxray.report.base import DEFAULT_DOMAIN
@@ -53,6 +54,9 @@ def _size(call: Call, index: int, axis: int) -> int | None:
 )
 def convolution(call: Call, output: Known) -> int | None:
     return multiply(output.elements, _filter_size(call))
+
+
+COST_RULES[NCHWC, "Conv"] = convolution
 
 
 @cost("ConvTranspose", "ConvTransposeWithDynamicPads")

@@ -48,11 +48,19 @@ def _own_scope(step: Step, paths: dict[str, str]) -> str | None:
     for entry in step.source.proto.metadata_props:
         if entry.key == _DYNAMO_SCOPES:
             # "['', 'encoder', 'encoder.layer.0', 'linear']": the last one names the call, not a module.
-            scopes = clean_text(entry.value).rpartition(",")[0]
+            scopes, _, call = clean_text(entry.value).rpartition(",")
+            if "batch_norm" in call and step.node.op_type != "BatchNormalization":
+                scopes = _before_fusion(scopes, step)
             if scopes not in paths:
                 paths[scopes] = _joined([_own_name(each) for each in _QUOTED.findall(scopes)])
             return paths[scopes]
     return None
+
+
+def _before_fusion(scopes: str, step: Step) -> str:
+    """A layer with a batch norm folded in carries the norm's scope, but its weight still names the layer."""
+    layer, _, last = step.node.inputs[1].name.rpartition(".") if len(step.node.inputs) > 1 else ("", "", "")
+    return f"{scopes.rpartition(',')[0]}, '{layer}'" if last == "weight" else scopes
 
 
 def _own_name(qualified: str) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from onnxray.analysis.numbers import LARGEST_INTEGER
-from onnxray.analysis.shapes import attention, microsoft, partial, sequences  # noqa: F401 - they register rules
+from onnxray.analysis.shapes import attention, blocked_layout, microsoft, partial, sequences  # noqa: F401 - they register rules
 from onnxray.analysis.shapes.evaluation import with_values
 from onnxray.analysis.shapes.known import CARRIED_ELEMENTS, RULES, Call, InvalidNodeError, Known
 from onnxray.analysis.shapes.standard import infer_standard, output_dtype
