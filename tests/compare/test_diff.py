@@ -9,6 +9,7 @@ from onnxray.analysis import analyze
 from onnxray.compare import diff
 from onnxray.compare.changes import Change
 from tests.compare.reports import diff_of, model_of, node_edits, report_of, weight_edits
+from tests.support.cases import CASES
 from tests.support.scramble import scrambled
 
 NO_NODES = ([], [], [])
@@ -249,3 +250,30 @@ def test_a_renamed_input_changes_no_node():
         graph(f"y = Relu({x})", signature=f"(float[2] {x}) => (float[2] y)") for x in ("x", "image")
     )
     assert node_edits(diff_of(base, head)) == NO_NODES
+
+
+def test_operators_match_across_quantize_and_dequantize():
+    """Look-alike convolutions, with the activations folded away as a static quantizer leaves them."""
+    plain, quantized, plain_weights, quantized_weights = [], [], [], []
+    for n in range(5):
+        plain.append(f"c{n} = Conv(h{n}, w{n}) h{n + 1} = Relu(c{n})")
+        plain_weights.append(f"float[1,1,1,1] w{n} = {{{n + 1}}}")
+        quantized.append(
+            f"q{n} = QuantizeLinear(h{n}, s) d{n} = DequantizeLinear(q{n}, s) "
+            f"v{n} = DequantizeLinear(w{n}, s) h{n + 1} = Conv(d{n}, v{n})"
+        )
+        quantized_weights.append(f"int8[1,1,1,1] w{n} = {{{n + 1}}}")
+    signature = "(float[1,1,4,4] h0) => (float[1,1,4,4] h5)"
+    base = graph(" ".join(plain), ", ".join(plain_weights), signature)
+    head = model_of(graph(" ".join(quantized), ", ".join([*quantized_weights, "float s = {1}"]), signature))
+    changes = diff_of(base, scrambled(head))
+    added, removed, changed = node_edits(changes)
+    assert (len(added), removed, changed) == (15, ["Relu"] * 5, [])
+    assert [weight.aspects for weight in changes.weights.changed] == [["dtype"]] * 5
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if "error.code" not in CASES[name]().expect])
+def test_an_awkward_file_compares(name, tmp_path):
+    report = analyze(CASES[name]().write(tmp_path))
+    assert diff(report, report).identical == all(tensor.hash for tensor in report.tensors)
+    assert not diff(report, report_of(dense(WEIGHT))).identical

@@ -103,6 +103,8 @@ def test_a_label_is_not_a_number(source):
         ("limits: {macs: 1}\nlimits: {opset: 1}", '"limits" twice'),
         ('{"forbid": [], "forbid": []}', '"forbid" twice'),
         ("limits: {macs: {{ most }}}", "variable"),
+        ("```yaml\nforbid: []\n```", "Markdown fence"),
+        ('// gate\n{\n  "forbid": []\n}', "starts with #"),
         ("forbid: [a\n", "not valid YAML"),
         ("targets: [tensorRT]", 'nearest is "tensorrt"'),
         ("targets: [{target: tensorrt, macs_share: 90}]", "90% or 0.9"),

@@ -109,3 +109,20 @@ def test_a_quantization_reads_as_one(rename):
     rows = [line for line in markdown.splitlines() if "float32 →" in line]
     assert any("embeddings" in row for row in rows)
     assert any("encoder/layer.N/attention" in row for row in rows)
+
+
+@pytest.mark.parametrize("retrained", [False, True])
+def test_a_whole_layer_removed(minilm, retrained):
+    layer = [node for node in minilm.graph.node if node.name.startswith("/encoder/layer.3/")]
+    expected = Counter(node.op_type for node in layer if node.op_type != "Constant")
+    last, before = (f"/encoder/layer.{n}/output/LayerNorm/Add_1_output_0" for n in (3, 2))
+    for node in layer:
+        minilm.graph.node.remove(node)
+    for node in minilm.graph.node:
+        node.input[:] = [before if name == last else name for name in node.input]
+    if retrained:
+        edits.retrain(minilm)
+    changes = diff_from("minilm", minilm)
+    added, removed, changed = node_edits(changes)
+    assert (added, Counter(removed), changed) == ([], expected, [])
+    assert retrained or not changes.weights.changed

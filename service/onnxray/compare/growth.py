@@ -13,6 +13,7 @@ from onnxray.compare.pairing import MAX_DETOUR, Pair, Pairing, shared_groups, un
 _MAX_GAP = 6  # Steps through unmatched vertices; a quantized MatMul takes five.
 _MAX_RIVALS = 64  # Pairs that are weighed against each other at one place.
 _REACHES = (-1, 1, -3, 3)
+_COMPARED_SHAPES = 3
 _CONVINCING = 3
 _MARGIN = 2  # A pair waits for better evidence while a rival scores within this of it.
 
@@ -40,8 +41,7 @@ class Growth:
         self._candidates: list[_Candidate] = []
 
     def grow(self, seeds: Iterable[Pair]) -> None:
-        for old, new in seeds:
-            self._propose_around(old, new)
+        self._spread(list(seeds))
         while self._candidates:
             doubt, cost, old, new, route = heapq.heappop(self._candidates)
             if not self._pairing.are_free(old, new):
@@ -51,7 +51,58 @@ class Growth:
                 heapq.heappush(self._candidates, _Candidate(max(doubt, 1), cost_now, old, new, route))
             else:
                 self._pairing.join(old, new)
-                self._propose_around(old, new)
+                self._spread([(old, new)])
+
+    def _spread(self, pairs: list[Pair]) -> None:
+        """Most pairs are obvious, and taking them first leaves few to be weighed."""
+        for old, new in pairs:
+            for pair in self._obvious_neighbours(old, new):
+                if self._pairing.are_free(*pair) and self._agrees(*pair):
+                    self._pairing.join(*pair)
+                    pairs.append(pair)
+        for old, new in pairs:
+            self._propose_around(old, new)
+
+    def _obvious_neighbours(self, old: int, new: int) -> list[Pair]:
+        """Alike in themselves and in what lies just beyond them, and without a rival."""
+        pairing, base, head = self._pairing, self._base, self._head
+        before, after = base[old], head[new]
+        obvious = [
+            (source, other[0])
+            for slot, (source, _) in before.links.items()
+            if (other := after.links.get(slot))
+            and pairing.are_free(source, other[0])
+            and base[source].form == head[other[0]].form
+            and self.around_base.at(source, -1) == self.around_head.at(other[0], -1)
+        ]
+        old_uses = [use for use in before.uses if use[0] not in pairing.in_head]
+        new_uses = [use for use in after.uses if use[0] not in pairing.in_base]
+        if old_uses and new_uses:
+            users = unique_pairs(
+                old_uses,
+                lambda use: (base[use[0]].form, *use[1:]),
+                new_uses,
+                lambda use: (head[use[0]].form, *use[1:]),
+            )
+            obvious += [
+                (was[0], now[0])
+                for was, now in users
+                if self.around_base.at(was[0], 1) == self.around_head.at(now[0], 1)
+            ]
+        return obvious
+
+    def _agrees(self, old: int, new: int) -> bool:
+        """Whether no pair made so far speaks against this one."""
+        in_head, before, after = self._pairing.in_head, self._base[old], self._head[new]
+        if before.kind != after.kind or (before.holder in in_head and in_head[before.holder] != after.holder):
+            return False
+        for slot, (source, _) in before.links.items():
+            other = after.links.get(slot)
+            if other is None or not (
+                in_head.get(source) == other[0] or self._pairing.are_free(source, other[0])
+            ):
+                return False
+        return True
 
     def _propose_around(self, old: int, new: int) -> None:
         pairing = self._pairing
@@ -118,7 +169,7 @@ class Growth:
         before, after = self._base[old], self._head[new]
         in_head = self._pairing.in_head
         score = 0.0 + (before.attributes == after.attributes) + 2 * (before.form == after.form)
-        score += _constant_likeness(before, after)
+        score += _operand_likeness(before, after)
         for slot, (source, _) in before.links.items():
             if source in in_head and (other := after.links.get(slot)) and other[0] in self._pairing.in_base:
                 score += 3 if in_head[source] == other[0] else -3
@@ -136,11 +187,19 @@ class Growth:
         return score
 
 
-def _constant_likeness(before: Vertex, after: Vertex) -> float:
+def _operand_likeness(before: Vertex, after: Vertex) -> float:
+    """Shapes outlast a quantization, which changes all else around a node."""
     score = 0.0
+    if before.node and after.node:
+        for olds, news in (
+            (before.node.inputs, after.node.inputs),
+            (before.node.outputs, after.node.outputs),
+        ):
+            values = zip(olds[:_COMPARED_SHAPES], news, strict=False)
+            score += sum(old.shape is not None and old.shape == new.shape for old, new in values)
     for slot, constant in before.constants.items():
         if other := after.constants.get(slot):
-            score += (constant.layout[1] == other.layout[1]) + constant.same_as(other)
+            score += constant.same_as(other)
     return score
 
 

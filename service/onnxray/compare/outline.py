@@ -33,6 +33,7 @@ class Bullets:
 class Table:
     header: list[str]
     rows: list[list[str]]
+    folded_as: str = ""  # Our own words, behind which a page hides the table until it is asked for.
 
 
 Block = Title | Paragraph | Bullets | Table
@@ -54,9 +55,10 @@ def _markdown_block(block: Block) -> str:
             return f"**{label}:** {_escape(text)}" if label else _escape(text)
         case Bullets(label, items):
             return "\n".join([f"**{label}**", *(f"- {_escape(item)}" for item in items)])
-        case Table(header, rows):
+        case Table(header, rows, folded_as):
             lines = [header, ["---"] * len(header), *([_escape(cell) for cell in row] for row in rows)]
-            return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+            table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+            return f"<details><summary>{folded_as}</summary>\n\n{table}\n\n</details>" if folded_as else table
 
 
 def _escape(text: str) -> str:

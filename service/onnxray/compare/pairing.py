@@ -97,5 +97,14 @@ def shared_groups(
 def unique_pairs(
     base: Iterable[T], base_key: Callable[[T], Hashable], head: Iterable[T], head_key: Callable[[T], Hashable]
 ) -> list[tuple[T, T]]:
-    groups = shared_groups(base, base_key, head, head_key)
-    return [(old[0], new[0]) for old, new in groups if len(old) == len(new) == 1]
+    """The items that alone have their key on each side. None is no key."""
+    olds, news = _sole_holders(base, base_key), _sole_holders(head, head_key)
+    return [(old, new) for key, old in olds.items() if old is not None and (new := news.get(key)) is not None]
+
+
+def _sole_holders(items: Iterable[T], key_of: Callable[[T], Hashable]) -> dict[Hashable, T | None]:
+    holders: dict[Hashable, T | None] = {None: None}
+    for item in items:
+        key = key_of(item)
+        holders[key] = None if key in holders else item
+    return holders

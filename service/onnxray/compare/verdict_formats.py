@@ -7,15 +7,23 @@ from onnxray.compare.outline import Block, Paragraph, Table, Title, one_line, to
 from onnxray.compare.verdict import RuleResult, Status, Verdict
 
 _WORST_FIRST: tuple[Status, ...] = ("failed", "warning", "accepted", "skipped", "passed")
+_UNFOLDED_PASSES = 3
 _NOT_XML = re.compile("[\ufffe\uffff]")
 
 
 def verdict_outline(verdict: Verdict, subject: str) -> list[Block]:
     blocks: list[Block] = [Title(f"Policy check of {subject}"), Paragraph(verdict.headline)]
     results = sorted(verdict.results, key=lambda result: _WORST_FIRST.index(result.status))
-    if results:
-        rows = [[_status(result), result.rule, _detail(result)] for result in results]
-        blocks.append(Table(["Result", "Rule", "Detail"], rows))
+    passed = [result for result in results if result.status == "passed"]
+    if len(passed) <= _UNFOLDED_PASSES:
+        passed = []
+    for group, folded_as in (
+        (results[: len(results) - len(passed)], ""),
+        (passed, f"{len(passed)} rules passed"),
+    ):
+        if group:
+            rows = [[_status(result), result.rule, _detail(result)] for result in group]
+            blocks.append(Table(["Result", "Rule", "Detail"], rows, folded_as))
     return blocks
 
 

@@ -38,7 +38,7 @@ def load_document(source: bytes | str, max_bytes: int) -> object:
         except json.JSONDecodeError:
             return yaml.load(re.sub(r"[ \t]+(?=\r|\n|\Z)", "", text) if "\t" in text else text, _TextLoader)
     except yaml.MarkedYAMLError as error:
-        raise DocumentError(_explain(error)) from None
+        raise DocumentError(_explain(error, text)) from None
     except yaml.YAMLError:
         raise DocumentError("The file holds control characters. Save it as plain UTF-8 text.") from None
     except RecursionError:
@@ -67,11 +67,15 @@ def _without_repeats(pairs: Iterable[tuple[object, object]]) -> dict[str, object
     return mapping
 
 
-def _explain(error: yaml.MarkedYAMLError) -> str:
+def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
     line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
     problem = error.problem or "it cannot be read"
     if "'\\t'" in problem:
         problem = "there is a tab, and YAML takes only spaces"
+    elif "'`'" in problem:
+        problem = "there is a backtick. Remove the lines of a Markdown fence"
+    elif re.search(r"^ */[/*]", text, re.MULTILINE):
+        problem += ". A comment starts with #, not with //"
     elif "another document" in problem:
         problem = "a second document starts, and only one is read"
     return f"The file is not valid YAML or JSON{line}: {problem}."
