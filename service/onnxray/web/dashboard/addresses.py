@@ -1,0 +1,57 @@
+"""The addresses of pages, and the parameters that they carry."""
+
+from typing import Any
+from urllib.parse import urlencode
+
+import marshmallow as ma
+from flask import request, url_for
+from werkzeug.datastructures import MultiDict
+
+from onnxray.registry.records import Version
+from onnxray.web.api.parameters import load_query
+from onnxray.web.api.routes import PREFIX
+
+PAGE_ROWS = 50
+
+
+def version_url(version: Version, page: str = "version.overview", **values: Any) -> str:
+    return url_for(f"dashboard.{page}", model=version.model, ref=version.version, **values)
+
+
+def node_url(version: Version, node_id: int, **values: Any) -> str:
+    return version_url(version, "graph.page", node=node_id, **values)
+
+
+def diff_url(base: Version, head: Version, **values: Any) -> str:
+    return url_for("dashboard.changes.comparison", base=subject(base), head=subject(head), **values)
+
+
+def api_url(*parts: str) -> str:
+    """The parts are names of models and versions, which need no escaping."""
+    return "/".join([request.script_root + PREFIX, *parts])
+
+
+def version_api_url(version: Version, *parts: str) -> str:
+    return api_url("models", version.model, "versions", version.version, *parts)
+
+
+def asset_url(filename: str) -> str:
+    return url_for("dashboard.static", filename=filename)
+
+
+def subject(version: Version) -> str:
+    return f"{version.model}@{version.version}"
+
+
+def this_page(**changes: object) -> str:
+    """The current address with some parameters replaced, or dropped if None."""
+    kept = [(name, value) for name, value in request.args.items(multi=True) if value and name not in changes]
+    return "?" + urlencode(kept + [pair for pair in changes.items() if pair[1] is not None])
+
+
+def read_parameters(schema: ma.Schema, **fixed: str) -> Any:
+    """As the API reads them, except that strangers are ignored: mail and chat programs add their own."""
+    given = MultiDict([pair for pair in request.args.items(multi=True) if pair[0] in schema.fields])
+    for name, value in {"limit": str(PAGE_ROWS), **fixed}.items():
+        given[name] = value
+    return load_query(schema, given)

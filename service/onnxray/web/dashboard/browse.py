@@ -1,0 +1,110 @@
+"""The lists: all models, all analyses, and one model's history."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import msgspec
+import yaml
+from flask import Blueprint, render_template, request
+
+from onnxray.compare import Policy
+from onnxray.compare.figures import FIGURES
+from onnxray.registry import gates, team_targets
+from onnxray.registry.records import Model, Version, Window
+from onnxray.registry.search import VersionQuery
+from onnxray.report.findings import FINDING_SEVERITIES
+from onnxray.web.api.queries import ModelSearch, VersionSearch
+from onnxray.web.context import current_catalog, current_registry
+from onnxray.web.dashboard.addresses import read_parameters
+from onnxray.web.dashboard.charts import Chart, chart
+
+pages = Blueprint("browse", __name__)
+
+_MODELS_ON_A_PAGE = 20
+_TREND_VERSIONS = 20
+_CHART_VERSIONS = 100
+_RECENT = 8
+_CHARTED = ("file_bytes", "parameter_count", "macs", "peak_activation_bytes")
+
+
+@dataclass(frozen=True)
+class ModelRow:
+    model: Model
+    analysed: Version | None  # The newest version that has a report.
+    size: Chart
+    macs: Chart
+
+
+@pages.get("/")
+def home() -> str:
+    catalog = current_catalog()
+    window, text = read_parameters(ModelSearch(), limit=str(_MODELS_ON_A_PAGE))
+    models = catalog.models(window, text)
+    return render_template(
+        "home.html",
+        models=models,
+        window=window,
+        rows=[_model_row(model) for model in models.items],
+        recent=catalog.versions(None, VersionQuery(q=text), Window(_RECENT)).items,
+        needs_token=current_registry().settings.auth != "open",
+    )
+
+
+@pages.get("/versions")
+def analyses() -> str:
+    # The form has a list for each of the pair, and either may be left blank.
+    verdict = (request.args.get("verdict") or "blocked") if request.args.get("target") else ""
+    window, query = read_parameters(VersionSearch(), verdict=verdict)
+    return render_template(
+        "analyses.html",
+        page=current_catalog().versions(None, query, window),
+        query=query,
+        targets=team_targets.target_ids(current_registry()),
+        finding_codes=sorted(FINDING_SEVERITIES),
+    )
+
+
+@pages.get("/models/<model>")
+def history(model: str) -> str:
+    catalog = current_catalog()
+    window, query = read_parameters(VersionSearch())
+    page = catalog.versions(model, query, window)
+    charted = catalog.versions(model, query, Window(_CHART_VERSIONS, cursor=window.cursor)).items
+    return render_template(
+        "model.html",
+        model=catalog.model(model),
+        page=page,
+        earlier=_earlier_versions(charted),
+        charts=[chart(FIGURES[name], charted) for name in _CHARTED],
+        policy=_policy_text(gates.stored_policy(catalog, model)),
+    )
+
+
+def _model_row(model: Model) -> ModelRow:
+    query = VersionQuery(analysed=True)
+    versions = current_catalog().versions(model.name, query, Window(_TREND_VERSIONS)).items
+    size, macs = (chart(FIGURES[name], versions) for name in ("file_bytes", "macs"))
+    return ModelRow(model, versions[0] if versions else None, size, macs)
+
+
+def _earlier_versions(listed: list[Version]) -> dict[str, Version]:
+    """For each label, the analysed version before it."""
+    analysed = [version for version in listed if version.summary]
+    return {version.version: before for version, before in pairwise(analysed)}
+
+
+def _policy_text(policy: Policy | None) -> str | None:
+    return policy and yaml.safe_dump(_without_defaults(policy), sort_keys=False, default_flow_style=None)
+
+
+def _without_defaults(value: object) -> object:
+    if isinstance(value, msgspec.Struct):
+        fields = ((field, getattr(value, field.name)) for field in msgspec.structs.fields(value))
+        return {
+            field.name: _without_defaults(given)
+            for field, given in fields
+            if given != field.default and given not in ([], {})
+        }
+    if isinstance(value, dict):
+        return {key: _without_defaults(given) for key, given in value.items()}
+    return [_without_defaults(given) for given in value] if isinstance(value, list) else value

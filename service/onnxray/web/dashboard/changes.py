@@ -1,0 +1,128 @@
+"""What changed between two versions, and what the gate made of it."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from flask import Blueprint, render_template, request
+
+from onnxray.compare import Diff, Verdict, diff
+from onnxray.compare.changes import ModuleChange
+from onnxray.registry import gates
+from onnxray.registry.errors import Conflict, NotFound
+from onnxray.registry.names import LATEST
+from onnxray.registry.records import Version, Window
+from onnxray.registry.reports import StoredReport
+from onnxray.registry.search import VersionQuery
+from onnxray.web.context import current_catalog
+from onnxray.web.dashboard.marks import Side, change_marks, node_notes, weight_note
+from onnxray.web.dashboard.tabs import VERSION
+
+pages = Blueprint("changes", __name__)
+
+_SUGGESTED_VERSIONS = 100
+_PLACES = 4
+
+
+@dataclass(frozen=True)
+class Gate:
+    verdict: Verdict
+    recorded: bool  # By a build; else it is the stored policy's verdict of this moment.
+
+
+@pages.get("/diff")
+def comparison() -> str:
+    catalog = current_catalog()
+    suggestions = catalog.versions(None, VersionQuery(analysed=True), Window(_SUGGESTED_VERSIONS)).items
+    if not (request.args.get("base") and request.args.get("head")):
+        return render_template("diff_choice.html", suggestions=suggestions)
+    versions = [_version_at(request.args[side]) for side in ("base", "head")]
+    for version in versions:
+        if version.summary is None:
+            return render_template("version/no_report.html", version=version)
+    base, head = (catalog.report(version.model, version.version) for version in versions)
+    changes = diff(base.full(), head.full())
+    side: Side = "base" if request.args.get("side") == "base" else "head"
+    return render_template(
+        "diff.html",
+        base=base.version,
+        head=head.version,
+        diff=changes,
+        gate=_gate(head) if base.version.model == head.version.model else None,
+        children=_module_children(changes),
+        side=side,
+        marks=change_marks(changes, side),
+        node_notes=node_notes,
+        weight_note=weight_note,
+        suggestions=suggestions,
+    )
+
+
+@pages.get(f"{VERSION}/changes")
+def digest(model: str, ref: str) -> str:
+    """The top of a version's overview. It decodes two reports, so the page does not wait for it."""
+    catalog = current_catalog()
+    head = catalog.report(model, ref)
+    gate = _gate(head)
+    label = gate.verdict.baseline if gate else None
+    label = label or gates.baseline_of(catalog, model, head.version.version)
+    base = _analysed(model, label) if label and label != head.version.version else None
+    changes = diff(base.full(), head.full()) if base else None
+    return render_template(
+        "parts/digest.html",
+        head=head.version,
+        base=base and base.version,
+        gate=gate,
+        diff=changes,
+        places=busiest_modules(changes) if changes else [],
+    )
+
+
+@pages.get(f"{VERSION}/gate")
+def badge(model: str, ref: str) -> str:
+    stored = current_catalog().report(model, ref)
+    return render_template("parts/gate_badge.html", version=stored.version, gate=_gate(stored))
+
+
+def busiest_modules(changes: Diff) -> list[ModuleChange]:
+    """A few modules that hold most of the changes, each named as closely as one path can."""
+    children = _module_children(changes)
+    places = []
+    for module in children[""]:
+        while len(inner := children[module.path]) == 1 and _change_count(inner[0]) == _change_count(module):
+            module = inner[0]
+        places.append(module)
+    return sorted(places, key=_change_count, reverse=True)[:_PLACES]
+
+
+def _change_count(module: ModuleChange) -> int:
+    return module.nodes_added + module.nodes_removed + module.nodes_changed + module.weights_changed
+
+
+def _module_children(changes: Diff) -> dict[str, list[ModuleChange]]:
+    children = defaultdict(list)
+    for module in changes.modules:
+        if module.path:
+            children[module.path.rpartition("/")[0]].append(module)
+    return children
+
+
+def _gate(stored: StoredReport) -> Gate | None:
+    catalog, version = current_catalog(), stored.version
+    if verdict := gates.recorded_verdict(catalog, version.model, version.version):
+        return Gate(verdict, recorded=True)
+    policy = gates.stored_policy(catalog, version.model)
+    return Gate(gates.judge(catalog, stored, policy), recorded=False) if policy else None
+
+
+def _analysed(model: str, label: str) -> StoredReport | None:
+    """A recorded verdict can outlive its baseline."""
+    try:
+        return current_catalog().report(model, label)
+    except (NotFound, Conflict):
+        return None
+
+
+def _version_at(address: str) -> Version:
+    model, at, ref = address.strip().partition("@")
+    # A label's "+" reaches us as a space unless it was escaped.
+    return current_catalog().version(model, ref.replace(" ", "+") if at else LATEST)

@@ -1,0 +1,130 @@
+"""What templates use to show figures. Each gives plain text, which the template escapes."""
+
+import json
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from flask import Flask, g
+
+from onnxray import __version__
+from onnxray.compare.changes import FigureChange
+from onnxray.compare.figures import FIGURES, Figure, format_percent
+from onnxray.registry.access import Scope
+from onnxray.report.base import Json
+from onnxray.report.structure import Summary
+from onnxray.report.units import format_bytes, format_count, format_shape, plural
+from onnxray.web.dashboard import addresses
+
+_PERIODS = (("day", 86400), ("hour", 3600), ("minute", 60))
+_DAYS_BEFORE_A_DATE = 14
+
+
+@dataclass(frozen=True)
+class Delta:
+    """How a figure moved, in words."""
+
+    direction: str  # "up", "down", "same" or "unknown".
+    amount: str
+    share: str = ""
+    note: str = ""
+
+
+def register(app: Flask) -> None:
+    app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
+    app.jinja_env.filters.update(
+        bytes=format_bytes,
+        scaled=format_count,
+        shape=format_shape,
+        plural=plural,
+        exact=exact,
+        share=share,
+        number=number,
+        ago=ago,
+        literal=literal,
+        dims=dims,
+        subject=addresses.subject,
+    )
+    app.jinja_env.globals.update(
+        FIGURES=FIGURES,
+        onnxray_version=__version__,
+        delta_of=delta_of,
+        delta_between=delta_between,
+        may=may,
+        api_url=addresses.api_url,
+        asset_url=addresses.asset_url,
+        diff_url=addresses.diff_url,
+        node_url=addresses.node_url,
+        this_page=addresses.this_page,
+        version_api_url=addresses.version_api_url,
+        version_url=addresses.version_url,
+    )
+
+
+def may(scope: Scope) -> bool:
+    """Whether to offer a control. The API decides for itself."""
+    return "access" in g and bool(g.access.allows(scope))
+
+
+def exact(count: int | None) -> str:
+    return "unknown" if count is None else f"{count:,}"
+
+
+def share(part: float | None) -> str:
+    """Never rounds to all or nothing."""
+    if part is None:
+        return "unknown"
+    if 0 < part < 0.001:
+        return "<0.1%"
+    return ">99.9%" if 0.999 < part < 1 else f"{round(part * 100, 1):g}%"
+
+
+def number(value: float | None) -> str:
+    return "none" if value is None else f"{value:.4g}"
+
+
+def ago(time: datetime) -> str:
+    passed = datetime.now(UTC) - time
+    if passed.days >= _DAYS_BEFORE_A_DATE:
+        return f"{time:%Y-%m-%d}"
+    for noun, seconds in _PERIODS:
+        if passed.total_seconds() >= seconds:
+            return f"{plural(int(passed.total_seconds() // seconds), noun)} ago"
+    return "just now"
+
+
+def literal(value: Json) -> str:
+    """An attribute's value."""
+    if isinstance(value, float):
+        return f"{value:.8g}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(literal, value))}]"
+    if isinstance(value, dict) and "shape" in value:
+        content = "" if value.get("value") is None else f" = {literal(value['value'])}"
+        return f"{value.get('dtype')} {format_shape(value['shape'])}{content}"
+    if isinstance(value, dict) and "first" in value:
+        return f"{literal(value['first'])}… ({exact(value.get('length'))} long)"
+    return "unset" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def dims(sizes: dict[str, int]) -> str:
+    return ", ".join(f"{name}={size}" for name, size in sizes.items())
+
+
+def delta_of(figure: Figure, change: FigureChange) -> Delta:
+    if change.delta is None:
+        return Delta("unknown", "unknown")
+    note = "" if change.complete else "Of the part that is known."
+    if not change.delta:
+        return Delta("same", "no change", note=note)
+    direction, sign = ("up", "+") if change.delta > 0 else ("down", "−")
+    relative = ""
+    if change.base and figure.name not in ("opset", "ir_version"):
+        relative = format_percent(change.delta / change.base).replace("under ", "<")
+    return Delta(direction, sign + figure.show(abs(change.delta)), relative, note)
+
+
+def delta_between(figure: Figure, base: Summary, head: Summary) -> Delta:
+    """Figures that were worked out at different input sizes do not compare."""
+    if figure.completeness and any(base.dims.get(name, size) != size for name, size in head.dims.items()):
+        return Delta("unknown", "other dims", note=f"The earlier version is figured at {dims(base.dims)}.")
+    return delta_of(figure, figure.change(base, head))

@@ -1,0 +1,48 @@
+"""The computation graph: its page, its data, and the details of one node."""
+
+from flask import Blueprint, Response, jsonify, render_template, request
+
+from onnxray.registry.reports import StoredReport
+from onnxray.web.context import current_catalog
+from onnxray.web.dashboard.outline import outline
+from onnxray.web.dashboard.tabs import VERSION, render_tab, tab
+
+pages = Blueprint("graph", __name__)
+
+_MOST_LISTED_VALUES = 64
+
+
+@tab(pages, "/graph")
+def page(stored: StoredReport) -> str:
+    return render_tab("graph", stored, targets=stored.compatibility())
+
+
+@pages.get(f"{VERSION}/graph/outline")
+def data(model: str, ref: str) -> Response:
+    return jsonify(outline(current_catalog().report(model, ref).full()))
+
+
+@pages.get(f"{VERSION}/graph/node")
+def node(model: str, ref: str) -> str:
+    stored = current_catalog().report(model, ref)
+    found = stored.node(request.args.get("id", -1, int))
+    values = found.inputs[:_MOST_LISTED_VALUES] + found.outputs[:_MOST_LISTED_VALUES]
+    chosen = request.args.get("target")
+    return render_template(
+        "parts/node.html",
+        version=stored.version,
+        node=found,
+        most_values=_MOST_LISTED_VALUES,
+        tensors={value.tensor: stored.tensor(value.tensor) for value in values if value.tensor is not None},
+        findings=[
+            finding
+            for finding in stored.findings()
+            if any(place.node_id == found.id for place in finding.places)
+        ],
+        issues=[
+            (entry, issue)
+            for entry in ([stored.compatibility_with(chosen)] if chosen else [])
+            for issue in entry.issues
+            if found.id in issue.node_ids
+        ],
+    )

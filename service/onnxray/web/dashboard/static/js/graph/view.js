@@ -1,0 +1,147 @@
+// What is open, chosen and shown, and keeping the drawing and the page's address in step with it.
+
+import { draw } from "./drawing.js";
+import { html } from "./elements.js";
+import { layOut } from "./layout.js";
+import { buildTree, leavesOf } from "./tree.js";
+import { plural } from "./words.js";
+
+const BOXES_AT_FIRST = 44;
+const FEW_MARKS = 6;
+
+export class GraphView {
+  open = new Set();
+  chosen = null;
+  constants = false;
+  colouring = null;
+  #parts;
+  #tree;
+  #boxes = new Map();
+  #revealed = new Set(); // Minor nodes that were asked for by name.
+
+  // `parts` is {model, dagre, scene, legend, viewport, onChange}.
+  constructor(parts) {
+    this.#parts = parts;
+  }
+
+  rebuild() {
+    const { marks } = this.colouring;
+    const isShown = (vertex) => this.constants || !vertex.minor || marks.has(vertex.id) || this.#revealed.has(vertex);
+    this.#tree = buildTree(this.#parts.model, isShown);
+    if (this.chosen) this.#uncover(this.chosen);
+  }
+
+  // Opens the way to a few marks; otherwise the largest groups, as far as they fit a first look.
+  openAtFirst() {
+    const { marks } = this.colouring;
+    if (marks.size && marks.size <= FEW_MARKS) {
+      for (const id of marks.keys()) this.#openAround(this.#tree.leaves.get(id));
+      return;
+    }
+    const drawn = [...this.#tree.root.children];
+    const size = (item) => [...leavesOf(item)].length;
+    const whole = size(this.#tree.root);
+    for (;;) {
+      const major = drawn.find((item) => item.children && size(item) > whole / 2);
+      if (!major || drawn.length + major.children.length > BOXES_AT_FIRST) return;
+      this.open.add(major.key);
+      drawn.splice(drawn.indexOf(major), 1, ...major.children);
+    }
+  }
+
+  render() {
+    const { model, dagre, scene, legend, onChange } = this.#parts;
+    const focused = scene.contains(document.activeElement) && document.activeElement.dataset.key;
+    this.#boxes = layOut(dagre, this.#tree.root, this.open, this.colouring);
+    const closed = draw(scene, this.#boxes, this.colouring, this.chosen);
+    const hidden = model.vertices.length - this.#tree.leaves.size;
+    const remark = hidden ? html("p", { class: "muted" }, `${plural(hidden, "constant or shape node")} hidden`) : "";
+    legend.replaceChildren(...this.colouring.legend(closed), remark);
+    if (focused) this.#focus(focused);
+    onChange();
+  }
+
+  // After a change that moves everything.
+  refresh() {
+    this.rebuild();
+    this.render();
+    this.frame();
+  }
+
+  frame() {
+    const { viewport } = this.#parts;
+    const { marks } = this.colouring;
+    viewport.fit(this.#boxes.get(this.#tree.root.key), { readable: true });
+    const subject = this.chosen?.id ?? (marks.size <= FEW_MARKS ? Math.min(...marks.keys()) : null);
+    this.reveal(`n${subject}`);
+  }
+
+  fit() {
+    this.#parts.viewport.fit(this.#boxes.get(this.#tree.root.key));
+  }
+
+  reveal(key) {
+    const box = this.#boxes.get(key);
+    if (box) this.#parts.viewport.reveal(box);
+  }
+
+  openKeys() {
+    return [...this.open].filter((key) => this.#boxes.get(key)?.boxes);
+  }
+
+  activate(key) {
+    const item = this.#tree.byKey.get(key);
+    if (item.vertex) return this.choose(item.vertex);
+    const before = this.#boxes.get(key);
+    if (!this.open.delete(key)) this.open.add(key);
+    this.render();
+    this.#parts.viewport.follow(before, this.#boxes.get(key));
+  }
+
+  choose(vertex) {
+    this.chosen = vertex;
+    if (vertex) this.#uncover(vertex);
+    this.render();
+    if (vertex) this.reveal(`n${vertex.id}`);
+  }
+
+  chooseNextMark() {
+    const ids = [...this.colouring.marks.keys()].sort((one, other) => one - other);
+    this.choose(this.#parts.model.vertices[ids.find((id) => id > (this.chosen?.id ?? -1)) ?? ids[0]]);
+  }
+
+  // A slight module has no box of its own, so its first node stands for it.
+  showModule(path) {
+    const { groups, vertices } = this.#parts.model;
+    const group = [...this.#tree.byKey.values()].find((item) => item.path === path);
+    if (!group) {
+      const inside = vertices.filter((vertex) => `${groups[vertex.group].path}/`.startsWith(`${path}/`));
+      return this.choose(inside.find((vertex) => !vertex.minor) ?? inside[0] ?? null);
+    }
+    this.open.add(group.key);
+    this.#openAround(group);
+    this.render();
+    this.#parts.viewport.fit(this.#boxes.get(group.key), { readable: true });
+  }
+
+  collapse() {
+    this.open.clear();
+    this.chosen = null;
+    this.render();
+    this.frame();
+  }
+
+  #uncover(vertex) {
+    if (this.#tree.leaves.has(vertex.id)) return this.#openAround(this.#tree.leaves.get(vertex.id));
+    this.#revealed.add(vertex);
+    this.rebuild();
+  }
+
+  #openAround(item) {
+    for (let group = item.parent; group?.parent; group = group.parent) this.open.add(group.key);
+  }
+
+  #focus(key) {
+    this.#parts.scene.querySelector(`[data-key="${key}"]`)?.focus({ preventScroll: true });
+  }
+}

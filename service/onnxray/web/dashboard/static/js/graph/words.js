@@ -1,0 +1,15 @@
+// Figures as the server writes them.
+
+function scaled(count, units) {
+  let step = 0;
+  for (; count >= 999.5 && step < units.length - 1; step++) count /= 1000;
+  return count.toFixed(step === 0 || count >= 99.95 ? 0 : count >= 9.995 ? 1 : 2) + units[step];
+}
+
+export const formatBytes = (count) => scaled(count, [" B", " kB", " MB", " GB", " TB", " PB"]);
+export const formatCount = (count) => scaled(count, ["", " k", " M", " G", " T", " P"]);
+export const exact = (count) => count.toLocaleString("en");
+export const plural = (count, noun) => `${exact(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+// The end of a name says the most.
+export const shortened = (text, most) => (text.length > most ? `…${text.slice(1 - most)}` : text);
