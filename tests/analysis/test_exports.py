@@ -6,9 +6,11 @@ from pathlib import Path
 import onnx
 import pytest
 
+from tests.support.checked import checked_report
 from tests.support.runtime import compare_with_runtime, onnxruntime, real_macs, run_everything
 
 EXPORTS = Path(__file__).parent / "exports"
+CLASSIC = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 ARCHITECTURES = ["tiny_cnn", "tiny_swin", "tiny_llama"]
 
 
@@ -46,3 +48,12 @@ def test_a_model_saved_after_the_runtimes_optimiser(report_of, tmp_path):
     wrong, _ = compare_with_runtime(report, run_everything(proto))
     assert (wrong, report.graphs[0].outputs[0].shape) == ([], [1, 4])
     assert next(each.verdict for each in report.compatibility if each.target == "ort-cpu-1.32") == "runs"
+
+
+@pytest.mark.parametrize("path", sorted(CLASSIC.glob("*.onnx")), ids=lambda path: path.stem)
+def test_classic_networks_at_old_opsets_are_fully_known(path):
+    report = checked_report(path)
+    assert (report.structure.shapes.gaps, report.summary.macs_complete) == ([], True)
+    assert "error" not in {finding.severity for finding in report.findings}
+    if "resnet50" in path.name:
+        assert report.summary.macs == 4_089_184_256

@@ -34,6 +34,7 @@ CALLS = [
     ("ai.onnx:SimplifiedLayerNormalization", [X, f(16)], 1, {}, 0),
     ("ai.onnx:LayerNormalization", [X, f(5, 16), f(5, 16)], 3, {"axis": 1}, 0),
     ("EmbedLayerNormalization", [i([[1] * 5] * 2), None, f(9, 16), f(7, 16), None, f(16), f(16)], 3, {}, 0),
+    ("ai.onnx:LayerNormalization", [X, X, X], 3, {"axis": 0}, 0),
     ("RotaryEmbedding", [X, np.zeros(1, np.int64), f(9, 4), f(9, 4)], 1, {}, 0),
     ("Attention", [X, f(16, 48), f(48)], 1, {"num_heads": 2}, 10 * 16 * 48 + 5 * SCORES),
     (

@@ -127,6 +127,17 @@ def test_a_node_that_cannot_run_is_an_error_unless_dims_were_assumed(report_of):
     assert codes(report_of(proto, {"n": 1, "k": 4})) == set()
 
 
+def test_negative_axes_work_at_opsets_that_did_not_yet_define_them(report_of):
+    text = """g (float[2, 3] x) => (float[?, ?] a, float[?, ?] b) {
+        wide = Concat<axis = -1>(x, x)
+        deep = Unsqueeze<axes = [-1]>(wide)
+        flat = Squeeze<axes = [-1]>(deep)
+        a, b = Split<axis = -1, split = [1, 5]>(flat)
+    }"""
+    proto = parsed(text, opset=9)
+    assert compare_with_runtime(report_of(proto), run_everything(proto)) == ([], [])
+
+
 def windowed_node(rng):
     op_type = rng.choice(["Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool", "Resize", "Slice"])
     if op_type == "Resize":

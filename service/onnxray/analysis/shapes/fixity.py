@@ -1,5 +1,7 @@
 """Whether a node's outputs fold to constants, and whether their shapes are settled before the model runs."""
 
+import re
+
 from onnxray.analysis.shapes.known import ALWAYS, NEVER, WHEN_FIXED, Call, Known
 
 _RANDOM = frozenset(
@@ -15,6 +17,14 @@ _SHAPED_FROM = (
     | dict.fromkeys("BlackmanWindow ConstantOfShape HammingWindow HannWindow NonZero Range Unique".split(), 0)
     | {"MaxUnpool": 2}
 )
+_COUNTING = re.compile(
+    r"NonMaxSuppression|ImageDecoder|MelWeightMatrix|^Reduce|^String|Sequence|Optional|Attention$"
+)
+
+
+def is_shaped_by_values(op_type: str) -> bool:
+    """Whether the values of an operator's inputs, and not only their shapes, can decide its output's shape."""
+    return op_type in _SHAPED_FROM or _COUNTING.search(op_type) is not None
 
 
 def constant_level(call: Call) -> int:

@@ -6,6 +6,7 @@ from typing import Literal
 from onnxray.analysis.numbers import LARGEST_INTEGER
 from onnxray.analysis.shapes import attention, blocked_layout, microsoft, partial, sequences  # noqa: F401 - they register rules
 from onnxray.analysis.shapes.evaluation import with_values
+from onnxray.analysis.shapes.fixity import is_shaped_by_values
 from onnxray.analysis.shapes.known import CARRIED_ELEMENTS, RULES, Call, InvalidNodeError, Known
 from onnxray.analysis.shapes.standard import infer_standard, output_dtype
 
@@ -37,7 +38,7 @@ def infer(call: Call, most_elements: int = CARRIED_ELEMENTS) -> tuple[list[Known
         outputs = with_values(call, outputs, most_elements)
     lost = any(used and not known.complete for known, used in zip(outputs, call.outputs, strict=True))
     if lost and all(known.complete for known in call.inputs if known):
-        return outputs, Gap("data_dependent")
+        return outputs, Gap("data_dependent" if is_shaped_by_values(call.op_type) else "unknown_operator")
     return outputs, None
 
 

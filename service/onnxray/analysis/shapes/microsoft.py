@@ -12,7 +12,7 @@ RUNTIME_ONLY_OPERATORS = frozenset({"LayerNormalization", "SimplifiedLayerNormal
 
 def shapes_as(call: Call, op_type: str, *shapes: Dims | None, outputs: int = 1) -> list[Dims | None]:
     """The output shapes of a standard operator with this call's attributes, on float inputs of these shapes."""
-    schema = find_schema(DEFAULT_DOMAIN, op_type, 22)
+    schema = find_schema(DEFAULT_DOMAIN, op_type, 19)
     assert schema is not None
     inputs = [tensor("float32", shape) for shape in shapes]
     standard = Call(op_type, DEFAULT_DOMAIN, {}, schema, call.attributes, inputs, [True] * outputs)
@@ -56,8 +56,8 @@ def early_layer_norm(call: Call) -> list[Known] | None:
     if call.schema:
         return None
     shape = call.shape(0)
-    kept = shape and shape[: call.attribute("axis", -1)]
-    moment = tensor("float32", (kept and shape and kept + (1,) * (len(shape) - len(kept))) or None)
+    kept = (shape or ())[: call.attribute("axis", -1)]
+    moment = tensor("float32", shape and kept + (1,) * (len(shape) - len(kept)))
     return [tensor(call.dtype(1), shape), moment, moment]
 
 

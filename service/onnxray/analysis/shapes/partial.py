@@ -19,7 +19,6 @@ from onnxray.analysis.shapes.known import (
     rule,
     tensor,
 )
-from onnxray.analysis.shapes.standard import find_schema, infer_standard
 from onnxray.report.base import DEFAULT_DOMAIN
 
 ML = "ai.onnx.ml"
@@ -196,13 +195,6 @@ def resize(call: Call) -> list[Known] | None:
     return [tensor(call.dtype(0), sizes)]
 
 
-@rule(DEFAULT_DOMAIN, "AveragePool", "LpPool", "MaxPool")
-def pool(call: Call) -> list[Known] | None:
-    """At any opset, runtimes drop a last window that starts in the padding. ONNX's inference does from 22."""
-    schema = find_schema(DEFAULT_DOMAIN, call.op_type, 22)
-    return infer_standard(call, schema) if schema and call.attribute("ceil_mode") else None
-
-
 @rule(DEFAULT_DOMAIN, "TopK")
 def top_unknown_k(call: Call) -> list[Known] | None:
     shape = call.shape(0)
@@ -235,6 +227,13 @@ def unknown_axes(call: Call) -> list[Known] | None:
 @rule(DEFAULT_DOMAIN, "MeanVarianceNormalization", "GroupNormalization")
 def same_as_first_input(call: Call) -> list[Known]:
     return [tensor(call.dtype(0), call.shape(0))]
+
+
+@rule(DEFAULT_DOMAIN, "Dropout")
+def dropout(call: Call) -> list[Known]:
+    """Before opset 10 the mask has the input's type, and ONNX infers nothing of it."""
+    is_old = call.schema is not None and call.schema.since_version < 10
+    return [tensor(call.dtype(0), call.shape(0)), tensor(call.dtype(0) if is_old else "bool", call.shape(0))]
 
 
 @rule(ML, "Imputer", "Normalizer", "Scaler")

@@ -13,6 +13,11 @@ from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.report.text import clean_text
 
 _NEWEST = 10_000
+# From these opsets on, ONNX infers what runtimes do at every opset: negative axes, and no pooling window that
+# starts in the padding.
+_RIGHT_SINCE = dict.fromkeys(("Concat", "Flatten", "Split", "Squeeze", "Unsqueeze"), 11) | dict.fromkeys(
+    ("AveragePool", "LpPool", "MaxPool"), 22
+)
 
 
 @lru_cache(maxsize=4096)
@@ -62,7 +67,7 @@ def infer_standard(call: Call, schema: OpSchema) -> list[Known]:
         except MemoryError:
             raise
         except Exception as error:
-            if usable.since_version == schema.since_version:
+            if schema.has_type_and_shape_inference_function and not schema.deprecated:
                 raise InvalidNodeError(_reason(error)) from None
 
     outputs = []
@@ -113,7 +118,10 @@ def _import(domain: str, version: int) -> onnx.OperatorSetIdProto:
 @lru_cache(maxsize=4096)
 def _schema_with_inference(schema: OpSchema) -> OpSchema | None:
     """The oldest schemas have no inference and deprecated ones refuse it; their nearest revision serves."""
-    domain, since = schema.domain or DEFAULT_DOMAIN, schema.since_version
+    domain, since = (
+        schema.domain or DEFAULT_DOMAIN,
+        max(schema.since_version, _RIGHT_SINCE.get(schema.name, 0)),
+    )
     for version in (since, *((since - 1,) if schema.deprecated else ()), *range(since + 1, since + 8)):
         other = find_schema(domain, schema.name, version)
         if other and other.has_type_and_shape_inference_function and not other.deprecated:
