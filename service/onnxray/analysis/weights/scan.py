@@ -17,6 +17,7 @@ from onnxray.report.tensors import Statistics
 SAMPLE_SIZE = 64
 # A few bytes of sparse tensor can stand for any number of zeros, so the work on them is bounded.
 _DENSIFIED_ELEMENTS = 2**30
+_STRING_WORK = 256
 # Stored samples are compared between releases: these positions must never change.
 _SAMPLE_FRACTIONS = np.sort(np.arange(1, SAMPLE_SIZE + 1) * (math.sqrt(5) - 1) / 2 % 1)
 
@@ -45,9 +46,10 @@ def scan_weights(tensors: Sequence[Stored], reader: PayloadReader) -> None:
                 continue
             key = None
             if stored.indices is not None:
-                if stored.elements > densifiable:
+                work = stored.elements * (_STRING_WORK if record.dtype == "string" else 1)
+                if work > densifiable:
                     continue
-                densifiable -= stored.elements
+                densifiable -= work
             elif values.path is None and values.encoding == "raw" and values.elements:
                 key = (record.dtype, values.elements, values.proto.raw_data)
             try:
