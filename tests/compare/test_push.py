@@ -73,6 +73,7 @@ def test_a_regression_fails_until_it_is_accepted(push, stack, name):
     second = push("large.onnx", *options, "--accept", "")
     assert second.exit_code == 1
     assert "Failed against baseline 1" in second.stdout
+    assert stack.get(f"/models/{name}/versions/2/verdict")["passed"] is False
     assert "from 512 to 1.02 k" in second.stdout
     assert "**Breaking changes**" in Path("out/comment.md").read_text()
     failed = ElementTree.parse("out/report.xml").findall(".//testcase[failure]")
@@ -156,6 +157,18 @@ def test_no_service(push):
     result = push("small.onnx", "--url", f"http://127.0.0.1:{free_ports(1)[0]}", "--retries", "1")
     assert result.exit_code == 4
     assert "Connection refused. Retry 1 of 1" in result.stderr
+
+
+def test_no_worker(push, tmp_path):
+    idle = Stack(tmp_path / "idle")
+    try:
+        assert idle.run("migrate").returncode == 0
+        idle.wait_until_up(idle.start("web", "--port", str(idle.port)))
+        result = push("small.onnx", "--url", idle.url, "--timeout", "1", "--token", idle.token("write"))
+    finally:
+        idle.close()
+    assert result.exit_code == 4
+    assert "still queued" in result.stderr
 
 
 def test_passing_faults_are_retried_and_store_one_version(push, stack, name):

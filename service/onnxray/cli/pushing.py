@@ -111,8 +111,11 @@ class Push:
         return f"{self.client.url}/diff?{urlencode(self._sides(baseline), safe='@')}"
 
     def _check(self) -> Verdict:
-        method = "GET" if self.policy is None else "POST"
-        return self.client.fetch(Verdict, method, f"{self._version_path()}/check", body=self.policy)
+        path = f"{self._version_path()}/check"
+        if self.policy is None:
+            return self.client.fetch(Verdict, "GET", path)
+        # The service does not keep this policy, so the linked page could not work the verdict out again.
+        return self.client.fetch(Verdict, "POST", path, [("record", "true")], self.policy)
 
     def _sides(self, baseline: str) -> Parameters:
         return [("base", f"{self.model}@{baseline}"), ("head", self.subject)]
