@@ -93,6 +93,8 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/Version'
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -318,6 +320,8 @@ paths:
                 total: 1
                 total_complete: true
                 next: null
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -503,6 +507,8 @@ paths:
       responses:
         '204':
           description: Done.
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -638,6 +644,8 @@ paths:
                 total: 1
                 total_complete: true
                 next: null
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -885,6 +893,8 @@ paths:
                   files: http://localhost:8000/api/v1/models/tiny/versions/1/files
                   check: http://localhost:8000/api/v1/models/tiny/versions/1/check
                   dashboard: http://localhost:8000/models/tiny/versions/1
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -929,6 +939,8 @@ paths:
       responses:
         '204':
           description: Done.
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -1022,6 +1034,8 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/Version'
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -1107,6 +1121,8 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/ModelList'
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -1156,6 +1172,8 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/Model'
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -1184,6 +1202,8 @@ paths:
       responses:
         '204':
           description: Done.
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -1212,6 +1232,8 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/HistoryPointList'
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -1420,6 +1442,8 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/AliasList'
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -1476,6 +1500,8 @@ paths:
                 alias: production
                 version: '1'
                 updated_at: '2026-01-31T12:05:00Z'
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -1528,6 +1554,8 @@ paths:
       responses:
         '204':
           description: Done.
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -1552,6 +1580,8 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/Structure'
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -1594,6 +1624,8 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/Size'
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -1650,6 +1682,8 @@ paths:
                 total: 1
                 total_complete: true
                 next: null
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -1721,6 +1755,8 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/NodeList'
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -1852,6 +1888,8 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/Node'
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -1901,6 +1939,8 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/TensorList'
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -2030,6 +2070,8 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/Tensor'
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -2078,7 +2120,9 @@ paths:
           content:
             application/json:
               schema:
-                $ref: '#/components/schemas/CompatibilitySummaryList'
+                $ref: '#/components/schemas/CompatibilityList'
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -2092,6 +2136,7 @@ paths:
         '503':
           $ref: '#/components/responses/Unavailable'
       summary: List the verdict on every target
+      description: '`ort_versions` are the releases of ONNX Runtime, among the built-in targets, that load the model.'
       tags:
       - reports
       operationId: list_compatibility
@@ -2140,6 +2185,8 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/Compatibility'
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -2190,6 +2237,8 @@ paths:
               schema:
                 type: string
                 format: binary
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -2244,6 +2293,8 @@ paths:
                 total: 1
                 total_complete: true
                 next: null
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -2305,6 +2356,8 @@ paths:
               schema:
                 type: string
                 format: binary
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -2359,6 +2412,8 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/Diff'
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -2415,6 +2470,8 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/Policy'
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -2447,6 +2504,8 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/Policy'
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -2504,6 +2563,8 @@ paths:
       responses:
         '204':
           description: Done.
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -2544,6 +2605,8 @@ paths:
                   status: failed
                   message: 'File size: 120 MB; the maximum is 100 MB.'
                   accepted_because: null
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -2614,6 +2677,8 @@ paths:
                   status: failed
                   message: 'File size: 120 MB; the maximum is 100 MB.'
                   accepted_because: null
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -2713,6 +2778,8 @@ paths:
                   status: failed
                   message: 'File size: 120 MB; the maximum is 100 MB.'
                   accepted_because: null
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -2767,6 +2834,8 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/AcceptedRegressionList'
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -2825,6 +2894,8 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/AcceptedRegression'
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -2867,6 +2938,8 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/TargetFactsList'
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -2908,6 +2981,8 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/TargetFacts'
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -2945,6 +3020,8 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/TargetFacts'
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -2996,6 +3073,8 @@ paths:
       responses:
         '204':
           description: Done.
+        '400':
+          $ref: '#/components/responses/BadRequest'
         '401':
           $ref: '#/components/responses/Unauthorized'
         '403':
@@ -4451,7 +4530,7 @@ components:
       - verdict
       - version
       additionalProperties: true
-    CompatibilitySummaryList:
+    CompatibilityList:
       type: object
       properties:
         items:
@@ -4466,9 +4545,19 @@ components:
           type:
           - string
           - 'null'
+        ort_versions:
+          type: array
+          items:
+            type: string
+        oldest_ort_version:
+          type:
+          - string
+          - 'null'
       required:
       - items
       - next
+      - oldest_ort_version
+      - ort_versions
       - total
       - total_complete
       additionalProperties: true
@@ -5384,6 +5473,18 @@ components:
       - total_complete
       additionalProperties: true
   responses:
+    BadRequest:
+      description: The request is not valid HTTP, or its URL is too long.
+      content:
+        application/problem+json:
+          schema:
+            $ref: '#/components/schemas/Problem'
+          example:
+            status: 400
+            title: BadRequest
+            code: bad_request
+            detail: The request is not valid HTTP, or its URL is too long.
+            request_id: 5f0c2a9e
     Unauthorized:
       description: The token is missing, unknown or revoked.
       content:

@@ -40,8 +40,9 @@ def create_celery(settings: Settings) -> Celery:
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,
     )
+    # Unlike `broker_url`, these win over another program's CELERY_BROKER_URL.
+    app.conf.broker_read_url = app.conf.broker_write_url = settings.broker_url or "filesystem://localhost"
     if settings.broker_url:
-        app.conf.broker_url = settings.broker_url
         app.conf.broker_transport_options = {
             "socket_timeout": 10,
             "socket_connect_timeout": 5,
@@ -49,7 +50,6 @@ def create_celery(settings: Settings) -> Celery:
         }
     else:
         folder = str(settings.data_dir.absolute() / "queue")
-        app.conf.broker_url = "filesystem://"
         app.conf.broker_transport = f"{__name__}:FolderTransport"
         app.conf.broker_transport_options = {
             "data_folder_in": folder,
@@ -119,3 +119,7 @@ class _FolderChannel(filesystem.Channel):
 
 class FolderTransport(filesystem.Transport):
     Channel = _FolderChannel
+
+    def drain_events(self, connection: Any, timeout: float | None = None) -> Any:
+        """Celery notices a request to stop only between these calls, and asks for two seconds each."""
+        return super().drain_events(connection, timeout and min(timeout, 0.2))  # type: ignore[no-untyped-call]

@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
@@ -55,9 +56,12 @@ def _one_of(*choices: str) -> Callable[[str], str]:
 
 def _url(*schemes: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
-        if "://" not in text or urlsplit(text).scheme not in schemes:
-            raise ValueError("a URL that starts with " + " or ".join(f"{scheme}://" for scheme in schemes))
-        return text
+        with suppress(ValueError):
+            url = urlsplit(text)
+            if "://" in text and url.scheme in schemes and url.port != 0:  # Reading the port checks it.
+                return text
+        starts = " or ".join(f"{scheme}://" for scheme in schemes)
+        raise ValueError(f"a URL that starts with {starts}, with any password percent-encoded")
 
     return parse
 

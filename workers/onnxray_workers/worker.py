@@ -3,8 +3,10 @@
 import gc
 import logging
 import time
+import warnings
 
 from celery import signals
+from celery.exceptions import SecurityWarning
 from celery.worker import state
 
 from onnxray.analysis import warm_up
@@ -25,11 +27,15 @@ def run_worker(registry: Registry) -> None:
         return bool(asked_at) and time.monotonic() - asked_at[0] > registry.settings.shutdown_seconds
 
     def analyse_next() -> None:
-        run_next(registry, must_stop)
+        if asked_at:  # Celery takes one more message after it is asked to stop.
+            registry.broker.announce()
+        else:
+            run_next(registry, must_stop)
 
     signals.worker_shutting_down.connect(lambda **_: asked_at.append(time.monotonic()), weak=False)
     signals.worker_ready.connect(lambda **_: _log.info("Ready for jobs"), weak=False)
     signals.setup_logging.connect(lambda **_: None, weak=False)  # A receiver makes Celery leave ours alone.
+    warnings.filterwarnings("ignore", category=SecurityWarning)  # About running as root, at every start.
     app = create_celery(registry.settings)
     app.task(name=TASK)(analyse_next)
     warm_up()

@@ -138,8 +138,7 @@ def _members(archive: Path, limits: ArchiveLimits) -> Iterator[tuple[str, IO[byt
                 inner.seek(0)
                 if holds_tar:
                     yield from _tar_members(inner, limits)
-                    for _ in _within(limits, 0, inner):  # The checksum comes last.
-                        pass
+                    inner.read(CHUNK_BYTES)  # Past the tar's padding, to gzip's checksum.
                 else:
                     yield DEFAULT_MODEL_NAME, inner
 

@@ -10,14 +10,17 @@ import threading
 import time
 from typing import Any
 
+import msgspec
 from flask import Flask
 from gunicorn.app.base import BaseApplication
 from gunicorn.glogging import Logger
+from gunicorn.http.errors import ParseException
 from gunicorn.workers.gthread import ThreadWorker
 
 from onnxray.registry import Registry
 from onnxray.storage.scratch import Scratch
 from onnxray.web import capacity
+from onnxray.web.problems import MEDIA_TYPE, Problem
 
 _LINGER_SECONDS, _LINGER_SILENCE_SECONDS = 30, 2
 _SMALL_BODY = 16 << 10
@@ -85,6 +88,18 @@ class _Worker(ThreadWorker):  # type: ignore[misc]
             client = conn.sock
             conn.close = lambda graceful=False: _start_lingering(client) if graceful else client.close()
         super().enqueue_req(conn)
+
+    def handle_error(self, req: Any, client: socket.socket, addr: Any, exc: BaseException) -> None:
+        """A request that never reaches the app gets an error of the usual shape too."""
+        if not isinstance(exc, ParseException):
+            super().handle_error(req, client, addr, exc)
+            return
+        # The error's own text may quote a header, and so a token.
+        detail = f"This is not valid HTTP, or its URL or headers are too long ({type(exc).__name__})."
+        body = msgspec.json.encode(Problem(400, "Bad Request", "bad_request", detail, request_id=""))
+        head = f"HTTP/1.1 400 Bad Request\r\nContent-Type: {MEDIA_TYPE}\r\nContent-Length: {len(body)}\r\n"
+        with contextlib.suppress(OSError):
+            client.sendall(f"{head}Connection: close\r\n\r\n".encode() + body)
 
     def handle_exit(self, sig: int, frame: Any) -> None:
         capacity.stopping.set()

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from urllib.parse import quote
 
+import msgspec
 from flask import Response
 
 from onnxray.modelfile.archives import CHUNK_BYTES
@@ -17,6 +18,7 @@ from onnxray.report.graph import Node
 from onnxray.report.size import Size
 from onnxray.report.structure import Structure
 from onnxray.report.tensors import StoredTensor
+from onnxray.targets import oldest_ort_version, ort_versions
 from onnxray.web import capacity
 from onnxray.web.api.answers import list_of, listing
 from onnxray.web.api.parameters import Paged
@@ -31,6 +33,11 @@ routes = Routes(
 
 _Tensor = narrowed(StoredTensor, "Tensor", "sample")
 _TargetVerdict = narrowed(Compatibility, "CompatibilitySummary", "issues", "cut_node_ids")
+_TargetVerdicts = msgspec.defstruct(
+    "CompatibilityList",
+    [("ort_versions", list[str]), ("oldest_ort_version", str | None)],  # type: ignore[list-item]
+    bases=(list_of(_TargetVerdict),),
+)
 _DOWNLOAD = Answer(other_types={"application/octet-stream": BINARY})
 _reading = partial(routes.operation, errors=(409,))
 
@@ -84,11 +91,15 @@ def get_tensor(model: str, ref: str, tensor_id: int) -> object:
     return narrow(current_catalog().report(model, ref).tensor(tensor_id), _Tensor)
 
 
-@_reading(f"GET {VERSION}/compatibility", list_of(_TargetVerdict), query=Paged)
+@_reading(f"GET {VERSION}/compatibility", _TargetVerdicts, query=Paged)
 def list_compatibility(paging: tuple[Window, object], model: str, ref: str) -> object:
-    """List the verdict on every target"""
+    """List the verdict on every target
+
+    `ort_versions` are the releases of ONNX Runtime, among the built-in targets, that load the model.
+    """
     entries = current_catalog().report(model, ref).compatibility()
-    return listing(page_of(entries, paging[0]), partial(narrow, into=_TargetVerdict))
+    loading = {"ort_versions": ort_versions(entries), "oldest_ort_version": oldest_ort_version(entries)}
+    return listing(page_of(entries, paging[0]), partial(narrow, into=_TargetVerdict)) | loading
 
 
 @_reading(f"GET {VERSION}/compatibility/<target>", Compatibility)

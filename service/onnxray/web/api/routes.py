@@ -26,6 +26,7 @@ TEXT = {"type": "string"}
 BINARY = {"type": "string", "format": "binary"}
 
 _PROBLEMS = {
+    400: ("BadRequest", "bad_request", "The request is not valid HTTP, or its URL is too long."),
     401: ("Unauthorized", "token_required", "The token is missing, unknown or revoked."),
     403: ("Forbidden", "insufficient_scope", "The token may not do this."),
     404: ("NotFound", "model_not_found", "It does not exist, or lies outside the token's pattern."),
@@ -85,7 +86,7 @@ class Routes(Blueprint):  # type: ignore[misc]
         answer = answer if isinstance(answer, Answer) else Answer(answer)
         schema = (query or Parameters)()
         variables = re.findall(r"(\w+)>", path)
-        statuses = {401, 403, 422, 503, *errors, *[404] * bool(variables), *[408, 413, 429] * bool(body)}
+        statuses = {400, 401, 403, 422, 503, *errors, *[404] * bool(variables), *[408, 413, 429] * bool(body)}
 
         def register(view: View) -> View:
             @wraps(view)

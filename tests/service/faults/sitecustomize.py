@@ -1,0 +1,35 @@
+"""On PYTHONPATH, this makes the analysis of a model misbehave as a note in its doc string says."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+
+def _misbehave(content):
+    folder = Path(os.environ["FAULTS_FOLDER"])
+    if b"fault:hold" in content:
+        (folder / f"held-{os.getpid()}").touch()
+        while not (folder / "release").exists():
+            time.sleep(0.02)
+    if b"fault:segfault" in content:
+        os.kill(os.getpid(), signal.SIGSEGV)
+    if b"fault:memory" in content:
+        bytearray(4 << 30)
+    if b"fault:bug" in content:
+        raise ZeroDivisionError
+
+
+def _wrap_analysis():
+    if child := sys.modules.get("onnxray_workers.child"):
+        analyze_files = child.analyze_files
+
+        def faulty(model, *arguments, **options):
+            _misbehave(model.read_bytes())
+            return analyze_files(model, *arguments, **options)
+
+        child.analyze_files = faulty
+
+
+os.register_at_fork(after_in_child=_wrap_analysis)

@@ -1,0 +1,157 @@
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.service.samples import dense
+from tests.support.servers import eventually
+from tests.support.stack import ok, refused, unique
+
+NO_GROWTH = "limits:\n  parameter_count: {max_increase: 0}\n"
+RULE = "limits.parameter_count.max_increase"
+
+
+@pytest.fixture(scope="module")
+def grown(service):
+    """Versions 1 (main, production), 2 (main), 3 (topic), 4 (failed) and 5 (topic), each wider than the last."""
+    name = unique()
+    for width, branch in [(1, "main"), (2, "main"), (3, "topic"), (None, "main"), (5, "topic")]:
+        service.upload(name, dense(width) if width else dense()[:-40], branch=branch)
+    ok(service.request("PUT", f"/models/{name}/aliases/production", json={"version": "1"}), 200)
+    return name
+
+
+def check(service, name, ref, policy, **params):
+    return service.request("POST", f"/models/{name}/versions/{ref}/check", data=policy, params=params)
+
+
+def test_diff(service, grown, name):
+    changes = service.get("/diff", base=f"{grown}@production", head=grown)
+    assert not changes["identical"]
+    assert changes["summary"]["parameter_count"] == {"base": 8, "head": 40, "delta": 32, "complete": True}
+    service.upload(name, dense(5), version="1+cpu")
+    assert service.get(f"/diff?base={grown}@5&head={name}@1+cpu")["identical"]
+    comment = service.request(
+        "GET", "/diff", params={"base": f"{grown}@1", "head": grown, "format": "markdown"}
+    )
+    assert comment.headers["Content-Type"].startswith("text/markdown") and f"{grown}@5" in comment.text
+    refused(service.request("GET", f"/diff?base={grown}@4&head={grown}"), 409, "analysis_failed")
+    assert "head" in refused(service.request("GET", f"/diff?base={grown}"), 422, "invalid_parameter")
+
+
+@pytest.mark.parametrize(
+    ("ref", "baseline", "label", "passed"),
+    [
+        ("5", "previous", "3", False),
+        ("5", "branch:main", "2", False),
+        ("2", "branch:main", "1", False),
+        ("5", "production", "1", False),
+        ("2", "'3'", "3", True),
+        ("5", "staging", None, False),
+        ("5", "'4'", None, False),
+        ("1", "previous", None, True),
+        ("1", "staging", None, True),
+    ],
+)
+def test_the_verdict_names_its_baseline(service, grown, ref, baseline, label, passed):
+    verdict = ok(check(service, grown, ref, f"baseline: {baseline}\n{NO_GROWTH}"), 200)
+    assert (verdict["baseline"], verdict["passed"]) == (label, passed)
+
+
+def test_a_verdict_as_markdown_and_junit(service, grown):
+    assert "Failed" in check(service, grown, "5", NO_GROWTH, format="markdown").text
+    suite = ElementTree.fromstring(check(service, grown, "5", NO_GROWTH, format="junit").content)
+    assert len(suite.findall(".//failure")) == 1
+
+
+def test_a_verdict_is_kept_only_on_request(service, grown):
+    recorded = f"/models/{grown}/versions/3/verdict"
+    ok(check(service, grown, "3", NO_GROWTH), 200)
+    refused(check(service.client("read"), grown, "3", NO_GROWTH, record="true"), 403, "insufficient_scope")
+    refused(service.request("GET", recorded), 404, "verdict_not_found")
+    for policy, passed in [(NO_GROWTH, False), ("forbid: [dead_node]", True)]:
+        verdict = ok(check(service, grown, "3", policy, record="true"), 200)
+        assert service.get(recorded) == verdict and verdict["passed"] == passed
+
+
+def test_a_stored_policy_and_an_accepted_regression(service, name):
+    policy, versions = f"/models/{name}/policy", f"/models/{name}/versions"
+    for width in (1, 2, 3):
+        service.upload(name, dense(width))
+    refused(service.request("GET", policy), 404, "policy_not_found")
+    assert service.get(f"{versions}/2/check")["passed"]
+    stored = ok(
+        service.request("PUT", policy, data=b"\xef\xbb\xbf" + NO_GROWTH.replace("\n", "\r\n").encode()), 200
+    )
+    assert service.get(policy) == stored == ok(service.request("PUT", policy, json=stored), 200)
+    assert not service.get(f"{versions}/2/check")["passed"]
+
+    refused(
+        service.request("POST", f"{versions}/2/acceptances", json={"reason": " "}), 422, "invalid_parameter"
+    )
+    refused(
+        service.request("POST", f"{versions}/1/acceptances", json={"reason": "x"}), 409, "nothing_to_accept"
+    )
+    for body in ({"reason": "Wider on purpose"}, {"reason": "Wider on purpose", "rules": [RULE]}):
+        ok(service.request("POST", f"{versions}/2/acceptances", json=body), 201)
+    (kept,) = service.items(f"{versions}/2/acceptances")
+    assert (kept["reason"], kept["rules"], kept["accepted_by"][:6]) == ("Wider on purpose", [RULE], "token-")
+    verdict = service.get(f"{versions}/2/check")
+    assert (verdict["passed"], verdict["results"][0]["accepted_because"]) == (True, "Wider on purpose")
+    assert not service.get(f"{versions}/3/check")["passed"]
+    ok(service.request("DELETE", policy), 204)
+    assert service.get(f"{versions}/3/check")["passed"]
+
+
+def test_preflight_checks_and_stores_nothing(service, name):
+    ok(service.request("POST", f"/models/{name}/preflight"), 204)
+    ok(service.request("POST", f"/models/{name}/preflight", data=NO_GROWTH), 204)
+    wrong = service.request("POST", f"/models/{name}/preflight", data="targets: [tensort]")
+    assert "tensorrt" in refused(wrong, 422, "invalid_policy")
+    refused(service.request("POST", "/models/-a/preflight"), 422, "invalid_name")
+    refused(
+        service.request("POST", f"/models/{name}/preflight", data=bytes(3_000_000)), 413, "limit_exceeded"
+    )
+    refused(service.request("GET", f"/models/{name}"), 404, "model_not_found")
+
+
+def test_a_teams_target_applies_to_old_and_new_versions(service, name):
+    target = unique("npu")
+
+    def verdicts():
+        return [
+            service.get(f"/models/{name}/versions/{ref}/compatibility/{target}")["verdict"] for ref in "12"
+        ]
+
+    def blocked():
+        def settled():
+            page = service.get(f"/models/{name}/versions", target=target, verdict="blocked")
+            return page["total_complete"] and page
+
+        return [version["version"] for version in eventually(settled)["items"]]
+
+    service.upload(name, dense(activation="Tanh"))
+    assert not ok(service.request("PUT", f"/targets/{target}", json={"ops": ["MatMul", "Relu"]}), 201)[
+        "built_in"
+    ]
+    service.upload(name, dense(activation="Relu"))
+    assert (blocked(), verdicts()) == (["1"], ["blocked", "runs"])
+    assert not ok(check(service, name, "1", f"targets: [{target}]"), 200)["passed"]
+
+    ok(service.request("PUT", f"/targets/{target}", data="ops: [MatMul, Tanh]"), 200)
+    assert (verdicts(), blocked()) == (["runs", "blocked"], ["2"])
+    facts = service.get(f"/targets/{target}")
+    assert ok(service.request("PUT", f"/targets/{target}", json=facts), 200) == facts
+    assert {"tensorrt", target} <= {each["id"] for each in service.items("/targets")}
+
+    ok(service.request("DELETE", f"/targets/{target}"), 204)
+    refused(
+        service.request("GET", f"/models/{name}/versions/1/compatibility/{target}"), 404, "target_not_found"
+    )
+
+
+def test_a_bad_target_is_refused(service):
+    assert "Relu" in refused(
+        service.request("PUT", "/targets/npu", json={"ops": ["Rleu"]}), 422, "invalid_target"
+    )
+    refused(service.request("PUT", "/targets/tensorrt", json={"ops": ["Relu"]}), 409, "built_in_target")
+    refused(service.request("DELETE", "/targets/tensorrt"), 409, "built_in_target")

@@ -1,0 +1,134 @@
+"""Installed copies of the project, run from outside the checkout."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+from tests.service.samples import dense
+from tests.support.servers import ROOT, Redis, program
+from tests.support.stack import Client, Stack, refused
+
+DOCKERFILE = (ROOT / "Dockerfile").read_text()
+
+
+def run(*command, **options):
+    ended = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    return ended.stdout
+
+
+@pytest.fixture
+def source(tmp_path):
+    """What the Dockerfile copies, and nothing else."""
+    folder = tmp_path / "source"
+    folder.mkdir()
+    for line in re.findall(r"^COPY (?!--)(.*) \S+$", DOCKERFILE, re.MULTILINE):
+        for name in line.split():
+            assert f"!{name}\n" in (ROOT / ".dockerignore").read_text()
+            if (ROOT / name).is_dir():
+                shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+            else:
+                shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def as_wheel(source):
+    run(sys.executable, "-m", "build", "--no-isolation", cwd=source)  # By way of the sdist.
+    return str(next(source.glob("dist/*.whl")))
+
+
+def as_git_url(source):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "Test"]):
+        run(program("git"), *arguments, cwd=source)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("requirement", [as_wheel, as_git_url])
+def test_an_installed_copy_serves_and_analyses(tmp_path, source, requirement):
+    """It borrows its dependencies from the tests' own environment."""
+    home = tmp_path / "venv"
+    run(sys.executable, "-m", "venv", "--without-pip", home)
+    (next(home.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    pip = [home / "bin/python", "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation"]
+    run(*pip, "--ignore-installed", requirement(source), cwd=tmp_path)
+    shutil.rmtree(source)
+    assert run(home / "bin/python", "-c", "import onnxray; print(onnxray.__file__)", cwd=tmp_path).startswith(
+        str(home)
+    )
+
+    (tmp_path / "model.onnx").write_bytes(dense())
+    report = json.loads(run(home / "bin/onnxray", "analyze", "model.onnx", "--json", cwd=tmp_path))
+    with Stack(tmp_path / "service", command=[home / "bin/onnxray"]) as stack:
+        version = stack.upload("a", tmp_path / "model.onnx")
+        assert version["summary"] == report["summary"] and report["summary"]["macs"] == 32
+        assert stack.get(version["links"]["compatibility"])["total"] > 20
+        assert stack.request("GET", version["links"]["dashboard"]).status_code == 200
+
+
+def compose(folder, **environment):
+    shutil.copy(ROOT / "docker-compose.yml", folder)
+    command = [program("docker-compose"), "config", "--format", "json"]
+    return subprocess.run(
+        command,
+        cwd=folder,
+        env={"HOME": str(folder), **environment},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+
+
+def test_compose_has_no_default_secret(tmp_path):
+    assert "POSTGRES_PASSWORD" in compose(tmp_path).stderr
+    services = json.loads(compose(tmp_path, POSTGRES_PASSWORD="p@ss/word").stdout)["services"]
+    assert (
+        services["web"]["environment"]["PGPASSWORD"]
+        == services["postgres"]["environment"]["POSTGRES_PASSWORD"]
+    )
+    assert [name for name, service in services.items() if "ports" in service] == ["web"]
+    assert re.search(r"^USER [1-9]", DOCKERFILE, re.MULTILINE)
+
+
+def test_the_images_install_steps_and_each_roles_command(tmp_path, source, postgres):
+    """As plain processes, with the addresses of this test's servers in place of the containers'."""
+    home = tmp_path / "opt"
+    install = re.search(r"^RUN (python .*)$", DOCKERFILE, re.MULTILINE)[1]
+    install = install.replace("python ", f"{shlex.quote(sys.executable)} ", 1).replace(
+        "--no-cache-dir", "--no-compile"
+    )
+    run("sh", "-c", install.replace("/opt/onnxray", shlex.quote(str(home))), cwd=source)
+    shutil.rmtree(source)
+    services = json.loads(compose(tmp_path, POSTGRES_PASSWORD="secret").stdout)["services"]
+    (entrypoint,) = json.loads(re.search(r"^ENTRYPOINT (.*)$", DOCKERFILE, re.MULTILINE)[1])
+    with Redis() as redis:
+        urls = {"ONNXRAY_DATABASE_URL": postgres.new_database(), "ONNXRAY_BROKER_URL": redis.url}
+        assert urls.keys() < services["worker"]["environment"].keys()
+        stack = Stack(tmp_path / "service", command=[home / "bin" / entrypoint], environment=urls)
+
+        def here(arguments):
+            return [
+                each.replace("8000", str(stack.port)).replace("0.0.0.0", "127.0.0.1") for each in arguments
+            ]
+
+        try:
+            assert stack.run(*services["migrate"]["command"]).returncode == 0
+            roles = [stack.start(*here(services[role]["command"])) for role in ("web", "worker", "sweeper")]
+            stack.wait_until_up(roles[0])
+            python, *probe = json.loads(re.search(r"^HEALTHCHECK .* CMD (.*)$", DOCKERFILE, re.MULTILINE)[1])
+            run(home / "bin" / python, *here(probe))
+            refused(stack.send("a", dense()), 401, "token_required")
+            client = Client(stack.url, stack.run("token", "create", "ci", "--scope", "write").stdout.strip())
+            assert client.upload("a", dense())["summary"]["macs"] == 32
+            for role in roles:
+                role.terminate()
+            assert [role.wait(60) for role in roles] == [0, 0, 0]
+        finally:
+            stack.close()
+            shutil.rmtree(home)
