@@ -113,6 +113,11 @@ def test_functions_that_expand_without_bound_are_refused(report_of):
     assert "1,000,000 nodes" in refusal(report_of, parsed(text, imports=', "f" : 1')).message
 
 
+def test_an_attribute_that_onnx_cannot_build_a_function_for(report_of):
+    report = report_of(parsed("g (uint8[2, 3] x) => (uint8[?, ?] y) { y = Pack<bits = -2>(x) }", opset=29))
+    assert "shape_error" in codes(report)
+
+
 def test_text_and_numbers_that_databases_refuse_are_cleaned(report_of):
     node = helper.make_node(
         "Odd", ["x"], ["y"], "a\x00b??", domain="own", limit=float("inf"), scales=[float("nan")]

@@ -199,7 +199,9 @@ def function_body(step: Step) -> FunctionProto | None:
             encoded = schema.get_context_dependent_function_with_opset_version(
                 version, step.proto.SerializeToString(), types
             )
-        except (RuntimeError, ValueError, IndexError):
+        except MemoryError:
+            raise
+        except Exception:  # Each builder refuses bad attributes with an error of its own kind.
             return None
         return FunctionProto.FromString(encoded) if encoded else None
     version = _newest_up_to(schema.function_opset_versions, opset)

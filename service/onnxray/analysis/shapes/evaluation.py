@@ -28,7 +28,7 @@ EVALUATED = (
     | _ELEMENTWISE
     | SHAPED_BY_VALUES
     | frozenset(
-        "ArgMax ArgMin CastLike ConstantOfShape CumSum OneHot Pad Range ReduceMax ReduceMin ReduceProd ReduceSum "
+        "ArgMax ArgMin CastLike ConstantOfShape CumSum OneHot Range ReduceMax ReduceMin ReduceProd ReduceSum "
         "ScatterElements ScatterND TopK Trilu".split()
     )
 )
@@ -121,6 +121,8 @@ def _run(call: Call, arrays: list[Array | None], outputs: list[Known]) -> list[A
     try:
         if quick := _QUICK.get(call.op_type):
             return [np.asarray(quick(call, outputs[0], *arrays))]
+        if call.op_type == "Split" and arrays[0] is not None:
+            return _split(arrays[0], call.attribute("axis", 0), outputs)
         return _run_reference(call, arrays)
     except MemoryError:
         raise
@@ -139,6 +141,12 @@ def _run_reference(call: Call, arrays: list[Array | None]) -> list[Array] | None
         warnings.simplefilter("ignore")
         results = ReferenceEvaluator(node, opsets={"": call.schema.since_version}).run(None, feeds)
     return [np.asarray(result) for result in results]
+
+
+def _split(data: Array, axis: int, outputs: list[Known]) -> list[Array]:
+    """By the inferred sizes: the reference would trust any `num_outputs`."""
+    sizes = [(known.shape or ())[axis] or 0 for known in outputs]
+    return list(np.split(data, np.cumsum(sizes[:-1], dtype=int), axis))
 
 
 def _divide(left: Array, right: Array) -> Array:
