@@ -51,7 +51,6 @@ def this_page(**changes: object) -> str:
 
 def read_parameters(schema: ma.Schema, **fixed: str) -> Any:
     """As the API reads them, except that strangers are ignored: mail and chat programs add their own."""
-    given = MultiDict([pair for pair in request.args.items(multi=True) if pair[0] in schema.fields])
-    for name, value in {"limit": str(PAGE_ROWS), **fixed}.items():
-        given[name] = value
-    return load_query(schema, given)
+    given = request.args.to_dict(flat=False) | {"limit": [str(PAGE_ROWS)]}
+    given |= {name: [value] for name, value in fixed.items()}
+    return load_query(schema, MultiDict({name: given[name] for name in schema.fields if name in given}))

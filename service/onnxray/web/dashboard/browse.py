@@ -17,6 +17,7 @@ from onnxray.web.api.queries import ModelSearch, VersionSearch
 from onnxray.web.context import current_catalog, current_registry
 from onnxray.web.dashboard.addresses import read_parameters
 from onnxray.web.dashboard.charts import Chart, chart
+from onnxray.web.dashboard.formats import TRACKED_FIGURES
 
 pages = Blueprint("browse", __name__)
 
@@ -24,7 +25,6 @@ _MODELS_ON_A_PAGE = 20
 _TREND_VERSIONS = 20
 _CHART_VERSIONS = 100
 _RECENT = 8
-_CHARTED = ("file_bytes", "parameter_count", "macs", "peak_activation_bytes")
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def history(model: str) -> str:
         model=catalog.model(model),
         page=page,
         earlier=_earlier_versions(charted),
-        charts=[chart(FIGURES[name], charted) for name in _CHARTED],
+        charts=[chart(FIGURES[name], charted) for name in TRACKED_FIGURES],
         policy=_policy_text(gates.stored_policy(catalog, model)),
     )
 

@@ -1,9 +1,12 @@
 """What changed between two versions, and what the gate made of it."""
 
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import get_args
 
-from flask import Blueprint, render_template, request
+import msgspec
+from flask import Blueprint, render_template
 
 from onnxray.compare import Diff, Verdict, diff
 from onnxray.compare.changes import ModuleChange
@@ -13,7 +16,9 @@ from onnxray.registry.names import LATEST
 from onnxray.registry.records import Version, Window
 from onnxray.registry.reports import StoredReport
 from onnxray.registry.search import VersionQuery
+from onnxray.web.api.parameters import Parameters, Text, choice
 from onnxray.web.context import current_catalog
+from onnxray.web.dashboard.addresses import read_parameters
 from onnxray.web.dashboard.marks import Side, change_marks, node_notes, weight_note
 from onnxray.web.dashboard.tabs import VERSION
 
@@ -21,6 +26,12 @@ pages = Blueprint("changes", __name__)
 
 _SUGGESTED_VERSIONS = 100
 _PLACES = 4
+
+
+class _Sides(Parameters):
+    base = Text(longest=300)
+    head = Text(longest=300)
+    side = choice(get_args(Side), "The one whose graph is drawn.", load_default="head")
 
 
 @dataclass(frozen=True)
@@ -33,21 +44,22 @@ class Gate:
 def comparison() -> str:
     catalog = current_catalog()
     suggestions = catalog.versions(None, VersionQuery(analysed=True), Window(_SUGGESTED_VERSIONS)).items
-    if not (request.args.get("base") and request.args.get("head")):
+    given = read_parameters(_Sides())
+    if not {"base", "head"} <= given.keys():
         return render_template("diff_choice.html", suggestions=suggestions)
-    versions = [_version_at(request.args[side]) for side in ("base", "head")]
+    versions = [_version_at(given[side]) for side in ("base", "head")]
     for version in versions:
         if version.summary is None:
             return render_template("version/no_report.html", version=version)
     base, head = (catalog.report(version.model, version.version) for version in versions)
     changes = diff(base.full(), head.full())
-    side: Side = "base" if request.args.get("side") == "base" else "head"
+    side: Side = given["side"]
     return render_template(
         "diff.html",
         base=base.version,
         head=head.version,
         diff=changes,
-        gate=_gate(head) if base.version.model == head.version.model else None,
+        gate=_gate(head, base.version.version) if base.version.model == head.version.model else None,
         children=_module_children(changes),
         side=side,
         marks=change_marks(changes, side),
@@ -63,9 +75,7 @@ def digest(model: str, ref: str) -> str:
     catalog = current_catalog()
     head = catalog.report(model, ref)
     gate = _gate(head)
-    label = gate.verdict.baseline if gate else None
-    label = label or gates.baseline_of(catalog, model, head.version.version)
-    base = _analysed(model, label) if label and label != head.version.version else None
+    base = _baseline(head.version, gate)
     changes = diff(base.full(), head.full()) if base else None
     return render_template(
         "parts/digest.html",
@@ -73,7 +83,7 @@ def digest(model: str, ref: str) -> str:
         base=base and base.version,
         gate=gate,
         diff=changes,
-        places=busiest_modules(changes) if changes else [],
+        places=_busiest_modules(changes) if changes else [],
     )
 
 
@@ -83,7 +93,7 @@ def badge(model: str, ref: str) -> str:
     return render_template("parts/gate_badge.html", version=stored.version, gate=_gate(stored))
 
 
-def busiest_modules(changes: Diff) -> list[ModuleChange]:
+def _busiest_modules(changes: Diff) -> list[ModuleChange]:
     """A few modules that hold most of the changes, each named as closely as one path can."""
     children = _module_children(changes)
     places = []
@@ -91,7 +101,8 @@ def busiest_modules(changes: Diff) -> list[ModuleChange]:
         while len(inner := children[module.path]) == 1 and _change_count(inner[0]) == _change_count(module):
             module = inner[0]
         places.append(module)
-    return sorted(places, key=_change_count, reverse=True)[:_PLACES]
+    places.sort(key=lambda module: (abs(module.weight_bytes.delta or 0), _change_count(module)), reverse=True)
+    return places[:_PLACES]
 
 
 def _change_count(module: ModuleChange) -> int:
@@ -106,20 +117,29 @@ def _module_children(changes: Diff) -> dict[str, list[ModuleChange]]:
     return children
 
 
-def _gate(stored: StoredReport) -> Gate | None:
+def _gate(stored: StoredReport, baseline: str | None = None) -> Gate | None:
+    """Against that version, if one is given; else against the policy's own baseline."""
     catalog, version = current_catalog(), stored.version
-    if verdict := gates.recorded_verdict(catalog, version.model, version.version):
+    verdict = gates.recorded_verdict(catalog, version.model, version.version)
+    if verdict and verdict.results and baseline in (None, verdict.baseline):
         return Gate(verdict, recorded=True)
     policy = gates.stored_policy(catalog, version.model)
+    if policy and baseline:
+        policy = msgspec.structs.replace(policy, baseline=baseline)
     return Gate(gates.judge(catalog, stored, policy), recorded=False) if policy else None
 
 
-def _analysed(model: str, label: str) -> StoredReport | None:
-    """A recorded verdict can outlive its baseline."""
-    try:
-        return current_catalog().report(model, label)
-    except (NotFound, Conflict):
-        return None
+def _baseline(version: Version, gate: Gate | None) -> StoredReport | None:
+    """The gate's; or the version before, if that is gone or is this version itself."""
+    catalog = current_catalog()
+    label = gate.verdict.baseline if gate else gates.baseline_of(catalog, version.model, version.version)
+    if label and label != version.version:
+        with suppress(NotFound, Conflict):
+            return catalog.report(version.model, label)
+    earlier = catalog.versions(
+        version.model, VersionQuery(until=version.created_at, analysed=True), Window(1)
+    )
+    return catalog.report(version.model, earlier.items[0].version) if earlier.items else None
 
 
 def _version_at(address: str) -> Version:

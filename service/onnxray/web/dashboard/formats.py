@@ -15,6 +15,8 @@ from onnxray.report.structure import Summary
 from onnxray.report.units import format_bytes, format_count, format_shape, plural
 from onnxray.web.dashboard import addresses
 
+TRACKED_FIGURES = ("file_bytes", "parameter_count", "macs", "peak_activation_bytes")
+
 _PERIODS = (("day", 86400), ("hour", 3600), ("minute", 60))
 _DAYS_BEFORE_A_DATE = 14
 
@@ -46,6 +48,7 @@ def register(app: Flask) -> None:
     )
     app.jinja_env.globals.update(
         FIGURES=FIGURES,
+        HEADLINE_FIGURES=(*TRACKED_FIGURES, "node_count"),
         onnxray_version=__version__,
         delta_of=delta_of,
         delta_between=delta_between,

@@ -1,15 +1,22 @@
 """The computation graph: its page, its data, and the details of one node."""
 
-from flask import Blueprint, Response, jsonify, render_template, request
+from flask import Blueprint, Response, jsonify, render_template
 
 from onnxray.registry.reports import StoredReport
+from onnxray.web.api.parameters import LARGEST_ID, Parameters, Text, whole
 from onnxray.web.context import current_catalog
+from onnxray.web.dashboard.addresses import read_parameters
 from onnxray.web.dashboard.outline import outline
 from onnxray.web.dashboard.tabs import VERSION, render_tab, tab
 
 pages = Blueprint("graph", __name__)
 
 _MOST_LISTED_VALUES = 64
+
+
+class _Choice(Parameters):
+    id = whole(0, LARGEST_ID, "The node.", required=True)
+    target = Text("Whose issues with the node to show.", load_default=None)
 
 
 @tab(pages, "/graph")
@@ -25,9 +32,9 @@ def data(model: str, ref: str) -> Response:
 @pages.get(f"{VERSION}/graph/node")
 def node(model: str, ref: str) -> str:
     stored = current_catalog().report(model, ref)
-    found = stored.node(request.args.get("id", -1, int))
+    given = read_parameters(_Choice())
+    found, chosen = stored.node(given["id"]), given["target"]
     values = found.inputs[:_MOST_LISTED_VALUES] + found.outputs[:_MOST_LISTED_VALUES]
-    chosen = request.args.get("target")
     return render_template(
         "parts/node.html",
         version=stored.version,

@@ -11,8 +11,9 @@ from onnxray.report.size import ModuleSize
 from onnxray.report.tensors import StoredTensor
 from onnxray.report.units import plural
 
-# The size in pixels that the layout assumes. The page scales it, so places are in percent of the parent.
-_WIDTH, _HEIGHT = 1200.0, 480.0
+# The sizes in pixels that layouts assume. The page scales them, so places are in percent of the parent.
+WIDTHS = {"wide-only": 1200.0, "narrow-only": 340.0}
+_HEIGHT = 480.0
 _TITLE_HEIGHT = 24
 _SMALLEST_OPEN_SIDE = 90
 _SMALLEST_AREA = 240
@@ -34,14 +35,14 @@ class Tile:
 
 
 def treemap(
-    module: ModuleSize, path: str, tensors: Sequence[StoredTensor], others: Mapping[str, int]
+    module: ModuleSize, path: str, tensors: Sequence[StoredTensor], others: Mapping[str, int], width: float
 ) -> list[Tile]:
     """`tensors` are the largest inside the module; `others` are bytes that are no weights, by category."""
     by_module = defaultdict(list)
     for tensor in tensors:
         by_module[tensor.module].append(tensor)
     tiles = _parts(module, path, by_module) + [Tile("other", name, count) for name, count in others.items()]
-    return _lay_out(tiles, _WIDTH, _HEIGHT, by_module, 1)
+    return _lay_out(tiles, width, _HEIGHT, by_module, 1)
 
 
 def _parts(module: ModuleSize, path: str, tensors: Mapping[str, list[StoredTensor]]) -> list[Tile]:

@@ -9,7 +9,7 @@ from onnxray.web.api.queries import NodeSearch, TensorSearch
 from onnxray.web.context import current_catalog
 from onnxray.web.dashboard.addresses import read_parameters
 from onnxray.web.dashboard.tabs import descend, render_tab, tab
-from onnxray.web.dashboard.treemap import treemap
+from onnxray.web.dashboard.treemap import WIDTHS, treemap
 
 pages = Blueprint("version", __name__)
 
@@ -36,8 +36,8 @@ def size(stored: StoredReport) -> str:
     module = descend(sizes.by_module, path)
     tensors = stored.tensors(TensorQuery(module=path, sort="-bytes"), Window(_MAPPED_TENSORS)).items
     others = {} if path else {name: count for name, count in sizes.by_category.items() if name != "weights"}
-    tiles = treemap(module, path, tensors, others)
-    return render_tab("size", stored, size=sizes, path=path, module=module, tiles=tiles, tensors=tensors)
+    maps = {kind: treemap(module, path, tensors, others, width) for kind, width in WIDTHS.items()}
+    return render_tab("size", stored, size=sizes, path=path, module=module, maps=maps, tensors=tensors)
 
 
 @tab(pages, "/modules")

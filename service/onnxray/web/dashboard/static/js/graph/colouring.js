@@ -16,7 +16,7 @@ export const KINDS = {
   removed: { sign: "−", word: "removed", tone: "bad" },
   added: { sign: "+", word: "added", tone: "good" },
   changed: { sign: "~", word: "changed", tone: "warn" },
-  weights: { sign: "≠", word: "with other weights", tone: "violet" },
+  weights: { sign: "Δ", word: "with other weights", tone: "violet" },
 };
 
 const swatch = (tone) => html("span", { class: `swatch ${tone}` });
@@ -89,5 +89,5 @@ export function bySupport({ issues, message, basis }) {
   const marks = new Map();
   // The gravest issue comes first, and so has the last word.
   for (const issue of issues.toReversed()) for (const id of issue.node_ids) marks.set(id, { kind: issue.effect });
-  return byMarks(marks, `${message} Basis: ${basis}.`);
+  return byMarks(marks, `${message} Its facts are ${basis}.`);
 }

@@ -3,26 +3,31 @@
 import { svg } from "./elements.js";
 import { HEADER, INSET } from "./layout.js";
 
+const GROUP_RADIUS = 9;
 const MOST_NAMED_VALUES = 8;
 
 // Gives the closed boxes' items, which the colours are scaled to.
 export function draw(scene, boxes, colouring, chosen) {
   const all = [...boxes.values()];
   const closed = all.filter((box) => !box.boxes).map((box) => box.item);
-  const frames = document.createDocumentFragment();
-  const edges = svg("g", {});
+  const [grounds, edges, frames] = [1, 2, 3].map(() => svg("g", {}));
   for (const box of all) {
     if (box.item.parent) frames.append(drawBox(box, box.boxes ? "open" : colouring.tone(box.item, closed), chosen));
+    if (box.item.parent && box.boxes) grounds.append(drawGround(box));
     for (const edge of box.edges ?? []) edges.append(drawEdge(edge, chosen));
   }
-  scene.replaceChildren(edges, frames);
+  scene.replaceChildren(grounds, edges, frames);
   return closed;
+}
+
+function drawGround({ item, x, y, width, height }) {
+  return svg("rect", { class: item.depth % 2 ? "ground" : "ground even", x, y, width, height, rx: GROUP_RADIUS });
 }
 
 function drawBox({ item, title, aside, caption, x, y, width, height, boxes }, tone, chosen) {
   const { vertex } = item;
   const kinds = ["box", tone, vertex?.port && "port", vertex?.folds && "folds", vertex && vertex === chosen && "chosen"];
-  const rx = vertex?.port ? 14 : vertex ? 5 : 9;
+  const rx = vertex?.port ? 14 : vertex ? 5 : GROUP_RADIUS;
   const fullName = vertex ? vertex.name || vertex.opType : (item.path ?? item.name);
   const attributes = {
     class: kinds.filter(Boolean).join(" "),
@@ -45,16 +50,19 @@ function drawBox({ item, title, aside, caption, x, y, width, height, boxes }, to
   );
 }
 
-function drawEdge({ points, sources, targets }, chosen) {
-  const values = [...sources].slice(0, MOST_NAMED_VALUES).map((vertex) => `${vertex.name || vertex.opType}: ${vertex.type}`);
-  const lit = sources.has(chosen) || targets.has(chosen);
-  return svg("path", { class: lit ? "edge chosen" : "edge", d: curve(points) }, svg("title", {}, values.join("\n")));
+function drawEdge({ points, flows, ends }, chosen) {
+  const values = [...flows.keys()].slice(0, MOST_NAMED_VALUES).map((vertex) => `${vertex.name || vertex.opType}: ${vertex.type}`);
+  const lit = flows.has(chosen) || [...flows.values()].some((readers) => readers.has(chosen));
+  return svg("path", { class: `edge ${lit ? "chosen" : ""} ${ends ? "ends" : ""}`, d: curve(points) }, svg("title", {}, values.join("\n")));
 }
 
-// Bends at each inner point, between the middles of its two sides.
+// Each step leaves and arrives upright, so that the whole is smooth.
 function curve(points) {
-  const at = ({ x, y }) => `${x.toFixed(1)} ${y.toFixed(1)}`;
-  const middle = (one, other) => at({ x: (one.x + other.x) / 2, y: (one.y + other.y) / 2 });
-  const bends = points.slice(1, -1).map((point, index) => `Q${at(point)} ${middle(point, points[index + 2])}`);
-  return `M${at(points[0])}L${middle(points[0], points[1])}${bends.join("")}L${at(points.at(-1))}`;
+  const at = (x, y) => `${x.toFixed(1)} ${y.toFixed(1)}`;
+  const steps = points.slice(1).map(({ x, y }, index) => {
+    const last = points[index];
+    const middle = (last.y + y) / 2;
+    return Math.hypot(x - last.x, y - last.y) < 1 ? "" : `C${at(last.x, middle)} ${at(x, middle)} ${at(x, y)}`;
+  });
+  return `M${at(points[0].x, points[0].y)}${steps.join("")}`;
 }

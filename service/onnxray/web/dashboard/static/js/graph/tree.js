@@ -8,6 +8,7 @@ const STEP_SIZE = 24;
 const MOST_STEPS = 24;
 const MOST_PORTS = 8;
 const MOST_LOOSE = 8;
+const LEAST_GLUE = 4;
 const LARGEST_HIDDEN_WEIGHT = 1024;
 const LONGEST_BRIDGE = 64;
 
@@ -25,7 +26,7 @@ export function readOutline({ groups, vertices, first_output: firstOutput }) {
 }
 
 export function buildTree(model, isShown) {
-  const groups = model.groups.map(({ name, path }, id) => ({ key: `m${id}`, name, path, children: [] }));
+  const groups = model.groups.map(({ name, path }, id) => ({ key: `m${id}`, name, path, paths: [path], children: [] }));
   const leaves = new Map();
   const ports = { Input: [], Output: [] };
   for (const vertex of model.vertices.filter(isShown)) {
@@ -36,6 +37,7 @@ export function buildTree(model, isShown) {
   for (const leaf of leaves.values()) leaf.targets = targetsOf(leaf.vertex, leaves);
   for (let id = groups.length - 1; id > 0; id--) adopt(groups[model.groups[id].parent], groups[id]);
   const root = groups[0];
+  bundleGlue(root);
   divide(root);
   root.children = [...portItems("Inputs", ports.Input), ...root.children, ...portItems("Outputs", ports.Output)];
   const byKey = new Map();
@@ -65,9 +67,10 @@ function adopt(parent, group) {
   if (group.path !== null && isSlight(children)) {
     for (const leaf of children) leaf.scope = leaf.scope ? `${group.name}/${leaf.scope}` : group.name;
     parent.children.push(...children);
-  } else if (children.length === 1 && children[0].children) {
-    parent.children.push(Object.assign(children[0], { name: `${group.name}/${children[0].name}` }));
+  } else if (children.length === 1 && children[0].paths) {
+    parent.children.push(Object.assign(children[0], { name: `${group.name}/${children[0].name}`, paths: [group.path, ...children[0].paths] }));
   } else {
+    bundleGlue(group);
     divide(group);
     parent.children.push(group);
   }
@@ -79,9 +82,33 @@ function isSlight(children) {
   return children.length <= 2 || !children.some((leaf) => leaf.targets.some((target) => children.includes(target)));
 }
 
+const byOrder = (one, other) => one.first - other.first;
+
+// Between modules, a run of nodes that cost nothing would push the modules out of sight.
+function bundleGlue(group) {
+  if (!group.children.some((child) => child.children)) return;
+  const isGlue = ({ vertex, scope }) => vertex && !scope && !vertex.macs && vertex.complete && vertex.bytes <= LARGEST_HIDDEN_WEIGHT;
+  const runs = [];
+  for (const item of group.children.sort(byOrder)) {
+    if (isGlue(item) && runs.length && isGlue(runs.at(-1)[0])) runs.at(-1).push(item);
+    else runs.push([item]);
+  }
+  group.children = runs.flatMap((children, index) => {
+    if (children.length < LEAST_GLUE) return children;
+    const bundle = { key: `${group.key}g${index}`, name: operatorNames(children), children };
+    divide(bundle);
+    return bundle;
+  });
+}
+
+function operatorNames(leaves) {
+  const names = [...new Set(leaves.map((leaf) => shortened(leaf.vertex.opType, 16)))];
+  return names.slice(0, 2).join(", ") + (names.length > 2 ? ", …" : "");
+}
+
 // Cuts a long group into steps, in execution order, where the fewest values cross.
 function divide(group) {
-  const items = group.children.sort((one, other) => one.first - other.first);
+  const items = group.children.sort(byOrder);
   group.first = items[0]?.first;
   if (items.length <= MOST_CHILDREN) return;
   const crossing = crossings(items);
@@ -121,7 +148,7 @@ function narrowest(crossing, wanted, reach) {
 
 function stepName(items) {
   const ends = [items[0], items.at(-1)];
-  const names = ends.map((item) => item.name ?? (item.vertex.port ? item.vertex.name : item.scope));
+  const names = ends.map(({ vertex, scope, path, name }) => (vertex ? (vertex.port ? vertex.name : scope) : path && name));
   if (names.every(Boolean) && names[0] !== names[1]) return names.map((name) => shortened(name, 16)).join(" to ");
   return `Nodes ${ends.map((item) => exact(item.first)).join("–")}`;
 }
@@ -141,16 +168,30 @@ function link(item, parent, byKey) {
   for (const child of item.children) link(child, item, byKey);
 }
 
-// An edge is drawn in the innermost group that holds both of its ends.
+// A value crosses the innermost group that holds both of its ends. It leaves each group on the way there, and
+// enters each one after, through a gate that is named for it.
 function connect(source, target) {
+  const add = (group, from, to) => {
+    const key = `${from} ${to}`;
+    if (!group.edges.has(key)) group.edges.set(key, { from, to, flows: new Map() });
+    const { flows } = group.edges.get(key);
+    if (!flows.has(source.vertex)) flows.set(source.vertex, new Set());
+    flows.get(source.vertex).add(target.vertex);
+  };
   let [from, to] = [source, target];
   while (from.parent !== to.parent) {
-    if (from.depth >= to.depth) from = from.parent;
-    else to = to.parent;
+    if (from.depth >= to.depth) {
+      add(from.parent, from.key, exitOf(source.vertex));
+      from = from.parent;
+    } else {
+      add(to.parent, entryOf(source.vertex), to.key);
+      to = to.parent;
+    }
   }
-  if (from === to) return;
-  const key = `${from.key} ${to.key}`;
-  if (!from.parent.edges.has(key)) from.parent.edges.set(key, { from, to, sources: new Set(), targets: new Set() });
-  from.parent.edges.get(key).sources.add(source.vertex);
-  from.parent.edges.get(key).targets.add(target.vertex);
+  if (from !== to) add(from.parent, from.key, to.key);
 }
+
+export const entryOf = (vertex) => `>${vertex.id}`;
+export const exitOf = (vertex) => `<${vertex.id}`;
+export const isEntry = (key) => key.startsWith(">");
+export const isExit = (key) => key.startsWith("<");

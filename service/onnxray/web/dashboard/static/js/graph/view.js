@@ -7,6 +7,7 @@ import { buildTree, leavesOf } from "./tree.js";
 import { plural } from "./words.js";
 
 const BOXES_AT_FIRST = 44;
+const MAJOR_SHARE = 0.7;
 const FEW_MARKS = 6;
 
 export class GraphView {
@@ -31,7 +32,7 @@ export class GraphView {
     if (this.chosen) this.#uncover(this.chosen);
   }
 
-  // Opens the way to a few marks; otherwise the largest groups, as far as they fit a first look.
+  // Opens the way to a few marks; otherwise a group that holds most of the model, if it fits a first look.
   openAtFirst() {
     const { marks } = this.colouring;
     if (marks.size && marks.size <= FEW_MARKS) {
@@ -42,7 +43,7 @@ export class GraphView {
     const size = (item) => [...leavesOf(item)].length;
     const whole = size(this.#tree.root);
     for (;;) {
-      const major = drawn.find((item) => item.children && size(item) > whole / 2);
+      const major = drawn.find((item) => item.children && size(item) > whole * MAJOR_SHARE);
       if (!major || drawn.length + major.children.length > BOXES_AT_FIRST) return;
       this.open.add(major.key);
       drawn.splice(drawn.indexOf(major), 1, ...major.children);
@@ -113,7 +114,7 @@ export class GraphView {
   // A slight module has no box of its own, so its first node stands for it.
   showModule(path) {
     const { groups, vertices } = this.#parts.model;
-    const group = [...this.#tree.byKey.values()].find((item) => item.path === path);
+    const group = [...this.#tree.byKey.values()].find((item) => item.paths?.includes(path));
     if (!group) {
       const inside = vertices.filter((vertex) => `${groups[vertex.group].path}/`.startsWith(`${path}/`));
       return this.choose(inside.find((vertex) => !vertex.minor) ?? inside[0] ?? null);

@@ -1,6 +1,6 @@
 // Pan and zoom, by pointer, wheel, touch and keyboard.
 
-const SCALES = { least: 0.02, readable: 0.85, most: 2.5 };
+const SCALES = { least: 0.02, legible: 0.68, readable: 0.9, most: 2.5 };
 const MARGIN = 16;
 const DRAG_THRESHOLD = 4;
 const KEY_STEP = 80;
@@ -58,7 +58,7 @@ export class Viewport {
   fit(box, { readable = false } = {}) {
     const { width, height } = this.#frame;
     const whole = Math.min(1, width / box.width, (height - MARGIN) / box.height);
-    this.#scale = Math.max(whole, readable ? SCALES.readable : SCALES.least);
+    this.#scale = readable && whole < SCALES.legible ? SCALES.readable : Math.max(whole, SCALES.least);
     this.#centre(box);
   }
 
@@ -67,7 +67,7 @@ export class Viewport {
     const { width, height } = this.#frame;
     const [left, top] = [this.#x + box.x * this.#scale, this.#y + box.y * this.#scale];
     const seen = left >= 0 && top >= 0 && left + box.width * this.#scale <= width && top + box.height * this.#scale <= height;
-    if (seen && this.#scale >= SCALES.readable / 2) return;
+    if (seen && this.#scale >= SCALES.legible) return;
     this.#scale = Math.max(this.#scale, SCALES.readable);
     this.#centre(box);
   }
@@ -85,7 +85,7 @@ export class Viewport {
   #centre(box) {
     const { width, height } = this.#frame;
     this.#x = width / 2 - (box.x + box.width / 2) * this.#scale;
-    this.#y = Math.max(0, (height - box.height * this.#scale) / 2) - box.y * this.#scale;
+    this.#y = Math.max(MARGIN / 2, (height - box.height * this.#scale) / 2) - box.y * this.#scale;
     this.pan(0, 0);
   }
 

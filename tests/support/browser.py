@@ -1,0 +1,55 @@
+"""The Chromium on PATH, with pages that may reach one origin and that remember what went wrong in them."""
+
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+PATIENCE_MS = 90_000
+
+_NAMES = ("chromium", "chromium-browser", "google-chrome")
+_QUIET = (
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+    "--no-first-run",
+)
+
+
+@contextmanager
+def chromium():
+    program = next(filter(None, map(shutil.which, _NAMES)), None) or pytest.skip("Chromium is not on PATH")
+    expect.set_options(timeout=PATIENCE_MS)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program, args=list(_QUIET))
+        try:
+            yield browser
+        finally:
+            browser.close()
+
+
+@contextmanager
+def visit(browser, root, *, expected_errors=(), **options):
+    """A page that must end with no console error, but for those that hold an expected text, and with no
+    request outside `root`. Such a request is aborted. Addresses are relative to `root`."""
+    context = browser.new_context(
+        base_url=f"{root}/", **{"viewport": {"width": 1366, "height": 800}, **options}
+    )
+    context.set_default_timeout(PATIENCE_MS)
+    errors, outside = [], []
+
+    def refuse(route):
+        outside.append(route.request.url)
+        route.abort()
+
+    context.route(lambda url: not url.startswith(f"{root}/"), refuse)
+    context.on("console", lambda message: message.type == "error" and errors.append(message.text))
+    context.on("weberror", lambda error: errors.append(str(error.error)))
+    try:
+        yield context.new_page()
+    finally:
+        context.close()
+    assert outside == []
+    assert [error for error in errors if not any(text in error for text in expected_errors)] == []
