@@ -34,6 +34,11 @@ _HISTORY_READS = {
     "search by verdict": "/versions?target=tensorrt&verdict=runs",
     "search by commit": f"/versions?commit={hashlib.sha1(b'503').hexdigest()[:7]}",
     "search by text": "/versions?q=release",
+    "search by date": "/versions?since=2020-01-01",
+    "search by status": "/versions?status=succeeded",
+    "a model's versions on a branch": "/models/model-3/versions?branch=main",
+    "a model's versions with an operator": "/models/model-3/versions?op_type=MatMul",
+    "search by two operators": "/versions?op_type=MatMul&op_type=Erf",
     "search by operator and branch": "/versions?op_type=Erf&branch=release",
 }
 _NODE_READS = {

@@ -107,7 +107,11 @@ def upgrade():
     op.create_index("ix_versions_branch_id", "versions", ["branch", "id"])
     op.create_index("ix_versions_created_at", "versions", ["created_at"])
     op.create_index("ix_versions_files_since", "versions", ["files_since"])
-    op.create_index("ix_versions_model_id_id", "versions", ["model_id", "id"])
+    op.create_index(
+        "ix_versions_of_model",
+        "versions",
+        ["model_id", "id", "outcome", "branch", "created_at", "analysed_at"],
+    )
     op.create_index("ix_versions_outcome_id", "versions", ["outcome", "id"])
     op.create_table(
         "acceptances",

@@ -120,6 +120,6 @@ class _FolderChannel(filesystem.Channel):
 class FolderTransport(filesystem.Transport):
     Channel = _FolderChannel
 
-    def drain_events(self, connection: Any, timeout: float | None = None) -> Any:
+    def drain_events(self, connection: Any, timeout: float | None = None) -> Any:  # type: ignore[override]
         """Celery notices a request to stop only between these calls, and asks for two seconds each."""
         return super().drain_events(connection, timeout and min(timeout, 0.2))  # type: ignore[no-untyped-call]

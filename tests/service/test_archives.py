@@ -84,10 +84,21 @@ def test_a_gzip_bomb_stops_at_the_limit(unpacked, tmp_path):
     assert sum(path.stat().st_size for path in (tmp_path / "out").iterdir()) <= 2 << 20
 
 
+def test_a_huge_zip_directory_is_not_read_into_memory(unpacked):
+    content = zipped({f"{index:0400}": b"" for index in range(5000)})
+    assert "too long" in refusal(unpacked, content, max_files=10).message
+
+
+def test_a_compression_that_cannot_be_bounded_is_refused(unpacked):
+    entry = zipfile.ZipInfo("m.onnx")
+    entry.compress_type = zipfile.ZIP_BZIP2
+    assert "plain zip" in refusal(unpacked, zipped({entry: MODEL})).message
+
+
 def test_a_huge_tar_header_is_not_read_into_memory(unpacked):
     header = tarfile.TarInfo("long name")
     header.type, header.size = tarfile.GNUTYPE_LONGNAME, 7 << 30
-    assert "header is too long" in refusal(unpacked, header.tobuf(tarfile.GNU_FORMAT)).message
+    assert "too long" in refusal(unpacked, header.tobuf(tarfile.GNU_FORMAT)).message
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,7 @@
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
@@ -9,6 +12,8 @@ from alembic.script import ScriptDirectory
 from onnxray.db import Database, tables
 from onnxray.db.migrate import SchemaError, check_schema, migrate, migrations_folder
 from onnxray.settings import Settings
+from tests.service.samples import dense
+from tests.support.stack import Stack
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
@@ -43,3 +48,29 @@ def test_a_newer_schema_is_left_alone(database):
     for step in (migrate, check_schema):
         with pytest.raises(SchemaError, match="newer release"):
             step(database)
+
+
+@pytest.mark.parametrize(
+    "dump", sorted(Path(__file__).with_name("releases").glob("*.sql")), ids=lambda path: path.stem
+)
+def test_what_a_release_stored_still_opens(tmp_path, dump):
+    (tmp_path / "data").mkdir()
+    with closing(sqlite3.connect(tmp_path / "data" / "onnxray.sqlite")) as stored:
+        stored.executescript(dump.read_text())
+    with Stack(tmp_path) as stack:
+        version = stack.get("/models/dense/versions/production")
+        assert version["summary"]["macs"] == 2 * 8 * 4
+        for url in version["links"].values():
+            assert stack.request("GET", url).status_code == 200, url
+        assert [node["op_type"] for node in stack.items(version["links"]["nodes"], sort="macs")] == [
+            "Relu",
+            "MatMul",
+        ]
+        filters = {"q": "sear", "commit": "bbbbbbb", "tag": "team=search", "op_type": "Relu"}
+        for target, verdict in [("ort-cpu-1.20", "runs"), ("npu", "blocked")]:
+            found = stack.items("/versions", target=target, verdict=verdict, **filters)
+            assert [each["version"] for each in found] == ["2"]
+        assert not stack.get("/models/dense/versions/2/verdict")["passed"]
+        assert stack.get("/models/dense/versions/2/check")["results"][0]["status"] == "accepted"
+        assert stack.upload("dense", dense(4))["version"] == "3"
+        assert stack.get("/diff", base="dense@1", head="dense@3")["identical"]

@@ -30,9 +30,15 @@ class Database:
 
     def __init__(self, settings: Settings) -> None:
         url = _url(settings)
-        # Parameters would put confidential names and whole reports into the log.
-        self.engine = sa.create_engine(url, pool_pre_ping=True, hide_parameters=True)
-        if url.get_backend_name() == "sqlite":
+        embedded = url.get_backend_name() == "sqlite"
+        self.engine = sa.create_engine(
+            url,
+            pool_pre_ping=True,
+            hide_parameters=True,  # They would put confidential names and whole reports into the log.
+            # A prepared search would soon get one plan for rare and common terms alike.
+            connect_args={} if embedded else {"prepare_threshold": None},
+        )
+        if embedded:
             sa.event.listen(self.engine, "connect", _prepare_sqlite)
             sa.event.listen(self.engine, "begin", _begin_sqlite)
             self._reader = self.engine.execution_options(reading=True)

@@ -86,7 +86,8 @@ versions = _numbered(
     Column("analysed_at", Time),  # Set if and only if there is a report.
     Column("files_since", Time, index=True),  # NULL once retention has dropped the files.
     UniqueConstraint("model_id", "label"),
-    Index(None, "model_id", "id"),
+    # With the columns that filters test, so that counting a model's versions reads none of their wide rows.
+    Index("ix_versions_of_model", "model_id", "id", "outcome", "branch", "created_at", "analysed_at"),
     Index(None, "branch", "id"),
     Index(None, "outcome", "id"),
 )

@@ -5,7 +5,6 @@ Members are streamed into files that are named by number, so no name in an archi
 
 import gzip
 import hashlib
-import lzma
 import posixpath
 import re
 import stat
@@ -15,7 +14,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from onnxray.modelfile import sniff
 from onnxray.report import ModelError
@@ -30,7 +29,7 @@ _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 _GZIP = b"\x1f\x8b"
 _TORCH_MEMBER = re.compile(r"[^/]+/(data\.pkl|constants\.pkl|archive_format)")
 _FINDER_LITTER = re.compile(r"(^|/)(__MACOSX/|\._|\.DS_Store$)")
-_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, ValueError)
+_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, ValueError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -147,7 +146,7 @@ def _zip_members(file: IO[bytes], limits: ArchiveLimits) -> Iterator[tuple[str, 
     if not zipfile.is_zipfile(file):
         raise _truncated()  # The directory is the last thing in a zip.
     try:
-        with zipfile.ZipFile(file) as archive:
+        with zipfile.ZipFile(_BoundedReads(file, limits)) as archive:
             entries = [entry for entry in archive.infolist() if not entry.filename.endswith(("/", "\\"))]
             if any(_TORCH_MEMBER.fullmatch(entry.filename) for entry in entries):
                 raise sniff.not_onnx(
@@ -157,6 +156,8 @@ def _zip_members(file: IO[bytes], limits: ArchiveLimits) -> Iterator[tuple[str, 
             for entry in entries:
                 if stat.S_ISLNK(entry.external_attr >> 16):
                     raise _link(entry.filename)
+                if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                    raise NotImplementedError  # zipfile would expand these without a bound.
                 if entry.header_offset < 0:
                     raise zipfile.BadZipFile("a member starts before the file")
                 with archive.open(entry) as stream:
@@ -166,7 +167,7 @@ def _zip_members(file: IO[bytes], limits: ArchiveLimits) -> Iterator[tuple[str, 
 
 
 def _tar_members(file: IO[bytes] | gzip.GzipFile, limits: ArchiveLimits) -> Iterator[tuple[str, IO[bytes]]]:
-    with tarfile.open(fileobj=file, mode="r:", tarinfo=_SmallHeader) as archive:
+    with tarfile.open(fileobj=_BoundedReads(file, limits), mode="r:") as archive:
         for count, entry in enumerate(archive, 1):
             limits.check(count // 2, entry.size)  # Folders are not files, but cannot be endless either.
             if entry.isdir():
@@ -177,13 +178,20 @@ def _tar_members(file: IO[bytes] | gzip.GzipFile, limits: ArchiveLimits) -> Iter
             yield entry.name, stream
 
 
-class _SmallHeader(tarfile.TarInfo):
-    """tarfile reads an extended header into memory, whatever size it claims."""
+class _BoundedReads:
+    """zipfile reads its directory, and tarfile an extended header, in one piece of whatever size it claims."""
 
-    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
-        if not self.isreg() and self.type != tarfile.GNUTYPE_SPARSE and self.size > CHUNK_BYTES:
-            raise tarfile.TarError("a header is too long")
-        return super()._proc_member(archive)  # type: ignore[misc,no-any-return]
+    def __init__(self, file: IO[bytes] | gzip.GzipFile, limits: ArchiveLimits) -> None:
+        self._file = file
+        self._most = 2 * CHUNK_BYTES + limits.max_files * MAX_NAME_LENGTH
+
+    def read(self, size: int = -1) -> bytes:
+        if size > self._most:
+            raise ModelError("limit_exceeded", "The archive's list of files is too long. Pack fewer files.")
+        return self._file.read(size)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
 
 
 def _is_tar(head: bytes) -> bool:

@@ -1,7 +1,7 @@
 """Read and write the parts of one version's report; packing.py gives their layout."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -15,10 +15,26 @@ from onnxray.report import Report
 
 T = TypeVar("T")
 
-# For each column, a test of its values.
-Filters = Mapping[str, Callable[[Any], bool]]
+# From a column's distinct values, as JSON, to whether each is wanted.
+Filter = Callable[[bytes], list[bool]]
 
 _split_chunk = msgspec.json.Decoder(list[msgspec.Raw]).decode
+
+
+def among(choices: Iterable[object]) -> Filter:
+    wanted = set(choices)
+    return lambda values: [value in wanted for value in msgspec.json.decode(values)]
+
+
+def inside(module: str) -> Filter:
+    prefix = f"{module}/"
+    return lambda paths: [path == module or path.startswith(prefix) for path in msgspec.json.decode(paths)]
+
+
+def containing(text: str) -> Filter:
+    """In any case. Lowering the JSON as a whole leaves its escapes valid, and takes a third of the time."""
+    lowered = text.lower()
+    return lambda names: [lowered in name for name in msgspec.json.decode(names.decode().lower())]
 
 
 class Parts:
@@ -56,12 +72,14 @@ class Parts:
         decode = msgspec.json.Decoder(shape).decode
         return [decode(chunks[chunk][place]) for chunk, place in places]
 
-    def page(self, table: str, shape: type[T], filters: Filters, sort: str, window: Window) -> Page[T]:
+    def page(
+        self, table: str, shape: type[T], filters: Mapping[str, Filter], sort: str, window: Window
+    ) -> Page[T]:
         """`sort` is "id" or a column, after "-" for descending. Ties stay in the order of their ids."""
         chosen = np.arange(self.lengths()[table])
         for field, test in filters.items():
             bodies = self._bodies(f"{table}.{field}", (packing.CODES, packing.VALUES))
-            passes = np.fromiter(map(test, msgspec.json.decode(bodies[packing.VALUES])), bool)
+            passes = np.frombuffer(bytes(test(bodies[packing.VALUES])), bool)
             chosen = chosen[passes[packing.read_codes(bodies[packing.CODES])[chosen]]]
         field, descending = sort.removeprefix("-"), sort.startswith("-")
         if field != "id":

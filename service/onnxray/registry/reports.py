@@ -1,14 +1,13 @@
 """A stored report, read only as far as it is asked for."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from onnxray.registry import packing, team_targets
 from onnxray.registry.core import Registry
 from onnxray.registry.errors import NotFound
-from onnxray.registry.parts import Filters, Parts
+from onnxray.registry.parts import Filter, Parts, among, containing, inside
 from onnxray.registry.records import Page, Version, Window
 from onnxray.report import Report
 from onnxray.report.compatibility import Compatibility
@@ -77,12 +76,14 @@ class StoredReport:
         raise NotFound("target_not_found", f"This report is older than the target {target}. Reanalyze it.")
 
     def nodes(self, query: NodeQuery, window: Window) -> Page[Node]:
-        filters = _filters(query, query.op_type, "op_type", "domain", "graph", "dead")
+        filters = _filters(
+            query, op_type=query.op_type, domain=[query.domain], graph=[query.graph], dead=[query.dead]
+        )
         with self._parts() as parts:
             return parts.page("nodes", Node, filters, query.sort, window)
 
     def tensors(self, query: TensorQuery, window: Window) -> Page[StoredTensor]:
-        filters = _filters(query, query.dtype, "dtype", "encoding", "kind")
+        filters = _filters(query, dtype=query.dtype, encoding=[query.encoding], kind=[query.kind])
         with self._parts() as parts:
             return parts.page("tensors", StoredTensor, filters, query.sort, window)
 
@@ -120,15 +121,11 @@ class StoredReport:
             yield Parts(connection, self._id)
 
 
-def _filters(query: NodeQuery | TensorQuery, choices: Sequence[str], chosen: str, *exact: str) -> Filters:
-    """The field `chosen` must be among `choices`, and each of the `exact` fields what the query says."""
-    filters: dict[str, Callable[[Any], bool]] = {
-        field: {getattr(query, field)}.__contains__ for field in exact if getattr(query, field) is not None
-    }
-    if choices:
-        filters[chosen] = set(choices).__contains__
+def _filters(query: NodeQuery | TensorQuery, **choices: Sequence[object]) -> dict[str, Filter]:
+    """For each named field, the values that it may have. None among them stands for a filter not given."""
+    filters = {field: among(values) for field, values in choices.items() if values and None not in values}
     if module := (query.module or "").strip("/"):
-        filters["module"] = lambda path: f"{path}/".startswith(f"{module}/")
-    if text := (query.q or "").lower():
-        filters["name"] = lambda name: text in name.lower()
+        filters["module"] = inside(module)
+    if query.q:
+        filters["name"] = containing(query.q)
     return filters

@@ -35,7 +35,7 @@ _Tensor = narrowed(StoredTensor, "Tensor", "sample")
 _TargetVerdict = narrowed(Compatibility, "CompatibilitySummary", "issues", "cut_node_ids")
 _TargetVerdicts = msgspec.defstruct(
     "CompatibilityList",
-    [("ort_versions", list[str]), ("oldest_ort_version", str | None)],  # type: ignore[list-item]
+    [("ort_versions", list[str]), ("oldest_ort_version", str | None)],
     bases=(list_of(_TargetVerdict),),
 )
 _DOWNLOAD = Answer(other_types={"application/octet-stream": BINARY})
