@@ -1,7 +1,9 @@
 import pytest
+from onnx.helper import make_node
 from playwright.sync_api import expect
 
 from tests.dashboard.samples import nameless
+from tests.support.builders import graph, model, value
 from tests.support.cases import CASES
 from tests.support.real_models import real_model
 
@@ -9,31 +11,35 @@ GRAPH = "models/gated/versions/2/graph"
 
 # Opens every group of a version, with the page's own modules, and describes what would be drawn.
 OPEN_ALL = """async ([address, constants]) => {
-  const module = (name) => import(new URL(`assets/js/graph/${name}.js`, location.href));
-  const [{ readOutline, buildTree }, { layOut }, { byMacs }] = await Promise.all(["tree", "layout", "colouring"].map(module));
+  const module = (path) => import(new URL(path, location.href));
+  const { readOutline, buildTree } = await module("assets/js/graph/tree.js");
+  const { layOut } = await module("assets/js/graph/layout.js");
+  const { byMacs } = await module("assets/js/graph/colouring.js");
+  const dagre = await module("libraries/netron/dagre.js");
   const model = readOutline(await (await fetch(address)).json());
   const { root, byKey } = buildTree(model, (vertex) => constants || !vertex.minor);
-  const dagre = await import(new URL("libraries/netron/dagre.js", location.href));
   const boxes = [...layOut(dagre, root, new Set(byKey.keys()), byMacs()).values()];
   const groups = boxes.filter((box) => box.boxes);
   const nodes = boxes.map((box) => box.item.vertex).filter((vertex) => vertex && !vertex.port);
-  const apart = (a, b) => a.x + a.width <= b.x || b.x + b.width <= a.x || a.y + a.height <= b.y || b.y + b.height <= a.y;
-  const within = (a, b) => a.x >= b.x && a.y >= b.y && a.x + a.width <= b.x + b.width && a.y + a.height <= b.y + b.height;
+  const [right, bottom] = [(box) => box.x + box.width, (box) => box.y + box.height];
+  const apart = (a, b) => a === b || right(a) <= b.x || right(b) <= a.x || bottom(a) <= b.y || bottom(b) <= a.y;
+  const within = (a, b) => a.x >= b.x && a.y >= b.y && right(a) <= right(b) && bottom(a) <= bottom(b);
+  const points = groups.flatMap((group) => group.edges).flatMap((edge) => edge.points);
   return {
     nodes: nodes.length,
     macs: nodes.reduce((sum, vertex) => sum + vertex.macs, 0),
     widest: Math.max(...groups.map((group) => group.boxes.length)),
-    tidy: groups.every((group) => group.boxes.every((a) => within(a, group) && group.boxes.every((b) => a === b || apart(a, b)))),
-    finite: groups.every((group) => group.edges.every((edge) => edge.points.every(({ x, y }) => Number.isFinite(x + y)))),
+    tidy: groups.every((group) => group.boxes.every((a) => within(a, group) && group.boxes.every((b) => apart(a, b)))),
+    finite: points.every(({ x, y }) => Number.isFinite(x + y)),
   };
 }"""
 
 
-def open_all(page, model, constants):
+def open_all(page, name, constants):
     page.goto("diff")
-    drawn = page.evaluate(OPEN_ALL, [f"models/{model}/versions/latest/graph/outline", constants])
-    assert drawn["tidy"], model
-    assert drawn["finite"], model
+    drawn = page.evaluate(OPEN_ALL, [f"models/{name}/versions/latest/graph/outline", constants])
+    assert drawn["tidy"], name
+    assert drawn["finite"], name
     return drawn
 
 
@@ -121,3 +127,16 @@ def test_a_drag_pans_and_is_no_click(page, gated):
     assert body.bounding_box() == pytest.approx(before | {"x": x + 80, "y": y + 30}, abs=1)
     page.get_by_role("button", name="Zoom in").click()
     assert body.bounding_box()["width"] > 1.2 * before["width"]
+
+
+@pytest.mark.parametrize("name", ["cyclic", "idle"])
+def test_a_graph_that_cannot_run_is_still_drawn(page, stack, name):
+    loop = [("Add", ["x", "c"], "a"), ("Relu", ["a"], "b"), ("Add", ["b", "absent"], "c")]
+    nodes = [make_node(op, reads, [out], f"/m{n}/{out}") for n in range(2) for op, reads, out in loop]
+    body = graph(
+        nodes if name == "cyclic" else [], [value("x", [1])], [value("c" if name == "cyclic" else "x", [1])]
+    )
+    stack.upload(name, model(body).SerializeToString())
+    assert open_all(page, name, constants=False)["nodes"] == (6 if name == "cyclic" else 0)
+    page.goto(f"models/{name}/versions/1/graph")
+    expect(page.locator(".box.port")).to_have_count(2)

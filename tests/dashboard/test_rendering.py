@@ -6,6 +6,7 @@ from onnxray.registry.reports import StoredReport
 from onnxray.web.app import create_app
 from tests.dashboard.samples import TABS, nameless
 from tests.support.cases import CASES
+from tests.support.stack import ok
 
 
 @pytest.fixture(scope="module")
@@ -46,9 +47,17 @@ def test_only_the_graph_and_the_diff_decode_a_whole_report(stack, client, gated,
         assert client(path).status_code == 200, path
 
 
-def test_a_large_model_is_compared_only_on_request(stack, client, gated):
+def test_a_large_model_shows_its_verdict_but_is_compared_only_on_request(stack, client, gated):
     stack.upload("large", nameless(6700))
-    assert "data-on-request" in client("/models/large/versions/1").text
+    ok(
+        stack.request(
+            "POST", "/models/large/versions/1/check?record=true", data="limits: {node_count: {max: 9}}"
+        ),
+        200,
+    )
+    overview = client("/models/large/versions/1").text
+    assert "data-on-request" in overview
+    assert "Nodes: 20,100; the maximum is 9." in overview
     assert "data-on-request" not in client("/models/gated/versions/2").text
 
 

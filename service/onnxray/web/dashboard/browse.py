@@ -18,6 +18,7 @@ from onnxray.web.context import current_catalog, current_registry
 from onnxray.web.dashboard.addresses import read_parameters
 from onnxray.web.dashboard.charts import Chart, chart
 from onnxray.web.dashboard.formats import TRACKED_FIGURES
+from onnxray.web.dashboard.gate import Gate, recorded_gate
 
 pages = Blueprint("browse", __name__)
 
@@ -31,6 +32,7 @@ _RECENT = 8
 class ModelRow:
     model: Model
     analysed: Version | None  # The newest version that has a report.
+    gate: Gate | None
     size: Chart
     macs: Chart
 
@@ -46,7 +48,6 @@ def home() -> str:
         window=window,
         rows=[_model_row(model) for model in models.items],
         recent=catalog.versions(None, VersionQuery(q=text), Window(_RECENT)).items,
-        needs_token=current_registry().settings.auth != "open",
     )
 
 
@@ -84,7 +85,8 @@ def _model_row(model: Model) -> ModelRow:
     query = VersionQuery(analysed=True)
     versions = current_catalog().versions(model.name, query, Window(_TREND_VERSIONS)).items
     size, macs = (chart(FIGURES[name], versions) for name in ("file_bytes", "macs"))
-    return ModelRow(model, versions[0] if versions else None, size, macs)
+    gate = recorded_gate(model.latest) if model.latest else None
+    return ModelRow(model, versions[0] if versions else None, gate, size, macs)
 
 
 def _earlier_versions(listed: list[Version]) -> dict[str, Version]:
@@ -94,7 +96,9 @@ def _earlier_versions(listed: list[Version]) -> dict[str, Version]:
 
 
 def _policy_text(policy: Policy | None) -> str | None:
-    return policy and yaml.safe_dump(_without_defaults(policy), sort_keys=False, default_flow_style=None)
+    if policy is None:
+        return None
+    return yaml.safe_dump(_without_defaults(policy), sort_keys=False, default_flow_style=None)
 
 
 def _without_defaults(value: object) -> object:

@@ -2,13 +2,11 @@
 
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import get_args
 
-import msgspec
 from flask import Blueprint, render_template
 
-from onnxray.compare import Diff, Verdict, diff
+from onnxray.compare import Diff, diff
 from onnxray.compare.changes import ModuleChange
 from onnxray.registry import gates
 from onnxray.registry.errors import Conflict, NotFound
@@ -19,6 +17,7 @@ from onnxray.registry.search import VersionQuery
 from onnxray.web.api.parameters import Parameters, Text, choice
 from onnxray.web.context import current_catalog
 from onnxray.web.dashboard.addresses import read_parameters
+from onnxray.web.dashboard.gate import Gate, find_gate
 from onnxray.web.dashboard.marks import Side, change_marks, node_notes, weight_note
 from onnxray.web.dashboard.tabs import VERSION
 
@@ -32,12 +31,6 @@ class _Sides(Parameters):
     base = Text(longest=300)
     head = Text(longest=300)
     side = choice(get_args(Side), "The one whose graph is drawn.", load_default="head")
-
-
-@dataclass(frozen=True)
-class Gate:
-    verdict: Verdict
-    recorded: bool  # By a build; else it is the stored policy's verdict of this moment.
 
 
 @pages.get("/diff")
@@ -59,7 +52,7 @@ def comparison() -> str:
         base=base.version,
         head=head.version,
         diff=changes,
-        gate=_gate(head, base.version.version) if base.version.model == head.version.model else None,
+        gate=find_gate(head, base.version.version) if base.version.model == head.version.model else None,
         children=_module_children(changes),
         side=side,
         marks=change_marks(changes, side),
@@ -74,7 +67,7 @@ def digest(model: str, ref: str) -> str:
     """The top of a version's overview. It decodes two reports, so the page does not wait for it."""
     catalog = current_catalog()
     head = catalog.report(model, ref)
-    gate = _gate(head)
+    gate = find_gate(head)
     base = _baseline(head.version, gate)
     changes = diff(base.full(), head.full()) if base else None
     return render_template(
@@ -90,7 +83,7 @@ def digest(model: str, ref: str) -> str:
 @pages.get(f"{VERSION}/gate")
 def badge(model: str, ref: str) -> str:
     stored = current_catalog().report(model, ref)
-    return render_template("parts/gate_badge.html", version=stored.version, gate=_gate(stored))
+    return render_template("parts/gate_badge.html", version=stored.version, gate=find_gate(stored))
 
 
 def _busiest_modules(changes: Diff) -> list[ModuleChange]:
@@ -115,18 +108,6 @@ def _module_children(changes: Diff) -> dict[str, list[ModuleChange]]:
         if module.path:
             children[module.path.rpartition("/")[0]].append(module)
     return children
-
-
-def _gate(stored: StoredReport, baseline: str | None = None) -> Gate | None:
-    """Against that version, if one is given; else against the policy's own baseline."""
-    catalog, version = current_catalog(), stored.version
-    verdict = gates.recorded_verdict(catalog, version.model, version.version)
-    if verdict and verdict.results and baseline in (None, verdict.baseline):
-        return Gate(verdict, recorded=True)
-    policy = gates.stored_policy(catalog, version.model)
-    if policy and baseline:
-        policy = msgspec.structs.replace(policy, baseline=baseline)
-    return Gate(gates.judge(catalog, stored, policy), recorded=False) if policy else None
 
 
 def _baseline(version: Version, gate: Gate | None) -> StoredReport | None:

@@ -28,6 +28,7 @@ class Delta:
     direction: str  # "up", "down", "same" or "unknown".
     amount: str
     share: str = ""
+    partial: bool = False  # A side is a lower bound.
     note: str = ""
 
 
@@ -116,14 +117,13 @@ def dims(sizes: dict[str, int]) -> str:
 def delta_of(figure: Figure, change: FigureChange) -> Delta:
     if change.delta is None:
         return Delta("unknown", "unknown")
-    note = "" if change.complete else "Of the part that is known."
     if not change.delta:
-        return Delta("same", "no change", note=note)
+        return Delta("same", "no change", partial=not change.complete)
     direction, sign = ("up", "+") if change.delta > 0 else ("down", "−")
     relative = ""
     if change.base and figure.name not in ("opset", "ir_version"):
         relative = format_percent(change.delta / change.base).replace("under ", "<")
-    return Delta(direction, sign + figure.show(abs(change.delta)), relative, note)
+    return Delta(direction, sign + figure.show(abs(change.delta)), relative, not change.complete)
 
 
 def delta_between(figure: Figure, base: Summary, head: Summary) -> Delta:

@@ -61,7 +61,8 @@ def outline(report: Report) -> Outline:
         vertices.append(
             Vertex(node.op_type, node.name, groups.of(node), sources(read), result, *figures, folds)
         )
-    ports = [(value, []) for value in inputs] + [(value, sources([value])) for value in main.outputs]
+    ports: list[tuple[Value, list[int]]] = [(value, []) for value in inputs]
+    ports += [(value, sources([value])) for value in main.outputs]
     vertices += [Vertex(None, value.name, 0, read, _type(value), 0, True, 0, False) for value, read in ports]
     return Outline(groups.listed, vertices, len(nodes) + len(inputs))
 

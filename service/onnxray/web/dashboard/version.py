@@ -8,6 +8,7 @@ from onnxray.report.structure import Module
 from onnxray.web.api.queries import NodeSearch, TensorSearch
 from onnxray.web.context import current_catalog
 from onnxray.web.dashboard.addresses import read_parameters
+from onnxray.web.dashboard.gate import recorded_gate
 from onnxray.web.dashboard.tabs import descend, render_tab, tab
 from onnxray.web.dashboard.treemap import WIDTHS, treemap
 
@@ -23,6 +24,7 @@ def overview(stored: StoredReport) -> str:
     return render_tab(
         "overview",
         stored,
+        gate=recorded_gate(stored.version),
         structure=stored.structure(),
         findings=stored.findings(),
         compatibility=stored.compatibility(),

@@ -16,7 +16,7 @@ export const KINDS = {
   removed: { sign: "−", word: "removed", tone: "bad" },
   added: { sign: "+", word: "added", tone: "good" },
   changed: { sign: "~", word: "changed", tone: "warn" },
-  weights: { sign: "Δ", word: "with other weights", tone: "violet" },
+  weights: { sign: "Δ", word: "with changed weights", tone: "violet" },
 };
 
 const swatch = (tone) => html("span", { class: `swatch ${tone}` });

@@ -12,7 +12,7 @@ export function draw(scene, boxes, colouring, chosen) {
   const closed = all.filter((box) => !box.boxes).map((box) => box.item);
   const [grounds, edges, frames] = [1, 2, 3].map(() => svg("g", {}));
   for (const box of all) {
-    if (box.item.parent) frames.append(drawBox(box, box.boxes ? "open" : colouring.tone(box.item, closed), chosen));
+    if (box.item.parent) frames.append(drawBox(box, box.boxes ? `open ${stripe(box.item)}` : colouring.tone(box.item, closed), chosen));
     if (box.item.parent && box.boxes) grounds.append(drawGround(box));
     for (const edge of box.edges ?? []) edges.append(drawEdge(edge, chosen));
   }
@@ -20,8 +20,10 @@ export function draw(scene, boxes, colouring, chosen) {
   return closed;
 }
 
+const stripe = (item) => (item.depth % 2 ? "odd" : "even");
+
 function drawGround({ item, x, y, width, height }) {
-  return svg("rect", { class: item.depth % 2 ? "ground" : "ground even", x, y, width, height, rx: GROUP_RADIUS });
+  return svg("rect", { class: `ground ${stripe(item)}`, x, y, width, height, rx: GROUP_RADIUS });
 }
 
 function drawBox({ item, title, aside, caption, x, y, width, height, boxes }, tone, chosen) {
