@@ -153,7 +153,7 @@ def damage(content, rng):
     is_model = content.startswith(b"\x08") and rng.random() < 0.7
     try:
         return damage_fields(content, rng) if is_model else damage_bytes(content, rng)
-    except DecodeError:
+    except (DecodeError, UnicodeDecodeError):
         return damage_bytes(content, rng)
 
 

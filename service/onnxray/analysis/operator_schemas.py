@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import onnx
 from onnx import FunctionProto, TypeProto
@@ -77,8 +78,13 @@ def schema_facts(domain: str, op_type: str, opset: int | None) -> SchemaFacts:
         max_outputs=schema.max_output,
         attributes=frozenset(attributes),
         required_attributes=frozenset(name for name, each in attributes.items() if each.required),
-        has_body=domain == DEFAULT_DOMAIN and (schema.has_function or schema.has_context_dependent_function),
+        has_body=domain == DEFAULT_DOMAIN and _has_body(schema),
     )
+
+
+def _has_body(schema: Any) -> bool:
+    """onnx's type stubs lack everything about function bodies."""
+    return bool(schema.has_function or schema.has_context_dependent_function)
 
 
 def _formal(formal: OpSchema.FormalParameter, parameters: set[str]) -> Formal:
@@ -185,7 +191,8 @@ def _as_declared(known: Known) -> Known:
 
 def function_body(step: Step) -> FunctionProto | None:
     """The body that ONNX Runtime would put in the node's place."""
-    schema, opset = step.schema, step.node.opset
+    schema: Any = step.schema
+    opset = step.node.opset
     if schema is None or opset is None:
         return None
     if schema.has_context_dependent_function:

@@ -131,6 +131,11 @@ def _weight(weight: Weight) -> str:
 
 
 def _changed_weight(change: ChangedWeight) -> str:
+    where = f" in {change.module}" if change.module else ""
+    return f'Changed "{change.name}"{where}: {weight_note(change)}'
+
+
+def weight_note(change: ChangedWeight) -> str:
     details = []
     if "dtype" in change.aspects:
         details.append(f"{change.base.dtype} → {change.head.dtype}")
@@ -138,8 +143,7 @@ def _changed_weight(change: ChangedWeight) -> str:
         details.append(f"{format_shape(change.base.shape)} → {format_shape(change.head.shape)}")
     if change.distance:
         details.append(f"moved by about {format_percent(change.distance)}")
-    where = f" in {change.module}" if change.module else ""
-    return f'Changed "{change.name}"{where}: {", ".join(details) or "other values"}'
+    return ", ".join(details) or "other values"
 
 
 def _weight_digest(diff: Diff) -> str:

@@ -8,9 +8,10 @@ from flask import Blueprint, render_template
 
 from onnxray.compare import Diff, diff
 from onnxray.compare.changes import ModuleChange
+from onnxray.compare.diff_formats import weight_note
 from onnxray.registry import gates
 from onnxray.registry.errors import Conflict, NotFound
-from onnxray.registry.names import LATEST
+from onnxray.registry.names import split_address
 from onnxray.registry.records import Version, Window
 from onnxray.registry.reports import StoredReport
 from onnxray.registry.search import VersionQuery
@@ -18,7 +19,7 @@ from onnxray.web.api.parameters import Parameters, Text, choice
 from onnxray.web.context import current_catalog
 from onnxray.web.dashboard.addresses import read_parameters
 from onnxray.web.dashboard.gate import Gate, find_gate
-from onnxray.web.dashboard.marks import Side, change_marks, node_notes, weight_note
+from onnxray.web.dashboard.marks import Side, change_marks, node_notes
 from onnxray.web.dashboard.tabs import VERSION
 
 pages = Blueprint("changes", __name__)
@@ -124,6 +125,4 @@ def _baseline(version: Version, gate: Gate | None) -> StoredReport | None:
 
 
 def _version_at(address: str) -> Version:
-    model, at, ref = address.strip().partition("@")
-    # A label's "+" reaches us as a space unless it was escaped.
-    return current_catalog().version(model, ref.replace(" ", "+") if at else LATEST)
+    return current_catalog().version(*split_address(address.strip()))

@@ -3,10 +3,10 @@
 from typing import Literal
 
 from onnxray.compare import Diff
-from onnxray.compare.changes import ChangedNode, ChangedWeight
+from onnxray.compare.changes import ChangedNode
+from onnxray.compare.diff_formats import weight_note
 from onnxray.report.base import Record
-from onnxray.report.units import format_shape
-from onnxray.web.dashboard.formats import literal, share
+from onnxray.web.dashboard.formats import literal
 
 Side = Literal["base", "head"]
 
@@ -41,14 +41,3 @@ def node_notes(node: ChangedNode) -> list[str]:
         f"{slot}: {change.base or 'absent'} → {change.head or 'absent'}"
         for slot, change in node.rewired.items()
     ]
-
-
-def weight_note(change: ChangedWeight) -> str:
-    notes = []
-    if "dtype" in change.aspects:
-        notes.append(f"{change.base.dtype} → {change.head.dtype}")
-    if "shape" in change.aspects:
-        notes.append(f"{format_shape(change.base.shape)} → {format_shape(change.head.shape)}")
-    if change.distance:
-        notes.append(f"moved by about {share(change.distance)}")
-    return ", ".join(notes) or "other values"
