@@ -2,10 +2,13 @@ import html
 import re
 import subprocess
 import sys
+from contextlib import closing
+from datetime import UTC, datetime
 
 import pytest
 import requests
 
+from onnxray.db import tables
 from onnxray.registry import Registry
 from onnxray.settings import Settings
 from onnxray.web.app import create_app
@@ -170,6 +173,21 @@ def test_revoking_a_token_ends_its_sessions(service, name):
         ok(browser.get(f"{service.url}/api/v1/models"), 200)
         service.run("token", "revoke", name)
         refused(browser.get(f"{service.url}/api/v1/models"), 401, "token_required")
+
+
+def test_a_session_runs_out(service):
+    with requests.Session() as browser:
+        sign_in(browser, service, service.token("read"))
+        with service.registry.database.write() as connection:
+            connection.execute(tables.sessions.update().values(expires_at=datetime.now(UTC)))
+        refused(browser.get(f"{service.url}/api/v1/models"), 401, "token_required")
+
+
+def test_serve_beyond_loopback_needs_a_token(tmp_path):
+    with closing(Stack(tmp_path)) as stack:
+        stack.wait_until_up(stack.start("serve", "--host", "0.0.0.0", "--port", str(stack.port)))
+        refused(stack.request("GET", "/models"), 401, "token_required")
+        assert "onnxray token create" in stack.log()
 
 
 def test_serve_on_loopback_is_open_to_this_machine_only(tmp_path):

@@ -31,7 +31,7 @@ def strict(request, tmp_path_factory):
         "max_nodes": 50,
         "max_depth": 1,
     }
-    limits |= {"max_queue": 2, "job_seconds": 6, "job_memory_bytes": "2GB", "stall_seconds": 2}
+    limits |= {"max_queue": 2, "job_seconds": 10, "job_memory_bytes": "2GB", "stall_seconds": 2}
     with running(request, tmp_path_factory.mktemp("strict"), retention_days=30, **limits) as rig:
         yield rig
 

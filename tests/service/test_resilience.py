@@ -66,6 +66,11 @@ def test_a_worker_that_wakes_after_its_lease_changes_nothing(rig):
             connection.execute(tables.jobs.select().with_for_update())
             sleeper.suspend()
             eventually(lambda: sleeper.status() == psutil.STATUS_STOPPED)
+            if (
+                connection.dialect.name == "postgresql"
+            ):  # A renewal that waits for this lock would inherit it.
+                time.sleep(0.5)
+                connection.exec_driver_sql("SELECT pg_terminate_backend(pid) FROM pg_locks WHERE NOT granted")
     other = rig.start("worker")
     try:
         stored = rig.ended(path)

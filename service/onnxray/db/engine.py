@@ -8,11 +8,12 @@ from enum import IntEnum
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.engine.interfaces import DBAPIConnection
 
 from onnxray.settings import Settings
 
 # What a database that is down, restarting, full or overloaded raises. The same work may succeed later.
-OUTAGES = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError)
+OUTAGES = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.InternalError, sa.exc.TimeoutError)
 
 _POSTGRESQL_DEFAULTS = {"connect_timeout": "5", "keepalives_idle": "30", "tcp_user_timeout": "30000"}
 
@@ -43,6 +44,7 @@ class Database:
             sa.event.listen(self.engine, "begin", _begin_sqlite)
             self._reader = self.engine.execution_options(reading=True)
         else:
+            sa.event.listen(self.engine, "connect", _prepare_postgresql)
             self._reader = self.engine.execution_options(isolation_level="REPEATABLE READ")
 
     @contextmanager
@@ -92,6 +94,12 @@ def _url(settings: Settings) -> sa.URL:
     if url.get_backend_name() == "sqlite":
         return url
     return url.set(drivername="postgresql+psycopg", query=_POSTGRESQL_DEFAULTS | dict(url.query))
+
+
+def _prepare_postgresql(connection: DBAPIConnection, _: object) -> None:
+    # Else a machine that vanishes in the middle of a transaction would keep its locks for hours.
+    connection.cursor().execute("SET idle_in_transaction_session_timeout = '3min'")
+    connection.commit()
 
 
 def _prepare_sqlite(connection: sqlite3.Connection, _: object) -> None:

@@ -10,6 +10,12 @@ MODEL_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
 LABEL = r"[A-Za-z0-9][A-Za-z0-9._+-]{0,127}"
 
 
+def split_address(address: str) -> tuple[str, str]:
+    """The model and the ref of "MODEL@REF", as it arrives in a query. MODEL alone means its latest version."""
+    model, at, ref = address.partition("@")
+    return model, ref.replace(" ", "+") if at else LATEST  # An unescaped "+" has become a space.
+
+
 def check_model_name(name: str) -> None:
     if not re.fullmatch(MODEL_NAME, name):
         raise Invalid("invalid_name", _rule("A model's name", name, "'.', '_' or '-'"))

@@ -1,7 +1,5 @@
 """The app factory."""
 
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import msgspec
@@ -9,7 +7,18 @@ from flask import Flask, Response
 from flask.json.provider import JSONProvider
 
 from onnxray.registry import Registry
-from onnxray.web import api, capacity, guard, health, metrics, problems, proxy, request_log, sessions
+from onnxray.web import (
+    api,
+    capacity,
+    dashboard,
+    guard,
+    health,
+    metrics,
+    problems,
+    proxy,
+    request_log,
+    sessions,
+)
 
 _DEFAULT_HEADERS = {
     "Cache-Control": "no-store",
@@ -35,10 +44,8 @@ def create_app(registry: Registry) -> Flask:
     app.url_map.merge_slashes = False  # An empty variable in a script must not redirect to another route.
     app.extensions["onnxray.registry"] = registry
     app.after_request(_add_default_headers)
-    for part in (request_log, metrics, guard, capacity, sessions, health, api, problems, proxy):
+    for part in (request_log, metrics, guard, capacity, sessions, health, api, dashboard, problems, proxy):
         part.register(app)
-    if find_spec("onnxray.web.dashboard"):
-        import_module("onnxray.web.dashboard").register(app)
     return app
 
 

@@ -6,7 +6,7 @@ from flask import Response
 from onnxray.compare import Diff, Policy, Verdict, diff, diff_markdown, verdict_junit, verdict_markdown
 from onnxray.registry import gates
 from onnxray.registry.errors import NotFound
-from onnxray.registry.names import LATEST
+from onnxray.registry.names import split_address
 from onnxray.registry.records import AcceptedRegression, Window, page_of
 from onnxray.registry.reports import StoredReport
 from onnxray.web.api import bodies, examples
@@ -64,7 +64,7 @@ def get_diff(options: dict[str, str]) -> object:
 
     Nodes are matched by structure, so names and order make no difference.
     """
-    base, head = _report_at(options["base"]), _report_at(options["head"])
+    base, head = (current_catalog().report(*split_address(options[side])) for side in ("base", "head"))
     changes = diff(base.full(), head.full())
     if options["format"] == "markdown":
         return Response(diff_markdown(changes, _subject(base), _subject(head)), mimetype=_MARKDOWN)
@@ -162,12 +162,6 @@ def _shown(verdict: Verdict, stored: StoredReport, form: str) -> Verdict | Respo
     if form == "junit":
         return Response(verdict_junit(verdict, _subject(stored)), mimetype=_JUNIT)
     return verdict
-
-
-def _report_at(address: str) -> StoredReport:
-    model, at, ref = address.partition("@")
-    # A label's "+" reaches us as a space unless the caller escaped it.
-    return current_catalog().report(model, ref.replace(" ", "+") if at else LATEST)
 
 
 def _subject(stored: StoredReport) -> str:
