@@ -1810,7 +1810,7 @@ paths:
         required: false
       - in: query
         name: op_type
-        description: Any may match. Repeatable.
+        description: Any may match. A `DOMAIN::` before it sets `domain`. Repeatable.
         schema:
           type: array
           maxItems: 64

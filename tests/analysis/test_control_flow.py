@@ -88,6 +88,15 @@ def test_a_branch_counts_if_it_is_known_to_run_and_else_the_cheaper_does(
     assert (shape_of(report, "y"), cost(report)) == (shape, macs)
 
 
+def test_a_branch_meant_for_other_sizes_does_not_contradict_its_declaration(report_of):
+    text = """g (float[new] x, float[past] cache, float[total] mask, bool cached) => (float[?] y, float[total] z) {
+        z = Relu(mask)
+        y = If<then_branch = a () => (float[total] both) { both = Concat<axis = 0>(cache, x) },
+               else_branch = b () => (float[total] alone) { alone = Relu(x) }>(cached)
+    }"""
+    assert "shape_mismatch" not in codes(report_of(parsed(text), {"new": 2, "past": 3, "total": 5}))
+
+
 def test_a_function_takes_its_callers_attributes_and_omitted_inputs(report_of):
     text = """g (float[2, 3, 4] x) => (float[?, ?] a, float[?, ?] b) {
         a = own.Flat<at = 1>(x)

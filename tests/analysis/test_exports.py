@@ -37,6 +37,8 @@ def test_both_exporters_put_the_same_work_in_the_same_modules(report_of, name):
 
     assert work("script") == work("dynamo")
     assert all(module for module, _ in work("script"))
+    trees = [report_of(exported(name, exporter)).structure.modules for exporter in ("script", "dynamo")]
+    assert {each.name for each in trees[0].children} == {each.name for each in trees[1].children}
 
 
 def test_a_model_saved_after_the_runtimes_optimiser(report_of, tmp_path):

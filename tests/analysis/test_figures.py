@@ -205,6 +205,23 @@ def test_the_block_that_holds_another_operator_is_the_odd_one_out(report_of):
     assert places(report, "odd_block") == ["/blocks.2/act/Floor"]
 
 
+def test_a_module_that_is_called_again_is_one_module_and_keras_layers_count_from_the_first(report_of):
+    def structure(*layers):
+        nodes = [
+            helper.make_node("PRelu", [f"h{n}", slope], [f"h{n + 1}"], f"{scope}/PRelu")
+            for n, (scope, slope) in enumerate(layers)
+        ]
+        stored = [weight(slope, 2) for slope in {slope for _, slope in layers}]
+        return report_of(
+            model(graph(nodes, [value("h0", [2])], [value(f"h{len(nodes)}", [2])], stored))
+        ).structure
+
+    torch = structure(("/act", "a"), ("/act_1", "a"), ("/act_2", "b"))
+    assert [(each.name, each.node_count) for each in torch.modules.children] == [("act", 2), ("act_2", 1)]
+    keras = structure(("net/dense", "a"), ("net/dense_1", "b"), ("net/dense_2", "c"))
+    assert [(each.pattern, each.count) for each in keras.repeated_blocks] == [("net/dense_N", 3)]
+
+
 class Calibration(quantization.CalibrationDataReader):
     def __init__(self):
         self.batches = iter([{"x": noise("x", 1, 3, 8, 8)}])

@@ -29,7 +29,7 @@ FAULTS = {
     "non_finite_weights": (with_body("y = Mul(x, w)", filled("w", np.inf, ())), ["w"]),
     "float64_compute": (with_body("[up] h = Cast<to = 11>(x) y = Cast<to = 1>(h)"), ["up"]),
     "training_leftover": (with_body('[drop] y = Dropout(x, "", on)', tensor("on", True, "bool")), ["drop"]),
-    "checker_error": (with_body("[odd] y = Relu<slope = 2>(x)"), ["odd"]),
+    "checker_error": (with_body("[external] y = Relu<slope = 2>(x)"), ["external"]),
     "shape_mismatch": (with_body("y = MatMul(x, w)", weight("w", 4, 5)), ["y"]),
     "shape_error": (with_body("[sum] y = Add(x, w)", weight("w", 3)), ["sum"]),
     "cyclic_graph": (with_body("[a] h = Add(x, y) [b] y = Relu(h)"), ["a", "b"]),
@@ -54,11 +54,36 @@ def test_a_fault_raises_its_finding_alone_and_names_its_place(report_of, code):
         with_body('y = Clip(x, "", top)', filled("top", np.inf, ())),
         with_body('y = Dropout(x, "", off)', tensor("off", False, "bool")),
         with_body("y = SimplifiedLayerNormalization(x, gain)", weight("gain", 4)),
+        with_body("m = Identity(mask) y = Add(x, m)", tensor("mask", [0, -np.inf, 0, 0], "float32")),
+        with_body("y = Min(x, top)", tensor("top", [1, np.inf, 2, 3], "float32")),
+        with_body("low = Less(x, x) y = Where(low, gap, x)", filled("gap", np.nan, ())),
+        with_body(
+            "zero = Cast<to = 1>(bias) y = Gemm(x, w, zero)",
+            weight("w", 4, 4),
+            tensor("bias", np.zeros((4, 4)), "float16"),
+        ),
     ],
-    ids=["zero bias", "attention mask", "open bound", "idle dropout", "optimised by the runtime"],
+    ids=[
+        "zero bias",
+        "attention mask",
+        "open bound",
+        "idle dropout",
+        "optimised by the runtime",
+        "shared mask",
+        "vector bound",
+        "NaN fill",
+        "zero bias behind a cast",
+    ],
 )
 def test_what_healthy_models_do_raises_nothing(report_of, proto):
     assert report_of(proto).findings == []
+
+
+@pytest.mark.parametrize("op_type", ["Add", "MatMul", "Min"])
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_one_bad_element_among_real_weights_is_found_unless_it_is_a_bound(report_of, op_type, bad):
+    report = report_of(with_body(f"y = {op_type}(x, w)", tensor("w", [[1, 2, 3, bad]] * 4, "float32")))
+    assert ("non_finite_weights" in codes(report)) == (op_type != "Min" or np.isnan(bad))
 
 
 def test_repeats_are_one_finding(report_of):

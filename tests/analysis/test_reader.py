@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxray.analysis import analyze, analyze_files, local_data_files
+from onnxray.targets.dtypes import DTYPES as NAMES_BY_CODE
 from tests.support.builders import (
     constant,
     external,
@@ -293,3 +294,14 @@ def test_uploaded_names_match_locations(locations, uploaded, found, tmp_path):
 def test_a_data_file_that_is_cut_short_is_a_finding(report_of):
     report = report_of(with_data_at("w"), files={"w": bytes(10)})
     assert "cut short at 10 bytes" in finding(report, "missing_external_data").message
+
+
+def test_a_data_file_that_is_a_git_lfs_pointer_is_said_to_be_one(report_of):
+    proto = parsed("g (float x) => (float x) {}", external("w", [1000], location="w"))
+    report = report_of(proto, files={"w": b"version https://git-lfs.github.com/spec/v1\n"})
+    assert "git lfs pull" in finding(report, "missing_external_data").message
+
+
+def test_type_names_stand_in_the_order_of_their_codes():
+    names = [helper.tensor_dtype_to_np_dtype(code).name for code in range(1, len(NAMES_BY_CODE) + 1)]
+    assert list(NAMES_BY_CODE) == [name.replace("object", "string") for name in names]

@@ -25,6 +25,22 @@ Q = [f(), u()]  # A scale and a zero point.
 X = f(2, 5, 16)
 WINDOW = {"kernel_shape": [2, 2], "strides": [2, 2]}
 SCORES = 2 * 2 * 5 * 16  # Both products, for 2 x 5 queries of width 16 and one attended step.
+LEAF = {
+    **{f"nodes_{name}": [0] for name in ("treeids", "nodeids", "featureids", "truenodeids", "falsenodeids")},
+    **{f"class_{name}": [0] for name in ("treeids", "nodeids", "ids")},
+    "nodes_modes": ["LEAF"],
+    "nodes_values": [0.0],
+    "class_weights": [1.0],
+    "classlabels_strings": [*"abc"],
+}
+KERNEL_MACHINE = {
+    "classlabels_ints": [0, 1, 2, 3],
+    "vectors_per_class": [1] * 4,
+    "support_vectors": [1.0] * 8,
+    "coefficients": [1.0] * 12,
+    "rho": [0.0] * 6,
+    "kernel_params": [1.0, 0.0, 1.0],
+}
 
 CALLS = [
     *((name, [X], 1, {}, 0) for name in ("Gelu", "FastGelu", "QuickGelu")),
@@ -115,6 +131,9 @@ CALLS = [
     ("GridSample", [f(1, 2, 4, 4), f(1, 3, 5, 2)], 1, {}, 0),
     ("CDist", [f(2, 4), f(3, 4)], 1, {"metric": "euclidean"}, 0),
     ("MoE", [X, f(10, 4), f(4, 8, 16), None, f(4, 16, 8)], 1, {"k": 2}, 10 * 2 * 2 * 8 * 16),
+    ("ai.onnx.ml:ArrayFeatureExtractor", [f(2, 5), np.zeros(3, np.int64)], 1, {}, 0),
+    ("ai.onnx.ml:TreeEnsembleClassifier", [f(4, 2)], 2, LEAF, 0),
+    ("ai.onnx.ml:SVMClassifier", [f(4, 2)], 2, KERNEL_MACHINE, 0),
     ("ai.onnx.ml:Scaler", [f(2, 3)], 1, {"scale": [1.0], "offset": [0.0]}, 0),
     ("ai.onnx.ml:LinearRegressor", [f(4, 2)], 1, {"coefficients": [1.0] * 6, "targets": 3}, 0),
 ]

@@ -127,6 +127,70 @@ def test_a_node_that_cannot_run_is_an_error_unless_dims_were_assumed(report_of):
     assert codes(report_of(proto, {"n": 1, "k": 4})) == set()
 
 
+@pytest.mark.parametrize(
+    ("body", "stored"),
+    [
+        ("y = Conv(x, w)", weight("w", 4, 5, 1, 1)),
+        ("y = Add(x, w)", tensor("w", 1, "float16")),
+        ("y = MatMul(x, w)", weight("w", 7, 4)),
+        ("y = com.microsoft.MatMulNBits<K = 16, N = 1>(x, w, w)", weight("w", 1)),
+    ],
+)
+def test_a_node_that_fails_at_any_size_is_an_error_although_the_batch_is_assumed(report_of, body, stored):
+    text = f"g (float[batch, 3, 8, 8] x) => (float[?, ?, ?, ?] y) {{ {body} }}"
+    assert codes(report_of(parsed(text, stored, imports=', "com.microsoft" : 1'))) == {"shape_error"}
+
+
+def test_an_assumed_image_smaller_than_the_kernel_gives_no_figures(report_of):
+    text = "g (float[1, 3, h, w] x) => (float[1, 4, ?, ?] y) { y = Conv<strides = [16, 16]>(x, k) }"
+    report = report_of(parsed(text, weight("k", 4, 3, 16, 16)))
+    assert (codes(report), report.summary.macs, report.summary.macs_complete) == (
+        {"assumed_dims_unfit"},
+        None,
+        False,
+    )
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "stored", "opset"),
+    [
+        ("float[1, 2, 3] x", 'y = Einsum<equation = "bij,bjk->bik">(x, w)', [weight("w", 4, 3, 5)], 18),
+        ("float[1, 1, 10, 10] x", "y = Upsample<scales = [1.0, 1.0, 1.3, 2.0]>(x)", [], 7),
+        (
+            "float[1, 1, 5] x",
+            'y = ConvTranspose<auto_pad = "SAME_UPPER", strides = [2], output_padding = [1]>(x, w)',
+            [weight("w", 1, 1, 3)],
+            18,
+        ),
+        ("float[5] x", "y = Slice(x, a, b, c, a)", ints(a=[-1], b=[2**63 - 1], c=[0]), 18),
+        ("float[5, 4] x", "y = Slice<starts = [-3], ends = [99], axes = [-1]>(x)", [], 9),
+        ("float[1, 3, 1] x", "y = Squeeze(x, none)", ints(none=[]), 18),
+    ],
+)
+def test_where_onnx_and_the_runtime_disagree_the_runtime_is_followed(report_of, inputs, body, stored, opset):
+    proto = parsed(f"g ({inputs}) => (float y) {{ {body} }}", *stored, opset=opset)
+    proto.graph.output[0].type.tensor_type.ClearField("shape")
+    assert compare_with_runtime(report_of(proto), run_everything(proto)) == ([], [])
+
+
+def test_resizing_to_sizes_that_nothing_is_known_of_is_no_error(report_of):
+    text = """g (float[1, 3, 4, 4] x) => (float[?, ?, ?, ?] y) {
+        odd = own.Odd(x) sizes = Shape(odd) y = Resize(x, none, none, sizes)
+    }"""
+    report = report_of(parsed(text, tensor("none", [], "float32"), opset=11, imports=', "own" : 1'))
+    assert (codes(report), shape_of(report, "y")) == ({"custom_operator"}, [None] * 4)
+
+
+def test_dims_reach_into_optional_inputs_and_placeholder_names_are_not_shared(report_of):
+    text = "g (optional(float[n, 2]) maybe, float[a, a] x) => (float[?, ?] y, float[a, a] z)"
+    proto = parsed(text + "{ y = OptionalGetElement(maybe) z = Relu(x) }")
+    for port in (proto.graph.input[1], proto.graph.output[1]):
+        for dim in port.type.tensor_type.shape.dim:
+            dim.dim_param = "-1"
+    report = report_of(proto, {"n": 5, "x[1]": 3})
+    assert (shape_of(report, "y"), shape_of(report, "z"), codes(report)) == ([5, 2], [1, 3], set())
+
+
 def test_negative_axes_work_at_opsets_that_did_not_yet_define_them(report_of):
     text = """g (float[2, 3] x) => (float[?, ?] a, float[?, ?] b) {
         wide = Concat<axis = -1>(x, x)

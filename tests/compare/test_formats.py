@@ -7,6 +7,8 @@ from markdown_it import MarkdownIt
 
 from onnxray.cli.outline_text import print_outline
 from onnxray.compare import Verdict, diff_markdown, verdict_junit, verdict_markdown
+from onnxray.compare.changes import Change
+from onnxray.compare.diff_formats import attribute_note
 from onnxray.compare.verdict import RuleResult
 from onnxray.compare.verdict_formats import verdict_outline
 from tests.compare.reports import diff_of, model_of
@@ -67,3 +69,20 @@ def test_junit_fails_only_what_stops_the_build():
     suite = ElementTree.fromstring(verdict_junit(verdict, "m@2").encode()).find("testsuite")
     assert (suite.get("tests"), suite.get("failures"), suite.get("skipped")) == ("5", "1", "1")
     assert [case.get("name") for case in suite.findall("testcase[failure]")] == ["failed"]
+
+
+@pytest.mark.parametrize(
+    ("op_type", "name", "base", "head", "note"),
+    [
+        ("Cast", "to", 10, 11, "float16 → float64"),
+        (
+            "Scaler",
+            "scale",
+            [0.5] * 30,
+            [0.5] * 25 + [2.0] * 5,
+            "differs in 5 of 30 elements, first at 25: 0.5 → 2",
+        ),
+    ],
+)
+def test_an_attributes_change_is_readable(op_type, name, base, head, note):
+    assert attribute_note(op_type, name, Change(base, head)) == note

@@ -2,7 +2,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.service.samples import dense
+from tests.service.samples import dense, with_data
 from tests.support.servers import eventually
 from tests.support.stack import ok, refused, unique
 
@@ -155,3 +155,61 @@ def test_a_bad_target_is_refused(service):
     )
     refused(service.request("PUT", "/targets/tensorrt", json={"ops": ["Relu"]}), 409, "built_in_target")
     refused(service.request("DELETE", "/targets/tensorrt"), 409, "built_in_target")
+
+
+def test_a_fast_forward_merge_becomes_the_branchs_baseline(service, name):
+    policy, merged = f"baseline: branch:main\n{NO_GROWTH}", dense(2)
+    service.upload(name, dense(1), branch="topic")
+    for branch in ("topic", "main"):
+        assert service.upload(name, merged, commit="abcdef1", branch=branch)["version"] == "2"
+    assert ok(check(service, name, "2", policy), 200)["results"][0]["status"] == "skipped"
+    service.upload(name, dense(3), branch="next")
+    verdict = ok(check(service, name, "3", policy), 200)
+    assert (verdict["baseline"], verdict["passed"]) == ("2", False)
+
+
+def test_the_same_bytes_at_other_sizes_are_judged_at_those(service, name):
+    content, policy = dense(4), "limits: {macs: 100}"
+    service.upload(name, content)
+    assert ok(check(service, name, "1", policy), 200)["passed"]
+    again = service.upload(name, content, dim="batch=8")
+    assert (again["version"], again["summary"]["macs"]) == ("1", 8 * 8 * 4)
+    assert "batch=8" in ok(check(service, name, "1", policy), 200)["results"][0]["message"]
+
+
+def test_a_misspelt_dim_or_a_missing_data_file_does_not_open_the_gate(service, name):
+    service.upload(name, dense(4), dim="bacth=8")
+    service.upload(name, with_data()[0])
+    for label, policy, cause in (
+        ("1", "limits: {macs: 100}", "bacth"),
+        ("2", "limits: {file_bytes: 1MB}", "w.bin"),
+    ):
+        (result,) = ok(check(service, name, label, policy), 200)["results"]
+        assert result["status"] == "failed"
+        assert cause in result["message"]
+
+
+def test_what_would_be_ignored_is_refused(service, grown):
+    version = f"/models/{grown}/versions/5"
+    acceptance = {"reason": "Wider", "rules": ["limits.file_bytes"]}
+    assert "limits.file_bytes.m" in refused(
+        service.request("POST", f"{version}/acceptances", json=acceptance), 422, "invalid_body"
+    )
+    assert "query" in refused(
+        service.request("POST", f"{version}/reanalyze", data={"dim": "batch=3"}), 422, "invalid_body"
+    )
+    assert "Relu" in refused(service.request("GET", "/versions?op_type=relu"), 422, "invalid_parameter")
+    assert [node["op_type"] for node in service.items(f"{version}/nodes", op_type="ai.onnx::Relu")] == [
+        "Relu"
+    ]
+    for policy, hint in (
+        ("baseline: latest", "previous"),
+        ("forbid: [relu]", '"Relu"'),
+        ("forbid: [com.microsoft::FusedMatmul]", "FusedMatMul"),
+    ):
+        assert hint in refused(check(service, grown, "5", policy), 422, "invalid_policy")
+
+
+def test_a_commit_of_digits_does_not_move_the_next_label(service, name):
+    service.upload(name, dense(), version="1234567", commit="1234567abc")
+    assert service.upload(name, dense())["version"] == "1"

@@ -172,3 +172,8 @@ def test_the_manual_has_valid_examples_and_every_field():
     assert [parse_target(example, "ours").kind for example in examples] == ["delegate", "runtime"]
     fields = {*Target.__struct_fields__, *Entry.__struct_fields__} - {"id"}
     assert [name for name in fields if f"`{name}`" not in manual] == []
+
+
+def test_a_plain_list_may_have_comments():
+    target = parse_target("MatMul  # dense\n# activations\nRelu\ncom.microsoft::Gelu\n", "ours")
+    assert set(target.ops) == {"ai.onnx::MatMul", "ai.onnx::Relu", "com.microsoft::Gelu"}

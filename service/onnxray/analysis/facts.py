@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from onnxray.analysis.figures.usage import PREPARING
 from onnxray.analysis.reading.source import SourceModel
 from onnxray.analysis.trace import Step, Trace
 from onnxray.analysis.tracing.binding import Binding
@@ -34,6 +35,33 @@ class Facts:
         for step in self.trace.steps:
             steps[step.node.domain, step.node.op_type].append(step)
         return dict(steps)
+
+    def final_readers(self, tensor: StoredTensor) -> list[tuple[str, str, int]]:
+        """Domain, operator and input position of each real use, looking through casts, reshapes and function calls."""
+        steps = [self.trace.steps[user] for user in tensor.users]
+        uses = [
+            (step, place)
+            for step in steps
+            for place, value in enumerate(step.node.inputs)
+            if value.tensor == tensor.id
+        ]
+        final = []
+        for step, place in uses:
+            node = step.node
+            if node.op_type in PREPARING and place == 0:
+                uses += self._readers_of_constants.get(node.id, ())
+            elif not step.graphs:
+                final.append((node.domain, node.op_type, place))
+        return final
+
+    @cached_property
+    def _readers_of_constants(self) -> dict[int | None, list[tuple[Step, int]]]:
+        readers = defaultdict(list)
+        for step in self.trace.steps:
+            for place, value in enumerate(step.node.inputs):
+                if value.constant != "never":
+                    readers[value.producer].append((step, place))
+        return readers
 
     @cached_property
     def unused_tensors(self) -> list[StoredTensor]:

@@ -149,6 +149,7 @@ def command(
         push.policy = _read_policy(policy_file) if policy_file else None
         push.upload(file, parameters)
         push.wait(timeout)
+        push.mention_problems()
         # A blank reason accepts nothing, so a pipeline can pass a variable that is usually empty.
         verdict = push.verdict((accept or "").strip() or None)
     except PolicyError as error:

@@ -14,6 +14,7 @@ from onnxray.cli.upload_body import UnreadableFile, UploadBody
 from onnxray.compare import Verdict
 from onnxray.modelfile.locations import local_data_files
 from onnxray.report import ModelError
+from onnxray.report.findings import Finding
 from onnxray.report.text import printable
 from onnxray.report.units import format_bytes, plural
 
@@ -33,6 +34,10 @@ class _Version(msgspec.Struct):
     version: str
     status: str
     error: _Failure | None = None
+
+
+class _Findings(msgspec.Struct):
+    items: list[Finding]
 
 
 class _Headline(msgspec.Struct):
@@ -61,7 +66,7 @@ class Push:
         except OSError as error:
             raise UnreadableFile(f"{error.filename or file} cannot be read: {error.strerror}.") from None
         files = f" and {plural(len(data), 'data file')}" if data else ""
-        _note(f"Uploading {file.name}{files} ({format_bytes(len(body))}) to {self.client.url}")
+        _note(f"Uploading {file.name}{files} ({format_bytes(body.file_bytes)}) to {self.client.url}")
         try:
             self.label = self.client.fetch(
                 _Version, "POST", f"{self._model_path()}/versions", parameters, body
@@ -87,6 +92,12 @@ class Push:
                     f"{self.subject} is still {version.status} after {seconds:g} s. Is a worker up?"
                 )
             time.sleep(max(0, asked + 1 - time.monotonic()))  # A busy service answers early.
+
+    def mention_problems(self) -> None:
+        """Whatever the policy says, a build's log should show that the model is broken or a dim went unused."""
+        for found in self.client.fetch(_Findings, "GET", f"{self._version_path()}/findings").items:
+            if found.severity == "error" or found.code == "unknown_dim":
+                _note(f"Finding ({found.severity}) {found.code}: {found.message} {found.advice}")
 
     def verdict(self, accept: str | None) -> Verdict:
         verdict = self._check()

@@ -25,14 +25,16 @@ def command() -> None:
     show_default=True,
     help="write also uploads and sets aliases and policies; admin also deletes and defines targets.",
 )
-@click.option("--models", metavar="PATTERN", help="Limit it to these models, as in 'vision-*,bert'.")
+@click.option(
+    "--models", multiple=True, metavar="PATTERN", help="Limit it to these models, as in 'vision-*,bert'."
+)
 @data_dir_option
-def create(name: str, scope: "Scope", models: str | None, data_dir: Path) -> None:
+def create(name: str, scope: "Scope", models: tuple[str, ...], data_dir: Path) -> None:
     """Print a new token. It cannot be shown again."""
     from onnxray.registry.tokens import create_token
 
     with open_registry(data_dir, "token") as registry:
-        click.echo(create_token(registry, name, scope, models))
+        click.echo(create_token(registry, name, scope, ",".join(models) if models else None))
 
 
 @command.command("list")

@@ -27,6 +27,7 @@ class UploadBody:
         self.content_type = f"multipart/form-data; boundary={self._boundary}"
         parts = [("model", model.name, model), *(("data", name, path) for name, path in data.items())]
         self._files = [(self._header(field, name), path, path.stat().st_size) for field, name, path in parts]
+        self.file_bytes = sum(size for _, _, size in self._files)
 
     def __len__(self) -> int:
         files = sum(len(header) + size + len(b"\r\n") for header, _, size in self._files)

@@ -13,11 +13,13 @@ from onnxray.compare.node_changes import node_label
 from onnxray.compare.outline import Block, Bullets, Paragraph, Table, Title, to_markdown
 from onnxray.report.base import Json
 from onnxray.report.units import format_bytes, format_shape
+from onnxray.targets.dtypes import DTYPES
 
 T = TypeVar("T")
 
 BRIEF = 6  # Entries in a list, for a diff that fits one screen.
 _LONGEST_VALUE = 80
+_LONGEST_LIST = 16
 
 
 def diff_markdown(diff: Diff, base_label: str = "base", head_label: str = "head") -> str:
@@ -108,7 +110,9 @@ def _node_lines(diff: Diff, with_lone: bool, limit: int) -> Iterator[str]:
         yield from (f"Added {_node(node, node.id)}" for node in diff.nodes.added)
         yield from (f"Removed {_node(node, node.id)}" for node in diff.nodes.removed)
     for node in diff.nodes.changed:
-        details = [f"{name} {_arrow(change)}" for name, change in node.attributes.items()]
+        details = [
+            f"{name} {attribute_note(node.op_type, name, change)}" for name, change in node.attributes.items()
+        ]
         details += [
             f"{slot} was {c.base or 'absent'}, is {c.head or 'absent'}" for slot, c in node.rewired.items()
         ]
@@ -150,7 +154,8 @@ def _weight_digest(diff: Diff) -> str:
     weights = diff.weights
     words = {"values": "with other values", "dtype": "retyped", "shape": "reshaped"}
     counts = {
-        word: sum(aspect in change.aspects for change in weights.changed) for aspect, word in words.items()
+        word: len({change.head.id for change in weights.changed if aspect in change.aspects})
+        for aspect, word in words.items()
     }
     parts = [f"{count:,} {word}" for word, count in counts.items() if count]
     for word, group in (("added", weights.added), ("removed", weights.removed)):
@@ -168,6 +173,18 @@ def _weight_digest(diff: Diff) -> str:
     return digest
 
 
+def attribute_note(op_type: str, name: str, change: Change) -> str:
+    base, head = change.base, change.head
+    if (op_type, name) == ("Cast", "to") and all(code in range(1, len(DTYPES) + 1) for code in (base, head)):
+        return f"{DTYPES[base - 1]} → {DTYPES[head - 1]}"
+    if isinstance(base, list) and isinstance(head, list) and len(base) == len(head) > _LONGEST_LIST:
+        places = [index for index, pair in enumerate(zip(base, head, strict=True)) if pair[0] != pair[1]]
+        if places:
+            first = _arrow(Change(base[places[0]], head[places[0]]))
+            return f"differs in {len(places):,} of {len(base):,} elements, first at {places[0]:,}: {first}"
+    return _arrow(change)
+
+
 def _arrow(change: Change) -> str:
     return f"{_value(change.base)} → {_value(change.head)}"
 
@@ -176,6 +193,10 @@ def _value(value: Json) -> str:
     if isinstance(value, dict) and "shape" in value:
         content = _value(value["value"]) if value.get("value") is not None else (value.get("hash") or "?")[:8]
         return f"{content} ({value.get('dtype')} {format_shape(value['shape'])})"
+    if isinstance(value, dict) and "length" in value:
+        return f"{value['length']:,} elements (hash {value['hash'][:8]})"
+    if isinstance(value, list) and len(value) > _LONGEST_LIST:
+        return f"{_value(value[:3])[:-1]}, …] ({len(value):,} elements)"
     if isinstance(value, float):
         return f"{value:.8g}"
     text = "unset" if value is None else json.dumps(value, ensure_ascii=False)

@@ -14,6 +14,7 @@ from onnxray.report import Report
 from onnxray.report.units import plural
 
 _LISTED_BREAKS = 5
+_LISTED_DIMS = 8
 
 
 class _Outcome(NamedTuple):
@@ -39,9 +40,12 @@ def check(
 ) -> Verdict:
     """Without a baseline, the rules that need one fail, except on a model's first version."""
     if first_version:
-        missing = _Outcome("skipped", "There is no baseline, since this is the model's first version.")
+        missing = _Outcome("skipped", "There is no baseline, since this is the first version.")
     else:
-        missing = _Outcome("broken", f'There is no baseline: "{policy.baseline}" names no analysed version.')
+        remedy = "Push a version there, or set that alias."
+        missing = _Outcome(
+            "broken", f'There is no baseline: "{policy.baseline}" names no analysed version. {remedy}'
+        )
     case = _Case(report, baseline, missing)
     reasons = {rule: acceptance.reason for acceptance in acceptances for rule in acceptance.rules}
     results = [
@@ -88,6 +92,34 @@ def _headline(counts: Counter[Status], baseline: str | None) -> str:
 
 
 def _limit_outcomes(figure: Figure, limit: Limit, case: _Case) -> Iterator[tuple[str, _Outcome]]:
+    summary = case.report.summary
+    for bound, outcome in _bound_outcomes(figure, limit, case):
+        if figure.completeness and summary.dims and outcome is not case.without_baseline:
+            sizes = [
+                f"{name}={size}{' (assumed)' * (name in summary.assumed_dims)}"
+                for name, size in summary.dims.items()
+            ]
+            outcome = outcome._replace(
+                message=f"{outcome.message} Figured at {', '.join(sizes[:_LISTED_DIMS])}."
+            )
+            # A misspelt dim leaves the real one at 1, where nearly any limit holds.
+            if summary.assumed_dims and (unused := _found(case.report, "unknown_dim")):
+                outcome = _Outcome("broken", f"{outcome.message} {unused}")
+        yield bound, outcome
+
+
+def _found(report: Report, code: str | None) -> str:
+    """The messages of a finding; empty if the report has none."""
+    return " ".join(finding.message for finding in report.findings if finding.code == code)
+
+
+def _lacking_files(figure: Figure, *reports: Report) -> str:
+    """Without its data files, a model's size is only a lower bound."""
+    lacking = (_found(report, "missing_external_data") for report in reports if figure.name == "file_bytes")
+    return next(filter(None, lacking), "")
+
+
+def _bound_outcomes(figure: Figure, limit: Limit, case: _Case) -> Iterator[tuple[str, _Outcome]]:
     if limit.max is not None:
         yield "max", _absolute(figure, limit.max, 1, limit.allow_partial, case.report)
     if limit.min is not None:
@@ -102,14 +134,15 @@ def _absolute(figure: Figure, bound: int, direction: int, allow_partial: bool, r
     value = figure.value(report.summary)
     if value is None:
         return _Outcome("broken", f"{figure.title}: unknown, so the limit cannot be checked.")
-    complete = figure.is_complete(report.summary)
+    lacking = _lacking_files(figure, report)
+    complete = figure.is_complete(report.summary) and not lacking
     shown, shown_bound = _distinctly(figure, value, bound)
     within = (value - bound) * direction <= 0
     limit = f"{'maximum' if direction > 0 else 'minimum'} is {shown_bound}"
     outcome = _outcome(within, f"{figure.title}: {'' if complete else 'at least '}{shown}; the {limit}.")
     # A lower bound settles that a maximum is exceeded or a minimum met, and nothing else.
     settled = complete or within == (direction < 0)
-    return outcome if settled else _on_partial(outcome, allow_partial)
+    return outcome if settled else _on_partial(outcome, allow_partial, lacking)
 
 
 def _relative(figure: Figure, bound: int | str, direction: int, allow_partial: bool, case: _Case) -> _Outcome:
@@ -131,10 +164,12 @@ def _relative(figure: Figure, bound: int | str, direction: int, allow_partial: b
     limit = f"{'increase' if direction > 0 else 'decrease'} is {shown_bound}"
     message = f"{figure.title}: {moved if delta else f'unchanged at {after}'}; the largest allowed {limit}."
     outcome = _outcome(delta * direction <= allowed, message)
-    return outcome if change.complete else _on_partial(outcome, allow_partial)
+    lacking = _lacking_files(figure, case.report, case.baseline.report)
+    return outcome if change.complete and not lacking else _on_partial(outcome, allow_partial, lacking)
 
 
-def _on_partial(outcome: _Outcome, allow_partial: bool) -> _Outcome:
+def _on_partial(outcome: _Outcome, allow_partial: bool, cause: str) -> _Outcome:
+    outcome = outcome._replace(message=f"{outcome.message} {cause}".rstrip())
     if allow_partial:
         return _Outcome(outcome.state, f"{outcome.message} This counts only the part that is known.")
     remedy = "set allow_partial: true to judge the part that is known"
@@ -172,6 +207,8 @@ def _target(required: RequiredTarget, report: Report) -> _Outcome:
             return _Outcome("doubtful", f"{message} This counts only the MACs that are known.")
     if not holds:
         return _Outcome("broken", message + cause)
+    if lacking := _found(report, "missing_external_data"):
+        return _Outcome("doubtful", f"{message} {lacking}")
     return _Outcome("doubtful", message + cause) if found.verdict == "unknown" else _Outcome("holds", message)
 
 
@@ -180,9 +217,8 @@ def _forbidden(forbidden: Forbidden, case: _Case) -> _Outcome:
         return _operator(forbidden.op_type, case.report)
     if forbidden.code == BREAKING_CHANGE:
         return _breaking(case)
-    messages = [finding.message for finding in case.report.findings if finding.code == forbidden.code]
-    if messages:
-        return _Outcome("broken", " ".join(messages))
+    if messages := _found(case.report, forbidden.code):
+        return _Outcome("broken", messages)
     if forbidden.code in _FOUND_IN_VALUES and (unread := sum(t.hash is None for t in case.report.tensors)):
         return _Outcome("broken", f"{plural(unread, 'weight')} could not be read, so this cannot be checked.")
     return _Outcome("holds", "Not found.")

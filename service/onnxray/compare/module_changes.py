@@ -56,7 +56,7 @@ def module_changes(pairing: Pairing, nodes: NodeChanges, weights: WeightChanges)
     base, head = _placements(pairing)
     base_tensors, head_tensors = base.side.report.tensors, head.side.report.tensors
     touched_weights = [
-        *(head.of_tensor(head_tensors[change.head.id]) for change in weights.changed),
+        *(head.of_tensor(head_tensors[index]) for index in {change.head.id for change in weights.changed}),
         *(head.of_tensor(head_tensors[weight.id]) for weight in weights.added),
         *(base.of_tensor(base_tensors[weight.id]) for weight in weights.removed),
     ]

@@ -90,7 +90,7 @@ def _cells(row: _Row) -> list[str]:
     counts = {word: row.total(f"nodes_{word}") for word in ("added", "removed", "changed")}
     nodes = ", ".join(f"{count:,} {word}" for word, count in counts.items() if count) or "same"
     differing = row.total("weights_changed")
-    weights = f"{differing:,} changed" if differing else "same"
+    weights = f"{differing:,} differ" if differing else "same"
     if row.less:
         return [row.label, nodes, weights, ""]  # Its size would need the children that did not change.
     retyped = [m.dtype for m in row.modules if m.dtype.base and m.dtype.head and m.dtype.base != m.dtype.head]

@@ -22,8 +22,9 @@ from onnxray.compare.quantities import parse_amount, parse_change, parse_share
 from onnxray.report.findings import FINDING_SEVERITIES
 from onnxray.report.text import clean_text
 from onnxray.report.typed_text import COMMA_HINT, DocumentError, load_document
-from onnxray.targets.catalog import operator_table
-from onnxray.targets.values import nearest_hint
+from onnxray.targets.catalog import miscased_operator, operator_table
+from onnxray.targets.spec import TargetError
+from onnxray.targets.values import nearest_hint, operator
 
 T = TypeVar("T")
 Fields = Mapping[str, object]
@@ -51,9 +52,20 @@ def parse_policy(source: bytes | str | Fields, known_targets: Collection[str] | 
     )
 
 
+def check_rule_name(rule: str) -> None:
+    """Raises PolicyError unless some policy could have a rule of this name."""
+    bounds = ("max", "min", "max_increase", "max_decrease")
+    limits = [f"limits.{figure}.{bound}" for figure in FIGURES for bound in bounds]
+    if rule not in limits and not re.fullmatch(r"(targets|forbid)\..+", rule):
+        hint = nearest_hint(rule, [*limits, *(f"forbid.{code}" for code in _CODES)])
+        raise PolicyError(f'No verdict has a rule named "{clean_text(rule[:100])}".{hint}')
+
+
 def _baseline(text: str) -> str:
     if text.startswith(BRANCH_PREFIX):
         text = BRANCH_PREFIX + text.removeprefix(BRANCH_PREFIX).strip()
+    if text == "latest":
+        raise ValueError(f'"latest" is the very version that a build checks. Use "{PREVIOUS}".')
     if text == BRANCH_PREFIX or re.search(r"\s", text):
         raise ValueError(f'"{text}" is not an alias, a label, "previous" or "branch:NAME".')
     return text
@@ -100,13 +112,17 @@ def _forbidden(entry: object) -> Forbidden:
 
 
 def _reads_as_operator(text: str) -> bool:
-    return "::" in text or ("_" not in text and " " not in text and text[:1].isupper())
+    is_one_word = "_" not in text and " " not in text
+    return "::" in text or (is_one_word and (text[:1].isupper() or miscased_operator(text) is not None))
 
 
 def _operator(text: str) -> str:
     domain, separator, name = text.rpartition("::")
     if separator and name and domain not in ("", "ai.onnx"):
-        return text
+        try:
+            return operator(text, "forbid")  # It knows ONNX Runtime's own domains too.
+        except TargetError as error:
+            raise ValueError(str(error).removeprefix("forbid: ")) from None
     try:
         return _one_of([known.rpartition("::")[2] for known in operator_table()], "operator", name)
     except ValueError as error:

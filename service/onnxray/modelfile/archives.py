@@ -214,7 +214,7 @@ def _within(limits: ArchiveLimits, size: int, stream: IO[bytes] | gzip.GzipFile)
 
 def _bundle(members: list[Member]) -> Bundle:
     models = [member for member in members if member.name.lower().endswith(".onnx")]
-    if len(members) == 1:
+    if len(members) == 1 and not members[0].name.lower().endswith((".md", ".txt", ".json")):
         models = members
     if not models:
         raise sniff.not_onnx(

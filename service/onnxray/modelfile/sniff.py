@@ -50,11 +50,15 @@ def unrecognised() -> ModelError:
     )
 
 
+def is_git_lfs_pointer(head: bytes) -> bool:
+    return head.removeprefix(b"\xef\xbb\xbf").startswith(b"version https://git-lfs")
+
+
 def check_head(head: bytes) -> None:
     """Raise ModelError if `head`, the first HEAD_BYTES of a file, cannot be the start of a model."""
     if not head:
         raise ModelError("empty_file", "The file is empty. Check that the export or download finished.")
-    if re.match(rb"(\xef\xbb\xbf)?version https://git-lfs", head):
+    if is_git_lfs_pointer(head):
         raise ModelError(
             "git_lfs_pointer",
             "This is a Git LFS pointer, not the model. Run `git lfs pull`, or check out with LFS on.",

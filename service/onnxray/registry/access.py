@@ -27,7 +27,7 @@ class Access:
     def require(self, scope: Scope) -> None:
         if not self.allows(scope):
             raise Forbidden(
-                "insufficient_scope", f"This needs a {scope} token; yours has {self.scope} scope."
+                "insufficient_scope", f"This needs the {scope} scope; your token has {self.scope}."
             )
 
     def require_model(self, name: str) -> None:

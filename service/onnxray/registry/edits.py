@@ -69,15 +69,18 @@ def reanalyze(
         version = lookup.locate(connection, access, name, ref, lock=True)
         if version.files_since is None:
             raise files_dropped()
-        sizes = sizes or version.sizes
-        update_version(connection, version.id, sizes=sizes, outcome=None, error_code=None, error_message=None)
-        # Later uploads follow the newest version's sizes, and not an experiment on an old one.
-        if connection.scalar(sa.select(lookup.latest_id(version.model_id))) == version.id:
-            update_model(connection, version.model_id, sizes=sizes)
-        jobs.enqueue(connection, version.id, request_id)
+        requeue(connection, version, sizes or version.sizes, request_id)
         queued = lookup.load_version(connection, version.id)
     registry.broker.announce()
     return queued
+
+
+def requeue(connection: sa.Connection, version: lookup.Row, sizes: Sizes, request_id: str | None) -> None:
+    update_version(connection, version.id, sizes=sizes, outcome=None, error_code=None, error_message=None)
+    # Later uploads follow the newest version's sizes, and not an experiment on an old one.
+    if connection.scalar(sa.select(lookup.latest_id(version.model_id))) == version.id:
+        update_model(connection, version.model_id, sizes=sizes)
+    jobs.enqueue(connection, version.id, request_id)
 
 
 def remove_version(connection: sa.Connection, version: lookup.Row) -> None:

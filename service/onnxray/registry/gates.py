@@ -7,10 +7,11 @@ import sqlalchemy as sa
 
 from onnxray.compare import check, parse_policy
 from onnxray.compare.policy import BRANCH_PREFIX, PREVIOUS, Policy, PolicyError
+from onnxray.compare.policy_parser import check_rule_name
 from onnxray.compare.verdict import Acceptance, Baseline, Verdict
 from onnxray.db.engine import now, upsert
-from onnxray.db.tables import acceptances, recorded_verdicts, versions
-from onnxray.registry import edits, lookup, team_targets
+from onnxray.db.tables import acceptances, recorded_verdicts, search_terms, versions
+from onnxray.registry import edits, lookup, team_targets, terms
 from onnxray.registry.catalog import Catalog
 from onnxray.registry.errors import Conflict, Invalid
 from onnxray.registry.records import AcceptedRegression
@@ -45,6 +46,9 @@ def judge(catalog: Catalog, stored: StoredReport, policy: Policy | None = None) 
         version = lookup.locate(connection, catalog.access, model, label)
         baseline_label = _baseline_label(connection, version, policy.baseline)
         first = _baseline_label(connection, version, PREVIOUS) is None
+        if policy.baseline.startswith(BRANCH_PREFIX):  # A branch's own first version has none either.
+            own = sa.select(versions.c.id).where(versions.c.id == version.id, _is_from(policy.baseline))
+            first |= connection.scalar(own) is not None
     baseline = (
         Baseline(baseline_label, catalog.report(model, baseline_label).full()) if baseline_label else None
     )
@@ -90,6 +94,11 @@ def accept_regression(
 ) -> AcceptedRegression:
     """With no rules given, those that fail the stored policy now. A rule that fails later still stops it."""
     stored = catalog.report(model, ref)
+    try:
+        for rule in rules:
+            check_rule_name(rule)
+    except PolicyError as error:
+        raise Invalid("invalid_body", str(error)) from error
     for earlier in accepted_regressions(catalog, model, stored.version.version):
         if earlier.reason == reason and earlier.rules == list(rules):  # A retry.
             return earlier
@@ -105,6 +114,14 @@ def accept_regression(
     return accepted
 
 
+def _is_from(baseline: str) -> sa.ColumnElement[bool]:
+    branch = clean_text(baseline).removeprefix(BRANCH_PREFIX)
+    pushed_again = sa.select(search_terms.c.version_id).where(
+        search_terms.c.term == terms.later_branch_term(branch)
+    )
+    return (versions.c.branch == branch) | versions.c.id.in_(pushed_again)
+
+
 def _baseline_label(connection: sa.Connection, version: lookup.Row, baseline: str) -> str | None:
     baseline = clean_text(baseline)
     if baseline != PREVIOUS and not baseline.startswith(BRANCH_PREFIX):
@@ -116,6 +133,6 @@ def _baseline_label(connection: sa.Connection, version: lookup.Row, baseline: st
         versions.c.analysed_at.is_not(None),
     )
     if baseline != PREVIOUS:
-        older = older.where(versions.c.branch == baseline.removeprefix(BRANCH_PREFIX))
+        older = older.where(_is_from(baseline))
     label: str | None = connection.scalar(older.order_by(versions.c.id.desc()).limit(1))
     return label

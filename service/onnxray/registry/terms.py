@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import sqlalchemy as sa
 import xxhash
 
+from onnxray.db.engine import upsert
 from onnxray.db.tables import search_terms
 from onnxray.report import Report
 
@@ -25,6 +26,16 @@ def term(kind: str, *texts: str) -> int:
 
 def commit_term(commit: str) -> int:
     return term("commit", commit[:SHORT_COMMIT].lower())
+
+
+def later_branch_term(branch: str) -> int:
+    """A branch that a version was pushed from again, as after a fast-forward merge."""
+    return term("later_branch", branch)
+
+
+def add_term(connection: sa.Connection, version_id: int, added: int) -> None:
+    insert = upsert(connection, search_terms).values(term=added, version_id=version_id, from_report=False)
+    connection.execute(insert.on_conflict_do_nothing())
 
 
 def word_terms(text: str) -> list[int]:

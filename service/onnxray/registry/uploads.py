@@ -46,14 +46,13 @@ def accept(registry: Registry, access: Access, upload: Upload) -> tuple[Version,
         earlier = _earlier(connection, model, upload)
         if earlier is not None and earlier.fingerprint == fingerprint:
             version_id, created = earlier.id, False
-            if earlier.files_since is None:
-                edits.update_version(connection, version_id, files_since=now(connection))
+            _repeat(connection, earlier, upload)
         else:
             replaced = earlier if upload.label else None
             version_id, created = _create(connection, model, upload, fingerprint, replaced), True
         files.keep(connection, holder)
         version = lookup.load_version(connection, version_id)
-    if created:
+    if version.pending:
         registry.broker.announce()
     return version, created
 
@@ -79,6 +78,16 @@ def _earlier(connection: sa.Connection, model: Row, upload: Upload) -> Row | Non
         return lookup.version_by_label(connection, model.id, upload.label, lock=True)
     latest = lookup.version_by_ref(connection, model.id, names.LATEST, lock=True)
     return latest if latest is not None and latest.commit == upload.commit else None
+
+
+def _repeat(connection: sa.Connection, version: Row, upload: Upload) -> None:
+    """The same bytes again bring back dropped files, and may come from another branch or with other sizes."""
+    if version.files_since is None:
+        edits.update_version(connection, version.id, files_since=now(connection))
+    if upload.branch and upload.branch != version.branch:
+        terms.add_term(connection, version.id, terms.later_branch_term(upload.branch))
+    if upload.sizes and upload.sizes != version.sizes:
+        edits.requeue(connection, version, upload.sizes, upload.request_id)
 
 
 def _create(
@@ -114,7 +123,13 @@ def _create(
     found_by = terms.upload_terms(model.name, label, upload.commit, upload.branch, upload.tags)
     terms.store_terms(connection, version_id, found_by, from_report=False)
     jobs.enqueue(connection, version_id, upload.request_id)
-    number = int(label) if label.isdigit() and len(label) <= 15 else 0
+    # A commit that happens to be all digits is no number to count on from.
+    is_number = (
+        label.isdigit()
+        and len(label) <= 15
+        and not (len(label) > 6 and (upload.commit or "").startswith(label))
+    )
+    number = int(label) if is_number else 0
     edits.update_model(
         connection,
         model.id,

@@ -36,13 +36,21 @@ def load_document(source: bytes | str, max_bytes: int) -> object:
         try:
             return json.loads(text, parse_float=str, parse_int=str, object_pairs_hook=_without_repeats)
         except json.JSONDecodeError:
-            return yaml.load(re.sub(r"[ \t]+(?=\r|\n|\Z)", "", text) if "\t" in text else text, _TextLoader)
+            return yaml.load(_as_yaml(text), _TextLoader)
     except yaml.MarkedYAMLError as error:
         raise DocumentError(_explain(error, text)) from None
     except yaml.YAMLError:
         raise DocumentError("The file holds control characters. Save it as plain UTF-8 text.") from None
     except RecursionError:
         raise DocumentError("The file is nested too deeply.") from None
+
+
+def _as_yaml(text: str) -> str:
+    if "\t" in text:
+        text = re.sub(r"(?<![ \t])[ \t]+(?=\r|\n|\Z)", "", text)
+    # To YAML a plain list of names is one long value, which a comment would end.
+    bare = re.sub(r"#.*", "", text)
+    return bare if re.fullmatch(r"(?:[\w\s.,;]|::)*", bare) else text
 
 
 def _decode(source: bytes) -> str:

@@ -53,3 +53,13 @@ def _display_order(target: Target) -> tuple[int, tuple[int, ...], str]:
     if target.id.startswith(ORT_CPU_PREFIX):
         return 0, ort_release(target.id), target.id
     return 1 if target.kind == "delegate" else 2, (), target.id
+
+
+def miscased_operator(name: str) -> str | None:
+    """The known operator that `name` spells in other letter case, as "relu" does."""
+    spellings = {key.rpartition("::")[2] for key in known_operators()}
+    return (
+        None
+        if name in spellings
+        else next((each for each in spellings if each.lower() == name.lower()), None)
+    )

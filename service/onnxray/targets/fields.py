@@ -16,8 +16,11 @@ _WHOLE_NODE_TESTS = ("max_inputs", "max_outputs", "follows")
 
 
 def read_fields(definition: Mapping[str, Any]) -> dict[str, Any]:
-    given = values.mapping(definition, "The target", (*_READERS, *_DERIVED))
-    return {name: _READERS[name](value, name) for name, value in given.items() if name not in _DERIVED}
+    if "operators" in definition:
+        raise TargetError('The target: unknown field "operators". The nearest is "ops".')
+    own = {name: value for name, value in definition.items() if name not in _DERIVED}
+    given = values.mapping(own, "The target", _READERS)
+    return {name: _READERS[name](value, name) for name, value in given.items()}
 
 
 def _ops(value: object, where: str) -> dict[str, tuple[Entry, ...]]:

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from onnxray.analysis.numbers import element_count
 from onnxray.analysis.shapes.attention import attention_sizes
 from onnxray.analysis.shapes.blocked_layout import NCHWC
-from onnxray.analysis.shapes.known import Call, Dims, Known, add, divide, multiply
+from onnxray.analysis.shapes.known import Call, Known, add, divide, multiply
 from onnxray.analysis.shapes.microsoft import MICROSOFT
+from onnxray.analysis.shapes.stricter import einsum_operands
 from onnxray.report.base import DEFAULT_DOMAIN
 
 # A rule takes the call and its first output, and gives None if a size that it needs is unknown.
@@ -118,33 +119,18 @@ def mixture_of_experts(call: Call, output: Known) -> int | None:
 @cost("Einsum")
 def einsum(call: Call, output: Known) -> int | None:
     """More than two operands are contracted from left to right."""
-    left, arrow, result = call.attribute("equation").replace(" ", "").partition("->")
-    shapes = [call.shape(index) for index in range(len(call.inputs))]
-    if len(shapes) < 2:
+    if len(call.inputs) < 2:
         return 0
-    if any(shape is None or None in shape for shape in shapes):
+    parsed = einsum_operands(call)
+    if parsed is None or any(None in operand.values() for operand in parsed[0]):
         return None
-    operands = [_labelled(term, shape or ()) for term, shape in zip(left.split(","), shapes, strict=True)]
-    kept = set(result) if arrow else {label for label in left if left.count(label) == 1}
-    keeps_batch = not arrow or "..." in result
+    operands, labels = parsed
     total, current = 0, operands[0]
     for position, operand in enumerate(operands[1:], 2):
         current = current | {
             label: size for label, size in operand.items() if size != 1 or label not in current
         }
         total += element_count(current.values()) or 0
-        later = kept.union(*operands[position:])
-        current = {
-            label: size
-            for label, size in current.items()
-            if label in later or (keeps_batch and label[0] == ".")
-        }
+        later = set(labels).union(*operands[position:])
+        current = {label: size for label, size in current.items() if label in later}
     return total
-
-
-def _labelled(term: str, shape: Dims) -> dict[str, int | None]:
-    before, ellipsis, after = term.partition("...")
-    spanned = len(shape) - len(before) - len(after) if ellipsis else 0
-    return dict(
-        zip([*before, *(f".{spanned - axis}" for axis in range(spanned)), *after], shape, strict=True)
-    )

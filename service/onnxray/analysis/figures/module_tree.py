@@ -70,7 +70,10 @@ def _blocks(module: Module, operators: dict[str, set[str]]) -> Iterator[tuple[in
         name, numbered = _LAST_NUMBER.subn("N", child.name)
         if numbered and operators[child.path]:
             families[name].append(child)
+    by_name = {child.name: child for child in module.children if operators[child.path]}
     for name, family in families.items():
+        if name.endswith("_N") and name[:-2] in by_name:  # Keras counts dense, dense_1, dense_2.
+            family.insert(0, by_name[name[:-2]])
         if len(family) < 2:
             continue
         usual = Counter(frozenset(operators[each.path]) for each in family).most_common(1)[0][0]

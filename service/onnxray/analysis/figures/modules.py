@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import accumulate, takewhile
 
 from onnxray.analysis.reading.stored import Stored
 from onnxray.analysis.trace import Step, Trace
@@ -10,6 +10,8 @@ from onnxray.report.text import clean_text
 
 _DEEPEST = 24
 _DYNAMO_SCOPES = "pkg.torch.onnx.name_scopes"
+_NO_SCOPE = "_empty_nn_module_stack_from_metadata_hook"  # On nodes that the exporter itself adds.
+_REPEAT = re.compile(r"(?<=[^/])_\d+(?=/|$)")
 _QUOTED = re.compile(r"'([^']*)'")
 _WEIGHT_NAME = re.compile(r"(?:[A-Za-z_][\w-]*\.|(?<=\.)\d+\.)+[A-Za-z_]\w*")
 
@@ -18,6 +20,7 @@ def assign_modules(trace: Trace, tensors: Sequence[Stored]) -> None:
     steps = trace.steps[: trace.listed]
     paths: dict[str, str] = {}
     modules = [_own_scope(step, paths) for step in steps]
+    _merge_repeated_calls(steps, modules, tensors)
     for stored in tensors:
         record = stored.record
         if record.owner is not None and modules[record.owner] is None and record.kind == "initializer":
@@ -49,12 +52,39 @@ def _own_scope(step: Step, paths: dict[str, str]) -> str | None:
         if entry.key == _DYNAMO_SCOPES:
             # "['', 'encoder', 'encoder.layer.0', 'linear']": the last one names the call, not a module.
             scopes, _, call = clean_text(entry.value).rpartition(",")
+            if _NO_SCOPE in scopes:
+                return None
             if "batch_norm" in call and step.node.op_type != "BatchNormalization":
                 scopes = _before_fusion(scopes, step)
             if scopes not in paths:
                 paths[scopes] = _joined([_own_name(each) for each in _QUOTED.findall(scopes)])
             return paths[scopes]
     return None
+
+
+def _merge_repeated_calls(steps: list[Step], modules: list[str | None], tensors: Sequence[Stored]) -> None:
+    """TorchScript names the second call of `relu` `relu_1`. A module of that name would have weights of its own."""
+    paths = {
+        module for step, module in zip(steps, modules, strict=True) if module and step.node.name[:1] == "/"
+    }
+    if not any(_REPEAT.search(path) for path in paths):
+        return
+    owners = {
+        each.record.owner for each in tensors if each.record.kind == "initializer" and each.elements > 1
+    }
+    present = {level for path in paths for level in _lineage(path)}
+    weighted = {level for owner in owners if owner is not None for level in _lineage(modules[owner] or "")}
+    merged = {"": ""}
+    for path in sorted(present):  # Parents first.
+        parent, _, name = path.rpartition("/")
+        first_call = _REPEAT.sub("", name)
+        is_repeat = path not in weighted and _joined([merged[parent], first_call]) in present
+        merged[path] = _joined([merged[parent], first_call if is_repeat else name])
+    modules[:] = [module and merged.get(module, module) for module in modules]
+
+
+def _lineage(path: str) -> list[str]:
+    return list(accumulate(path.split("/"), "{}/{}".format))
 
 
 def _before_fusion(scopes: str, step: Step) -> str:

@@ -7,7 +7,7 @@ from onnxray.analysis.reading.stored import Stored
 from onnxray.analysis.trace import Step, Trace
 
 # On a constant these only prepare it for the node that really uses it.
-_PREPARING = frozenset(
+PREPARING = frozenset(
     {
         "Cast",
         "CastLike",
@@ -60,7 +60,7 @@ def attribute_weights(trace: Trace, tensors: Sequence[Stored]) -> None:
             owner = min(
                 readers, key=lambda step: (step.node.dead, step.node.op_type in ("Identity", "Shape"))
             )
-        while owner.node.op_type in _PREPARING and owner.node.id in first_reader:
+        while owner.node.op_type in PREPARING and owner.node.id in first_reader:
             owner = first_reader[owner.node.id]
         node = trace.listed_step(owner).node
         record.owner = node.id

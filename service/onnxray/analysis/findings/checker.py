@@ -13,8 +13,8 @@ from onnxray.modelfile.skeleton import OMITTED_LOCATION
 from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.report.text import clean_text
 
-# Objections that have a finding of their own, or that come from our leaving out the weights.
-_REPORTED_OTHERWISE = re.compile(r"topologically sorted|is not an output of any node|[Ee]xternal")
+# Objections that have a finding of their own.
+_REPORTED_OTHERWISE = re.compile(r"topologically sorted|is not an output of any node")
 
 
 @check("checker_error")

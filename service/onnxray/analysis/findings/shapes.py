@@ -15,9 +15,7 @@ from onnxray.report.units import format_shape
 @check("unknown_dim")
 def unknown_dim(facts: Facts) -> Iterator[Found]:
     binding = facts.binding
-    dims = (
-        f"Its dimensions are {listed(binding.dims, 20)}" if binding.dims else "Its inputs have fixed shapes"
-    )
+    dims = f"Its dimensions are {listed(binding.dims, 20)}" if binding.dims else "Its input tensors have none"
     inputs = listed((port.name for port in facts.model.inputs), 20) or "none"
     if binding.unused:
         yield Found(
@@ -37,12 +35,14 @@ def _invalid_steps(facts: Facts, *, by_assumption: bool) -> list[Step]:
             graph = trace.graphs[trace.steps[graph.record.parent].node.graph]
         return graph.record.parent is None
 
-    def rests_on_assumption(step: Step) -> bool:
-        varies = any("when_fixed" in (value.static, value.constant) for value in step.node.inputs)
-        return bool(facts.binding.assumed) and varies
-
-    invalid = [step for step in trace.steps if step.gap and step.gap.reason == "invalid"]
-    return [step for step in invalid if is_reached(step) and rests_on_assumption(step) == by_assumption]
+    return [
+        step
+        for step in trace.steps
+        if (gap := step.gap)
+        and gap.reason == "invalid"
+        and gap.by_assumption == by_assumption
+        and is_reached(step)
+    ]
 
 
 def _cannot_run(steps: list[Step], when: str, advice: str) -> Iterator[Found]:
@@ -89,11 +89,13 @@ def shape_mismatch(facts: Facts) -> Iterator[Found]:
         declared = graph.source.declared
         if not declared or graph.runs == Runs(0, exact=True):
             continue
+        # A branch may be meant for other sizes, as a merged decoder's is for an empty cache.
+        dims = facts.binding.dims if graph.record.kind == "main" else {}
         for value in [value for step in graph.steps for value in step.node.outputs if value.name in declared]:
             key = declared[value.name].SerializeToString()
             if key not in described:
                 described[key] = describe_type(declared[value.name])
-            if _contradicts(value, *described[key], facts):
+            if _contradicts(value, *described[key], dims):
                 wrong.append((value, *described[key]))
     if wrong:
         value, dtype, shape = wrong[0]
@@ -106,12 +108,11 @@ def shape_mismatch(facts: Facts) -> Iterator[Found]:
         )
 
 
-def _contradicts(value: Value, dtype: str | None, shape: Shape, facts: Facts) -> bool:
+def _contradicts(value: Value, dtype: str | None, shape: Shape, dims: dict[str, int]) -> bool:
     if dtype and value.dtype and dtype != value.dtype and "?" not in dtype + value.dtype:
         return True
     if shape is None or value.shape is None:
         return False
-    dims = facts.binding.dims
     return len(shape) != len(value.shape) or any(
         size is not None and (dims.get(stated) if isinstance(stated, str) else stated) not in (None, size)
         for stated, size in zip(shape, value.shape, strict=True)

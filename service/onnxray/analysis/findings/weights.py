@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from onnxray.analysis.facts import Facts
-from onnxray.analysis.figures.cost_rules import COST_RULES
+from onnxray.analysis.figures.cost_rules import COST_RULES, WEIGHT_INPUT
 from onnxray.analysis.findings.registry import Found, at_tensor, check, grouped, listed
 from onnxray.analysis.reading.stored import Stored
 from onnxray.report.findings import Place
@@ -13,9 +13,9 @@ from onnxray.report.units import format_bytes, plural
 
 _LARGEST_FLOAT16 = 65504
 _MOST_CAUSES = 20
-# Infinity is an ordinary bound or fill value for these.
+# Infinity is an ordinary bound or fill value for these, and a lone NaN an ordinary fill.
 _TAKING_INFINITY = frozenset(
-    "Cast CastLike Clip Equal Expand Greater GreaterOrEqual Less LessOrEqual Max Min Pad Where".split()
+    "Clip Equal Expand Greater GreaterOrEqual Less LessOrEqual Max Min Pad Where".split()
 )
 
 
@@ -53,13 +53,16 @@ def _is_corrupt(stored: Stored, facts: Facts) -> bool:
     found = stored.record.statistics
     if found is None or not (found.nan_count or found.inf_count):
         return False
-    if found.nan_count:
-        return True
-    is_mask = not stored.has_positive_infinity and not found.min and not found.max
-    readers = {facts.trace.steps[user].node.op_type for user in stored.record.users}
-    return not (
-        is_mask and readers <= _TAKING_INFINITY | {"Add", "Slice", "Gather", "Attention", "Trilu"}
-    ) and not (stored.elements == 1 and readers <= _TAKING_INFINITY)
+    readers = facts.final_readers(stored.record)
+    if readers and all(op_type in _TAKING_INFINITY for _, op_type, _ in readers):
+        return bool(found.nan_count) and stored.elements > 1
+    is_mask = not (found.nan_count or stored.has_positive_infinity or found.min or found.max)
+    return not is_mask or any(reader[1] == "Mul" or _is_matrix_operand(*reader) for reader in readers)
+
+
+def _is_matrix_operand(domain: str, op_type: str, position: int) -> bool:
+    positions = (1, 2) if op_type.endswith(("RNN", "GRU", "LSTM")) else (0, WEIGHT_INPUT.get(op_type, 1))
+    return (domain, op_type) in COST_RULES and position in positions
 
 
 @check("float16_overflow")
@@ -91,21 +94,15 @@ def all_zero_weights(facts: Facts) -> Iterator[Found]:
 
 def _multiplies(tensor: StoredTensor, facts: Facts) -> bool:
     """Biases, zero points, masks and initial states are often zero; a matrix, table or scale should not be."""
-    if tensor.owner is None:
-        return False
-    node = facts.trace.steps[tensor.owner].node
-    positions = [index for index, value in enumerate(node.inputs) if value.tensor == tensor.id]
-    if node.op_type.endswith("Normalization"):
-        return positions == [2 if node.op_type.startswith("Skip") else 1]
     is_matrix = len(tensor.shape) > 1 and tensor.dtype not in ("int64", "int32", "bool")
-    if node.op_type == "Gather":
-        return is_matrix
-    last_weight = (
-        3 if node.op_type.startswith("Q") else 2 if node.op_type.endswith(("RNN", "GRU", "LSTM")) else 1
-    )
-    return (
-        is_matrix and (node.domain, node.op_type) in COST_RULES and min(positions, default=0) <= last_weight
-    )
+    for domain, op_type, position in facts.final_readers(tensor):
+        if op_type.endswith("Normalization") and position == (2 if op_type.startswith("Skip") else 1):
+            return True
+        if is_matrix and (
+            (op_type, position) == ("Gather", 0) or _is_matrix_operand(domain, op_type, position)
+        ):
+            return True
+    return False
 
 
 @check("invalid_tensor")

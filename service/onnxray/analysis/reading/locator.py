@@ -12,6 +12,7 @@ from onnxray.analysis.reading.payloads import RAW_DATA, Payload
 from onnxray.modelfile import wire
 from onnxray.modelfile.locations import match_locations, normalise_location
 from onnxray.modelfile.skeleton import OMITTED_LOCATION, PAYLOAD_KEY, Piece, Skeleton
+from onnxray.modelfile.sniff import is_git_lfs_pointer
 from onnxray.report.text import clean_text
 
 
@@ -97,7 +98,13 @@ class Locator:
             length = payload.dtype.bytes_for(payload.elements) if payload.dtype else max(0, size - start)
         self._spans[name].append((min(start, size), min(start + length, size), payload))
         if length and start + length > size:
-            payload.missing = f"is cut short at {size:,} bytes"
+            with self._data[name].open("rb") as file:
+                is_pointer = is_git_lfs_pointer(file.read(64))
+            payload.missing = (
+                "is a Git LFS pointer (run `git lfs pull`)"
+                if is_pointer
+                else f"is cut short at {size:,} bytes"
+            )
         else:
             payload.path, payload.pieces = self._data[name], [Piece(RAW_DATA, start, start + length)]
 

@@ -9,6 +9,7 @@ import numpy as np
 from onnxray.analysis.dtypes import BY_NAME, Array
 from onnxray.analysis.shapes.known import Call, Known
 from onnxray.analysis.shapes.standard import plain_node
+from onnxray.analysis.shapes.stricter import slice_ranges
 from onnxray.report.base import DEFAULT_DOMAIN
 
 # Each output element is a copy of one element of the first input (of any input, for Concat).
@@ -161,6 +162,12 @@ def _reshaped(call: Call, output: Known, data: Array, *others: Array | None) -> 
     return data.reshape([size or 0 for size in output.shape or ()])
 
 
+def _sliced(call: Call, output: Known, data: Array, *bounds: Array | None) -> Array:
+    for axis, kept in (slice_ranges(call, data.shape) or {}).items():
+        data = data.take(np.array(kept, np.intp), axis)
+    return data
+
+
 def _fill_value(call: Call) -> object:
     value = call.attribute("value", {"value": [0.0]})["value"][0]
     return float(value) if isinstance(value, str) else value
@@ -169,6 +176,7 @@ def _fill_value(call: Call) -> object:
 # What shape arithmetic mostly consists of; the reference evaluator takes twenty times as long to set up.
 _QUICK: dict[str, Callable[..., object]] = {
     **dict.fromkeys(("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"), _reshaped),
+    "Slice": _sliced,
     "Add": lambda call, output, left, right: left + right,
     "Sub": lambda call, output, left, right: left - right,
     "Mul": lambda call, output, left, right: left * right,

@@ -4,7 +4,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from onnxray.analysis.numbers import LARGEST_INTEGER
-from onnxray.analysis.shapes import attention, blocked_layout, microsoft, partial, sequences  # noqa: F401 - they register rules
+from onnxray.analysis.shapes import (  # noqa: F401 - they register rules
+    attention,
+    blocked_layout,
+    classic_ml,
+    microsoft,
+    partial,
+    sequences,
+    stricter,
+)
 from onnxray.analysis.shapes.evaluation import with_values
 from onnxray.analysis.shapes.fixity import is_shaped_by_values
 from onnxray.analysis.shapes.known import CARRIED_ELEMENTS, RULES, Call, InvalidNodeError, Known
@@ -18,6 +26,7 @@ BROKEN_NODE_ERRORS = (ArithmeticError, AttributeError, LookupError, TypeError, V
 class Gap:
     reason: Literal["data_dependent", "unknown_operator", "invalid"]
     detail: str | None = None
+    by_assumption: bool = False  # The node is invalid only because an unbound dimension was taken as 1.
 
 
 def infer(call: Call, most_elements: int = CARRIED_ELEMENTS) -> tuple[list[Known], Gap | None]:

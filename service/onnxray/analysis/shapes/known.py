@@ -97,8 +97,25 @@ def from_type(proto: TypeProto, dims: dict[str, int] | None = None) -> Known:
     sizes = [(dims or {}).get(size) if isinstance(size, str) else size for size in shape or ()]
     known = tensor(dtype, None if shape is None else sizes)
     if proto.WhichOneof("value") not in ("tensor_type", "sparse_tensor_type", None):
-        known.container = proto
+        known.container = _with_sizes(proto, dims) if dims else proto
     return known
+
+
+def _with_sizes(proto: TypeProto, dims: dict[str, int]) -> TypeProto:
+    sized, item = _copy_and_item(proto)
+    for dim in item.tensor_type.shape.dim:
+        if dim.dim_param in dims:
+            dim.dim_value = dims[dim.dim_param]
+    return sized
+
+
+def _copy_and_item(proto: TypeProto) -> tuple[TypeProto, TypeProto]:
+    """A copy of a type, and within it the type of what its sequences and optionals hold."""
+    item = copy = TypeProto()
+    copy.CopyFrom(proto)
+    while (kind := item.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        item = getattr(item, kind).elem_type
+    return copy, item
 
 
 def sequence(items: Sequence[Known], dtype: str | None) -> Known:
@@ -125,12 +142,9 @@ def merge(alternatives: Sequence[Known]) -> Known:
 
 
 def without_shapes(proto: TypeProto) -> TypeProto:
-    inner = bare = TypeProto()
-    bare.CopyFrom(proto)
-    while (kind := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
-        inner = getattr(inner, kind).elem_type
-    if kind == "tensor_type":
-        inner.tensor_type.ClearField("shape")
+    bare, item = _copy_and_item(proto)
+    if item.HasField("tensor_type"):
+        item.tensor_type.ClearField("shape")
     return bare
 
 

@@ -1,7 +1,17 @@
 """Rules for ONNX Runtime's own operators, of which the onnx package has no schemas."""
 
 from onnxray.analysis.dtypes import dtype_name
-from onnxray.analysis.shapes.known import Call, Dims, Known, broadcast, divide, multiply, rule, tensor
+from onnxray.analysis.shapes.known import (
+    Call,
+    Dims,
+    InvalidNodeError,
+    Known,
+    broadcast,
+    divide,
+    multiply,
+    rule,
+    tensor,
+)
 from onnxray.analysis.shapes.standard import find_schema, infer_standard
 from onnxray.report.base import DEFAULT_DOMAIN
 
@@ -169,7 +179,9 @@ def fused_matmul(call: Call) -> list[Known]:
 
 @rule(MICROSOFT, "MatMulNBits", "MatMulBnb4")
 def packed_matmul(call: Call) -> list[Known]:
-    width = call.attribute("N" if call.attribute("transB", 1) else "K")
+    depth, width = map(call.attribute, "KN" if call.attribute("transB", 1) else "NK")
+    if (call.shape(0) or [None])[-1] not in (None, depth):
+        raise InvalidNodeError(f"its weights take rows of {depth} elements")
     return [tensor(call.dtype(0), _with_last(call.shape(0), width))]
 
 

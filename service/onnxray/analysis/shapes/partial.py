@@ -1,7 +1,5 @@
 """Rules that keep what is known of a shape when only part of it is, or where ONNX's inference says too little."""
 
-import math
-
 import numpy as np
 
 from onnxray.analysis.dtypes import BY_NAME
@@ -20,8 +18,6 @@ from onnxray.analysis.shapes.known import (
     tensor,
 )
 from onnxray.report.base import DEFAULT_DOMAIN
-
-ML = "ai.onnx.ml"
 
 
 def _from_sizes(sizes: Dims, shape: Dims) -> Known:
@@ -131,18 +127,6 @@ def tile(call: Call) -> list[Known] | None:
     return [tensor(call.dtype(0), [multiply(*pair) for pair in zip(shape, repeats, strict=True)])]
 
 
-@rule(DEFAULT_DOMAIN, "Slice")
-def slice_with_unknown_bounds(call: Call) -> list[Known] | None:
-    shape, starts = call.shape(0), call.integers(1)
-    if shape is None or starts is None or _is_whole(call, 1, 2, 3, 4):
-        return None
-    axes = call.integers(3) if call.input(3) else list(range(len(starts)))
-    if axes is None or None in axes:
-        return None
-    sliced = {(axis or 0) % len(shape) for axis in axes}
-    return [tensor(call.dtype(0), [None if axis in sliced else size for axis, size in enumerate(shape)])]
-
-
 @rule(DEFAULT_DOMAIN, "Pad")
 def pad(call: Call) -> list[Known] | None:
     shape, pads = call.shape(0), call.integers(1)
@@ -152,46 +136,6 @@ def pad(call: Call) -> list[Known] | None:
     sizes = list(shape)
     for position, axis in enumerate(axes):
         sizes[axis or 0] = add(sizes[axis or 0], *pads[position :: len(axes)])
-    return [tensor(call.dtype(0), sizes)]
-
-
-@rule(DEFAULT_DOMAIN, "Range")
-def range_length(call: Call) -> list[Known]:
-    """Runtimes also take one-element vectors, which ONNX's inference refuses."""
-    bounds = [known.whole_data.item() for known in call.inputs if known and known.whole_data is not None]
-    if len(bounds) < 3:
-        return [tensor(call.dtype(0), [None])]
-    start, limit, step = bounds
-    count = -((start - limit) // step) if isinstance(step, int) else math.ceil((limit - start) / step)
-    return [tensor(call.dtype(0), [max(0, count)])]
-
-
-@rule(DEFAULT_DOMAIN, "STFT")
-def fourier_frames(call: Call) -> list[Known]:
-    """ONNX Runtime also takes a signal of rank 2, which ONNX's inference refuses."""
-    batch, samples = (call.shape(0) or (None, None))[:2]
-    step = (call.integers(1) or [None])[0]
-    length = call.dims(2, 1)[0] if call.input(2) else (call.integers(3) or [None])[0]
-    frames = None if samples is None or length is None else add(divide(samples - length, step), 1)
-    bins = add(divide(length, 2), 1) if call.attribute("onesided", 1) else length
-    return [tensor(call.dtype(0), [batch, frames, bins, 2])]
-
-
-@rule(DEFAULT_DOMAIN, "Resize", "Upsample")
-def resize(call: Call) -> list[Known] | None:
-    shape, sizes = call.shape(0), call.integers(3)
-    scales = call.input(1 if len(call.inputs) == 2 else 2)
-    if shape and not sizes and scales and scales.whole_data is not None:
-        scaled = list(shape)
-        # Runtimes multiply in float32, where 10 * 0.7 is 7. ONNX's inference gets 6.
-        for axis, scale in zip(
-            call.attribute("axes", range(len(shape))), scales.whole_data.flat, strict=True
-        ):
-            scaled[axis] = None if shape[axis] is None else int(np.float32(shape[axis]) * scale)
-        return [tensor(call.dtype(0), scaled)]
-    keeps_ratio = call.attribute("keep_aspect_ratio_policy", "stretch") != "stretch"
-    if not sizes or None not in sizes or keeps_ratio or call.attribute("axes"):
-        return None
     return [tensor(call.dtype(0), sizes)]
 
 
@@ -218,6 +162,8 @@ def split_into_unknown_parts(call: Call) -> list[Known] | None:
 @rule(DEFAULT_DOMAIN, "Squeeze", "Unsqueeze")
 def unknown_axes(call: Call) -> list[Known] | None:
     shape, axes = call.shape(0), call.integers(1)
+    if shape and axes == [] and call.op_type == "Squeeze" and None not in shape:
+        return [tensor(call.dtype(0), [size for size in shape if size != 1])]  # To runtimes, as if not given.
     if shape is None or not axes or None not in axes:
         return None
     rank = len(shape) + len(axes) * (1 if call.op_type == "Unsqueeze" else -1)
@@ -234,16 +180,3 @@ def dropout(call: Call) -> list[Known]:
     """Before opset 10 the mask has the input's type, and ONNX infers nothing of it."""
     is_old = call.schema is not None and call.schema.since_version < 10
     return [tensor(call.dtype(0), call.shape(0)), tensor(call.dtype(0) if is_old else "bool", call.shape(0))]
-
-
-@rule(ML, "Imputer", "Normalizer", "Scaler")
-def same_shape(call: Call) -> list[Known]:
-    return [tensor(call.dtype(0) if call.op_type == "Imputer" else "float32", call.shape(0))]
-
-
-@rule(ML, "LinearRegressor", "SVMRegressor", "TreeEnsembleRegressor")
-def regressor(call: Call) -> list[Known]:
-    shape = call.shape(0)
-    rows = None if not shape else shape[0] if len(shape) > 1 else 1
-    unstated = None if call.op_type == "TreeEnsembleRegressor" else 1
-    return [tensor("float32", [rows, call.attribute("targets", call.attribute("n_targets", unstated))])]

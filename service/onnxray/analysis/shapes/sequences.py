@@ -6,6 +6,7 @@ from onnxray.analysis.shapes.partial import size_of
 from onnxray.report.base import DEFAULT_DOMAIN
 
 _MOST_ITEMS = 4096
+_MOST_EDITED_ITEMS = 128  # Each edit copies them all.
 
 
 def _items(call: Call) -> list[Known] | None:
@@ -30,7 +31,7 @@ def construct(call: Call) -> list[Known]:
 @rule(DEFAULT_DOMAIN, "SequenceInsert")
 def insert(call: Call) -> list[Known] | None:
     items, item = _items(call), call.input(1)
-    if items is None or item is None or len(items) >= _MOST_ITEMS:
+    if items is None or item is None or len(items) >= _MOST_EDITED_ITEMS:
         return None
     position = _position(call, 2, len(items))
     if position is None:
@@ -42,7 +43,7 @@ def insert(call: Call) -> list[Known] | None:
 @rule(DEFAULT_DOMAIN, "SequenceErase")
 def erase(call: Call) -> list[Known] | None:
     items, position = _items(call), _position(call, 1, -1)
-    if items is None or position is None:
+    if items is None or position is None or len(items) > _MOST_EDITED_ITEMS:
         return None
     erased = items.pop(position)
     return [sequence(items, erased.dtype)]

@@ -10,6 +10,9 @@ from onnxray.report.graph import Port
 from onnxray.report.text import clean_text
 from onnxray.report.units import format_shape
 
+# Some exporters write these for every free dimension, equal or not.
+_NO_NAMES = ("?", "-1", "None")
+
 
 @dataclass
 class Binding:
@@ -17,6 +20,12 @@ class Binding:
     assumed: list[str] = field(default_factory=list)
     shapes: dict[str, Dims | None] = field(default_factory=dict)  # By input.
     unused: dict[str, str] = field(default_factory=dict)  # A given name, and why it could not be used.
+    # The same shapes with None wherever a size rests on an assumption.
+    given_shapes: dict[str, Dims | None] = field(default_factory=dict)
+
+    def without_assumptions(self) -> "Binding":
+        dims = {name: size for name, size in self.dims.items() if name not in self.assumed}
+        return Binding(dims, [], self.given_shapes)
 
 
 def bind_inputs(
@@ -47,10 +56,18 @@ def bind_inputs(
         binding.dims[name] = _evaluate(terms, binding.dims)
     for name in given.keys() - binding.dims.keys():
         binding.unused[name] = f"no input has a dimension named {name!r}"
+    doubtful = set(binding.assumed)
+    doubtful |= {
+        name for name, terms in formulas.items() if any(doubtful.intersection(term) for term in terms)
+    }
+    certain = {name: size for name, size in binding.dims.items() if name not in doubtful}
     for name, each in axes.items():
-        sizes_of = each and [binding.dims[axis] if isinstance(axis, str) else axis for axis in each]
-        binding.shapes[name] = None if sizes_of is None else tuple(sizes_of)  # type: ignore[arg-type]
+        binding.shapes[name], binding.given_shapes[name] = _sized(each, binding.dims), _sized(each, certain)
     return binding
+
+
+def _sized(axes: list[int | str] | None, dims: dict[str, int]) -> Dims | None:
+    return None if axes is None else tuple(dims.get(axis) if isinstance(axis, str) else axis for axis in axes)
 
 
 def _axes(port: Port, given: Sequence[int] | None) -> list[int | str] | None:
@@ -59,7 +76,8 @@ def _axes(port: Port, given: Sequence[int] | None) -> list[int | str] | None:
     if shape is None:
         return None
     return [
-        f"{port.name}[{axis}]" if size is None or size == "?" else size for axis, size in enumerate(shape)
+        f"{port.name}[{axis}]" if size is None or size in _NO_NAMES else size
+        for axis, size in enumerate(shape)
     ]
 
 

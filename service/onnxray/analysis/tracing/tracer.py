@@ -70,6 +70,20 @@ class Tracer:
         self._work_left = max_nodes * _RETRACE_FACTOR
 
     def run(self) -> Trace:
+        trace = self._trace_model()
+        invalid = [(step, step.gap) for step in trace.steps if step.gap and step.gap.reason == "invalid"]
+        if invalid and self.binding.assumed:
+            # A node that fails without the assumed sizes too is broken at any size.
+            loose = Tracer(
+                self.model, self.binding.without_assumptions(), self.memo, self.reader, self.max_nodes
+            ).run()
+            broken = {step.node.id for step in loose.steps if step.gap and step.gap.reason == "invalid"}
+            loose.release()
+            for step, gap in invalid:
+                step.gap = replace(gap, by_assumption=step.node.id not in broken)
+        return trace
+
+    def _trace_model(self) -> Trace:
         model = self.model
         if model.functions and expanded_nodes(model) > self.max_nodes:
             raise too_many_nodes(self.max_nodes)

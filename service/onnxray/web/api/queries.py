@@ -10,12 +10,20 @@ from onnxray.registry.search import VersionQuery
 from onnxray.registry.terms import SHORT_COMMIT
 from onnxray.report.compatibility import Verdict
 from onnxray.report.findings import FINDING_SEVERITIES, Severity
+from onnxray.targets.catalog import miscased_operator
 from onnxray.web.api.parameters import LARGEST_ID, Paged, Text, Time, choice, repeated, whole
 
 
 def _sort(fields: tuple[str, ...]) -> ma.fields.String:
     choices = [sign + field for field in fields for sign in ("", "-")]
     return choice(choices, "A leading `-` sorts downward.", load_default="id")
+
+
+def _spelt_right(op_type: str) -> None:
+    if known := miscased_operator(op_type):
+        raise ma.ValidationError(
+            f"Case matters: write {known}, or DOMAIN::{op_type} for an operator of your own."
+        )
 
 
 class ModelSearch(Paged):
@@ -36,7 +44,9 @@ class VersionSearch(Paged):
     tag = repeated(Text(longest=1200), "`KEY=VALUE`, or `KEY` for any value. All must match.", "team=search")
     since = Time(metadata={"description": "Uploaded at this time or later. A date will do."})
     until = Time(metadata={"description": "Uploaded before this time. A date will do."})
-    op_type = repeated(Text(), "An operator, or `DOMAIN::OPERATOR`. All must be used.", "GridSample")
+    op_type = repeated(
+        Text(checks=[_spelt_right]), "An operator, or `DOMAIN::OPERATOR`. All must be used.", "GridSample"
+    )
     finding = repeated(choice(sorted(FINDING_SEVERITIES), "A code."), "All must be found.", "dead_node")
     target = Text("A target's id. Needs `verdict`.")
     verdict = choice(get_args(Verdict), "On `target`.")
@@ -58,13 +68,20 @@ class _InModules(Paged):
 
 
 class NodeSearch(_InModules):
-    op_type = repeated(Text(), "Any may match.", "MatMul")
+    op_type = repeated(
+        Text(checks=[_spelt_right]), "Any may match. A `DOMAIN::` before it sets `domain`.", "MatMul"
+    )
     domain = Text("The default domain is `ai.onnx`.")
     graph = whole(0, LARGEST_ID, "A subgraph's id. The main graph is 0.")
     dead = ma.fields.Boolean(metadata={"description": "Whether no output depends on the node."})
     sort = _sort(NODE_SORTS)
 
     def rest(self, values: dict[str, Any]) -> NodeQuery:
+        split = [op_type.rpartition("::") for op_type in values.get("op_type", ())]
+        for domain, _, _ in split:
+            if domain and values.setdefault("domain", domain) != domain:
+                raise ma.ValidationError("Ask for one domain at a time.", "op_type")
+        values["op_type"] = [name for _, _, name in split]
         return NodeQuery(**values)
 
 
