@@ -173,7 +173,8 @@ def _weight_digest(diff: Diff) -> str:
     return digest
 
 
-def attribute_note(op_type: str, name: str, change: Change) -> str:
+def attribute_note(op_type: str, name: str, change: Change, show: Callable[[Json], str] | None = None) -> str:
+    """`show` spells a whole value; by default it is shortened."""
     base, head = change.base, change.head
     if (op_type, name) == ("Cast", "to") and all(code in range(1, len(DTYPES) + 1) for code in (base, head)):
         return f"{DTYPES[base - 1]} → {DTYPES[head - 1]}"
@@ -182,7 +183,7 @@ def attribute_note(op_type: str, name: str, change: Change) -> str:
         if places:
             first = _arrow(Change(base[places[0]], head[places[0]]))
             return f"differs in {len(places):,} of {len(base):,} elements, first at {places[0]:,}: {first}"
-    return _arrow(change)
+    return f"{show(base)} → {show(head)}" if show else _arrow(change)
 
 
 def _arrow(change: Change) -> str:

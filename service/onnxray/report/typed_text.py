@@ -49,7 +49,7 @@ def _as_yaml(text: str) -> str:
     if "\t" in text:
         text = re.sub(r"(?<![ \t])[ \t]+(?=\r|\n|\Z)", "", text)
     # To YAML a plain list of names is one long value, which a comment would end.
-    bare = re.sub(r"#.*", "", text)
+    bare = re.sub(r"#[^\r\n]*", "", text)
     return bare if re.fullmatch(r"(?:[\w\s.,;]|::)*", bare) else text
 
 

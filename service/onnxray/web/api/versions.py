@@ -176,6 +176,7 @@ def reanalyze_version(options: dict[str, Any], model: str, ref: str) -> _Created
     At other sizes, or after an upgrade. The old report stays until the new one is stored. If the new analysis
     fails, the old report stands and `error` says why.
     """
+    current_catalog().version(model, ref)
     if bodies.document().strip() not in (b"", b"{}"):
         raise Invalid(
             "invalid_body", "This takes no body. Give the sizes in the query, as in ?dim=batch_size=4."

@@ -6,6 +6,7 @@ from onnxray.compare import Diff
 from onnxray.compare.changes import ChangedNode
 from onnxray.compare.diff_formats import attribute_note, weight_note
 from onnxray.report.base import Record
+from onnxray.web.dashboard.formats import literal
 
 Side = Literal["base", "head"]
 
@@ -35,7 +36,9 @@ def change_marks(changes: Diff, side: Side) -> dict[int, Mark]:
 
 
 def node_notes(node: ChangedNode) -> list[str]:
-    attributes = [f"{name}: {attribute_note(node.op_type, name, c)}" for name, c in node.attributes.items()]
+    attributes = [
+        f"{name}: {attribute_note(node.op_type, name, c, literal)}" for name, c in node.attributes.items()
+    ]
     return attributes + [
         f"{slot}: {change.base or 'absent'} → {change.head or 'absent'}"
         for slot, change in node.rewired.items()
