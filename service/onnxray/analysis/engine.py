@@ -83,7 +83,7 @@ def run_analysis(
     tensors = [stored.record for stored in model.tensors]
     structure = describe_structure(model, trace, nodes, tensors)
     size = measure_size(skeleton, model, nodes, structure.modules, locator.file_sizes, unreferenced)
-    facts = Facts(skeleton, model, binding, trace, tensors, duplicates, unreferenced, structure, size)
+    facts = Facts(skeleton, graph, model, binding, trace, tensors, duplicates, unreferenced, structure, size)
     size.savings = find_savings(facts)
     report = Report(
         format_version=FORMAT_VERSION,

@@ -19,6 +19,7 @@ from onnxray.report.tensors import StoredTensor
 @dataclass
 class Facts:
     skeleton: Skeleton
+    graph: bytes  # The model without its large weights.
     model: SourceModel
     binding: Binding
     trace: Trace

@@ -118,7 +118,9 @@ def _use(step: Step, facts: SchemaFacts, context: Context) -> OperatorUse:
 def _operands(
     step: Step, positions: Sequence[int] | None, dequantized: Sequence[int]
 ) -> list[Operand | None]:
-    operands = [edge and _operand(edge, position in dequantized) for position, edge in enumerate(step.inputs)]
+    operands = [
+        _operand(edge, position in dequantized) if edge else None for position, edge in enumerate(step.inputs)
+    ]
     if positions is not None:
         moved = dict(zip(positions, operands, strict=False))
         operands = [moved.get(position) for position in range(max(positions) + 1)]

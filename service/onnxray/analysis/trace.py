@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec import Struct
 from onnx import FunctionProto, NodeProto
 from onnx.defs import OpSchema
 
@@ -14,7 +15,7 @@ from onnxray.analysis.shapes.known import Call, Known
 from onnxray.report.graph import Graph, Node, Value
 
 
-class Edge(NamedTuple):
+class Edge(Struct):
     value: Value
     known: Known
     # Where its elements could be had from, if they are too many to carry.
@@ -23,8 +24,7 @@ class Edge(NamedTuple):
     stored: Stored | None = None
 
 
-@dataclass(slots=True, eq=False)
-class Step:
+class Step(Struct, eq=False):
     node: Node
     source: SourceNode
     attributes: tuple[Attribute, ...]  # A function's references to its caller's are resolved.
@@ -51,7 +51,7 @@ class Step:
         return resolved
 
     def call(self) -> Call:
-        node, inputs = self.node, [edge and edge.known for edge in self.inputs]
+        node, inputs = self.node, [edge.known if edge else None for edge in self.inputs]
         used = [bool(name) for name in self.source.outputs]
         return Call(node.op_type, node.domain, self.opsets, self.schema, self.attributes, inputs, used)
 

@@ -34,8 +34,10 @@ def match_locations(locations: Collection[str], uploaded: Iterable[str]) -> dict
     return matched
 
 
-def files_beside(model: Path, locations: Iterable[str | bytes]) -> dict[str, Path]:
+def files_beside(model: Path, locations: Collection[str | bytes]) -> dict[str, Path]:
     """Those of the locations that are files inside the model's folder."""
+    if not locations:
+        return {}
     folder = model.absolute().parent.resolve()
     allowed = [folder, *_hugging_face_blobs(folder)]
     found = {}

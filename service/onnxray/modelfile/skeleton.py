@@ -9,6 +9,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from msgspec import Struct
+
 from onnxray.modelfile import sniff, wire
 from onnxray.report import ModelError
 
@@ -54,10 +56,14 @@ _CATEGORIES: dict[str, dict[int, str]] = {
     "port": {3: "doc_strings", 4: "metadata"},
     "tensor": {12: "doc_strings", 16: "metadata"},
 }
+# Names, which make up most of a graph's fields and need only be stepped over.
+_PLAIN_TAGS = {
+    kind: frozenset(number << 3 | wire.DELIMITED for number in numbers)
+    for kind, numbers in {"node": (1, 2, 3, 4, 7), "attribute": (1,), "tensor": (8,)}.items()
+}
 
 
-@dataclass(slots=True)
-class Piece:
+class Piece(Struct, gc=False):
     """A run of a tensor's data: one field's payload, or, if `framed`, whole fields with their tags."""
 
     field: int
@@ -123,6 +129,7 @@ class _Walk:
         if depth > _DEEPEST_NESTING:
             raise too_deep()
         children, categories, counted = _CHILDREN[kind], _CATEGORIES[kind], self.result.category_bytes
+        plain = _PLAIN_TAGS.get(kind, ())
         is_tensor, is_attribute = kind == "tensor", kind == "attribute"
         parts: list[bytes] = []
         pieces: list[Piece] = []
@@ -137,6 +144,9 @@ class _Walk:
                 self.base, offset = position, 0
             window = self.window
             tag, first = window[offset], window[offset + 1]
+            if tag in plain and first < 0x80 and position + first + 2 <= end:
+                position += first + 2
+                continue
             number, encoding = tag >> 3, tag & 7
             # Nearly every field has a one-byte tag and a short length or number; these skip the general reader.
             if tag in _SHORT_DELIMITED_TAGS and first < 0x80:

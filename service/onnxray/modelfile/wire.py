@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5
 
+_ONE_BYTE = [bytes([number]) for number in range(0x80)]
+
 # Field number, wire type, and the offsets of its tag, its payload and its end.
 Field = tuple[int, int, int, int, int]
 
@@ -59,6 +61,8 @@ def fields(data: bytes, position: int, end: int) -> Iterator[Field]:
 
 
 def encode_varint(number: int) -> bytes:
+    if number < 0x80:
+        return _ONE_BYTE[number]
     encoded = bytearray()
     while number > 0x7F:
         encoded.append(number & 0x7F | 0x80)

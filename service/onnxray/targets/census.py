@@ -55,7 +55,7 @@ class View:
     """The uses that are left after folding, with the input shapes as declared or fixed."""
 
     def __init__(self, census: Census, style: _Style) -> None:
-        self._census = census
+        self._report = census.report
         self.fixed = style.fixed
         gone = ("always", "when_fixed") if style.fixed else ("always",)
         self.seen: dict[int, OperatorUse] = {}
@@ -75,4 +75,4 @@ class View:
 
     @cached_property
     def flow(self) -> Flow:
-        return Flow(self._census.report, self.seen, self._constant)
+        return Flow(self._report, self.seen, self._constant)

@@ -5,7 +5,6 @@ even levels. That is the count at which ONNX Runtime's greedy partitioner arrive
 """
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
 from onnxray.report import Report
 from onnxray.report.graph import Graph, Value
@@ -13,10 +12,9 @@ from onnxray.report.graph import Graph, Value
 _NO_SOURCES: tuple[int, ...] = ()
 
 
-class _Step(NamedTuple):
-    node_id: int
-    use: int
-    sources: tuple[int, ...]  # Positions of earlier steps.
+_Step = tuple[
+    int, int, tuple[int, ...]
+]  # A node's id, its use, and the positions of the steps that it reads.
 
 
 class Flow:
@@ -73,7 +71,7 @@ class Flow:
                 continue
             sources = entry + self._sources(self._report.node(node_id).inputs)
             if use in self._seen:
-                self._steps.append(_Step(node_id, use, sources))
+                self._steps.append((node_id, use, sources))
                 sources = (len(self._steps) - 1,)
             elif len(sources) > 1:
                 sources = tuple(set(sources))

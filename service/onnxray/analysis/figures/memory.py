@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from onnxray.analysis.dtypes import BY_NAME
 from onnxray.analysis.numbers import bounded
 from onnxray.analysis.shapes.known import ALWAYS, Known
@@ -12,8 +14,7 @@ from onnxray.report.structure import LiveTensor, PeakMemory
 _LISTED_TENSORS = 20
 
 
-@dataclass(slots=True)
-class _Life:
+class _Life(Struct, gc=False):
     value: Value
     bytes: int
     born: int  # Positions in its graph.

@@ -21,21 +21,13 @@ def module_tree(nodes: Sequence[Node], tensors: Sequence[StoredTensor]) -> Modul
     root = Module("", "", 0, 0, 0, 0, True, [])
     by_path = {"": root}
 
-    def module(path: str) -> Module:
-        if path not in by_path:
-            parent, _, name = path.rpartition("/")
-            siblings = module(parent).children
-            by_path[path] = Module(name, path, 0, 0, 0, 0, True, [])
-            siblings.append(by_path[path])
-        return by_path[path]
-
     for node in nodes:
-        own = module(node.module)
+        own = by_path.get(node.module) or _add(node.module, by_path)
         own.node_count += 1
         own.macs += node.macs or 0
         own.macs_complete &= node.macs_complete
     for tensor in tensors:
-        own = module(tensor.module)
+        own = by_path.get(tensor.module) or _add(tensor.module, by_path)
         own.parameter_count += tensor.parameters
         own.weight_bytes += tensor.bytes
     for each in reversed(by_path.values()):  # Children come after their parents.
@@ -50,6 +42,14 @@ def module_tree(nodes: Sequence[Node], tensors: Sequence[StoredTensor]) -> Modul
     return root
 
 
+def _add(path: str, by_path: dict[str, Module]) -> Module:
+    parent, _, name = path.rpartition("/")
+    siblings = (by_path.get(parent) or _add(parent, by_path)).children
+    by_path[path] = Module(name, path, 0, 0, 0, 0, True, [])
+    siblings.append(by_path[path])
+    return by_path[path]
+
+
 def repeated_blocks(root: Module, nodes: Sequence[Node]) -> list[RepeatedBlock]:
     """Siblings whose names differ only in a number and that hold much the same operators, largest first."""
     operators: dict[str, set[str]] = defaultdict(set)
@@ -62,11 +62,14 @@ def repeated_blocks(root: Module, nodes: Sequence[Node]) -> list[RepeatedBlock]:
 
 def _blocks(module: Module, operators: dict[str, set[str]]) -> Iterator[tuple[int, RepeatedBlock]]:
     """Each with its node count. Also adds the children's operators to their parent's."""
-    families = defaultdict(list)
     for child in module.children:
         if child.children:
             yield from _blocks(child, operators)
         operators[module.path] |= operators[child.path]
+    if len(module.children) < 2:
+        return
+    families = defaultdict(list)
+    for child in module.children:
         name, numbered = _LAST_NUMBER.subn("N", child.name)
         if numbered and operators[child.path]:
             families[name].append(child)

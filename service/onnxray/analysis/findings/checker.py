@@ -58,4 +58,4 @@ def _without_outside_references(facts: Facts) -> bytes:
         step.source.proto.domain = MICROSOFT
     if foreign and MICROSOFT not in model.opsets:
         model.proto.opset_import.add(domain=MICROSOFT, version=1)
-    return model.proto.SerializeToString()
+    return model.proto.SerializeToString() if foreign or model.external_payloads else facts.graph

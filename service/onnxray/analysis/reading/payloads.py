@@ -5,13 +5,13 @@ This is the only place where weights are read from disk.
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from types import TracebackType
 from typing import Self
 
 import numpy as np
 from google.protobuf.message import DecodeError
+from msgspec import Struct
 from onnx import TensorProto
 
 from onnxray.analysis.dtypes import Array, Dtype
@@ -37,8 +37,7 @@ class UnreadableError(Exception):
     """A tensor's data does not fit its type and shape."""
 
 
-@dataclass(slots=True)
-class Payload:
+class Payload(Struct, gc=False):
     """Where one dense tensor's elements are: in pieces of a file, or, with no path, in the proto itself."""
 
     proto: TensorProto
@@ -48,7 +47,7 @@ class Payload:
     encoding: Encoding
     disk_bytes: int = 0
     path: Path | None = None
-    pieces: list[Piece] = field(default_factory=list)
+    pieces: list[Piece] = []
     location: str | None = None  # Of external data.
     missing: str | None = None  # Why external data cannot be read.
 

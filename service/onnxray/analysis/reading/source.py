@@ -5,8 +5,8 @@ many times.
 """
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from msgspec import Struct
 from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, TypeProto, ValueInfoProto
 
 from onnxray.analysis.reading.payloads import Payload
@@ -18,7 +18,7 @@ Opsets = dict[str, int]
 FunctionKey = tuple[str, str, str]  # Domain, name and overload.
 
 
-class Attribute(NamedTuple):
+class Attribute(Struct, gc=False):
     name: str
     proto: AttributeProto
     value: Json  # As the report shows it; None for graphs, which get their ids when they are traced.
@@ -28,8 +28,7 @@ class Attribute(NamedTuple):
     reference: str = ""  # In a function: the caller's attribute that it stands for.
 
 
-@dataclass(slots=True)
-class SourceNode:
+class SourceNode(Struct, gc=False):
     proto: NodeProto
     name: str
     op_type: str

@@ -1,9 +1,9 @@
 """The model's stored tensors, dense and sparse, and reading them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 
 from onnxray.analysis.dtypes import Array
 from onnxray.analysis.numbers import bounded, element_count
@@ -13,8 +13,7 @@ from onnxray.report.tensors import StoredTensor
 _DENSE_CHUNK_ELEMENTS = 64 * 1024
 
 
-@dataclass(slots=True)
-class Stored:
+class Stored(Struct, gc=False):
     """A tensor's entry in the report, with the way to its data."""
 
     record: StoredTensor

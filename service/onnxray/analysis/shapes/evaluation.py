@@ -2,9 +2,9 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import replace
 
 from onnxray.analysis.dtypes import BY_NAME, Array
 from onnxray.analysis.shapes.known import Call, Known

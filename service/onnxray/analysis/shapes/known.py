@@ -1,8 +1,8 @@
 """What is known of a value, and the call that a shape rule sees."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 
+from msgspec import Struct
 from onnx import TypeProto, helper
 from onnx.defs import OpSchema
 
@@ -25,8 +25,7 @@ class InvalidNodeError(Exception):
     """The node cannot run on inputs of these types and shapes."""
 
 
-@dataclass(slots=True, eq=False)
-class Known:
+class Known(Struct, eq=False, gc=False):
     """Immutable once interned, after which equal knowledge is the same object."""
 
     dtype: str | None = None
@@ -186,8 +185,7 @@ def _content(known: Known) -> object:
     )
 
 
-@dataclass(slots=True)
-class Call:
+class Call(Struct, gc=False):
     op_type: str
     domain: str
     opsets: Opsets

@@ -1,6 +1,6 @@
 """Compute constants too large to carry along, but only where a shape turns out to depend on them."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from onnxray.analysis.reading.payloads import PayloadReader
 from onnxray.analysis.shapes.evaluation import EVALUATED

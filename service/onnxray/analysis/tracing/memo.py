@@ -1,8 +1,7 @@
 """Infer each distinct call once: real graphs repeat themselves about tenfold."""
 
-from dataclasses import replace
-from typing import NamedTuple
-
+from msgspec import Struct
+from msgspec.structs import replace
 from onnx.defs import OpSchema
 
 from onnxray.analysis.reading.payloads import PayloadReader
@@ -17,7 +16,7 @@ from onnxray.report.base import Json
 from onnxray.report.graph import MAX_LISTED_ELEMENTS
 
 
-class Outcome(NamedTuple):
+class Outcome(Struct, gc=False):
     signature: int
     schema: OpSchema | None
     attributes: dict[str, Json]
@@ -88,8 +87,10 @@ class Memo:
         if key not in self._outcomes:
             schema = find_schema(step.node.domain, "Constant", step.node.opset)
             self._outcomes[key] = Outcome(self.new_signature(), schema, {}, [known] * key[-1], None)
-        signature, schema, _, outputs, _ = self._outcomes[key]
-        return Outcome(signature, schema, {attribute.name: attribute.value}, outputs, None)
+        shared = self._outcomes[key]
+        return Outcome(
+            shared.signature, shared.schema, {attribute.name: attribute.value}, shared.outputs, None
+        )
 
     def _after_folding(self, step: Step, outcome: Outcome) -> Outcome:
         step.schema = outcome.schema
@@ -105,7 +106,7 @@ class Memo:
             self.intern(each, each.constant, min(each.static, level))
             for each in self._settled(step, small, None)
         ]
-        return outcome._replace(signature=self.new_signature(), outputs=outputs, gap=None)
+        return replace(outcome, signature=self.new_signature(), outputs=outputs, gap=None)
 
     def _settled(self, step: Step, outputs: list[Known], gap: Gap | None) -> list[Known]:
         call = step.call()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
+from msgspec import structs
 from onnx import FunctionProto
 
 from onnxray.analysis.reading.reader import SourceReader
@@ -159,8 +160,10 @@ class Tracer:
                 origins = _Holder(self, step, scope, frame).outputs()
                 self._define(step, [edge.known for edge in origins], source, scope, origins)
             else:
-                step.signature, step.schema, node.attributes, outputs, step.gap = self.memo.outcome(step)
-                self._define(step, outputs, source, scope)
+                outcome = self.memo.outcome(step)
+                step.signature, step.schema, step.gap = outcome.signature, outcome.schema, outcome.gap
+                node.attributes = outcome.attributes
+                self._define(step, outcome.outputs, source, scope)
         traced.outputs = [scope.get(name) or self._undefined(name) for name in source.output_names]
         record.outputs = [edge.value for edge in traced.outputs]
         record.nodes = [step.node.id for step in traced.steps]
@@ -193,7 +196,7 @@ class Tracer:
                 else _OMITTED
             )
             if origins:
-                edge = origins[slot]._replace(value=value, known=known)
+                edge = structs.replace(origins[slot], value=value, known=known)
             else:
                 edge = Edge(value, known, None if stored else step, slot, stored)
             if name:
@@ -327,5 +330,5 @@ def _resolved(attributes: tuple[Attribute, ...], arguments: dict[str, Attribute]
         if not attribute.reference:
             resolved.append(attribute)
         elif given := arguments.get(attribute.reference):
-            resolved.append(given._replace(name=attribute.name, key=(attribute.name, given.key)))
+            resolved.append(structs.replace(given, name=attribute.name, key=(attribute.name, given.key)))
     return tuple(resolved)

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 import xxhash
+from msgspec import Struct
 
 from onnxray.analysis.dtypes import Array
 from onnxray.analysis.reading.payloads import PayloadReader, UnreadableError
@@ -22,8 +22,7 @@ _STRING_WORK = 256
 _SAMPLE_FRACTIONS = np.sort(np.arange(1, SAMPLE_SIZE + 1) * (math.sqrt(5) - 1) / 2 % 1)
 
 
-@dataclass(slots=True)
-class Scan:
+class Scan(Struct, gc=False):
     hash: str
     statistics: Statistics | None
     sample: list[float | None]

@@ -9,6 +9,7 @@ from onnxray.analysis.numbers import finite
 from onnxray.report.tensors import Statistics
 
 _BLOCK = 1 << 17
+_ZERO = np.array(0, np.float32)
 _ONES = np.ones(_BLOCK, np.float32)
 
 
@@ -22,8 +23,11 @@ class RunningStatistics:
         self.mean = self.squared_deviations = 0.0
 
     def add(self, chunk: Array) -> None:
-        for start in range(0, len(chunk), _BLOCK):
-            self._add(as_floats(chunk[start : start + _BLOCK]))
+        if len(chunk) <= _BLOCK:
+            self._add(as_floats(chunk))
+        else:
+            for start in range(0, len(chunk), _BLOCK):
+                self.add(chunk[start : start + _BLOCK])
 
     def result(self) -> Statistics | None:
         if not self.elements:
@@ -38,14 +42,15 @@ class RunningStatistics:
 
     def _add(self, values: Array) -> None:
         self.elements += len(values)
-        low, high = float(np.minimum.reduce(values)), float(np.maximum.reduce(values))
+        # Both find a NaN if there is one, and start up several times faster than min and max.
+        low, high = values.item(values.argmin()), values.item(values.argmax())
         if not (math.isfinite(low) and math.isfinite(high)):
             values = self._without_non_finite(values)
             if not len(values):
                 return
             low, high = float(values.min()), float(values.max())
         if low <= 0 <= high:
-            self.zeros += int(np.count_nonzero(values == 0))
+            self.zeros += int(np.count_nonzero(values == _ZERO))
         self.low, self.high = min(self.low, low), max(self.high, high)
         mean, deviations = (low, 0.0) if low == high else _moments(values, max(-low, high))
         # Chan's formula for merging two sets' moments.
