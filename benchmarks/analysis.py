@@ -15,7 +15,7 @@ _MODELS = {
     "minilm": {"batch_size": 1, "sequence_length": 128},
     **{f"{name}-script": {"batch": 1} for name in ("resnet50", "mobilenetv2", "vit", "swin")},
 }
-_ROUNDS, _RUNS = 3, 5
+_ROUNDS, _RUNS = 7, 3
 _MOST_MEMORY = 250e6
 
 

@@ -4,6 +4,8 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import onnx
+
 from onnxray.analysis.engine import Analysis, run_analysis
 from onnxray.analysis.options import Limits
 from onnxray.modelfile.archives import is_archive, unpack
@@ -15,6 +17,8 @@ from onnxray.targets.catalog import builtin_targets, operator_table
 __all__ = ["Analysis", "Limits", "analyze", "analyze_files", "local_data_files", "warm_up"]
 
 _DEFAULT_LIMITS = Limits()
+_SMALL_MODEL = """<ir_version: 8, opset_import: ["" : 17]>
+g (float[n, 2] x) => (float[n, 1] y) <float[2, 1] w = {1, 2}> { y = MatMul(x, w) }"""
 
 
 def analyze(
@@ -60,5 +64,7 @@ def warm_up() -> None:
     from onnx.reference.ops import load_op
 
     load_op("", "Add", 13)
-    builtin_targets()
-    operator_table()
+    with tempfile.NamedTemporaryFile(prefix="onnxray-") as file:
+        file.write(onnx.parser.parse_model(_SMALL_MODEL).SerializeToString())
+        file.flush()
+        analyze(file.name)

@@ -43,6 +43,12 @@ BY_CODE = {code: _dtype(code) for code in helper.get_all_tensor_dtypes()}
 BY_NAME = {dtype.name: dtype for dtype in BY_CODE.values()}
 
 
+def aligned_empty(count: int) -> Array:
+    """That many bytes from the start of a cache line, where vector instructions read fastest."""
+    room = np.empty(count + 64, np.uint8)
+    return room[-room.ctypes.data % 64 :][:count]
+
+
 def dtype_name(code: int) -> str | None:
     """None for an undefined type, or one newer than the installed onnx."""
     return BY_CODE[code].name if code in BY_CODE else None

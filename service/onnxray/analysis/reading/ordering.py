@@ -14,7 +14,7 @@ class Ordering(NamedTuple):
     free_names: tuple[str, ...]
 
 
-def order_nodes(nodes: list[SourceNode], given: set[str]) -> Ordering:
+def order_nodes(nodes: list[SourceNode], given: set[str], outputs: list[str]) -> Ordering:
     """Keeps the file's order as far as it is valid. `given` are the graph's inputs and initializers."""
     defined = given | {""}
     early: list[tuple[SourceNode, str]] = []
@@ -22,7 +22,8 @@ def order_nodes(nodes: list[SourceNode], given: set[str]) -> Ordering:
         if not defined.issuperset(node.inputs) or node.captured:
             early += [(node, name) for name in (*node.inputs, *node.captured) if name not in defined]
         defined.update(node.outputs)
-    free_names = tuple(dict.fromkeys(name for _, name in early if name not in defined))
+    read = [*(name for _, name in early), *outputs]
+    free_names = tuple(dict.fromkeys(name for name in read if name not in defined))
     unsorted = list({id(node): node for node, name in early if name in defined}.values())
     if not unsorted:
         return Ordering(nodes, [], [], free_names)

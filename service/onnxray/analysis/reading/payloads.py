@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from msgspec import Struct
 from onnx import TensorProto
 
-from onnxray.analysis.dtypes import Array, Dtype
+from onnxray.analysis.dtypes import Array, Dtype, aligned_empty
 from onnxray.modelfile import wire
 from onnxray.modelfile.skeleton import Piece
 from onnxray.report.tensors import Encoding
@@ -56,7 +56,7 @@ class PayloadReader:
     """Reads through one reused buffer, so a chunk is valid only until the next one."""
 
     def __init__(self) -> None:
-        self._buffer = np.empty(CHUNK_BYTES, np.uint8)
+        self._buffer = aligned_empty(CHUNK_BYTES)
         self._path: Path | None = None
         self._descriptor = -1
 
@@ -172,11 +172,13 @@ def _from_typed_field(proto: TensorProto, dtype: Dtype) -> Array:
 
 
 def _from_bytes(block: Array, dtype: Dtype) -> Array:
+    if dtype.bits > 8 and not len(block) % dtype.numpy.itemsize:
+        return block.view(dtype.numpy)
     if dtype.bits == 0:
         raise UnreadableError("strings cannot be stored as raw bytes")
     if dtype.bits < 8:
         return _unpacked(block, dtype.bits).view(dtype.numpy)
-    if len(block) % dtype.numpy.itemsize:
+    if dtype.bits > 8:
         raise UnreadableError(f"its data is not a whole number of {dtype.name} elements")
     return (block != 0) if dtype.name == "bool" else block.view(dtype.numpy)
 

@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 from google.protobuf.message import DecodeError
+from msgspec.structs import replace
 from onnx import (
     AttributeProto,
     FunctionProto,
@@ -61,6 +62,7 @@ class SourceReader:
         self._payloads = payloads
         self._max_depth = max_depth
         self._plain: dict[bytes, Attribute] = {}
+        self._constants: dict[bytes, tuple[str, AttributeProto, Stored]] = {}
         self._tensors: list[Stored] = []
         self._attribute_payloads: list[Payload] = []
         self._unsorted: list[SourceNode] = []
@@ -111,11 +113,18 @@ class SourceReader:
     def attribute(self, proto: AttributeProto, depth: int = 0, constant: str | None = None) -> Attribute:
         """`constant` is the output's name, if the attribute belongs to a Constant node."""
         kind = proto.type or attribute_type(proto)
+        if kind == AttributeProto.TENSOR and constant is not None:
+            # Exports repeat a few small constants by the thousand.
+            key = proto.SerializeToString()
+            if first := self._constants.get(key):
+                return self._same_constant(*first, constant)
         if kind in _TENSOR_TYPES and not proto.ref_attr_name:
             name = clean_text(proto.name)
             tensor = proto.t if kind == AttributeProto.TENSOR else proto.sparse_tensor
             if constant is not None:
                 stored = self._store(tensor, constant, "constant")
+                if kind == AttributeProto.TENSOR and stored.values.location is None:
+                    self._constants[key] = name, proto, stored
                 return Attribute(name, proto, {"tensor": stored.record.id}, stored.record.id, stored=stored)
             value = self._tensor_value(tensor)
             return Attribute(name, proto, value, (name, repr(value)))
@@ -131,6 +140,12 @@ class SourceReader:
             name, reference = clean_text(proto.name), clean_text(proto.ref_attr_name)
             self._plain[key] = Attribute(name, proto, plain_attribute(proto), key, reference=reference)
         return self._plain[key]
+
+    def _same_constant(self, name: str, proto: AttributeProto, first: Stored, output: str) -> Attribute:
+        index = len(self._tensors)
+        stored = Stored(replace(first.record, id=index, name=output, users=[]), first.values)
+        self._tensors.append(stored)
+        return Attribute(name, proto, {"tensor": index}, index, stored=stored)
 
     def _graph(self, proto: GraphProto, depth: int) -> SourceGraph:
         if depth > self._max_depth:
@@ -150,14 +165,8 @@ class SourceReader:
 
     def _add_nodes(self, graph: SourceGraph, protos: Iterable[NodeProto], depth: int) -> None:
         given = {*graph.input_names, *graph.initializers}
-        ordering = order_nodes([self._node(proto, depth) for proto in protos], given)
+        ordering = order_nodes([self._node(proto, depth) for proto in protos], given, graph.output_names)
         graph.nodes, graph.free_names = ordering.nodes, ordering.free_names
-        if (
-            passed_on := set(graph.output_names)
-            - given
-            - {name for node in graph.nodes for name in node.outputs}
-        ):
-            graph.free_names += tuple(sorted(passed_on))
         self._unsorted += ordering.unsorted
         self._cyclic += ordering.cyclic
 

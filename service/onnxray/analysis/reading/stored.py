@@ -33,6 +33,8 @@ class Stored(Struct, gc=False):
 
     def memory_bytes(self) -> int:
         """For strings this is right only once the scan has measured them."""
+        if self.indices is None and self.values.dtype:
+            return bounded(self.values.dtype.bytes_for(self.values.elements))
         return bounded(
             sum(
                 part.dtype.bytes_for(part.elements) if part.dtype else part.disk_bytes

@@ -32,19 +32,18 @@ class Scan(Struct, gc=False):
 
 def scan_weights(tensors: Sequence[Stored], reader: PayloadReader) -> None:
     """Fill in each tensor's record. Reads every weight once."""
-    seen: dict[
-        tuple[str | None, int, bytes], Scan
-    ] = {}  # Exports repeat a few small constants by the thousand.
+    # Exports repeat a few small constants by the thousand.
+    seen: dict[tuple[str | None, int, bytes], Scan] = {}
     densifiable = _DENSIFIED_ELEMENTS
     with np.errstate(all="ignore"):
         for stored in tensors:
-            record, values = stored.record, stored.values
-            record.disk_bytes = sum(part.disk_bytes for part in stored.payloads)
+            record, values, indices = stored.record, stored.values, stored.indices
+            record.disk_bytes = values.disk_bytes + (indices.disk_bytes if indices else 0)
             record.bytes = stored.memory_bytes()
-            if values.dtype is None or any(part.missing for part in stored.payloads):
+            if values.dtype is None or values.missing or (indices and indices.missing):
                 continue
             key = None
-            if stored.indices is not None:
+            if indices:
                 work = stored.elements * (_STRING_WORK if record.dtype == "string" else 1)
                 if work > densifiable:
                     continue
@@ -80,9 +79,9 @@ def scan_chunks(chunks: Iterable[Array], elements: int) -> Scan:
         end = start + len(chunk)
         if len(chunk) == elements:
             sample = as_floats(chunk.take(positions)).tolist()
-        elif len(sample) < len(positions) and positions[len(sample)] < end:
-            inside = positions[len(sample) : positions.searchsorted(end)]
-            sample += as_floats(chunk[inside - start]).tolist()
+        elif (taken := len(sample)) < len(positions) and positions.item(taken) < end:
+            inside = positions[taken : positions.searchsorted(end)]
+            sample += as_floats(chunk.take(inside - start)).tolist()
         start = end
     if statistics.finite < statistics.elements:
         sample = [number if number is not None and math.isfinite(number) else None for number in sample]

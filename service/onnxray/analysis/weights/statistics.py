@@ -4,13 +4,14 @@ import math
 
 import numpy as np
 
-from onnxray.analysis.dtypes import Array
+from onnxray.analysis.dtypes import Array, aligned_empty
 from onnxray.analysis.numbers import finite
 from onnxray.report.tensors import Statistics
 
 _BLOCK = 1 << 17
 _ZERO = np.array(0, np.float32)
-_ONES = np.ones(_BLOCK, np.float32)
+_ONES = aligned_empty(4 * _BLOCK).view(np.float32)
+_ONES[:] = 1
 
 
 class RunningStatistics:
