@@ -12,7 +12,6 @@ from onnxray.modelfile.archives import is_archive, unpack
 from onnxray.modelfile.locations import files_beside, local_data_files
 from onnxray.modelfile.sniff import HEAD_BYTES
 from onnxray.report import Report
-from onnxray.targets.catalog import builtin_targets, operator_table
 
 __all__ = ["Analysis", "Limits", "analyze", "analyze_files", "local_data_files", "warm_up"]
 
