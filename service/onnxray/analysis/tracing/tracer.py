@@ -1,7 +1,7 @@
 """Walk the model in execution order at the bound dims, into subgraphs and function bodies."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from operator import attrgetter
 
 from msgspec import structs
@@ -11,12 +11,10 @@ from onnxray.analysis.reading.reader import SourceReader
 from onnxray.analysis.reading.source import (
     Attribute,
     FunctionKey,
-    Opsets,
     SourceFunction,
     SourceGraph,
     SourceModel,
 )
-from onnxray.analysis.shapes.inference import Gap
 from onnxray.analysis.shapes.known import (
     ALWAYS,
     FIXITY_NAMES,
@@ -26,31 +24,18 @@ from onnxray.analysis.shapes.known import (
     from_type,
     without_shapes,
 )
-from onnxray.analysis.shapes.standard import find_schema
 from onnxray.analysis.trace import Edge, Step, Trace, TracedGraph
 from onnxray.analysis.tracing.binding import Binding
-from onnxray.analysis.tracing.control_flow import UNKNOWN_RUNS, infer_control_flow
 from onnxray.analysis.tracing.expansion import DEEPEST_NESTING, expanded_nodes, function_key, listed_nodes
+from onnxray.analysis.tracing.holder import Holder
 from onnxray.analysis.tracing.memo import Memo
+from onnxray.analysis.tracing.scope import OMITTED, Frame, Scope
 from onnxray.modelfile.skeleton import too_deep, too_many_nodes
 from onnxray.report.graph import Graph, Node, Value
 
-Scope = dict[str, Edge | None]  # None for a function's input that its caller omits.
-
-_OMITTED = Value("")
 _GRAPHS_OF = attrgetter("graphs")
 # Loop bodies are traced again until their shapes settle, which nested loops multiply.
 _RETRACE_FACTOR = 4
-
-
-@dataclass(frozen=True)
-class Frame:
-    """What a graph inherits from where it stands."""
-
-    opsets: Opsets
-    arguments: dict[str, Attribute] = field(default_factory=dict)
-    functions: tuple[FunctionKey, ...] = ()  # Those being expanded, outermost first.
-    depth: int = 0
 
 
 class Tracer:
@@ -145,7 +130,7 @@ class Tracer:
         functions, opsets = self.model.functions, frame.opsets
         for written in source.nodes:
             inputs = [scope[name] if name in scope else self._undefined(name) for name in written.inputs]
-            values = [edge.value if edge else _OMITTED for edge in inputs]
+            values = [edge.value if edge else OMITTED for edge in inputs]
             node_id, opset = first_id + len(steps), opsets.get(written.domain)
             node = Node(
                 node_id, written.name, written.op_type, written.domain, opset, record.id, {}, values, []
@@ -157,7 +142,7 @@ class Tracer:
             steps.append(step)
             traced.steps.append(step)
             if (functions and function_key(written) in functions) or any(map(_GRAPHS_OF, attributes)):
-                origins = _Holder(self, step, scope, frame).outputs()
+                origins = Holder(self, step, scope, frame).outputs()
                 self._define(step, [edge.known for edge in origins], source, scope, origins)
             else:
                 outcome = self.memo.outcome(step)
@@ -193,7 +178,7 @@ class Tracer:
             value = (
                 _value(name, known, node.id, None, slot, stored.record.id if stored else None)
                 if name
-                else _OMITTED
+                else OMITTED
             )
             if origins:
                 edge = structs.replace(origins[slot], value=value, known=known)
@@ -221,82 +206,6 @@ class Tracer:
 
     def _undefined(self, name: str) -> Edge:
         return Edge(Value(name), self.memo.unknown)
-
-
-class _Holder:
-    """A node that has subgraphs or calls a local function."""
-
-    def __init__(self, tracer: Tracer, step: Step, scope: Scope, frame: Frame) -> None:
-        self.tracer, self.step, self.scope, self.frame = tracer, step, scope, frame
-        self.traced: dict[tuple[str, int], TracedGraph] = {}
-        self.marks = (len(tracer.listed), len(tracer.inlined), len(tracer.graphs))
-
-    def outputs(self) -> list[Edge]:
-        tracer, step, node = self.tracer, self.step, self.step.node
-        key = function_key(step.source)
-        function = tracer.model.functions.get(key)
-        step.signature = tracer.memo.new_signature()
-        step.schema = None if function else find_schema(node.domain, node.op_type, node.opset)
-        step.recursive = key in self.frame.functions
-        results = None if function else infer_control_flow(step.call(), self)
-        if results is None:
-            self._trace_as_declared()
-        node.attributes = {attribute.name: self._shown(attribute) for attribute in step.attributes}
-        step.graphs = tuple(graph.record.id for graph in self.traced.values())
-
-        if function and not step.recursive:
-            body = tracer.function_body(step, function, key, self.frame)
-            step.graphs += (body.record.id,)
-            edges = body.outputs
-        elif results is None:
-            edges, step.gap = [], Gap("unknown_operator")
-        else:
-            edges = [Edge(_OMITTED, self._settled(known)) for known in results]
-            inner = [edge for graph in self.traced.values() for edge in graph.outputs]
-            if all(edge.known.complete for edge in inner) and not all(known.complete for known in results):
-                step.gap = Gap("data_dependent")
-        return edges + [Edge(_OMITTED, tracer.memo.unknown)] * (len(step.source.outputs) - len(edges))
-
-    def trace(self, attribute: str, inputs: Sequence[Known], index: int = 0) -> TracedGraph:
-        tracer = self.tracer
-        if (attribute, index) in self.traced:
-            listed, inlined, graphs = self.marks
-            del tracer.listed[listed:], tracer.inlined[inlined:], tracer.graphs[graphs:]
-        source = [graph for each in self.step.attributes if each.name == attribute for graph in each.graphs][
-            index
-        ]
-        record = Graph(len(tracer.graphs), "subgraph", source.name, self.step.node.id, attribute, [], [], [])
-        scope = {name: self.scope[name] for name in source.free_names if name in self.scope}
-        scope |= tracer.bind(record, source, inputs)
-        frame = replace(self.frame, depth=self.frame.depth + 1)
-        self.traced[attribute, index] = tracer.graph(record, source, scope, frame)
-        return self.traced[attribute, index]
-
-    def _trace_as_declared(self) -> None:
-        for attribute in self.step.attributes:
-            for source in attribute.graphs:
-                index = sum(name == attribute.name for name, _ in self.traced)
-                self.trace(
-                    attribute.name, [from_type(port.type) for port in source.inputs], index
-                ).runs = UNKNOWN_RUNS
-
-    def _shown(self, attribute: Attribute) -> object:
-        if not attribute.graphs:
-            return attribute.value
-        ids = [
-            {"graph": graph.record.id} for (name, _), graph in self.traced.items() if name == attribute.name
-        ]
-        return ids[0] if len(ids) == 1 else ids
-
-    def _settled(self, known: Known) -> Known:
-        used = [edge.known for edge in self.step.inputs if edge]
-        used += [edge.known for graph in self.traced.values() for edge in graph.outputs]
-        constant = min([each.constant for each in used], default=NEVER)
-        # A trip count or a condition that is known only at these dims makes the shapes so too.
-        levels = [WHEN_FIXED if WHEN_FIXED in (each.static, each.constant) else ALWAYS for each in used]
-        return self.tracer.memo.intern(
-            known, constant, min(levels, default=ALWAYS) if known.complete else NEVER
-        )
 
 
 def _value(
