@@ -118,6 +118,11 @@ def test_an_attribute_that_onnx_cannot_build_a_function_for(report_of):
     assert "shape_error" in codes(report)
 
 
+def test_a_classifier_without_labels(report_of):
+    text = "g (float[2, 3] x) => (int64[2] y, float[2, ?] z) { y, z = ai.onnx.ml.SVMClassifier(x) }"
+    assert "shape_error" in codes(report_of(parsed(text, imports=', "ai.onnx.ml" : 1')))
+
+
 def test_text_and_numbers_that_databases_refuse_are_cleaned(report_of):
     node = helper.make_node(
         "Odd", ["x"], ["y"], "a\x00b??", domain="own", limit=float("inf"), scales=[float("nan")]

@@ -1,7 +1,7 @@
 """Rules for the operators of scikit-learn and boosted-tree exports, for which ONNX infers no shapes."""
 
 from onnxray.analysis.numbers import element_count
-from onnxray.analysis.shapes.known import Call, Known, rule, tensor
+from onnxray.analysis.shapes.known import Call, InvalidNodeError, Known, rule, tensor
 
 ML = "ai.onnx.ml"
 
@@ -26,7 +26,11 @@ def regressor(call: Call) -> list[Known]:
 
 @rule(ML, "TreeEnsembleClassifier", "SVMClassifier")
 def classifier(call: Call) -> list[Known]:
-    labels = next(each for each in call.attributes if each.name.startswith("classlabels") and each.value)
+    labels = next(
+        (each for each in call.attributes if each.name.startswith("classlabels") and each.value), None
+    )
+    if labels is None:
+        raise InvalidNodeError("it has no class labels")
     classes = len(labels.proto.strings) or len(labels.proto.ints)
     # Without probabilities, a kernel machine scores each pair of classes.
     if (
