@@ -11,8 +11,8 @@ import onnx
 
 from benchmarks.harness import HOME, ROOT, Row, environment, model_path
 from onnxray.analysis import analyze, local_data_files
+from onnxray.report.input_sizes import InputSizes
 from onnxray.running import Model, RunLimits, run_model
-from onnxray.text.units import format_dims
 
 MODELS = HOME / "models"
 # Each export's folder, with its repository on Hugging Face and optimum's task.
@@ -34,7 +34,7 @@ def rows() -> list[Row]:
     for name, path in paths.items():
         run = run_model(analysed(path), limits=RunLimits(seconds=600)).run
         alarms = [finding.code for finding in run.findings if finding.severity != "info"]
-        sizes = format_dims(run.dims, ()) or "its fixed sizes"
+        sizes = InputSizes(run.dims).describe() or "its fixed sizes"
         is_sound = run.outcome == "ran" and not alarms
         found.append(
             Row(name, f"{run.outcome} at {sizes}", "", ", ".join(alarms) or "no alarm", "runs", is_sound)

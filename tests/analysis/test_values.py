@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from onnxray.cli.local import analyze, diff
-from onnxray.modelfile.sizes import parse_values
+from onnxray.report.input_sizes import parse_values
 from tests.support.builders import parsed, weight
 from tests.support.checked import codes, finding, shape_of
 from tests.support.runtime import real_macs, run_everything

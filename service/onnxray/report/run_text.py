@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from onnxray.report.input_sizes import InputSizes, format_settings
 from onnxray.report.runs import (
     Comparison,
     OutputComparison,
@@ -12,7 +13,7 @@ from onnxray.report.runs import (
     VersionComparison,
 )
 from onnxray.text.blocks import Block, Bullets, Paragraph, Table, Title
-from onnxray.text.units import format_bytes, format_count, format_dims, format_shape, plural
+from onnxray.text.units import format_bytes, format_count, format_shape, plural
 
 _LISTED_OUTPUTS = 6
 _LISTED_SUSPECTS = 5
@@ -77,11 +78,7 @@ def format_ratio(ratio: Ratio) -> str:
 
 def _facts(run: Run, profile: Profile | None) -> Iterator[str]:
     source = "generated" if run.samples is None else f"{run.samples} ({plural(run.case_count, 'case')})"
-    chosen = [format_dims(run.dims, (), _LISTED_DIMS)]
-    chosen += [
-        f"{name}={str(value).lower() if isinstance(value, bool) else value}"
-        for name, value in run.values.items()
-    ]
+    chosen = [InputSizes(run.dims).describe(_LISTED_DIMS), *format_settings(run.values)]
     yield ", ".join(filter(None, [f"Inputs: {source}", *chosen]))
     more = len(run.outputs) - _LISTED_OUTPUTS
     listed = "; ".join(map(_output_in_words, run.outputs[:_LISTED_OUTPUTS]))

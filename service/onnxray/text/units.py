@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 
 
 def format_bytes(count: float | None) -> str:
@@ -29,14 +29,6 @@ def format_shape(shape: Sequence[int | str | None] | None) -> str:
     if shape is None:
         return "unknown rank"
     return "[" + ", ".join("?" if size is None else str(size) for size in shape) + "]"
-
-
-def format_dims(dims: Mapping[str, int], assumed: Collection[str], limit: int | None = None) -> str:
-    """As in "batch=1 (assumed), sequence=128". With a limit, only that many are listed."""
-    sizes = [
-        f"{name}={size} (assumed)" if name in assumed else f"{name}={size}" for name, size in dims.items()
-    ]
-    return ", ".join(sizes[:limit])
 
 
 def plural(count: int, noun: str) -> str:

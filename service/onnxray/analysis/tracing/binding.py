@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from onnxray.analysis.decoders.ports import Axis, Decoder, axis_names, find_decoder
 from onnxray.analysis.operators.known import Dims
 from onnxray.analysis.tracing.values import as_array
-from onnxray.modelfile.sizes import LARGEST_DIM
 from onnxray.report.base import Json
 from onnxray.report.graph import Port
+from onnxray.report.input_sizes import LARGEST_DIM
 from onnxray.text.cleaning import clean_text
 from onnxray.text.units import format_shape
 

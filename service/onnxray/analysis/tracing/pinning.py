@@ -11,7 +11,7 @@ from typing import NamedTuple
 from onnxray.analysis.tracing.probing import Failure, OutOfBudgetError, Prober
 from onnxray.analysis.tracing.trace import Trace
 from onnxray.analysis.tracing.tracer import Tracer
-from onnxray.modelfile.sizes import LARGEST_DIM
+from onnxray.report.input_sizes import LARGEST_DIM
 
 # Tried for every dimension when the model's own sizes fail for another reason, as strided networks do at 1.
 _ROOMY_SIZE = 64

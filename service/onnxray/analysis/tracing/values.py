@@ -5,8 +5,8 @@ import numpy as np
 from onnxray.analysis.operators.known import CARRIED_ELEMENTS, Known
 from onnxray.analysis.reading.dtypes import BY_NAME, Array
 from onnxray.analysis.reading.numbers import element_count
-from onnxray.modelfile.sizes import MOST_VALUE_ELEMENTS
 from onnxray.report.base import Json
+from onnxray.report.input_sizes import MOST_VALUE_ELEMENTS
 
 
 def as_array(value: Json, dtype_name: str | None) -> Array | None:

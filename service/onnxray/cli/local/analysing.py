@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import wraps
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,9 +11,9 @@ import click
 
 from onnxray.analysis import analyze, local_data_files
 from onnxray.modelfile.archives import is_archive, unpack
-from onnxray.modelfile.sizes import parse_dims, parse_shapes, parse_values
 from onnxray.modelfile.sniff import HEAD_BYTES
 from onnxray.report import ModelError, Report
+from onnxray.report.input_sizes import InputSizes, parse_sizes
 from onnxray.text.cleaning import printable
 
 MODEL_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -24,8 +25,17 @@ class NoModelError(click.ClickException):
     exit_code = 3
 
 
-def size_options(command: Command) -> Command:
-    """Adds `--dim`, `--shape` and `--value`, passed as `dims`, `shapes` and `values`."""
+def size_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds `--dim`, `--shape` and `--value`, and passes them to the command together, as `sizes`."""
+
+    @wraps(command)
+    def with_sizes(dims: Sequence[str], shapes: Sequence[str], values: Sequence[str], **others: Any) -> None:
+        try:
+            sizes = parse_sizes(dims, shapes, values)
+        except ValueError as error:
+            raise click.UsageError(printable(str(error))) from None
+        command(sizes=sizes, **others)
+
     dim = click.option(
         "--dim", "dims", multiple=True, metavar="NAME=SIZE", help="The size of a named dimension."
     )
@@ -39,7 +49,7 @@ def size_options(command: Command) -> Command:
         metavar="INPUT=VALUE",
         help="The value of a small input, such as a flag.",
     )
-    return dim(shape(value(command)))
+    return dim(shape(value(with_sizes)))
 
 
 def samples_option(meaning: str) -> Callable[[Command], Command]:
@@ -62,15 +72,9 @@ def limit_options(work: str, default_seconds: float) -> Callable[[Command], Comm
     return lambda command: timeout(memory(command))
 
 
-def analyze_or_exit(
-    path: Path, dims: Sequence[str], shapes: Sequence[str], values: Sequence[str] = ()
-) -> Report:
-    try:
-        given_dims, given_shapes, given_values = parse_dims(dims), parse_shapes(shapes), parse_values(values)
-    except ValueError as error:
-        raise click.UsageError(str(error)) from None
+def analyze_or_exit(path: Path, sizes: InputSizes) -> Report:
     with exit_if_not_a_model(path):
-        return analyze(path, given_dims, shapes=given_shapes, values=given_values)
+        return analyze(path, sizes.dims, shapes=sizes.shapes, values=sizes.values)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from onnxray.cli.local.analysing import MODEL_FILE, analyze_or_exit, size_option
 from onnxray.cli.local.report_text import report_outline
 from onnxray.cli.terminal import print_outline
 from onnxray.report import encode_report
+from onnxray.report.input_sizes import InputSizes
 from onnxray.targets import TargetError, check_targets, load_target
 from onnxray.text.cleaning import printable
 
@@ -26,9 +27,7 @@ from onnxray.text.cleaning import printable
 @click.option("--json", "as_json", is_flag=True, help="Print the whole report as JSON.")
 def command(
     file: Path,
-    dims: tuple[str, ...],
-    shapes: tuple[str, ...],
-    values: tuple[str, ...],
+    sizes: InputSizes,
     target_names: tuple[str, ...],
     as_json: bool,
 ) -> None:
@@ -40,7 +39,7 @@ def command(
         targets = [load_target(name) for name in target_names]
     except TargetError as error:
         raise click.BadParameter(printable(str(error)), param_hint="--target") from None
-    report = analyze_or_exit(file, dims, shapes, values)
+    report = analyze_or_exit(file, sizes)
     if targets:
         report.compatibility = check_targets(report, targets)
     if as_json:

@@ -29,6 +29,7 @@ from onnxray.gate import (
 from onnxray.gate.formats import verdict_outline
 from onnxray.gate.policy import MAX_POLICY_BYTES
 from onnxray.gate.verdict import RuleResult
+from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import Run
 from onnxray.targets import Target, TargetError, builtin_targets, check_targets, correct_by_run, load_target
 from onnxray.text.blocks import Paragraph
@@ -74,9 +75,7 @@ def command(
     file: Path,
     baseline: Path | None,
     policy_file: Path,
-    dims: tuple[str, ...],
-    shapes: tuple[str, ...],
-    values: tuple[str, ...],
+    sizes: InputSizes,
     samples: tuple[str, ...],
     against: tuple[str, ...],
     target_files: tuple[Path, ...],
@@ -97,7 +96,7 @@ def command(
     try:
         policy = _read_policy(policy_file)
         targets = _own_targets(policy, policy_file, target_files)
-        inputs = RunInputs(file, baseline, samples, against, dims, shapes, values)
+        inputs = RunInputs(file, baseline, samples, against, sizes)
         verdict, changes = _judge(policy, targets, inputs)
     except click.ClickException as error:
         failure = RuleResult("check", False, "failed", error.message)

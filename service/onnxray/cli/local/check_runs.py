@@ -13,8 +13,8 @@ from onnxray import running
 from onnxray.cli.local.analysing import analyze_or_exit, model_files
 from onnxray.gate import Baseline, Policy, RunRule, ScenarioEvidence, needed_runs
 from onnxray.gate.policy import forbids_a_severity
-from onnxray.modelfile.sizes import parse_dims, parse_shapes
 from onnxray.report import Report
+from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import LOCAL_RUNNER, Run
 from onnxray.report.scenarios import Scenario
 from onnxray.samples import SamplesError, check_fit, describe_samples
@@ -29,16 +29,14 @@ class RunInputs:
     baseline: Path | None
     samples: Sequence[str]
     against: Sequence[str]
-    dims: Sequence[str]
-    shapes: Sequence[str]
-    values: Sequence[str]
+    sizes: InputSizes
 
     def label(self, other: Path) -> str:
         """Returns another model's file name, or its path if the checked file has the same name."""
         return clean_text(str(other) if other.name == self.file.name else other.name)
 
     def analyze(self, path: Path) -> Report:
-        return analyze_or_exit(path, self.dims, self.shapes, self.values)
+        return analyze_or_exit(path, self.sizes)
 
 
 def given_samples(policy: Policy, inputs: RunInputs, report: Report) -> dict[str | None, Path]:
@@ -80,7 +78,7 @@ def perform_runs(
         for name, path in others.items():
             bases[name] = _model(path, inputs.analyze(path), inputs.label(path), cleanup)
 
-        own_sizes = Scenario(parse_dims(inputs.dims), parse_shapes(inputs.shapes), report.summary.values)
+        own_sizes = Scenario(inputs.sizes.dims, inputs.sizes.shapes, report.summary.values)
         done: dict[tuple[str | None, ...], Run] = {}
         runs: list[Run | str] = []
         for rule in rules:

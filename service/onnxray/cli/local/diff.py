@@ -10,6 +10,7 @@ from onnxray.cli.local.analysing import MODEL_FILE, analyze_or_exit, size_option
 from onnxray.cli.terminal import print_outline
 from onnxray.compare import diff, diff_markdown
 from onnxray.compare.render.formats import BRIEF, diff_outline
+from onnxray.report.input_sizes import InputSizes
 
 
 @click.command("diff")
@@ -28,9 +29,7 @@ from onnxray.compare.render.formats import BRIEF, diff_outline
 def command(
     base: Path,
     head: Path,
-    dims: tuple[str, ...],
-    shapes: tuple[str, ...],
-    values: tuple[str, ...],
+    sizes: InputSizes,
     output_format: str,
     as_json: bool,
     list_all: bool,
@@ -39,7 +38,7 @@ def command(
 
     Exits 0 if they are identical, 1 if they differ, 2 on bad usage and 3 if a file is no model.
     """
-    changes = diff(analyze_or_exit(base, dims, shapes, values), analyze_or_exit(head, dims, shapes, values))
+    changes = diff(analyze_or_exit(base, sizes), analyze_or_exit(head, sizes))
     if as_json or output_format == "json":
         click.echo(msgspec.json.format(msgspec.json.encode(changes)))
     elif output_format == "markdown":

@@ -14,9 +14,9 @@ import msgspec
 from onnxray.cli.local.analysing import MODEL_FILE, exit_if_not_a_model, limit_options, samples_option
 from onnxray.cli.terminal import print_outline
 from onnxray.fixing import DEFAULT_LIMITS, OptionsError, fix_model
-from onnxray.modelfile.sizes import parse_dims, parse_shapes
 from onnxray.report.fix_text import fix_blocks
 from onnxray.report.fixes import FixOptions, check_options
+from onnxray.report.input_sizes import parse_dims, parse_shapes
 from onnxray.running import RunLimits, open_model
 from onnxray.samples import SamplesError
 from onnxray.targets import load_target

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from onnxray.report import Report
 from onnxray.report.compatibility import Compatibility, Issue
 from onnxray.report.graph import Port
+from onnxray.report.input_sizes import InputSizes
 from onnxray.report.structure import Module, Summary
 from onnxray.report.vocabularies import Vocabulary, input_categories, output_labels
 from onnxray.targets import oldest_ort_version, placement_text
@@ -77,10 +78,8 @@ def _particular_figures(report: Report) -> Iterator[list[str]]:
 
 
 def _sizes_and_values(summary: Summary) -> str:
-    notes = dict.fromkeys(summary.implied_dims, " (implied)")
-    notes |= dict.fromkeys(summary.assumed_dims, " (assumed)")
-    sizes = [f"{name}={size}{notes.get(name, '')}" for name, size in summary.dims.items()]
-    return ", ".join(sizes + [f"{name}={json.dumps(value)}" for name, value in summary.values.items()])
+    notes = dict.fromkeys(summary.implied_dims, "implied") | dict.fromkeys(summary.assumed_dims, "assumed")
+    return InputSizes(summary.dims, values=summary.values).describe(notes=notes)
 
 
 def _ports(kind: str, ports: list[Port]) -> list[list[str]]:

@@ -18,8 +18,8 @@ from onnxray.cli.local.analysing import (
 )
 from onnxray.cli.runtime_options import identify_or_exit, runtime_options
 from onnxray.cli.terminal import print_outline
-from onnxray.modelfile.sizes import parse_dims, parse_shapes, parse_values
 from onnxray.report.base import Json
+from onnxray.report.input_sizes import InputSizes
 from onnxray.report.run_text import run_blocks
 from onnxray.running import Model, RunLimits, RuntimeProcess, check_values, open_model, run_model
 from onnxray.samples import SamplesError, check_fit, describe_samples
@@ -41,9 +41,7 @@ def command(
     samples: Path | None,
     runtime: str,
     provider: str | None,
-    dims: tuple[str, ...],
-    shapes: tuple[str, ...],
-    values: tuple[str, ...],
+    sizes: InputSizes,
     timeout: int,
     memory: str,
     as_json: bool,
@@ -53,7 +51,6 @@ def command(
     Exits 0 if it ran with no error finding, else 1; 2 on bad usage and 3 if a file is no model.
     """
     try:
-        given_dims, given_shapes, given_values = parse_dims(dims), parse_shapes(shapes), parse_values(values)
         limits = RunLimits(timeout, parse_amount(memory, "bytes"))
     except ValueError as error:
         raise click.UsageError(printable(str(error))) from None
@@ -64,21 +61,21 @@ def command(
     ):
         if not process.is_reference:
             identify_or_exit(process)
-        model = _open_or_exit(file, Path(folder, "head"), given_dims, given_shapes)
-        base = _open_or_exit(against, Path(folder, "base"), given_dims, given_shapes) if against else None
+        model = _open_or_exit(file, Path(folder, "head"), sizes)
+        base = _open_or_exit(against, Path(folder, "base"), sizes) if against else None
         if base and base.name == model.name:
             model, base = (
                 replace(model, name=clean_text(str(file))),
                 replace(base, name=clean_text(str(against))),
             )
-        _check_usage(model, samples, given_values)
+        _check_usage(model, samples, sizes.values)
         result = run_model(
             model,
             against=base,
             samples=samples,
-            dims=given_dims,
-            shapes=given_shapes,
-            values=given_values,
+            dims=sizes.dims,
+            shapes=sizes.shapes,
+            values=sizes.values,
             process=process,
         )
     run = result.run
@@ -90,9 +87,9 @@ def command(
     sys.exit(0 if run.outcome == "ran" and not has_error else 1)
 
 
-def _open_or_exit(path: Path, folder: Path, dims: dict[str, int], shapes: dict[str, list[int]]) -> Model:
+def _open_or_exit(path: Path, folder: Path, sizes: InputSizes) -> Model:
     with exit_if_not_a_model(path):
-        return open_model(path, folder, dims, shapes)
+        return open_model(path, folder, sizes.dims, sizes.shapes)
 
 
 def _check_usage(model: Model, samples: Path | None, values: Mapping[str, Json]) -> None:

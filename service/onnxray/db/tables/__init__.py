@@ -13,7 +13,7 @@ from onnxray.db.tables.bundling import (
 )
 from onnxray.db.tables.fixing import fixes
 from onnxray.db.tables.gating import acceptances, recorded_verdicts
-from onnxray.db.tables.history import Sizes, aliases, file_holds, models, version_files, versions
+from onnxray.db.tables.history import aliases, file_holds, models, version_files, versions
 from onnxray.db.tables.notifying import deliveries, webhooks
 from onnxray.db.tables.reporting import report_parts, search_terms, target_verdicts, targets
 from onnxray.db.tables.running import runners, runs, sample_sets
@@ -24,7 +24,6 @@ REVISION = "0011"
 
 __all__ = [
     "REVISION",
-    "Sizes",
     "acceptances",
     "aliases",
     "bundles",

@@ -5,8 +5,8 @@ from typing import Any
 from sqlalchemy import BigInteger, Boolean, Column, ForeignKey, Index, Table, Text, UniqueConstraint
 
 from onnxray.db.tables.base import metadata, numbered, owner
-from onnxray.db.tables.history import Sizes
 from onnxray.db.types import Id, Json, Time
+from onnxray.report.input_sizes import InputSizes
 
 
 def _release(**options: Any) -> Column[int]:
@@ -38,7 +38,7 @@ releases = numbered(
     Column("merged_at", Time),
     Column("build_url", Text),
     Column("tags", Json(dict[str, str]), nullable=False),
-    Column("sizes", Json(Sizes), nullable=False),
+    Column("sizes", Json(InputSizes), nullable=False),
     Column("unused_sizes", Json(list[str]), nullable=False),  # The names in `sizes` that no part has.
     Column("last_origin", Json(dict[str, Any])),  # Of its last push, if it was pushed again.
     Column("barred", Boolean),  # From being a baseline; registry/gates/pushes.py says when.

@@ -1,38 +1,21 @@
 """Models, their versions, aliases and files."""
 
-from collections.abc import Collection
 from typing import Any
 
 from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, Table, Text, UniqueConstraint
 
 from onnxray.db.tables.base import metadata, numbered, owner
 from onnxray.db.types import Json, Time
-from onnxray.report.base import Record
+from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import Run
 from onnxray.report.scenarios import Scenario
-
-
-class Sizes(Record):
-    """The input sizes, and the values of small inputs, that a caller asked for."""
-
-    dims: dict[str, int] = {}
-    shapes: dict[str, list[int]] = {}
-    values: dict[str, Any] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self.dims or self.shapes or self.values)
-
-    def without(self, names: Collection[str]) -> "Sizes":
-        kinds: tuple[dict[str, Any], ...] = (self.dims, self.shapes, self.values)
-        return Sizes(*({name: each for name, each in kind.items() if name not in names} for kind in kinds))
-
 
 models = numbered(
     "models",
     Column("name", Text, nullable=False, unique=True),
     Column("next_number", BigInteger, nullable=False),
     Column("version_count", BigInteger, nullable=False),
-    Column("sizes", Json(Sizes), nullable=False),
+    Column("sizes", Json(InputSizes), nullable=False),
     Column("policy", Json(dict[str, Any])),
     Column("policy_text", Text),  # As its author wrote it. NULL for a policy that 0.1.0 stored.
     Column("created_at", Time, nullable=False),
@@ -58,7 +41,7 @@ versions = numbered(
     Column("build_url", Text),
     Column("derived_from", Text),  # MODEL@LABEL of the version that a fix made it from, which may be gone.
     Column("tags", Json(dict[str, str]), nullable=False),
-    Column("sizes", Json(Sizes), nullable=False),
+    Column("sizes", Json(InputSizes), nullable=False),
     Column("summary", Text),  # A copy of the report's section, as JSON.
     Column("finding_counts", Json(dict[str, int])),
     Column("automatic_scenarios", Json(dict[str, Scenario])),  # As its analysis suggested them.

@@ -9,6 +9,7 @@ from onnxray.fixing.editing.graphs import name_of
 from onnxray.fixing.errors import OptionsError
 from onnxray.report import Report
 from onnxray.report.fixes import FixOptions
+from onnxray.report.input_sizes import InputSizes
 from onnxray.text.cleaning import clean_text
 
 
@@ -36,7 +37,7 @@ def fix_inputs(draft: Draft, sizes: Binding) -> None:
             value.shape = ir.Shape(
                 [old if new is None else new for old, new in zip(declared, given, strict=True)]
             )
-    listed = ", ".join(f"{name}={size}" for name, size in sizes.dims.items())
+    listed = InputSizes(sizes.dims).describe()
     draft.changes.add("dims", f"Fixed {{}}: {listed}.", "dimension", sizes.dims)
 
 

@@ -20,6 +20,7 @@ from onnxray.gate.language.fields import (
     is_null,
     one_of,
 )
+from onnxray.report.input_sizes import parse_shape, parse_size, parse_value
 from onnxray.text.quantities import (
     Unit,
     parse_amount,
@@ -171,12 +172,12 @@ class RunSection(Section):
 class ScenarioSection(Section):
     record = policy.ScenarioRule
 
-    dims = ByName(values.parse_input_name, Value(values.parse_size), _MOST_SIZES)
-    shapes = ByName(values.parse_input_name, ValueOrList(values.parse_shape), _MOST_SIZES)
+    dims = ByName(values.parse_input_name, Value(parse_size), _MOST_SIZES)
+    shapes = ByName(values.parse_input_name, ValueOrList(parse_shape), _MOST_SIZES)
     samples = Value(values.parse_name)
     limits = Subsection(limits_section(FIGURES))
     # Last, since from here on the name hides the module.
-    values = ByName(values.parse_input_name, ValueOrList(values.parse_value), _MOST_SIZES)
+    values = ByName(values.parse_input_name, ValueOrList(parse_value), _MOST_SIZES)
 
     def spell_out(self, value: object) -> object:
         if not isinstance(value, Mapping):

@@ -1,20 +1,15 @@
 """The names and words of a policy. Each parser raises ValueError with the remedy."""
 
 import re
-from collections.abc import Callable
-from typing import TypeVar
 
 from onnxray.gate.language.fields import one_of
 from onnxray.gate.policy import AUTO, BRANCH_PREFIX, BREAKING_CHANGE, PREVIOUS
-from onnxray.modelfile.sizes import Scalar, parse_dims, parse_shapes, parse_values
 from onnxray.report.findings import FINDING_SEVERITIES
 from onnxray.report.runs import RUN_FINDING_SEVERITIES
 from onnxray.targets.catalog import miscased_operator, operator_table
 from onnxray.targets.definition.values import operator
 from onnxray.targets.spec import TargetError
 from onnxray.text.names import LABEL, MODEL_NAME
-
-T = TypeVar("T")
 
 CODES = (BREAKING_CHANGE, *FINDING_SEVERITIES, *RUN_FINDING_SEVERITIES)
 SCENARIO_NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}"  # Without dots, which part a rule's name.
@@ -69,29 +64,6 @@ def parse_input_name(text: str) -> str:
     if not text or len(text) > 500 or not text.isprintable():
         raise ValueError("a name must be printable, and from 1 to 500 characters long.")
     return text
-
-
-def parse_size(text: str) -> int:
-    return _as_on_a_command_line(parse_dims, text)
-
-
-def parse_shape(text: str) -> list[int]:
-    return _as_on_a_command_line(parse_shapes, text)
-
-
-def parse_value(text: str) -> Scalar | list[Scalar]:
-    return _as_on_a_command_line(parse_values, text)
-
-
-def _as_on_a_command_line(parse: Callable[[list[str]], dict[str, T]], text: str) -> T:
-    """Reads the text as what follows the name in NAME=VALUE."""
-    if "=" in text:
-        raise ValueError(f'"{text}" holds an equals sign. Write NAME: VALUE.')
-    setting = f"name={text}"
-    try:
-        return parse([setting])["name"]
-    except ValueError as error:
-        raise ValueError(str(error).removeprefix(f"{setting!r}: ")) from None
 
 
 def parse_address(text: str) -> str:

@@ -23,8 +23,9 @@ from onnxray.gate.rules.outcome import (
 )
 from onnxray.gate.verdict import Breach, Cause
 from onnxray.report import Report
+from onnxray.report.input_sizes import InputSizes
 from onnxray.report.scenarios import ScenarioFigures
-from onnxray.text.units import format_dims, format_percent
+from onnxray.text.units import format_percent
 
 _LISTED_DIMS = 8
 UP, DOWN = 1, -1
@@ -187,7 +188,8 @@ def _at_sizes(outcome: Outcome, figure: Figure, report: Report | ScenarioFigures
     summary = report.summary
     if not figure.completeness or not summary.dims:
         return outcome
-    outcome = outcome.adding(f"Computed at {format_dims(summary.dims, summary.assumed_dims, _LISTED_DIMS)}.")
+    sizes = InputSizes(summary.dims).describe(_LISTED_DIMS, dict.fromkeys(summary.assumed_dims, "assumed"))
+    outcome = outcome.adding(f"Computed at {sizes}.")
     # A misspelt dim leaves the real one at 1, where nearly any limit holds.
     if summary.assumed_dims and (unused := finding_text(report, "unknown_dim")):
         return _as_unchecked(outcome.adding(unused))

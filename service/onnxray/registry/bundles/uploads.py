@@ -8,7 +8,6 @@ import sqlalchemy as sa
 
 from onnxray.db.engine import now, upsert
 from onnxray.db.tables import (
-    Sizes,
     bundles,
     release_branches,
     release_parts,
@@ -31,6 +30,7 @@ from onnxray.registry.lookup import Row, version_by_id, version_by_ref
 from onnxray.registry.versions import completion, files, labels, uploads
 from onnxray.registry.versions import edits as version_edits
 from onnxray.registry.versions.replacements import describe_replacement
+from onnxray.report.input_sizes import InputSizes
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class ReleaseUpload:
     origin: Origin = field(default_factory=Origin)
     build_url: str | None = None
     tags: dict[str, str] = field(default_factory=dict)
-    sizes: Sizes = field(default_factory=Sizes)
+    sizes: InputSizes = field(default_factory=InputSizes)
     run: bool = True
 
     @property
@@ -55,7 +55,7 @@ class ReleaseUpload:
         by_path = {path: size for part in self.parts.values() for path, size in part.bytes_by_path.items()}
         return sum(by_path.values())
 
-    def unused(self, sizes: Sizes) -> list[str]:
+    def unused(self, sizes: InputSizes) -> list[str]:
         return unused_names(sizes, [part.input_names for part in self.parts.values()])
 
 
@@ -128,7 +128,7 @@ def _create(
     moved_aliases = [] if replaced is None else _free_label(connection, bundle, replaced, upload)
     labels.check_label_is_free(connection, BUNDLES, bundle, label)
     before = Baselines(connection, BUNDLES).predecessor(bundle.id, upload.origin)
-    sizes = upload.sizes or (before.sizes.without(before.unused_sizes) if before else Sizes())
+    sizes = upload.sizes or (before.sizes.without(before.unused_sizes) if before else InputSizes())
     time = now(connection)
     insert = sa.insert(releases).values(
         bundle_id=bundle.id,

@@ -8,7 +8,7 @@ import msgspec
 import sqlalchemy as sa
 
 from onnxray.db.engine import now
-from onnxray.db.tables import Sizes, fixes
+from onnxray.db.tables import fixes
 from onnxray.modelfile.archives import Member, ModelFiles
 from onnxray.registry import lookup
 from onnxray.registry.core import Registry
@@ -19,6 +19,7 @@ from onnxray.registry.versions import files
 from onnxray.registry.versions.uploads import Upload, add_version
 from onnxray.report.base import Record
 from onnxray.report.fixes import Fix, FixOptions, Obstacle
+from onnxray.report.input_sizes import InputSizes
 
 
 class WrittenFile(Record):
@@ -90,9 +91,9 @@ def _add_result(
     return lookup.load_version(connection, version_id).subject
 
 
-def _still_free(sizes: Sizes, options: FixOptions) -> Sizes:
+def _still_free(sizes: InputSizes, options: FixOptions) -> InputSizes:
     """Returns the sizes that the source was analysed at, without those that the fix has settled."""
     if options.shapes:
-        return Sizes(values=sizes.values)
+        return InputSizes(values=sizes.values)
     dims = {name: size for name, size in sizes.dims.items() if name not in options.dims}
-    return Sizes(dims, {} if options.dims else sizes.shapes, sizes.values)
+    return InputSizes(dims, {} if options.dims else sizes.shapes, sizes.values)

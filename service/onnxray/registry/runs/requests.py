@@ -6,13 +6,14 @@ import msgspec
 import sqlalchemy as sa
 
 from onnxray.db.engine import now
-from onnxray.db.tables import Sizes, models, runs
+from onnxray.db.tables import models, runs
 from onnxray.registry import lookup
 from onnxray.registry.jobs import queue
 from onnxray.registry.jobs.records import Job
 from onnxray.registry.lookup import Row
 from onnxray.registry.runs.sample_sets import find_set
 from onnxray.report.base import Json, Record
+from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import LOCAL_RUNNER
 from onnxray.report.scenarios import Scenario
 
@@ -28,7 +29,7 @@ class RunRequest(Record, kw_only=True):
     samples_id: int | None = None  # None although `samples` is set: there was no such set.
     against: str | None = None  # MODEL@LABEL
     against_id: int | None = None
-    sizes: Sizes = msgspec.field(default_factory=Sizes)
+    sizes: InputSizes = msgspec.field(default_factory=InputSizes)
     values: dict[str, Json] = {}
     scenario: str | None = None
 
@@ -77,7 +78,11 @@ def use_scenario(
     samples = samples or inputs.samples
     chosen = RunRequest() if samples is None else usual_request(connection, version, samples=samples)
     request.samples, request.samples_id = chosen.samples, chosen.samples_id
-    request.scenario, request.sizes, request.values = name, Sizes(inputs.dims, inputs.shapes), inputs.values
+    request.scenario, request.sizes, request.values = (
+        name,
+        InputSizes(inputs.dims, inputs.shapes),
+        inputs.values,
+    )
 
 
 def run_job(run_id: int, version_id: int, runner: str | None = None) -> Job:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
-from onnxray.db.tables import Sizes, models, runs
+from onnxray.db.tables import models, runs
 from onnxray.registry import lookup, names
 from onnxray.registry.catalog import Catalog, files_dropped
 from onnxray.registry.errors import Conflict, NotFound, deleted
@@ -17,6 +17,7 @@ from onnxray.registry.runners import roster
 from onnxray.registry.runs import requests, results, sample_sets
 from onnxray.registry.scenarios.version_scenarios import run_inputs
 from onnxray.report.base import Json
+from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import LOCAL_RUNNER, Run
 from onnxray.settings import Settings
 
@@ -30,7 +31,7 @@ class RunOptions:
     runner: str = LOCAL_RUNNER
     samples: str | None = None
     against: str | None = None  # MODEL@REF
-    sizes: Sizes = field(default_factory=Sizes)
+    sizes: InputSizes = field(default_factory=InputSizes)
     values: dict[str, Json] = field(default_factory=dict)
     scenario: str | None = None
 

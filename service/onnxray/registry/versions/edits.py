@@ -5,7 +5,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from onnxray.db.engine import now, upsert
-from onnxray.db.tables import Sizes, models, sample_sets, versions
+from onnxray.db.tables import models, sample_sets, versions
 from onnxray.registry import lookup, names
 from onnxray.registry.access.rights import Access
 from onnxray.registry.bundles.lookup import refuse_if_part
@@ -18,6 +18,7 @@ from onnxray.registry.records import Alias, Version
 from onnxray.registry.reports.analyses import enqueue_analysis
 from onnxray.registry.versions import files, labels
 from onnxray.registry.webhooks import events
+from onnxray.report.input_sizes import InputSizes
 
 
 def set_alias(registry: Registry, access: Access, name: str, alias: str, ref: str) -> Alias:
@@ -86,7 +87,7 @@ def remove_model(connection: sa.Connection, model_id: int) -> None:
     connection.execute(sa.delete(models).where(models.c.id == model_id))
 
 
-def reanalyze(registry: Registry, access: Access, name: str, ref: str, sizes: Sizes) -> Version:
+def reanalyze(registry: Registry, access: Access, name: str, ref: str, sizes: InputSizes) -> Version:
     """Queues a new analysis in place of any pending one. With no sizes given, the version's own apply."""
     queue.check_room(registry, "analyses")
     with registry.write() as connection:
@@ -97,7 +98,7 @@ def reanalyze(registry: Registry, access: Access, name: str, ref: str, sizes: Si
         return lookup.load_version(connection, version.id)
 
 
-def requeue(connection: sa.Connection, version: lookup.Row, sizes: Sizes) -> None:
+def requeue(connection: sa.Connection, version: lookup.Row, sizes: InputSizes) -> None:
     update_version(connection, version.id, sizes=sizes, outcome=None, error_code=None, error_message=None)
     enqueue_analysis(connection, version.id)
 
@@ -112,7 +113,7 @@ def remove_version(connection: sa.Connection, version: lookup.Row) -> None:
 def lock_or_create_model(connection: sa.Connection, name: str) -> lookup.Row:
     time = now(connection)
     insert = upsert(connection, models).values(
-        name=name, next_number=1, version_count=0, sizes=Sizes(), created_at=time, updated_at=time
+        name=name, next_number=1, version_count=0, sizes=InputSizes(), created_at=time, updated_at=time
     )
     # It changes nothing, and names no key, so that it takes the same lock as `lookup.find_model`.
     locking = insert.on_conflict_do_update(

@@ -7,7 +7,7 @@ import msgspec
 import sqlalchemy as sa
 
 from onnxray.db.engine import now
-from onnxray.db.tables import Sizes, models, version_files, versions
+from onnxray.db.tables import models, version_files, versions
 from onnxray.modelfile.archives import ModelFiles
 from onnxray.registry import lookup, names
 from onnxray.registry.access.rights import Access
@@ -27,6 +27,7 @@ from onnxray.registry.search import terms
 from onnxray.registry.versions import completion, edits, files, labels
 from onnxray.registry.versions.replacements import replaced_figures
 from onnxray.report.findings import Finding
+from onnxray.report.input_sizes import InputSizes
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Upload:
     origin: Origin = field(default_factory=Origin)
     build_url: str | None = None
     tags: dict[str, str] = field(default_factory=dict)
-    sizes: Sizes = field(default_factory=Sizes)
+    sizes: InputSizes = field(default_factory=InputSizes)
     samples: str | None = None
     run: bool = True
     derived_from: str | None = None
@@ -173,9 +174,9 @@ def _create(
     return version_id
 
 
-def _inherited_sizes(connection: sa.Connection, model: Row, origin: Origin) -> Sizes:
+def _inherited_sizes(connection: sa.Connection, model: Row, origin: Origin) -> InputSizes:
     before = predecessor(connection, model.id, origin)
-    sizes: Sizes = model.sizes if before is None else before.sizes
+    sizes: InputSizes = model.sizes if before is None else before.sizes
     return sizes if before is None else sizes.without(_unused_sizes(connection, before))
 
 

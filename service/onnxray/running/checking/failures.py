@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from onnxray.report import Report
 from onnxray.report.findings import Finding
 from onnxray.report.graph import Node
+from onnxray.report.input_sizes import InputSizes, format_settings
 from onnxray.report.runs import RunError
 from onnxray.running.editing import set_nodes
 from onnxray.running.findings import as_sentence, bounded, run_finding
@@ -14,7 +15,6 @@ from onnxray.running.inputs.trials import Trial
 from onnxray.running.node_names import node_in_words, node_place
 from onnxray.running.runtimes.base import BUILT_IN_DOMAINS, LoadOptions, RuntimeFailure
 from onnxray.running.staging import StagedModel
-from onnxray.text.units import format_dims
 
 # Error findings of the analysis which mean that no input can work.
 _PROOFS = {"shape_error", "dangling_input", "invalid_tensor", "cyclic_graph"}
@@ -152,8 +152,7 @@ def _is_proven(report: Report, trial: Trial) -> bool:
 def inputs_in_words(trial: Trial, has_samples: bool) -> str:
     if has_samples:
         return f"the sample {trial.name}" if trial.name else "the samples"
-    chosen = [format_dims(trial.sizes.dims, (), _LISTED_DIMS)]
-    chosen += [f"{name}={str(flag).lower()}" for name, flag in trial.flags.items()]
+    chosen = [InputSizes(trial.sizes.dims).describe(_LISTED_DIMS), *format_settings(trial.flags)]
     details = ", ".join(filter(None, chosen))
     return f"generated inputs ({details})" if details else "generated inputs"
 

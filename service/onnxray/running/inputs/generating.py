@@ -11,10 +11,10 @@ import numpy as np
 
 from onnxray.report.base import Json
 from onnxray.report.graph import Port
+from onnxray.report.input_sizes import InputSizes
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.inputs.given import given_value, numpy_dtype
 from onnxray.running.inputs.roles import Role, read_role
-from onnxray.running.inputs.sizes import Sizes
 from onnxray.running.runtimes.base import Array, Feed, Item
 
 # "usual" comes first. "positive" suits logarithms and roots, and the two others are constant.
@@ -41,11 +41,11 @@ class InputGenerator:
         self._pads_masks = not any(re.search("past|cache", port.name) for port in self._ports)
         self.flags = [port.name for port in self._ports if _is_flag(port) and port.name not in values]
 
-    def feed(self, sizes: Sizes, style: Style = "usual", flag: bool = False, draw: int = 0) -> Feed:
+    def feed(self, sizes: InputSizes, style: Style = "usual", flag: bool = False, draw: int = 0) -> Feed:
         """Each `draw` gives other random numbers."""
         feed = {}
         for port in self._ports:
-            shape = sizes.shapes[port.name]
+            shape = tuple(sizes.shapes[port.name])
             if port.name in self._values:
                 feed[port.name] = given_value(port, self._values[port.name], shape)
             elif port.name in self.flags:
@@ -56,8 +56,10 @@ class InputGenerator:
                 feed[port.name] = self._item(port.name, port.dtype or "?", sizes, style, random)
         return feed
 
-    def _item(self, name: str, dtype: str, sizes: Sizes, style: Style, random: np.random.RandomState) -> Item:
-        shape = sizes.shapes[name]
+    def _item(
+        self, name: str, dtype: str, sizes: InputSizes, style: Style, random: np.random.RandomState
+    ) -> Item:
+        shape = tuple(sizes.shapes[name])
         kind, _, inner = dtype.removesuffix(")").partition("(")
         role = self.roles[name]
         if kind == "optional":
@@ -85,7 +87,7 @@ class InputGenerator:
             numbers = np.full(shape, role.compared_with[0] if isinstance(role.compared_with[0], int) else 1)
         return _with_categories(np.array(numbers), role, random).astype(numpy_type)
 
-    def _is_conditioning(self, name: str, sizes: Sizes) -> bool:
+    def _is_conditioning(self, name: str, sizes: InputSizes) -> bool:
         """Returns whether it is a vector that steers a model of tokens, such as a speaker's embedding."""
         port = next(port for port in self._ports if port.name == name)
         is_vector = len(port.shape or ()) == 2 and isinstance((port.shape or [])[1], int)
@@ -105,7 +107,7 @@ def _is_flag(port: Port) -> bool:
     return port.dtype == "bool" and port.shape is not None and all(size == 1 for size in port.shape)
 
 
-def _is_beside_data(sizes: Sizes) -> bool:
+def _is_beside_data(sizes: InputSizes) -> bool:
     return any(math.prod(shape) > _LARGEST_SETTING for shape in sizes.shapes.values())
 
 
@@ -118,9 +120,9 @@ def _floats(shape: tuple[int, ...], style: Style, random: np.random.RandomState)
 
 
 def _integers(
-    name: str, dtype: str, role: Role, sizes: Sizes, style: Style, random: np.random.RandomState
+    name: str, dtype: str, role: Role, sizes: InputSizes, style: Style, random: np.random.RandomState
 ) -> Array:
-    shape = sizes.shapes[name]
+    shape = tuple(sizes.shapes[name])
     rows = role.table_rows
     if style == "zeros":
         return np.zeros(shape, np.int64)
@@ -139,7 +141,7 @@ def _integers(
     return random.randint(1, 2 if dtype.endswith("int2") else 8, shape, np.int64)
 
 
-def _length(name: str, sizes: Sizes) -> int:
+def _length(name: str, sizes: InputSizes) -> int:
     """Returns the length of the time axis of the input that this one describes."""
     others = [other for other, shape in sizes.shapes.items() if other != name and len(shape) >= 2]
     if not others:

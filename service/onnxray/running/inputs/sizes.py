@@ -6,10 +6,10 @@ Size 1 comes late: it hides faults, such as a Softmax over the wrong axis, and m
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 from onnxray.analysis.tracing.binding import bind_inputs
 from onnxray.report.graph import Port
+from onnxray.report.input_sizes import InputSizes
 from onnxray.running.comparing.ports import pair_across_precision
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.inputs.roles import Role
@@ -21,12 +21,6 @@ _SEQUENCE_NAME = re.compile(r"seq|len|time|frame|token|sample|past|cache|^t$", r
 _LARGEST_SUGGESTED = 200_000
 _MOST_SUGGESTED = 8
 _MOST_VARIED_DIMS = 4
-
-
-@dataclass(frozen=True)
-class Sizes:
-    dims: dict[str, int]
-    shapes: dict[str, tuple[int, ...]]  # By input.
 
 
 class SizeLadder:
@@ -52,15 +46,15 @@ class SizeLadder:
         self._others = [name for name in self._free if name not in self._batches]
         self._preferred = self._fixed_in(base_inputs)
 
-    def __iter__(self) -> Iterator[Sizes]:
-        seen: list[Sizes] = []
+    def __iter__(self) -> Iterator[InputSizes]:
+        seen: list[InputSizes] = []
         for dims, rank in self._planned():
             sizes = self._bind(dims, rank)
             if sizes not in seen:
                 seen.append(sizes)
                 yield sizes
 
-    def learn(self, failed: Sizes, message: str) -> None:
+    def learn(self, failed: InputSizes, message: str) -> None:
         """A runtime's message often ends with the size that it got and the size that it wanted."""
         numbers = [int(text) for text in re.findall(r"(?<![\w/])\d{1,6}(?![\w/])", message)]
         numbers = [number for number in numbers if number > 1][-2:]
@@ -100,14 +94,14 @@ class SizeLadder:
     def _uniform(self, batch: int, size: int) -> dict[str, int]:
         return dict.fromkeys(self._batches, batch) | dict.fromkeys(self._others, size)
 
-    def _bind(self, dims: dict[str, int], rank: int) -> Sizes:
+    def _bind(self, dims: dict[str, int], rank: int) -> InputSizes:
         binding = bind_inputs(self._ports, self._given | dims, self._shapes)
         guessed = (1, 3, 32, 32) if rank == 4 else ((), (32,), (1, 32), (1, 32, 32))[rank]
         shapes = {
-            name: guessed if shape is None else tuple(size or 0 for size in shape)
+            name: list(guessed) if shape is None else [size or 0 for size in shape]
             for name, shape in binding.shapes.items()
         }
-        return Sizes(binding.dims, shapes)
+        return InputSizes(binding.dims, shapes)
 
     def _name_axes(self) -> dict[str, list[str]]:
         """Returns for each input the name of each free axis, and "" for the others."""

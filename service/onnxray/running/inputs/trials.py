@@ -11,10 +11,11 @@ import numpy as np
 
 from onnxray.analysis.tracing.binding import bind_inputs
 from onnxray.report.base import Json
+from onnxray.report.input_sizes import InputSizes
 from onnxray.report.structure import Summary
 from onnxray.running.inputs.generating import InputGenerator, Style
 from onnxray.running.inputs.given import given_value
-from onnxray.running.inputs.sizes import SizeLadder, Sizes
+from onnxray.running.inputs.sizes import SizeLadder
 from onnxray.running.process.client import CrashError
 from onnxray.running.runtimes.base import Feed, RuntimeFailure
 from onnxray.running.staging import StagedModel
@@ -33,7 +34,7 @@ class Trial:
     """One set of inputs."""
 
     feed: Feed
-    sizes: Sizes
+    sizes: InputSizes
     name: str = ""  # Of its case in the samples.
     expected: Feed = field(default_factory=dict)
     flags: dict[str, bool] = field(default_factory=dict)  # What was chosen for inputs that are flags.
@@ -77,11 +78,11 @@ def sample_trials(path: Path, summary: Summary, values: Mapping[str, Json]) -> t
     for case in cases:
         fitted = fit_case(case, summary.inputs, summary.outputs)
         feed: Feed = dict(fitted.inputs)
-        shapes = {name: item.shape for name, item in feed.items() if isinstance(item, np.ndarray)}
+        shapes = {name: list(item.shape) for name, item in feed.items() if isinstance(item, np.ndarray)}
         for port in summary.inputs:
             if port.name in values:
-                feed[port.name] = given_value(port, values[port.name], shapes.get(port.name, ()))
-        sizes = Sizes(bind_inputs(summary.inputs, {}, shapes).dims, shapes)
+                feed[port.name] = given_value(port, values[port.name], tuple(shapes.get(port.name, ())))
+        sizes = InputSizes(bind_inputs(summary.inputs, {}, shapes).dims, shapes)
         trials.append(Trial(feed, sizes, fitted.name, dict(fitted.expected)))
     return trials, notes
 
@@ -137,7 +138,7 @@ class TrialSearch:
                     return tried
         return furthest
 
-    def _affordable_sizes(self) -> Iterator[Sizes]:
+    def _affordable_sizes(self) -> Iterator[InputSizes]:
         most = self._model.process.limits.memory_bytes / 2 / _BYTES_TO_GENERATE_AN_ELEMENT
         for sizes in self._ladder:
             elements = sum(math.prod(shape) for shape in sizes.shapes.values())

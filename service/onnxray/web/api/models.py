@@ -14,6 +14,7 @@ from onnxray.registry.records import Alias, HistoryPoint, Page, Window, page_of
 from onnxray.registry.scenarios.history import scenario_history
 from onnxray.registry.search.queries import VersionQuery
 from onnxray.registry.versions import edits
+from onnxray.report.input_sizes import format_settings
 from onnxray.text.cleaning import printable
 from onnxray.web.api import bodies
 from onnxray.web.api.answers import Model, linked_model, list_of, listing, next_url
@@ -119,7 +120,7 @@ def _cell(value: object) -> object:
         case datetime():
             return msgspec.to_builtins(value)
         case dict():
-            return _cell(" ".join(f"{name}={size}" for name, size in value.items()))
+            return _cell(" ".join(format_settings(value)))
         case str():
             # A spreadsheet would run these as formulas, also after a semicolon where that parts the cells.
             pieces = printable(value).split(";")

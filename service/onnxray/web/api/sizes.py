@@ -4,8 +4,7 @@ from typing import Any
 
 import marshmallow as ma
 
-from onnxray.db.tables import Sizes
-from onnxray.modelfile.sizes import parse_dims, parse_shapes
+from onnxray.report.input_sizes import InputSizes, format_settings, parse_dims, parse_shapes
 from onnxray.web.api.parameters import Text, checked_by
 
 
@@ -22,11 +21,7 @@ def shapes_field(meaning: str) -> ma.fields.Dict:
     return by_name(ma.fields.List(ma.fields.Integer(strict=True)), meaning)
 
 
-def take_sizes(given: dict[str, Any]) -> Sizes:
+def take_sizes(given: dict[str, Any]) -> InputSizes:
     """Removes `dims` and `shapes` from a loaded body. They pass through text, to meet the rules of a query."""
-    dims, shapes = given.pop("dims", {}), given.pop("shapes", {})
-    texts = {
-        "dims": [f"{name}={size}" for name, size in dims.items()],
-        "shapes": [f"{name}={'x'.join(map(str, shape))}" for name, shape in shapes.items()],
-    }
-    return Sizes(checked_by(parse_dims, texts, "dims"), checked_by(parse_shapes, texts, "shapes"))
+    texts = {kind: format_settings(given.pop(kind, {})) for kind in ("dims", "shapes")}
+    return InputSizes(checked_by(parse_dims, texts, "dims"), checked_by(parse_shapes, texts, "shapes"))

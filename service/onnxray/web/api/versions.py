@@ -7,8 +7,6 @@ import marshmallow as ma
 from flask import request
 from werkzeug.datastructures import MultiDict
 
-from onnxray.db.tables import Sizes
-from onnxray.modelfile.sizes import parse_dims, parse_shapes, parse_values
 from onnxray.registry import records
 from onnxray.registry.errors import Invalid
 from onnxray.registry.gates import policies
@@ -17,6 +15,7 @@ from onnxray.registry.jobs import queue
 from onnxray.registry.records import Window
 from onnxray.registry.search.queries import VersionQuery
 from onnxray.registry.versions import edits, uploads
+from onnxray.report.input_sizes import InputSizes, parse_dims, parse_shapes, parse_values
 from onnxray.web.api import bodies, examples
 from onnxray.web.api.answers import Version, linked_version, list_of, listing
 from onnxray.web.api.parameters import Parameters, Text, checked_by, load_query, repeated, wait_field
@@ -50,7 +49,7 @@ class Reanalysis(Waiting):
 
     @ma.post_load
     def _sizes(self, values: dict[str, Any], **_: Any) -> dict[str, Any]:
-        sizes = Sizes(
+        sizes = InputSizes(
             checked_by(parse_dims, values, "dim"),
             checked_by(parse_shapes, values, "shape"),
             checked_by(parse_values, values, "value"),

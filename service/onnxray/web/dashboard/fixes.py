@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from flask import Blueprint, request
 
-from onnxray.modelfile.sizes import parse_dims, parse_shapes
 from onnxray.registry.errors import Invalid, NotFound
 from onnxray.registry.fixes.requests import VersionFixes
 from onnxray.registry.names import split_address
@@ -15,6 +14,7 @@ from onnxray.report.compatibility import Issue
 from onnxray.report.fix_commands import FIX_OPTIONS
 from onnxray.report.fix_text import figures_table, verification_text
 from onnxray.report.fixes import Fix
+from onnxray.report.input_sizes import format_settings, parse_dims, parse_shapes
 from onnxray.web.api.parameters import Paged
 from onnxray.web.context import current_catalog, current_registry
 from onnxray.web.dashboard.addresses import read_parameters, version_url
@@ -78,7 +78,7 @@ def fix_url_for_issue(version: Version, target: str, issue: Issue) -> str | None
     if not named or version.summary is None:
         return None
     return _form_url(
-        version, target=target, dim=_as_parameters(version.summary.dims) if "--dim" in options else []
+        version, target=target, dim=format_settings(version.summary.dims) if "--dim" in options else []
     )
 
 
@@ -95,13 +95,9 @@ def _form_with_options_of(fix: Fix, version: Version) -> str | None:
         precision="int8" if options.int8 else "float16" if options.float16 else None,
         min_cosine=options.min_cosine,
         samples=fix.samples,
-        dim=_as_parameters(options.dims),
-        shape=[f"{name}=[{'x'.join(map(str, shape))}]" for name, shape in options.shapes.items()],
+        dim=format_settings(options.dims),
+        shape=format_settings(options.shapes),
     )
-
-
-def _as_parameters(dims: dict[str, int]) -> list[str]:
-    return [f"{name}={size}" for name, size in dims.items()]
 
 
 def _fixes_of(stored: StoredReport) -> VersionFixes:

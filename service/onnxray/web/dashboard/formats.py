@@ -9,6 +9,7 @@ from onnxray import __version__
 from onnxray.compare.figures import FIGURES
 from onnxray.registry.access.rights import Scope
 from onnxray.report.base import Json
+from onnxray.report.input_sizes import InputSizes
 from onnxray.report.run_text import comparison_in_words, format_cosine, format_milliseconds, format_share
 from onnxray.report.shape_text import ShapeText
 from onnxray.text.units import format_bytes, format_count, format_shape, plural
@@ -110,4 +111,4 @@ def literal(value: Json) -> str:
 
 
 def dims(sizes: dict[str, int]) -> str:
-    return ", ".join(f"{name}={size}" for name, size in sizes.items())
+    return InputSizes(sizes).describe()
