@@ -9,7 +9,6 @@ from onnxray.report import Report
 from onnxray.report.structure import Summary
 from onnxray.text.quantities import Unit
 from onnxray.text.units import format_bytes, format_count
-from onnxray.text.units import format_percent as format_percent  # Release 0.1.0 had it here.
 
 
 @dataclass(frozen=True)

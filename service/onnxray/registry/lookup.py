@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 import sqlalchemy as sa
 
 from onnxray.db.tables import aliases, jobs, models, search_terms, versions
@@ -12,9 +13,8 @@ from onnxray.registry.errors import NotFound, deleted
 from onnxray.registry.jobs.records import ANALYSIS
 from onnxray.registry.names import LATEST
 from onnxray.registry.records import AnalysisStatus, Failure, Version
-from onnxray.registry.reports.parts import Parts
 from onnxray.registry.search import terms
-from onnxray.report.document import read_section
+from onnxray.report.document import check_format
 from onnxray.report.structure import Summary
 
 Row = sa.Row[Any]
@@ -104,7 +104,7 @@ def load_versions(connection: sa.Connection, ids: Sequence[int]) -> list[Version
         .where(versions.c.id.in_(ids))
         .order_by(versions.c.id.desc())
     ).all()
-    return [_version(connection, row, sorted(names[row.id])) for row in rows]
+    return [_version(row, sorted(names[row.id])) for row in rows]
 
 
 def load_version(connection: sa.Connection, version_id: int) -> Version:
@@ -113,22 +113,21 @@ def load_version(connection: sa.Connection, version_id: int) -> Version:
     raise deleted()
 
 
-def _summary(connection: sa.Connection, row: Row) -> Summary | None:
-    def read(name: str) -> bytes | None:
-        return row.summary.encode() if name == "summary" else Parts(connection, row.id).stored_json(name)
+def _summary(row: Row) -> Summary | None:
+    if row.summary is None:
+        return None
+    check_format(row.format_version)
+    return msgspec.json.decode(row.summary, type=Summary)
 
-    summary: Summary | None = row.summary and read_section("summary", row.format_version, read)
-    return summary
 
-
-def _version(connection: sa.Connection, row: Row, alias_names: list[str]) -> Version:
+def _version(row: Row, alias_names: list[str]) -> Version:
     status: AnalysisStatus = row.outcome if row.job_id is None else "running" if row.lease_until else "queued"
     return Version(
         model=row.name,
         version=row.label,
         status=status,
         error=Failure(row.error_code, row.error_message) if row.error_code else None,
-        summary=_summary(connection, row),
+        summary=_summary(row),
         finding_counts=row.finding_counts,
         sha256=row.sha256,
         commit=row.commit,

@@ -5,7 +5,6 @@ from typing import Literal
 from onnxray.report.base import Record
 
 TargetVerdict = Literal["runs", "partial", "blocked", "unknown"]
-Verdict = TargetVerdict  # Its name in 0.1.0.
 TargetKind = Literal["runtime", "delegate"]
 Basis = Literal["measured", "documented"]
 Effect = Literal["blocks", "unknown", "falls_back", "warning"]

@@ -4,7 +4,6 @@ from typing import Any
 
 import msgspec
 
-from onnxray.report import upgrades
 from onnxray.report.base import Json, Record
 from onnxray.report.compatibility import Compatibility
 from onnxray.report.findings import Finding
@@ -14,7 +13,12 @@ from onnxray.report.size import Size
 from onnxray.report.structure import Structure, Summary
 from onnxray.report.tensors import StoredTensor
 
-FORMAT_VERSION = upgrades.current_format()
+# A new field, here or in a record below, needs only a default. Any other change raises the format.
+FORMAT_VERSION = 1
+
+
+class UnreadableReport(ValueError):
+    """A newer release wrote the report, or it lacks a required section."""
 
 
 class Report(Record):
@@ -50,24 +54,23 @@ def encode_report(report: Report) -> bytes:
 
 
 def decode_report(encoded: bytes) -> Report:
-    """Decodes a report of this format or any older one. Raises ValueError for anything else."""
+    """Decodes a report that this release or an earlier one wrote. Raises ValueError for anything else."""
     sections = msgspec.json.decode(encoded, type=dict[str, msgspec.Raw])
-    stored_format = msgspec.json.decode(sections.get("format_version", b"null"), type=int)
-
-    def read(name: str) -> bytes | None:
-        return bytes(sections[name]) if name in sections else None
-
-    return Report(**{name: read_section(name, stored_format, read) for name in SECTIONS})
+    check_format(msgspec.json.decode(sections.get("format_version", b"null"), type=int))
+    return Report(**{name: decode_section(name, sections.get(name)) for name in SECTIONS})
 
 
-def read_section(name: str, stored_format: int, read: upgrades.ReadSection) -> Any:
-    """Returns a field of a stored report in today's format. Every read of a stored section comes through here."""
-    if name == "format_version":
-        return upgrades.current_format()
+def check_format(stored_format: int) -> None:
+    """Raises UnreadableReport if the format is newer than this release's. Call it before decoding a stored report."""
+    if stored_format > FORMAT_VERSION:
+        raise UnreadableReport("A newer release of onnxray wrote this report. Upgrade onnxray.")
+
+
+def decode_section(name: str, body: bytes | msgspec.Raw | None) -> Any:
+    """Decodes one field of a report from its JSON, or returns the field's default if the report lacks it."""
     field = SECTIONS[name]
-    section = upgrades.decode_section(name, field.type, stored_format, read)
-    if section is not msgspec.UNSET:
-        return section
+    if body is not None:
+        return msgspec.json.decode(body, type=field.type)
     if field.required:
-        raise upgrades.UnreadableReport(f"This report has no {name}. Reanalyze the version.")
+        raise UnreadableReport(f"This report has no {name}. Reanalyze the version.")
     return field.default_factory() if field.default is msgspec.NODEFAULT else field.default

@@ -15,11 +15,11 @@ def format_count(count: float | None) -> str:
     return _scaled(count, ("", " k", " M", " G", " T", " P"))
 
 
-def format_percent(share: float) -> str:
+def format_percent(share: float, *, below: str = "under ") -> str:
     """Writes the size of a share as a percentage, without ever rounding it to nothing."""
     percent = abs(share) * 100
     if 0 < percent < 0.01:
-        return "under 0.01%"
+        return f"{below}0.01%"
     if percent >= 100:
         return f"{percent:,.0f}%"
     return f"{percent:.3g}%" if percent >= 1 else f"{percent:.2g}%"

@@ -10,7 +10,7 @@ from onnxray.db.engine import OUTAGES, describe_outage
 from onnxray.registry.errors import Refusal
 from onnxray.report import ModelError
 from onnxray.report.base import Record
-from onnxray.report.upgrades import UnreadableReport
+from onnxray.report.document import UnreadableReport
 from onnxray.storage import StorageError
 from onnxray.web.context import request_id
 

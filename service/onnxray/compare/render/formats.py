@@ -8,13 +8,13 @@ from typing import TypeVar
 
 from onnxray.compare.changes.estimators import TREE_NODES
 from onnxray.compare.changes.nodes import node_label
-from onnxray.compare.figures import FIGURES, Figure, format_percent
+from onnxray.compare.figures import FIGURES, Figure
 from onnxray.compare.records import Change, ChangedNode, ChangedWeight, Diff, FigureChange, LoneNode, Weight
 from onnxray.compare.render.module_table import module_table
 from onnxray.report.base import Json
 from onnxray.targets.dtypes import DTYPES
 from onnxray.text.blocks import Block, Bullets, Paragraph, Table, Title, to_markdown
-from onnxray.text.units import format_bytes, format_shape
+from onnxray.text.units import format_bytes, format_percent, format_shape
 
 T = TypeVar("T")
 

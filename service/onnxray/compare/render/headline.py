@@ -4,11 +4,10 @@ import re
 from collections import Counter
 
 from onnxray.compare.changes.estimators import estimator_clauses
-from onnxray.compare.figures import format_percent
 from onnxray.compare.records import Change, Diff, NodeChanges, WeightChanges
 from onnxray.report import Report
 from onnxray.report.base import DEFAULT_DOMAIN
-from onnxray.text.units import plural
+from onnxray.text.units import format_percent, plural
 
 _SCHEMES = {"qdq": "QDQ", "operator": "operator form", "dynamic": "dynamic", "weight_only": "weights only"}
 _QUANTIZED_TYPE = re.compile(r"u?int[1-8]$|u?int16|float[48]")

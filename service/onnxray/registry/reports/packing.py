@@ -10,8 +10,7 @@ Stored reports outlive releases, so this layout may be added to but not changed.
 
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice, starmap
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import Any, get_args
 
@@ -24,7 +23,6 @@ from onnxray.report import Report
 from onnxray.report.base import Record
 from onnxray.report.findings import Severity
 from onnxray.report.structure import Summary
-from onnxray.threads import share_work
 
 CHUNK_RECORDS = 32
 GRAPH = "graph.onnx"
@@ -39,8 +37,6 @@ COLUMNS = {
 }
 
 _GRAPH_PIECE_BYTES = 4 << 20
-_BATCH_PARTS = 256
-_BYTES_WORTH_A_THREAD = 1 << 20
 
 
 class SectionTooLarge(Exception):
@@ -72,7 +68,7 @@ def pack(report: Report, graph: bytes) -> PackedReport:
         report.summary,
         {severity: counts[severity] for severity in get_args(Severity)},
         report_terms(report),
-        _compressed_parts(report, graph),
+        [ReportPart(name, position, compress(body)) for name, position, body in _bodies(report, graph)],
     )
 
 
@@ -95,25 +91,8 @@ def read_codes(body: bytes) -> NDArray[Any]:
     return np.frombuffer(body, f"<u{body[0]}", offset=1)
 
 
-def _compressed_parts(report: Report, graph: bytes) -> list[ReportPart]:
-    """Compresses a batch at a time, so that a large report's JSON is never held whole."""
-    parts: list[ReportPart] = []
-    uncompressed = starmap(ReportPart, _bodies(report, graph))
-    while batch := list(islice(uncompressed, _BATCH_PARTS)):
-        if sum(len(part.body) for part in batch) < _BYTES_WORTH_A_THREAD:
-            _compress_each(batch)
-        else:
-            share_work(_compress_each, batch)
-        parts += batch
-    return parts
-
-
-def _compress_each(parts: Iterable[ReportPart]) -> None:
-    for part in parts:
-        part.body = compress(part.body)
-
-
 def _bodies(report: Report, graph: bytes) -> Iterator[tuple[str, int, bytes]]:
+    """Yields each part's name, position and bytes in turn, so that a large report's JSON is never held whole."""
     for name, value in msgspec.structs.asdict(report).items():
         if name not in COLUMNS:
             yield name, 0, msgspec.json.encode(value)

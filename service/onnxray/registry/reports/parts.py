@@ -1,7 +1,6 @@
 """Reads and writes the parts of one version's report; packing.py gives their layout."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, TypeVar
 
 import msgspec
@@ -13,8 +12,7 @@ from onnxray.db.tables import report_parts, versions
 from onnxray.registry.errors import deleted
 from onnxray.registry.records import Page, Window
 from onnxray.registry.reports import packing
-from onnxray.report.document import read_section
-from onnxray.report.upgrades import decode_record
+from onnxray.report.document import check_format, decode_section
 
 T = TypeVar("T")
 
@@ -59,25 +57,23 @@ class Parts:
         self._version_id = version_id
         self._own = report_parts.c.version_id == version_id
 
-    @cached_property
-    def stored_format(self) -> int:
-        query = sa.select(versions.c.format_version).where(versions.c.id == self._version_id)
-        found: int | None = self._connection.scalar(query)
-        if found is None:
-            raise deleted()
-        return found
-
     def replace(self, parts: Sequence[packing.ReportPart]) -> None:
         self._connection.execute(sa.delete(report_parts).where(self._own))
         rows = [{"version_id": self._version_id, **msgspec.structs.asdict(part)} for part in parts]
         self._connection.execute(sa.insert(report_parts), rows)
 
     def section(self, name: str) -> Any:
-        """Returns a field of the report, in today's format."""
-        return read_section(name, self.stored_format, self.stored_json)
+        """Returns a field of the report."""
+        self.check_readable()
+        return decode_section(name, packing.section_json(name, self.compressed([name]).get(name, [])))
 
-    def stored_json(self, name: str) -> bytes | None:
-        return packing.section_json(name, self.compressed([name]).get(name, []))
+    def check_readable(self) -> None:
+        """Raises if the version has been deleted, or a newer release wrote its report."""
+        query = sa.select(versions.c.format_version).where(versions.c.id == self._version_id)
+        stored_format = self._connection.scalar(query)
+        if stored_format is None:
+            raise deleted()
+        check_format(stored_format)
 
     def section_sizes(self) -> dict[str, int]:
         """Returns the compressed bytes of each section."""
@@ -97,13 +93,11 @@ class Parts:
         return msgspec.json.decode(self._body(packing.LENGTHS, 0), type=dict[str, int])
 
     def records(self, table: str, indexes: Sequence[int], shape: type[T]) -> list[T]:
+        self.check_readable()
         places = [divmod(index, packing.CHUNK_RECORDS) for index in indexes]
         bodies = self._bodies(table, {chunk for chunk, _ in places})
         chunks = {position: _split_chunk(body) for position, body in bodies.items()}
-        return [
-            decode_record(table, shape, self.stored_format, self.stored_json, chunks[chunk][place])
-            for chunk, place in places
-        ]
+        return [msgspec.json.decode(chunks[chunk][place], type=shape) for chunk, place in places]
 
     def page(
         self, table: str, shape: type[T], filters: Mapping[str, Filter], sort: str, window: Window

@@ -13,9 +13,8 @@ from onnxray.registry.reports import packing, real_loads, team_targets
 from onnxray.registry.reports.parts import Parts
 from onnxray.report import Report
 from onnxray.report.compatibility import Compatibility
-from onnxray.report.document import SECTIONS, read_section
+from onnxray.report.document import SECTIONS, decode_section
 from onnxray.report.runs import Run
-from onnxray.report.upgrades import LONG_LISTS
 
 # A diff of two reports within these bounds takes a few tenths of a second.
 SMALL_SECTION_BYTES = 400_000
@@ -24,7 +23,6 @@ SMALL_LIST_RECORDS = 2000
 
 @dataclass(frozen=True)
 class Snapshot:
-    stored_format: int
     bodies: dict[str, list[bytes]]
     left_out: set[str]
     team_verdicts: list[team_targets.TeamVerdict]
@@ -34,23 +32,23 @@ class Snapshot:
         """Returns a stand-in that has a report's attributes, with the team's own targets among its verdicts."""
         return cast(Report, _LazyReport(self))
 
-    def stored_json(self, name: str) -> bytes | None:
+    def section(self, name: str) -> Any:
         if name in self.left_out:
             raise packing.SectionTooLarge(name)
-        return packing.section_json(name, self.bodies.get(name, []))
+        return decode_section(name, packing.section_json(name, self.bodies.get(name, [])))
 
 
 def take_snapshot(connection: sa.Connection, version_id: int, *, only_small: bool = False) -> Snapshot:
     parts = Parts(connection, version_id)
+    parts.check_readable()
     sizes = parts.section_sizes()
     left_out: set[str] = set()
     if only_small:
         left_out = {name for name, size in sizes.items() if size > SMALL_SECTION_BYTES}
         if max(parts.lengths().values()) > SMALL_LIST_RECORDS:
-            left_out.update(LONG_LISTS)
+            left_out.update(packing.COLUMNS)
     wanted = sizes.keys() - left_out
     return Snapshot(
-        parts.stored_format,
         parts.compressed(wanted),
         left_out,
         team_targets.verdict_rows(connection, version_id),
@@ -68,7 +66,7 @@ class _LazyReport:
         """Python calls this only for a section that has not been decoded yet."""
         if name not in SECTIONS:
             raise AttributeError(name)
-        section = read_section(name, self._snapshot.stored_format, self._snapshot.stored_json)
+        section = self._snapshot.section(name)
         if name == "compatibility":
             section = real_loads.corrected(section + self._team_verdicts(), self._snapshot.real_loads)
         setattr(self, name, section)

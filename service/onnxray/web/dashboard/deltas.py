@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from onnxray.compare.figures import Figure, format_percent
+from onnxray.compare.figures import Figure
 from onnxray.compare.matching.ports import pair_ports
 from onnxray.compare.records import FigureChange
 from onnxray.report.graph import Port
 from onnxray.report.structure import Summary
+from onnxray.text.units import format_percent
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ def delta_of(figure: Figure, change: FigureChange) -> Delta:
     direction, sign = ("up", "+") if change.delta > 0 else ("down", "−")
     relative = ""
     if change.base and figure.name not in ("opset", "ir_version"):
-        relative = format_percent(change.delta / change.base).replace("under ", "<")
+        relative = format_percent(change.delta / change.base, below="<")
     return Delta(direction, sign + figure.show(abs(change.delta)), relative, not change.complete)
 
 
