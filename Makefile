@@ -27,6 +27,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/deptry service workers migrations
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks $(ARGS)

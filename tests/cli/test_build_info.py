@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from onnxray.cli.client.build_info import BuildInfo, detect_build
+from onnxray.client.build_info import BuildInfo, detect_build
 from tests.support.servers import program
 
 GITHUB = {

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from onnxray.cli.client.progress import Wait
+from onnxray.client.progress import Wait
 from tests.service.samples import dense, with_data
 from tests.support.real_models import real_model
 from tests.support.servers import ROOT

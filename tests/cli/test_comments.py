@@ -2,8 +2,8 @@
 
 import pytest
 
-from onnxray.cli.client.build_info import BuildInfo
-from onnxray.cli.client.comments import publish
+from onnxray.client.build_info import BuildInfo
+from onnxray.client.comments import publish
 from tests.cli.code_host import ACCOUNTS, CodeHost
 
 BUILD = BuildInfo("abc1234", "topic", "https://ci.example.com/9", "12", "main")

@@ -9,9 +9,10 @@ import threading
 
 import pytest
 
-from onnxray.cli.client.connection import Body, Client
-from onnxray.cli.client.errors import ServiceError
-from onnxray.cli.client.upload_body import UploadBody
+from onnxray.client.errors import RequestError
+from onnxray.client.service import Client
+from onnxray.client.transport import Body
+from onnxray.client.uploads import UploadBody
 from onnxray.modelfile import wire
 from onnxray.modelfile.locations import local_data_files
 from tests.cli.code_host import QuietHandler, serving
@@ -23,6 +24,10 @@ class Echo(QuietHandler):
     def do_GET(self):
         if self.path.endswith("/moved"):
             return self.answer(302, {}, Location="/api/v1/here")
+        if self.path == "/cut":
+            return self.answer(200, {}, **{"Content-Length": 100})
+        if self.path.endswith("/busy"):
+            return self.answer(429, {}, **{"Retry-After": 3})
         self.answer(200, {"target": self.path, "headers": dict(self.headers)})
 
     def do_PUT(self):
@@ -91,11 +96,11 @@ def secure(tmp_path):
 
 
 def test_a_private_authority(secure, tmp_path, monkeypatch, capsys):
-    with pytest.raises(ServiceError, match="REQUESTS_CA_BUNDLE"):
+    with pytest.raises(RequestError, match="REQUESTS_CA_BUNDLE"):
         Client(secure, None, retries=3).request("GET", "/here")
     assert "Retry" not in capsys.readouterr().err
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "absent.pem"))
-    with pytest.raises(ServiceError, match=r"absent\.pem cannot be read"):
+    with pytest.raises(RequestError, match=r"absent\.pem cannot be read"):
         echoed(secure)
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "ca.pem"))
     assert echoed(secure)["headers"]["Authorization"] == "Bearer secret"
@@ -144,13 +149,28 @@ def test_netrc_applies_only_without_a_token(plain, tmp_path, monkeypatch):
 
 
 def test_a_redirect_is_not_followed(plain):
-    with pytest.raises(ServiceError, match="redirects to /api/v1/here"):
+    with pytest.raises(RequestError, match="redirects to /api/v1/here"):
         Client(plain, "secret", retries=0).request("GET", "/moved")
 
 
 def test_a_refusal_in_the_middle_of_a_body_is_read(plain):
-    with pytest.raises(ServiceError, match="Too large"):
+    with pytest.raises(RequestError, match="Too large"):
         Client(plain, None, retries=0).request("POST", "/here", body=Body(bytes(32 << 20), "text/plain"))
+
+
+def test_a_download_that_is_cut_off_can_be_retried(plain):
+    with pytest.raises(RequestError, match="cut off") as raised:
+        list(Client(plain, None).http.download(f"{plain}/cut", seconds=60))
+    assert raised.value.is_retryable
+
+
+def test_pauses_double_and_are_never_shorter_than_the_server_asks(plain, monkeypatch):
+    pauses = []
+    monkeypatch.setattr("time.sleep", pauses.append)
+    monkeypatch.setattr("random.uniform", min)
+    with pytest.raises(RequestError, match="429"):
+        Client(plain, None, retries=9).request("GET", "/busy")
+    assert pauses == [3, 3, 3, 4, 8, 16, 32, 60, 60]
 
 
 def test_a_model_beyond_2_gib_is_streamed_with_its_data_file(tmp_path):
@@ -165,6 +185,6 @@ def test_a_model_beyond_2_gib_is_streamed_with_its_data_file(tmp_path):
         file.write(last)
     (tmp_path / "w.bin").write_bytes(bytes(4))
 
-    form = UploadBody(tmp_path / "model.onnx", local_data_files(tmp_path / "model.onnx"))
+    form = UploadBody({"model.onnx": tmp_path / "model.onnx"}, local_data_files(tmp_path / "model.onnx"))
     assert form.file_bytes == (tmp_path / "model.onnx").stat().st_size + 4
     assert max(map(len, itertools.islice(form, 5))) <= 1 << 20

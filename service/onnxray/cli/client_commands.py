@@ -2,7 +2,7 @@
 
 import click
 
-from onnxray.cli.client.main import main, parser_for
+from onnxray.client.main import main, parser_for
 
 
 class _ClientCommand(click.Command):

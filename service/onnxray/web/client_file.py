@@ -9,7 +9,7 @@ from flask import Blueprint, Flask, Response
 
 from onnxray.web.guard import public
 
-# What cli/client imports from the rest of onnxray. These too keep to Python 3.9 and its standard library.
+# What the client imports from the rest of onnxray. These too keep to Python 3.9 and its standard library.
 _SHARED_MODULES = (
     "__init__.py",
     *("modelfile/locations.py", "modelfile/skeleton.py", "modelfile/sniff.py", "modelfile/wire.py"),
@@ -18,7 +18,7 @@ _SHARED_MODULES = (
     *("text/blocks.py", "text/cleaning.py", "text/names.py", "text/plain.py", "text/units.py"),
 )
 # Their own __init__.py is left out, since it may import what the client has no use for.
-_BARE_PACKAGES = ("cli", "modelfile", "report", "text")
+_BARE_PACKAGES = ("modelfile", "report", "text")
 _ENTRY_POINT = b"""\
 import sys
 
@@ -26,7 +26,7 @@ if sys.version_info < (3, 9):
     sys.stderr.write("onnxray needs Python 3.9 or later.\\n")
     sys.exit(2)
 
-from onnxray.cli.client.main import main
+from onnxray.client.main import main
 
 sys.exit(main(sys.argv[1:]))
 """
@@ -49,7 +49,7 @@ def download() -> Response:
 def packed_client() -> bytes:
     """Returns the zip application. One release always gives the same bytes, so a build can pin their digest."""
     package = resources.files("onnxray")
-    client = [f"cli/client/{file.name}" for file in package.joinpath("cli/client").iterdir()]
+    client = [f"client/{file.name}" for file in package.joinpath("client").iterdir()]
     modules = [name for name in (*client, *_SHARED_MODULES) if name.endswith(".py")]
     sources = {f"onnxray/{name}": package.joinpath(name).read_bytes() for name in modules}
     sources |= {f"onnxray/{name}/__init__.py": b"" for name in _BARE_PACKAGES}

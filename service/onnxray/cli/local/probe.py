@@ -7,11 +7,12 @@ from urllib.parse import quote
 
 import click
 
-from onnxray.cli.client.arguments import service_token, service_url
-from onnxray.cli.client.connection import Client, json_body
-from onnxray.cli.client.errors import ServiceError
 from onnxray.cli.option_values import default_cache, read_by
 from onnxray.cli.runtime_options import runtime_options
+from onnxray.client.arguments import service_token, service_url
+from onnxray.client.errors import RequestError
+from onnxray.client.service import Client
+from onnxray.client.transport import json_body
 from onnxray.probing.cache import CachedLoader
 from onnxray.probing.probes import operator_of
 from onnxray.probing.runtime import RuntimeLoader
@@ -74,7 +75,7 @@ def command(
     if client is not None:
         try:
             client.request("PUT", f"/targets/{quote(target_id)}", body=json_body(definition))
-        except ServiceError as error:
+        except RequestError as error:
             raise click.ClickException(printable(f"The service did not store it: {error}")) from None
         click.echo(printable(f"Stored it in {client.url} as {target_id}."))
 
@@ -89,7 +90,7 @@ def _client(url: str, token: str, target_id: str) -> Client:
         parse_target(["Relu"], target_id)
     except TargetError as error:
         raise click.BadParameter(printable(str(error)), param_hint="--id") from None
-    return Client(url, checked_token, _RETRIES)
+    return Client(url, checked_token, _RETRIES, scope="admin")
 
 
 def _probe(runtime: str, provider: str | None, operators: tuple[str, ...], cache_dir: Path) -> Target:

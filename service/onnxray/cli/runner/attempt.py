@@ -16,8 +16,8 @@ import msgspec
 from onnxray import logs
 from onnxray.cli.runner import task
 from onnxray.cli.runner.cache import CacheError, DamagedDownloadError, FileCache
-from onnxray.cli.runner.connection import Connection, JobLostError, OutageError, RefusedError
-from onnxray.cli.runner.retrying import until_answered
+from onnxray.cli.runner.connection import Connection, JobLostError, until_answered
+from onnxray.client.errors import RequestError
 from onnxray.report.runners import LARGEST_RESULT_BYTES, JobFile, JobOutcome, RunnerJob
 from onnxray.report.runs import Runtime
 
@@ -44,7 +44,7 @@ class Attempt:
         self._lost = threading.Event()
 
     def run(self) -> None:
-        """Does the job and posts its result. Raises RefusedError if the runner may no longer work."""
+        """Does the job and posts its result. Raises RequestError if the runner may no longer work."""
         try:
             with self._renewing():
                 self._post(self._outcome())
@@ -66,9 +66,9 @@ class Attempt:
             return task.not_tried(str(error))
         except OSError as error:
             return task.not_tried(f"The runner could not read or write a file: {error.strerror}.")
-        except RefusedError as error:
+        except RequestError as error:
             if error.code == "file_missing":
-                return task.not_tried(str(error))
+                return task.not_tried(error.message)
             # Its samples were replaced, and the next claim has the new ones.
             if error.code == "file_not_found":
                 raise _CutShortError(error) from None
@@ -82,7 +82,7 @@ class Attempt:
         try:
             for file in job.against.files if job.against else []:
                 self._fetch(file)
-        except RefusedError as error:
+        except RequestError as error:
             if error.code not in _FILE_IS_GONE:
                 raise
             job.against = None  # The head is still worth running.
@@ -137,16 +137,16 @@ class Attempt:
             outcome.profile = None
         try:
             until_answered(lambda: self._connection.finish(self._job, outcome))
-        except RefusedError as error:
+        except RequestError as error:
             if error.code not in ("invalid_body", "limit_exceeded", None):  # A proxy may refuse its size.
                 raise
-            outcome = task.not_tried(f"The service did not take the runner's result. {error}")
+            outcome = task.not_tried(f"The service did not take the runner's result. {error.message}")
             until_answered(lambda: self._connection.finish(self._job, outcome))
         reason = outcome.run.error.message if outcome.run.error else None
         _log.info("Posted the result", extra=logs.fields(outcome=outcome.run.outcome, reason=reason))
 
     def _hand_back(self, *, crashed: bool) -> None:
-        with suppress(OutageError, JobLostError, RefusedError):  # Its lease then runs out, to the same end.
+        with suppress(JobLostError, RequestError):  # Its lease then runs out, to the same end.
             self._connection.hand_back(self._job, crashed=crashed)
 
     @contextmanager
@@ -162,8 +162,8 @@ class Attempt:
         while not done.wait(self._job.lease_seconds / 6):
             try:
                 self._connection.renew(self._job)
-            except OutageError:
-                continue  # Only the service knows whether the lease has run out.
-            except (JobLostError, RefusedError):
+            except (JobLostError, RequestError) as error:
+                if isinstance(error, RequestError) and error.is_retryable:
+                    continue  # Only the service knows whether the lease has run out.
                 self._lost.set()
                 return

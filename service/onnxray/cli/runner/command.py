@@ -12,13 +12,14 @@ from typing import NoReturn
 import click
 
 from onnxray import logs
-from onnxray.cli.client.arguments import service_token, service_url
 from onnxray.cli.option_values import default_cache, read_by
 from onnxray.cli.runner.attempt import Attempt
 from onnxray.cli.runner.cache import CacheError, FileCache
-from onnxray.cli.runner.connection import Connection, RefusedError
-from onnxray.cli.runner.retrying import until_answered
+from onnxray.cli.runner.connection import Connection, until_answered
 from onnxray.cli.runtime_options import installed_runtime, runtime_options
+from onnxray.client.arguments import service_token, service_url
+from onnxray.client.errors import RequestError
+from onnxray.client.service import pause_after
 from onnxray.report.runners import RunnerDescription
 from onnxray.report.runs import Runtime
 from onnxray.running.machine import this_machine
@@ -107,7 +108,7 @@ def command(
             _serve(connection, cache, description.runtime, memory)
     except KeyboardInterrupt:
         _log.info("Stopped")
-    except (RefusedError, CacheError, SettingsError, OSError) as error:
+    except (RequestError, CacheError, SettingsError, OSError) as error:
         raise click.ClickException(printable(str(error))) from None
 
 
@@ -120,9 +121,9 @@ def _serve(connection: Connection, cache: FileCache, runtime: Runtime, memory_by
                 logs.context.set({"run": offer.job.run, "version": offer.job.head.name})
                 _log.info("Took a job")
                 Attempt(connection, cache, offer.job, runtime, memory_bytes).run()
-            elif not offer.ask_again:  # A busy service answers without waiting.
-                time.sleep(max(asked_at + 1 - time.monotonic(), 0))
-        except RefusedError as error:
+            elif not offer.ask_again:
+                pause_after(asked_at)
+        except RequestError as error:
             if error.code is not None:
                 raise
             # The URL has worked, so this is a proxy or a hotel's sign-in page, and will pass.

@@ -1,32 +1,24 @@
-"""A runner's requests to the service. It follows no redirect, so the token goes to no other address."""
+"""A runner's requests to the service, and how it outlasts an outage."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TypeVar
 
 import msgspec
-import requests
 
-from onnxray import __version__
-from onnxray.cli.client.transport import RETRYABLE_STATUSES
+from onnxray.client.errors import RequestError
+from onnxray.client.service import HOLD_SECONDS, Client
+from onnxray.client.transport import Body, with_retries
 from onnxray.report.runners import JobFile, JobOffer, JobOutcome, RunnerDescription, RunnerJob
 from onnxray.report.runs import Runtime
 
-_CONNECT_SECONDS, _ANSWER_SECONDS = 10, 60
-_WAIT_SECONDS = 10
-_CHUNK_BYTES = 1 << 18
+T = TypeVar("T")
 
+_ANSWER_SECONDS = 60
+_LONGEST_PAUSE_SECONDS = 5  # So that the runner is back soon after the service is.
 
-class OutageError(Exception):
-    """The service cannot be reached, or is failing. The same request may succeed later."""
-
-
-class RefusedError(Exception):
-    """Asking again cannot help. `code` is None unless the service itself answered."""
-
-    def __init__(self, message: str, code: str | None = None) -> None:
-        super().__init__(message)
-        self.code = code
+_log = logging.getLogger(__name__)
 
 
 class JobLostError(Exception):
@@ -34,22 +26,24 @@ class JobLostError(Exception):
 
 
 class Connection:
-    """Every method may raise the errors above. Any thread may call it."""
+    """Each method sends one request, and may raise RequestError or JobLostError. Any thread may call it."""
 
     def __init__(self, url: str, name: str, token: str | None) -> None:
-        self.url = url
+        self._url = url
         self._root = f"{url}/api/v1/runners/{name}"
-        self._token = token
+        self._http = Client(url, token, scope="runner").http
 
     def register(self, description: RunnerDescription) -> None:
         self._call("PUT", "", description)
 
     def claim(self, runtime: Runtime) -> JobOffer:
-        answer = self._call("POST", f"/jobs?wait={_WAIT_SECONDS}", runtime)
         try:
-            return msgspec.json.decode(answer, type=JobOffer)
+            return msgspec.json.decode(
+                self._call("POST", f"/jobs?wait={HOLD_SECONDS}", runtime), type=JobOffer
+            )
         except msgspec.DecodeError as error:
-            raise OutageError(f"{self.url} does not answer like an onnxray service: {error}.") from None
+            message = f"{self._url} does not answer like an onnxray service: {error}."
+            raise RequestError(message, is_retryable=True) from None
 
     def renew(self, job: RunnerJob) -> None:
         self._call("PUT", f"/jobs/{job.id}/lease", seconds=max(job.lease_seconds / 3, 5))
@@ -61,54 +55,39 @@ class Connection:
         self._call("PUT", f"/jobs/{job.id}/result", outcome)
 
     def download(self, job: RunnerJob, file: JobFile) -> Iterator[bytes]:
-        with self._answer("GET", f"/jobs/{job.id}/files/{file.sha256}", None, _ANSWER_SECONDS) as response:
-            yield from response.iter_content(_CHUNK_BYTES)
+        with _runner_errors():
+            yield from self._http.download(f"{self._root}/jobs/{job.id}/files/{file.sha256}", _ANSWER_SECONDS)
 
-    def _call(self, method: str, path: str, body: object = None, seconds: float = _ANSWER_SECONDS) -> bytes:
-        with self._answer(method, path, body, seconds) as response:
-            return response.content
-
-    @contextmanager
-    def _answer(self, method: str, path: str, body: object, seconds: float) -> Iterator[requests.Response]:
-        try:
-            with requests.request(
-                method,
-                self._root + path,
-                data=None if body is None else msgspec.json.encode(body),
-                headers={"User-Agent": f"onnxray/{__version__}", "Content-Type": "application/json"},
-                auth=self._authorise if self._token else None,  # As a header, ~/.netrc would replace it.
-                timeout=(min(_CONNECT_SECONDS, seconds), seconds),
-                allow_redirects=False,
-                stream=True,
-            ) as response:
-                if response.status_code >= 300:
-                    raise self._error(response)
-                yield response
-        except requests.RequestException as error:
-            raise OutageError(f"Cannot reach {self.url}: {_first_cause(error)}.") from None
-
-    def _authorise(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        request.headers["Authorization"] = f"Bearer {self._token}"
-        return request
-
-    def _error(self, response: requests.Response) -> Exception:
-        try:
-            problem: Any = response.json()
-            code, message = str(problem["code"]), str(problem["detail"])
-        except (ValueError, KeyError, TypeError):
-            where = f" to {response.headers['Location']}" if response.is_redirect else ""
-            status = f"{response.status_code} {response.reason}{where}"
-            message = f"{self.url} answered {status}, and not as onnxray does: a proxy, or a wrong --url?"
-            is_retryable = response.status_code in RETRYABLE_STATUSES
-            return OutageError(message) if is_retryable else RefusedError(message)
-        if code == "job_lost":
-            return JobLostError()
-        if response.status_code in RETRYABLE_STATUSES or code == "truncated":
-            return OutageError(message)
-        return RefusedError(message, code)
+    def _call(
+        self, method: str, path: str, document: object = None, seconds: float = _ANSWER_SECONDS
+    ) -> bytes:
+        body = None if document is None else Body(msgspec.json.encode(document))
+        with _runner_errors():
+            return self._http.send(method, self._root + path, body, seconds).content
 
 
-def _first_cause(error: BaseException) -> str:
-    while cause := error.__cause__ or error.__context__:
-        error = cause
-    return getattr(error, "strerror", None) or str(error) or type(error).__name__
+@contextmanager
+def _runner_errors() -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        if error.code == "job_lost":
+            raise JobLostError from None
+        # Nobody is there to restart a runner, and even a bad certificate may be a network's sign-in page.
+        error.is_retryable |= error.status is None or error.code == "truncated"
+        raise
+
+
+def until_answered(request: Callable[[], T]) -> T:
+    """Repeats the request for as long as its error is retryable, and logs each cause once."""
+    causes: set[str] = set()
+
+    def report(error: RequestError) -> None:
+        if error.message not in causes:
+            _log.warning("%s The runner keeps trying.", error.message)
+        causes.add(error.message)
+
+    answer = with_retries(request, None, _LONGEST_PAUSE_SECONDS, report)
+    if causes:
+        _log.info("The service answers again")
+    return answer

@@ -1,13 +1,14 @@
-"""The comments of a pull request on GitHub, or of a merge request on GitLab.
+"""`push --comment`: one comment for each model on a GitHub or GitLab pull request, and GitHub's step summary.
 
-Every address is built from the one that the CI system names. There is no default host, and no link in an answer
-is followed, so the token goes nowhere else.
+Nothing here changes a push's exit code. Whatever goes wrong is a notice in the log. Every address is built from the
+one that the CI system names: there is no default host, and no link is followed, so the token goes nowhere else.
 """
 
 from __future__ import annotations
 
 import itertools
 import json
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -15,21 +16,68 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
-from onnxray.cli.client import transport
-from onnxray.cli.client.arguments import is_token, is_web_address
-from onnxray.cli.client.build_info import first_set
+from onnxray.client.arguments import is_token, is_web_address
+from onnxray.client.build_info import BuildInfo, first_set
+from onnxray.client.errors import RequestError
+from onnxray.client.progress import note
+from onnxray.client.transport import HttpClient, Response, json_body, with_retries
+from onnxray.text.blocks import Links, Paragraph, to_markdown
 
 _PAGE_SIZE = 100  # The most that either API gives.
 _ANSWER_SECONDS = 60
+_RETRIES = 3
 _OWN_TOKEN = "ONNXRAY_COMMENT_TOKEN"
 
 
-class CannotComment(Exception):
-    """`is_retryable` says whether another attempt may succeed."""
+def publish(model: str, markdown: str, build: BuildInfo, *, notable: bool) -> None:
+    """Creates or edits the model's comment. One that is not `notable` only ever replaces an earlier one."""
+    _add_to_step_summary(markdown)
+    if build.pull_request is None:
+        note("This build is of no pull request, so there is nothing to comment on.")
+        return
+    marker = f"<!-- onnxray: {model} -->"
+    body = f"{marker}\n\n{markdown}\n{_origin(build)}".rstrip()
+    try:
+        discussion = _find_discussion(os.environ, build.pull_request)
+        # Each attempt looks for the comment again, since a request whose answer was lost may have created it.
+        note(with_retries(lambda: _write(discussion, marker, body, notable), _RETRIES))
+    except RequestError as error:
+        note(f"Notice: no comment was written: {error}")
+    except (ValueError, LookupError, TypeError, AttributeError):
+        note("Notice: no comment was written: the API does not answer as GitHub and GitLab do.")
 
-    def __init__(self, reason: str, status: int | None = None, *, is_retryable: bool = False) -> None:
-        super().__init__(reason)
-        self.status, self.is_retryable = status, is_retryable
+
+def _write(discussion: Discussion, marker: str, body: str, notable: bool) -> str:
+    """Returns what was done, in a sentence."""
+    own_name = discussion.own_name()
+    for comment in discussion.comments():
+        if comment.author == own_name and comment.body.startswith(marker):
+            if comment.body != body:
+                discussion.edit(comment, body)
+            return "The comment is up to date."
+    if not notable:
+        return "The model is unchanged, so there is no comment."
+    discussion.create(body)
+    return "Wrote a comment."
+
+
+def _origin(build: BuildInfo) -> str:
+    """Says which commit the comment is about, since it is edited in place."""
+    parts = []
+    if build.commit:
+        parts.append(to_markdown([Paragraph(f"For commit {build.commit[:12]}")]).strip())
+    if build.build_url:
+        parts.append(to_markdown([Links({"Build": build.build_url})]).strip())
+    return " · ".join(parts)
+
+
+def _add_to_step_summary(markdown: str) -> None:
+    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+        try:
+            with open(path, "a", encoding="utf-8") as summary:
+                summary.write(f"\n{markdown}")
+        except OSError as error:
+            note(f"Notice: the step summary cannot be written: {error.strerror}.")
 
 
 @dataclass(frozen=True)
@@ -46,10 +94,10 @@ class Discussion(ABC):
 
     def __init__(self, api_url: str, comments_path: str, headers: Mapping[str, str]) -> None:
         if not is_web_address(api_url):
-            raise CannotComment("the API's address is not like https://git.example.com/api.")
+            raise RequestError("the API's address is not like https://git.example.com/api.")
         self._api = api_url.rstrip("/")
         self._comments = self._api + comments_path
-        self._headers = headers
+        self._http = HttpClient(headers, self._explain)
 
     @abstractmethod
     def own_name(self) -> str:
@@ -67,33 +115,23 @@ class Discussion(ABC):
 
     def _listed(self, query: str = "") -> Iterator[Any]:
         for page in itertools.count(1):
-            answer = self._send("GET", f"{self._comments}?{query}per_page={_PAGE_SIZE}&page={page}")
-            yield from json.loads(answer.content)
+            url = f"{self._comments}?{query}per_page={_PAGE_SIZE}&page={page}"
+            response = self._http.send("GET", url, None, _ANSWER_SECONDS)
+            yield from json.loads(response.content)
             # A short page need not be the last: GitLab leaves out the notes that the token may not see.
-            if 'rel="next"' not in answer.headers.get("Link", ""):
+            if 'rel="next"' not in response.headers.get("Link", ""):
                 return
 
     def _call(self, method: str, url: str, document: object = None) -> Any:
-        return json.loads(self._send(method, url, document).content)
+        body = None if document is None else json_body(document)
+        return json.loads(self._http.send(method, url, body, _ANSWER_SECONDS).content)
 
-    def _send(self, method: str, url: str, document: object = None) -> transport.Answer:
-        headers, body = dict(self._headers), None
-        if document is not None:
-            headers["Content-Type"], body = "application/json", json.dumps(document).encode()
-        try:
-            answer = transport.send(method, url, headers, body, _ANSWER_SECONDS)
-        except transport.Unreachable as error:
-            raise CannotComment(
-                f"cannot reach {self._api}: {error}.", is_retryable=error.is_retryable
-            ) from None
-        if answer.status < 300:
-            return answer
-        reason = f"{self._api} answered {answer.status} {answer.reason}"
+    def _explain(self, response: Response) -> RequestError:
+        reason = f"{self._api} answered {response.status} {response.reason}"
         with suppress(ValueError, LookupError, TypeError):
-            reason += f" ({json.loads(answer.content)['message']})"
-        advice = f" {self._when_forbidden}" if answer.status in (401, 403, 404) else ""
-        is_retryable = answer.status in transport.RETRYABLE_STATUSES
-        raise CannotComment(f"{reason}.{advice}", answer.status, is_retryable=is_retryable)
+            reason += f" ({json.loads(response.content)['message']})"
+        advice = f" {self._when_forbidden}" if response.status in (401, 403, 404) else ""
+        return response.as_error(f"{reason}.{advice}")
 
 
 class GitHub(Discussion):
@@ -110,12 +148,12 @@ class GitHub(Discussion):
     def own_name(self) -> str:
         try:
             return str(self._call("GET", f"{self._api}/user")["login"])
-        except CannotComment as error:
+        except RequestError as error:
             if error.status != 403:
                 raise
         # The token is an app's, as a job's own is. Only GraphQL says which app.
         if is_web_address(self._graphql_url):
-            with suppress(CannotComment, LookupError, TypeError):
+            with suppress(RequestError, LookupError, TypeError):
                 answer = self._call("POST", self._graphql_url, {"query": "{ viewer { login } }"})
                 login = answer["data"]["viewer"]["login"]
                 return f"{login.removesuffix('[bot]')}[bot]"
@@ -149,17 +187,17 @@ class GitLab(Discussion):
         self._call("PUT", f"{self._comments}/{comment.id}", {"body": body})
 
 
-def find_discussion(variables: Mapping[str, str], number: str) -> Discussion:
+def _find_discussion(variables: Mapping[str, str], number: str) -> Discussion:
     """Returns the discussion of this pull request, on the code host that the variables name."""
     if not (number.isascii() and number.isdecimal()):
-        raise CannotComment(f"{number!r} is not the number of a pull request.")
+        raise RequestError(f"{number!r} is not the number of a pull request.")
     if variables.get("GITHUB_API_URL") and variables.get("GITHUB_REPOSITORY"):
         return GitHub(variables, number)
     # A fork's pipeline belongs to another project than its merge request does.
     project = first_set(variables, "CI_MERGE_REQUEST_PROJECT_ID", "CI_PROJECT_ID")
     if variables.get("CI_API_V4_URL") and project and not variables.get("CI_EXTERNAL_PULL_REQUEST_IID"):
         return GitLab(variables, project, number)
-    raise CannotComment(
+    raise RequestError(
         "no code host is named. Set GITHUB_API_URL and GITHUB_REPOSITORY, or CI_API_V4_URL and CI_PROJECT_ID."
     )
 
@@ -167,5 +205,5 @@ def find_discussion(variables: Mapping[str, str], number: str) -> Discussion:
 def _token(given: str | None, advice: str) -> str:
     token = (given or "").strip()
     if not token or not is_token(token):
-        raise CannotComment(f"there is no usable token. {advice}")
+        raise RequestError(f"there is no usable token. {advice}")
     return token

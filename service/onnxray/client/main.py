@@ -6,10 +6,10 @@ import argparse
 from collections.abc import Sequence
 
 from onnxray import __version__
-from onnxray.cli.client import accept, push
-from onnxray.cli.client.arguments import Parser
-from onnxray.cli.client.errors import Failure
-from onnxray.cli.client.progress import note
+from onnxray.client import accept, push
+from onnxray.client.arguments import Parser
+from onnxray.client.errors import CommandError
+from onnxray.client.progress import note
 
 COMMANDS = {"push": push, "accept": accept}
 
@@ -30,9 +30,9 @@ def main(arguments: Sequence[str]) -> int:
     options = parser_for(name).read(arguments[1:])
     try:
         exit_code: int = COMMANDS[name].run(options)
-    except Failure as failure:
-        note(f"Error: {failure}")
-        return failure.exit_code
+    except CommandError as error:
+        note(f"Error: {error}")
+        return error.exit_code
     except KeyboardInterrupt:
         note("Aborted!")
         return 1

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from argparse import ArgumentTypeError, Namespace
 
-from onnxray.cli.client.arguments import Parser, add_service_options, model_name
-from onnxray.cli.client.connection import Client, version_path
-from onnxray.cli.client.errors import PASSED, ServiceError
-from onnxray.cli.client.verdicts import Verdicts
+from onnxray.client.arguments import Parser, add_service_options, model_name
+from onnxray.client.errors import PASSED, RequestError
+from onnxray.client.service import Client, version_path
+from onnxray.client.transport import json_body
 from onnxray.text.blocks import Bullets, Paragraph
 from onnxray.text.plain import print_text, to_text
 
@@ -29,15 +29,16 @@ def run(options: Namespace) -> int:
     model, ref = options.version
     # By its label from here on, since an alias can move between two requests.
     kind, label = _find(client, model, ref, ["bundle"] if options.bundle else ["model", "bundle"])
-    verdicts = Verdicts(client, version_path(model, label, kind))
-    rules, is_lasting = verdicts.accept_lastingly(options.reason)
+    path = version_path(model, label, kind)
+    body = json_body({"reason": options.reason, "lasting": True})
+    acceptance = client.fetch(["rules", "lasting"], "POST", f"{path}/acceptances", body=body)
     next_step = "Run the build again. " + (
         "Later versions with the same baseline pass too, if they break these rules by no more."
-        if is_lasting
+        if acceptance["lasting"]
         else "This covers no later version, since its baseline has been deleted."
     )
-    accepted = Bullets(f"Accepted for {model}@{label}", rules)
-    print_text(to_text([accepted, Paragraph(next_step), Paragraph(verdicts.page, "Report")]))
+    accepted = Bullets(f"Accepted for {model}@{label}", acceptance["rules"])
+    print_text(to_text([accepted, Paragraph(next_step), Paragraph(client.url + path, "Report")]))
     return PASSED
 
 
@@ -47,7 +48,7 @@ def _find(client: Client, name: str, ref: str, kinds: list[str]) -> tuple[str, s
     for kind in kinds:
         try:
             return kind, client.fetch(["version"], "GET", version_path(name, ref, kind))["version"]
-        except ServiceError as error:
+        except RequestError as error:
             if error.code != f"{kind}_not_found":
                 raise
             absences.append(error)
