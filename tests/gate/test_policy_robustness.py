@@ -12,8 +12,8 @@ from onnxray.gate import (
     Verdict,
     check,
     load_stored_policy,
-    needed_runs,
     parse_policy,
+    plan,
     verdict_comment,
     verdict_junit,
     verdict_markdown,
@@ -91,7 +91,9 @@ def pair():
 
 def assert_usable(policy, pair):
     base, head = pair
-    verdict = check(policy, head, Baseline("1", base), runs=[compared_run()] * len(needed_runs(policy)))
+    verdict = check(
+        policy, head, Baseline("1", base), runs=[compared_run()] * len(plan(policy, head.summary).runs)
+    )
     assert msgspec.json.decode(msgspec.json.encode(verdict), type=Verdict) == verdict
     for render in (verdict_markdown, verdict_junit, verdict_comment):
         assert render(verdict, "m@2").encode()

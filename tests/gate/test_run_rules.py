@@ -1,6 +1,16 @@
 import pytest
 
-from onnxray.gate import STARTER_POLICY, Baseline, PolicyError, RunRule, check, needed_runs, parse_policy
+from onnxray.gate import (
+    STARTER_POLICY,
+    Baseline,
+    Missing,
+    PolicyError,
+    RunRule,
+    Why,
+    check,
+    parse_policy,
+    plan,
+)
 from onnxray.gate.policy import LatencyLimits, MemoryLimits, OutputLimits
 from onnxray.report.runs import Comparison, Run, RunError
 from tests.compare.reports import report_of
@@ -50,8 +60,8 @@ run:
         ("forbid: [non_finite_output, does_not_load]", 1),
     ],
 )
-def test_how_many_runs_a_policy_needs(source, count):
-    assert len(needed_runs(parse_policy(source))) == count
+def test_how_many_runs_a_policy_needs(report, source, count):
+    assert len(plan(parse_policy(source), report.summary).runs) == count
 
 
 @pytest.mark.parametrize(
@@ -97,7 +107,7 @@ def test_an_error_names_its_place(source, cause):
         (sound_run(findings=[finding("non_finite_output", "warning")]), "warning", "--samples"),
         (NOT_TRIED, "failed", "90 GB"),
         (Run(status="queued"), "failed", "not ended"),
-        ("runs are switched off", "failed", "switched off"),
+        (Missing(Why.GAP, "runs are switched off"), "failed", "switched off"),
     ],
 )
 def test_an_empty_run_demands_finite_outputs(judge, run, status, words):
@@ -192,10 +202,10 @@ def test_rules_keep_their_names_when_entries_move(judge):
         ("fails_to_run", FAILED_ON_GENERATED, "warning"),
         ("does_not_load", FAILED, "passed"),
         ("does_not_load", NOT_TRIED, "failed"),
-        ("does_not_load", "runs are switched off", "failed"),
+        ("does_not_load", Missing(Why.GAP, "runs are switched off"), "failed"),
         ("{severity: error}", REFUSED, "failed"),
         ("{severity: error}", FAILED_ON_GENERATED, "passed"),
-        ("{severity: error}", "runs are switched off", "passed"),
+        ("{severity: error}", Missing(Why.GAP, "runs are switched off"), "passed"),
         ("{severity: warning}", REFUSED, "failed"),
     ],
 )

@@ -3,10 +3,10 @@
 from onnxray.gate.acceptances import apply_acceptances, breaches_of
 from onnxray.gate.checking import check
 from onnxray.gate.comment import is_worth_a_comment, verdict_comment
+from onnxray.gate.evidence import Evidence, Missing, Plan, Why, plan
 from onnxray.gate.formats import verdict_junit, verdict_markdown
-from onnxray.gate.policy import Policy, PolicyError, RunRule, needed_runs, needed_scenarios
+from onnxray.gate.policy import Policy, PolicyError, RunRule
 from onnxray.gate.policy_parser import load_stored_policy, parse_policy
-from onnxray.gate.scenarios import ScenarioEvidence
 from onnxray.gate.starter import STARTER_POLICY
 from onnxray.gate.verdict import Acceptance, Baseline, Breach, Cause, Verdict
 
@@ -16,19 +16,21 @@ __all__ = [
     "Baseline",
     "Breach",
     "Cause",
+    "Evidence",
+    "Missing",
+    "Plan",
     "Policy",
     "PolicyError",
     "RunRule",
-    "ScenarioEvidence",
     "Verdict",
+    "Why",
     "apply_acceptances",
     "breaches_of",
     "check",
     "is_worth_a_comment",
     "load_stored_policy",
-    "needed_runs",
-    "needed_scenarios",
     "parse_policy",
+    "plan",
     "verdict_comment",
     "verdict_junit",
     "verdict_markdown",

@@ -6,8 +6,8 @@ from functools import cached_property
 
 from onnxray.compare.comparison import diff
 from onnxray.compare.records import Diff
+from onnxray.gate.evidence import Missing, ScenarioEvidence
 from onnxray.gate.policy import Policy
-from onnxray.gate.scenarios import ScenarioEvidence
 from onnxray.gate.verdict import Baseline
 from onnxray.report import Report
 from onnxray.report.runs import Run
@@ -21,7 +21,7 @@ class Case:
     report: Report
     baseline: Baseline | None
     first_version: bool
-    runs: Sequence[Run | str]  # At least one for each needed run. A text says why there is none.
+    runs: Sequence[Run | Missing]  # At least one for each run that the policy requires.
     scenarios: Mapping[str, ScenarioEvidence]
 
     @cached_property

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from onnxray.gate.acceptances import apply_acceptances
 from onnxray.gate.case import Case
+from onnxray.gate.evidence import Missing, ScenarioEvidence, Why
 from onnxray.gate.policy import Policy, needed_runs
 from onnxray.gate.rules import JUDGES
 from onnxray.gate.rules.outcome import Judged
-from onnxray.gate.scenarios import ScenarioEvidence
 from onnxray.gate.verdict import Acceptance, Baseline, RuleResult, RuleStatus, Verdict, headline, passes
 from onnxray.gate.wording import describe_run
 from onnxray.report import Report
@@ -25,16 +25,16 @@ def check(
     *,
     first_version: bool = False,
     acceptances: Sequence[Acceptance] = (),
-    runs: Sequence[Run | str] = (),
+    runs: Sequence[Run | Missing] = (),
     scenarios: Mapping[str, ScenarioEvidence] | None = None,
 ) -> Verdict:
     """Returns the policy's verdict on a report and its runs.
 
-    Without a baseline, the rules that need one fail, or are skipped if `first_version` is set. `runs` has
-    an entry for each of `needed_runs(policy)`: the run, or a text that says why there is none. Any further
-    runs count only for their findings and measurements. `scenarios` has the figures of the policy's scenarios.
+    Without a baseline, the rules that need one fail, or are skipped if `first_version` is set. `runs` and
+    `scenarios` are the `Evidence` of the policy's plan. Runs beyond those that the policy requires count only
+    for their findings and measurements.
     """
-    not_given = ["no run was given"] * (len(needed_runs(policy)) - len(runs))
+    not_given = [Missing(Why.GAP, "no run was given")] * (len(needed_runs(policy)) - len(runs))
     case = Case(policy, report, baseline, first_version, [*runs, *not_given], scenarios or {})
     results = [rule_result(judged) for judge in JUDGES for judged in judge(case)]
     label = baseline.label if baseline else None
@@ -78,7 +78,7 @@ def _notable_findings(case: Case) -> list[Finding]:
     return errors + [finding for finding in warnings if after[finding.code] > before[finding.code]]
 
 
-def _findings(report: Report, runs: Iterable[Run | str]) -> list[Finding]:
+def _findings(report: Report, runs: Iterable[Run | Missing]) -> list[Finding]:
     """Returns the findings of both, with one that several runs share given once."""
     findings = [*report.findings]
     for run in runs:

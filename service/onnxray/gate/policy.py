@@ -108,13 +108,8 @@ class Policy(Record):
     scenarios: dict[str, ScenarioRule] = {}
 
 
-def forbids_a_severity(policy: Policy) -> bool:
-    """Returns whether the findings of the version's usual run count, even if the policy demands no run."""
-    return any(forbidden.severity for forbidden in policy.forbid)
-
-
 def needed_runs(policy: Policy) -> list[RunRule]:
-    """Returns the runs that `check` must be given for this policy, in the order that it takes them."""
+    """Returns the runs that the policy's rules require, in the order of its entries."""
     if policy.run:
         return list(policy.run)
     if any(forbidden.code in RUN_FINDING_SEVERITIES for forbidden in policy.forbid):
@@ -123,6 +118,6 @@ def needed_runs(policy: Policy) -> list[RunRule]:
 
 
 def needed_scenarios(policy: Policy) -> dict[str, ScenarioRule]:
-    """Returns the scenarios that `check` must be given: the policy's, and automatic ones that its runs name."""
+    """Returns the policy's scenarios, and the automatic ones that its runs name."""
     named_by_runs = {rule.scenario: ScenarioRule() for rule in policy.run if rule.scenario}
     return named_by_runs | policy.scenarios

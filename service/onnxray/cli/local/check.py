@@ -8,9 +8,8 @@ from pathlib import Path
 import click
 import msgspec
 
-from onnxray.cli.local.analysing import MODEL_FILE, size_options
-from onnxray.cli.local.check_runs import RunInputs, given_samples, perform_runs
-from onnxray.cli.local.check_scenarios import AnalysedFile, gather_scenarios
+from onnxray.cli.local.analysing import MODEL_FILE, limit_options, size_options
+from onnxray.cli.local.check_evidence import CheckOptions, LocalExecutor
 from onnxray.cli.terminal import print_outline
 from onnxray.compare import Diff, diff
 from onnxray.gate import (
@@ -22,6 +21,7 @@ from onnxray.gate import (
     apply_acceptances,
     check,
     parse_policy,
+    plan,
     verdict_comment,
     verdict_junit,
     verdict_markdown,
@@ -31,9 +31,11 @@ from onnxray.gate.policy import MAX_POLICY_BYTES
 from onnxray.gate.verdict import RuleResult
 from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import Run
+from onnxray.running import RunLimits
 from onnxray.targets import Target, TargetError, builtin_targets, check_targets, correct_by_run, load_target
 from onnxray.text.blocks import Paragraph
 from onnxray.text.cleaning import clean_text, printable
+from onnxray.text.quantities import parse_amount
 from onnxray.text.suggestions import nearest_hint
 
 _INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -67,6 +69,7 @@ class BadInput(click.ClickException):
     type=_INPUT,
     help="A target of your own, which the policy lists by the file's name without its extension.",
 )
+@limit_options("run", RunLimits.seconds)
 @click.option("--accept", metavar="REASON", help="Let the model through the rules that it fails.")
 @click.option("--markdown", type=_OUTPUT, help="Write the verdict and what changed here, for a comment.")
 @click.option("--junit", type=_OUTPUT, help="Write the verdict here as JUnit XML.")
@@ -79,6 +82,8 @@ def command(
     samples: tuple[str, ...],
     against: tuple[str, ...],
     target_files: tuple[Path, ...],
+    timeout: int,
+    memory: str,
     accept: str | None,
     markdown: Path | None,
     junit: Path | None,
@@ -96,8 +101,8 @@ def command(
     try:
         policy = _read_policy(policy_file)
         targets = _own_targets(policy, policy_file, target_files)
-        inputs = RunInputs(file, baseline, samples, against, sizes)
-        verdict, changes = _judge(policy, targets, inputs)
+        options = CheckOptions(file, samples, against, sizes, _run_limits(timeout, memory))
+        verdict, changes = _judge(policy, targets, baseline, options)
     except click.ClickException as error:
         failure = RuleResult("check", False, "failed", error.message)
         unjudged = Verdict(False, None, "Failed before the policy could be checked.", [failure])
@@ -118,21 +123,32 @@ def command(
     sys.exit(0 if verdict.passed else 1)
 
 
-def _judge(policy: Policy, targets: dict[str, Target], inputs: RunInputs) -> tuple[Verdict, Diff | None]:
-    report = inputs.analyze(inputs.file)
-    base = None if inputs.baseline is None else AnalysedFile(inputs.baseline, inputs.analyze(inputs.baseline))
-    baseline = None if base is None else Baseline(inputs.label(base.path), base.report)
+def _judge(
+    policy: Policy, targets: dict[str, Target], baseline_file: Path | None, options: CheckOptions
+) -> tuple[Verdict, Diff | None]:
+    head = options.analyze()
+    base = None if baseline_file is None else options.analyze_other(baseline_file)
+    report = head.report
     if targets:
         for name, entry in zip(targets, check_targets(report, targets.values()), strict=True):
             report.compatibility.append(msgspec.structs.replace(entry, target=name))
-    samples = given_samples(policy, inputs, report)
-    scenarios = gather_scenarios(policy, AnalysedFile(inputs.file, report), base, samples)
-    runs = perform_runs(policy, inputs, report, baseline, samples, scenarios)
-    for run in runs:
+    needed = plan(policy, report.summary)
+    evidence = needed.gather(LocalExecutor(needed, head, base, options))
+    for run in evidence.runs:
         if isinstance(run, Run):
             report.compatibility = correct_by_run(report.compatibility, run)
-    verdict = check(policy, report, baseline, first_version=baseline is None, runs=runs, scenarios=scenarios)
-    return verdict, diff(baseline.report, report) if baseline else None
+    baseline = None if base is None else Baseline(base.label, base.report)
+    verdict = check(
+        policy, report, baseline, first_version=base is None, runs=evidence.runs, scenarios=evidence.scenarios
+    )
+    return verdict, diff(base.report, report) if base else None
+
+
+def _run_limits(timeout: int, memory: str) -> RunLimits:
+    try:
+        return RunLimits(timeout, parse_amount(memory, "bytes"))
+    except ValueError as error:
+        raise click.BadParameter(printable(str(error)), param_hint="--memory") from None
 
 
 def _read_policy(path: Path) -> Policy:

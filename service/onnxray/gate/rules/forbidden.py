@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from onnxray.compare.changes.interface import interface_changes
 from onnxray.gate.case import Case
 from onnxray.gate.causes.places import breaking_causes, finding_causes, forbidden_node_causes
+from onnxray.gate.evidence import Missing
 from onnxray.gate.policy import BREAKING_CHANGE, Forbidden, needed_runs
 from onnxray.gate.rules.outcome import Judged, Outcome, broken, holds, unchecked, without_baseline
 from onnxray.gate.rules.run_evidence import in_doubt, is_doubt, why_no_answer
@@ -52,9 +53,9 @@ def _run_finding(code: str | None, case: Case) -> Outcome:
     return min(outcomes, key=lambda outcome: ("broken", "doubtful", "holds").index(outcome.state))
 
 
-def _absent_from(run: Run | str, code: str | None) -> Outcome:
+def _absent_from(run: Run | Missing, code: str | None) -> Outcome:
     """Judges whether a run that did not find this for certain shows that the model is free of it."""
-    if isinstance(run, str) or run.outcome in (None, "not_tried"):
+    if isinstance(run, Missing) or run.outcome in (None, "not_tried"):
         return unchecked(f"{why_no_answer(run)} So this cannot be checked.")
     doubts = [finding for finding in run.findings if is_doubt(finding)]
     for finding in doubts:

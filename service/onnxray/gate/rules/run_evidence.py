@@ -1,5 +1,6 @@
 """How far a run can be trusted to say something about the model."""
 
+from onnxray.gate.evidence import Missing
 from onnxray.gate.rules.outcome import Outcome, doubtful
 from onnxray.report.findings import Finding
 from onnxray.report.runs import RUN_FINDING_SEVERITIES, Run
@@ -17,10 +18,10 @@ def in_doubt(message: str, run: Run) -> Outcome:
     return doubtful(f"{message} Generated inputs may not suit this model: send real ones with --samples.")
 
 
-def why_no_answer(run: Run | str) -> str:
+def why_no_answer(run: Run | Missing) -> str:
     """Says in a sentence why a run tells nothing: there is none, it has not ended, or it was not tried."""
-    if isinstance(run, str):
-        reason = run
+    if isinstance(run, Missing):
+        reason = run.message
     elif run.outcome is None:
         reason = "its run has not ended"
     else:

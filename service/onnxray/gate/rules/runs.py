@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from onnxray.gate.case import Case
 from onnxray.gate.causes.places import finding_causes
+from onnxray.gate.evidence import Missing
 from onnxray.gate.policy import RunRule
 from onnxray.gate.rules import measurements
 from onnxray.gate.rules.outcome import Judged, Outcome, broken, doubtful, holds, unchecked, without_baseline
@@ -53,8 +54,8 @@ def _entry_names(rules: Sequence[RunRule]) -> Iterator[str]:
         yield name if seen[name] == 1 else f"{name}#{seen[name]}"
 
 
-def _runs_with_finite_outputs(run: Run | str) -> Outcome:
-    if isinstance(run, str) or run.outcome in (None, "not_tried"):
+def _runs_with_finite_outputs(run: Run | Missing) -> Outcome:
+    if isinstance(run, Missing) or run.outcome in (None, "not_tried"):
         return unchecked(why_no_answer(run))
     faults = [finding for finding in run.findings if RUN_FINDING_SEVERITIES.get(finding.code) == "error"]
     if errors := [finding for finding in faults if not is_doubt(finding)]:

@@ -4,17 +4,17 @@ from collections.abc import Iterator
 
 from onnxray.compare.figures import FIGURES
 from onnxray.gate.case import Case
+from onnxray.gate.evidence import Missing, ScenarioEvidence, Why, usable
 from onnxray.gate.policy import ScenarioRule
 from onnxray.gate.rules import limits
 from onnxray.gate.rules.outcome import Judged, Outcome, holds, unchecked
-from onnxray.gate.scenarios import ScenarioEvidence, why_unusable
 from onnxray.report import Report
 from onnxray.report.graph import Port
 from onnxray.report.scenarios import ScenarioFigures
 from onnxray.report.structure import Summary
 from onnxray.text.units import format_shape
 
-_NOT_GIVEN = ScenarioEvidence("Its figures were not given.")
+_NOT_GIVEN = ScenarioEvidence(Missing(Why.GAP, "Its figures were not given."))
 
 
 def judge(case: Case) -> Iterator[Judged]:
@@ -39,8 +39,9 @@ def _limits(name: str, rule: ScenarioRule, evidence: ScenarioEvidence, case: Cas
 
 
 def _fault(name: str, evidence: ScenarioEvidence) -> Outcome | None:
-    reason = why_unusable(evidence.head)
-    return unchecked(f'The scenario "{name}" cannot be checked. {reason}') if reason else None
+    if isinstance(missing := usable(evidence.head), Missing):
+        return unchecked(f'The scenario "{name}" cannot be checked. {missing.message}')
+    return None
 
 
 def _baseline_fault(name: str, evidence: ScenarioEvidence) -> Outcome | None:
@@ -49,8 +50,10 @@ def _baseline_fault(name: str, evidence: ScenarioEvidence) -> Outcome | None:
     if isinstance(base, ScenarioFigures) and {finding.code for finding in base.findings} == {"unknown_dim"}:
         # An export may add or rename a dimension. That does no harm while the inputs are of the same shapes.
         reason = _other_shape(base.summary, head.summary)
+    elif isinstance(missing := usable(base), Missing):
+        reason = missing.message
     else:
-        reason = why_unusable(base)
+        return None
     return unchecked(f'The baseline has no figures for the scenario "{name}". {reason}') if reason else None
 
 

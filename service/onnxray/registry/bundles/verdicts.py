@@ -12,9 +12,9 @@ from onnxray.gate.bundles.policy import BundlePolicy, check_bundle_rule_name
 from onnxray.gate.bundles.scenarios import with_own_scenarios, without_other_steps
 from onnxray.registry.bundles import lookup, policies, reading
 from onnxray.registry.catalog import Catalog
+from onnxray.registry.evidence import RunsPending
 from onnxray.registry.gates import acceptances, verdicts
 from onnxray.registry.gates.baselines import Baselines, same_part
-from onnxray.registry.gates.evidence import RunsPending
 from onnxray.registry.gates.histories import BUNDLES
 from onnxray.registry.gates.recording import Recorder, check_rule_names
 from onnxray.registry.jobs.results import LONGEST_WAIT_SECONDS

@@ -1,15 +1,12 @@
 """Judges a version by a policy, and keeps what its build was told."""
 
-import time
-
 import msgspec
 import sqlalchemy as sa
 
-from onnxray.gate import Baseline, Policy, ScenarioEvidence, Verdict, apply_acceptances, check
-from onnxray.registry import lookup
+from onnxray.gate import Baseline, Evidence, Policy, Verdict, apply_acceptances, check
+from onnxray.registry import evidence, lookup
 from onnxray.registry.catalog import Catalog
-from onnxray.registry.gates import acceptances, baselines, evidence, policies
-from onnxray.registry.gates.scenario_evidence import gather_scenarios
+from onnxray.registry.gates import acceptances, baselines, policies
 from onnxray.registry.reports.computing import Computation
 from onnxray.registry.reports.stored import StoredReport
 from onnxray.registry.runs import results
@@ -34,8 +31,7 @@ class Question(Record):
     policy: Policy
     baseline: BaselineFacts | None
     no_baseline_yet: bool
-    runs: list[Run | str]
-    scenarios: dict[str, ScenarioEvidence] = {}
+    evidence: Evidence
 
 
 def _check(question: Question, report: Report, base: Report | None) -> dict[str, object]:
@@ -47,8 +43,8 @@ def _check(question: Question, report: Report, base: Report | None) -> dict[str,
         report,
         baseline,
         first_version=question.no_baseline_yet,
-        runs=question.runs,
-        scenarios=question.scenarios,
+        runs=question.evidence.runs,
+        scenarios=question.evidence.scenarios,
     )
     return {"verdict": verdict}
 
@@ -76,11 +72,7 @@ def judge(
         found = found or baselines.find_baseline(connection, version, policy.baseline)
         base = found.version
         facts = None if base is None else _facts(connection, version, base)
-    started = time.monotonic()
-    scenarios = gather_scenarios(catalog, version, base, policy, wait or 0)
-    wait = wait and max(wait - (time.monotonic() - started), 0)
-    runs = evidence.gather_runs(catalog, version, base, policy, wait, scenarios)
-    question = Question(policy, facts, found.none_yet, runs, scenarios)
+    question = Question(policy, facts, found.none_yet, evidence.gather(catalog, version, base, policy, wait))
     result = VERDICT.obtain(catalog.registry, catalog.waiter, question, version.id, base.id if base else None)
     with catalog.registry.database.read() as connection:
         return apply_acceptances(

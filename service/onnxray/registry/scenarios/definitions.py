@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from onnxray.db.tables import models, recorded_verdicts
 from onnxray.gate import load_stored_policy
-from onnxray.gate.scenarios import sizes_of
+from onnxray.gate.evidence import Missing, scenario_sizes
 from onnxray.registry import lookup
 from onnxray.registry.lookup import Row
 from onnxray.registry.runs.requests import samples_meant
@@ -34,15 +34,20 @@ def definitions_of(connection: sa.Connection, version: Row) -> dict[str, Definit
     return automatic | _defined_in(verdict.get("policy"), "build") | _defined_in(stored, "policy")
 
 
-def sizes_for(connection: sa.Connection, version: Row, name: str, given: Scenario) -> Scenario | str:
+def sizes_for(connection: sa.Connection, version: Row, name: str, given: Scenario) -> Scenario | Missing:
     """Returns the scenario's sizes for this analysed version, or why it has none."""
     inputs, samples = [], None
     if given.samples is not None:
         summary = lookup.load_version(connection, version.id).summary
         inputs = summary.inputs if summary else []
-        found = find_set(connection, version.model_id, samples_meant(version, given.samples))
-        samples = None if found is None else msgspec.json.decode(found.summary, type=SampleSummary)
-    return sizes_of(name, given, version.automatic_scenarios or {}, inputs, samples)
+        samples = stored_samples(connection, version, given.samples)
+    return scenario_sizes(name, given, version.automatic_scenarios or {}, inputs, samples)
+
+
+def stored_samples(connection: sa.Connection, version: Row, name: str) -> SampleSummary | None:
+    """Describes the sample set that this name means for the version, if it exists."""
+    found = find_set(connection, version.model_id, samples_meant(version, name))
+    return None if found is None else msgspec.json.decode(found.summary, type=SampleSummary)
 
 
 def follow_report(connection: sa.Connection, version_id: int, automatic: dict[str, Scenario]) -> None:

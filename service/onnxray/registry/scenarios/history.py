@@ -6,7 +6,6 @@ import msgspec
 import sqlalchemy as sa
 
 from onnxray.db.tables import versions
-from onnxray.gate.scenarios import why_unusable
 from onnxray.registry import lookup
 from onnxray.registry.catalog import Catalog
 from onnxray.registry.records import HistoryPoint, Page, Window
@@ -78,6 +77,6 @@ def _present_definition(
 
 
 def _at_sizes(point: HistoryPoint, state: figures.State | None) -> HistoryPoint:
-    if isinstance(state, ScenarioFigures) and not why_unusable(state):
+    if isinstance(state, ScenarioFigures) and not state.findings:
         return msgspec.structs.replace(point, **{field: getattr(state.summary, field) for field in _UNKNOWN})
     return msgspec.structs.replace(point, **_UNKNOWN)

@@ -2,7 +2,7 @@
 
 import time
 
-from onnxray.gate import ScenarioEvidence
+from onnxray.gate import Missing, evidence
 from onnxray.registry import lookup
 from onnxray.registry.catalog import Catalog
 from onnxray.registry.errors import Busy, Conflict, Invalid, NotFound
@@ -47,10 +47,11 @@ def list_scenarios(catalog: Catalog, model: str, ref: str, seconds: float) -> li
     states = dict(
         zip(sized, figures.obtain(catalog, wanted, max(deadline - time.monotonic(), 0)), strict=True)
     )
+    for name, sizes in resolved.items():
+        if isinstance(sizes, Missing):
+            states[name] = Failure("no_sizes", sizes.message)
     return [
-        _shown(
-            name, source, sized.get(name, given), states.get(name) or Failure("no_sizes", str(resolved[name]))
-        )
+        _shown(name, source, sized.get(name, given), states[name])
         for name, (source, given) in definitions.items()
     ]
 
@@ -70,16 +71,18 @@ def run_inputs(catalog: Catalog, model: str, ref: str, name: str) -> Scenario:
         if name not in definitions:
             raise no_such_scenario(stored.version.subject, name, list(definitions))
         sizes = sizes_for(connection, version, name, definitions[name].given)
-    if isinstance(sizes, str):
-        raise Conflict("no_sizes", sizes)
+    if isinstance(sizes, Missing):
+        raise Conflict("no_sizes", sizes.message)
     [state] = figures.obtain(catalog, [figures.Wanted(version.id, sizes)], LONGEST_WAIT_SECONDS)
     if isinstance(state, str):
         raise Busy("result_pending", f"{pending_text(name, state)} Ask again.")
     if isinstance(state, Failure):
         raise Conflict(state.code, state.message)
-    inputs = ScenarioEvidence(state, sizes=sizes).run_inputs()
-    if isinstance(inputs, str):
-        raise Invalid("scenario_does_not_fit", f'The scenario "{name}" does not fit this version. {inputs}')
+    inputs = evidence.run_inputs(sizes, state)
+    if isinstance(inputs, Missing):
+        raise Invalid(
+            "scenario_does_not_fit", f'The scenario "{name}" does not fit this version. {inputs.message}'
+        )
     return inputs
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import msgspec
 
 from onnxray.gate import Verdict
+from onnxray.registry.evidence import RunsPending
 from onnxray.registry.gates import policies, recording, verdicts
-from onnxray.registry.gates.evidence import RunsPending
 from onnxray.registry.records import Version
 from onnxray.registry.reports.stored import StoredReport
 from onnxray.web.context import current_catalog

@@ -1,0 +1,215 @@
+"""Which runs and scenarios a policy needs, and why one of them can be missing.
+
+`plan` decides what is needed, for `onnxray check` and the service alike. Each has an `Executor` that only supplies it.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import NamedTuple, Protocol
+
+from onnxray.gate.policy import Policy, RunRule, ScenarioRule, needed_runs, needed_scenarios
+from onnxray.report.base import Record
+from onnxray.report.graph import Port
+from onnxray.report.runs import LOCAL_RUNNER, Run
+from onnxray.report.scenarios import Scenario, ScenarioFigures
+from onnxray.report.structure import Summary
+from onnxray.samples import SampleSummary
+
+
+class Why(Enum):
+    """The three reasons for which evidence can be missing."""
+
+    MODEL_FAULT = "model_fault"  # The model is at fault, so trying again gives the same answer.
+    MACHINE_FAULT = (
+        "machine_fault"  # A process, a disk or a runner failed. That says nothing about the model.
+    )
+    GAP = "gap"  # It cannot be had with these files, samples, settings or limits.
+
+
+class Missing(NamedTuple):  # Not a Record: msgspec cannot decode a union of two untagged ones.
+    """Stands in for a run, or for a scenario's sizes or figures, that could not be had."""
+
+    why: Why
+    message: str
+
+
+class ScenarioEvidence(Record):
+    """The figures of a version and of its baseline at the same sizes."""
+
+    head: ScenarioFigures | Missing
+    base: ScenarioFigures | Missing | None = None  # None if there is no baseline, or no limit needs it.
+
+
+class Evidence(Record):
+    """All that a verdict rests on, besides the reports."""
+
+    runs: list[Run | Missing]  # One for each of the plan's runs. If it has none, perhaps the usual run.
+    scenarios: dict[str, ScenarioEvidence]
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    runner: str = LOCAL_RUNNER
+    samples: str | None = None  # The name of a sample set.
+    against: str | None = None  # None is the baseline.
+    compares: bool = False  # Whether a limit needs the other version.
+    scenario: str | None = None
+    inputs: Scenario | None = None  # The scenario's sizes, once they are known. None is the version's own.
+
+    @property
+    def takes_default_samples(self) -> bool:
+        """The default samples have sizes of their own, so a scenario's run does not take them."""
+        return self.samples is None and self.scenario is None
+
+
+class PlannedFigures(NamedTuple):
+    scenario: str
+    sizes: Scenario
+    of_baseline: bool
+
+
+class Executor(Protocol):
+    """Supplies the evidence for one version and its baseline. Lists are answered in their order."""
+
+    @property
+    def has_baseline(self) -> bool: ...
+
+    def automatic_scenarios(self) -> Mapping[str, Scenario]: ...
+
+    def describe_samples(self, name: str) -> SampleSummary | None:
+        """Returns None if there is no such sample set."""
+
+    def figures(self, planned: Sequence[PlannedFigures]) -> Sequence[ScenarioFigures | Missing]: ...
+
+    def runs(self, planned: Sequence[PlannedRun]) -> Sequence[Run | Missing]: ...
+
+    def usual_run(self, *, needed: bool) -> Run | Missing | None:
+        """Returns the run on the version's own samples and sizes. Unless `needed`, only if it is at hand."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    runs: list[PlannedRun]  # One for each entry of `run`, or one for the forbidden findings of a run.
+    needs_usual_run: bool  # No rule requires a run, but a forbidden severity covers a run's findings too.
+    scenarios: dict[str, ScenarioRule]
+    model_inputs: list[Port]
+
+    def gather(self, executor: Executor) -> Evidence:
+        """Gets the scenarios' figures from the executor, and then the runs, whose sizes depend on them."""
+        sizes = self._scenario_sizes(executor)
+        scenarios = self._scenario_figures(sizes, executor)
+        if not self.runs:
+            usual = executor.usual_run(needed=self.needs_usual_run)
+            return Evidence([] if usual is None else [usual], scenarios)
+        sized = [_with_inputs(run, sizes, scenarios) for run in self.runs]
+        done = iter(executor.runs([run for run in sized if isinstance(run, PlannedRun)]))
+        return Evidence([run if isinstance(run, Missing) else next(done) for run in sized], scenarios)
+
+    def _scenario_sizes(self, executor: Executor) -> dict[str, Scenario | Missing]:
+        automatic = executor.automatic_scenarios() if self.scenarios else {}
+        sizes = {}
+        for name, rule in self.scenarios.items():
+            samples = executor.describe_samples(rule.samples) if rule.samples else None
+            sizes[name] = scenario_sizes(name, rule, automatic, self.model_inputs, samples)
+        return sizes
+
+    def _scenario_figures(
+        self, sizes: Mapping[str, Scenario | Missing], executor: Executor
+    ) -> dict[str, ScenarioEvidence]:
+        planned = []
+        for name, each in sizes.items():
+            if isinstance(each, Scenario):
+                planned.append(PlannedFigures(name, each, of_baseline=False))
+                if executor.has_baseline and self.scenarios[name].compares:
+                    planned.append(PlannedFigures(name, each, of_baseline=True))
+        keys = [(each.scenario, each.of_baseline) for each in planned]
+        found = dict(zip(keys, executor.figures(planned), strict=True))
+        return {
+            name: ScenarioEvidence(each)
+            if isinstance(each, Missing)
+            else ScenarioEvidence(found[name, False], found.get((name, True)))
+            for name, each in sizes.items()
+        }
+
+
+def plan(policy: Policy, summary: Summary) -> Plan:
+    """Returns the runs and scenarios that the policy needs of a model. For a bundle, pass a part's policy."""
+    runs = [_planned(rule, policy) for rule in needed_runs(policy)]
+    needs_usual_run = not runs and any(forbidden.severity for forbidden in policy.forbid)
+    return Plan(runs, needs_usual_run, needed_scenarios(policy), summary.inputs)
+
+
+def scenario_sizes(
+    name: str,
+    given: Scenario,
+    automatic: Mapping[str, Scenario],
+    inputs: list[Port],
+    samples: SampleSummary | None,
+) -> Scenario | Missing:
+    """Returns the scenario with its sizes filled in. `samples` describes the set that it names, if that exists.
+
+    Without `dims` and `shapes`, it has the shapes of its samples' first case. With nothing at all, it is the
+    automatic scenario of its name.
+    """
+    if given.samples is not None and not (given.dims or given.shapes):
+        if samples is None:
+            source = f'takes its sizes from the samples "{given.samples}"'
+            return Missing(Why.GAP, f'The scenario "{name}" {source}, which are missing.')
+        return Scenario({}, _dynamic_input_shapes(samples, inputs), given.values, given.samples)
+    if given.dims or given.shapes or given.values:
+        return Scenario(given.dims, given.shapes, given.values, given.samples)
+    return automatic.get(name) or Missing(
+        Why.GAP,
+        f'This model has no automatic scenario "{name}", since no KV cache for that step was recognised. '
+        "Give the scenario dims.",
+    )
+
+
+def usable(figures: ScenarioFigures | Missing) -> ScenarioFigures | Missing:
+    """Returns the figures, unless the model did not take the sizes that were asked for, as with a misspelt dim."""
+    if isinstance(figures, ScenarioFigures) and figures.findings:
+        return Missing(Why.GAP, " ".join(finding.message for finding in figures.findings))
+    return figures
+
+
+def run_inputs(sizes: Scenario, figures: ScenarioFigures | Missing) -> Scenario | Missing:
+    """Returns the inputs that put a run at the same sizes as a scenario's figures."""
+    figures = usable(figures)
+    if isinstance(figures, Missing):
+        return figures
+    if sizes.shapes:
+        return sizes
+    # Every dimension, since a run would take those that are left out from the version's own sizes.
+    return Scenario(figures.summary.dims, {}, sizes.values, sizes.samples)
+
+
+def _planned(rule: RunRule, policy: Policy) -> PlannedRun:
+    scenario = policy.scenarios.get(rule.scenario or "")
+    samples = rule.samples or (scenario.samples if scenario else None)
+    return PlannedRun(rule.runner, samples, rule.against, rule.compares, rule.scenario)
+
+
+def _with_inputs(
+    run: PlannedRun, sizes: Mapping[str, Scenario | Missing], scenarios: Mapping[str, ScenarioEvidence]
+) -> PlannedRun | Missing:
+    if run.scenario is None:
+        return run
+    inputs = sizes[run.scenario]
+    if isinstance(inputs, Scenario):
+        inputs = run_inputs(inputs, scenarios[run.scenario].head)
+    return inputs if isinstance(inputs, Missing) else replace(run, inputs=inputs)
+
+
+def _dynamic_input_shapes(samples: SampleSummary, inputs: list[Port]) -> dict[str, list[int]]:
+    """Returns the first case's shape for each input that has a dynamic dimension."""
+    arrays = samples.cases[0].arrays
+    by_name = {array.name: array.shape for array in arrays}
+    by_position = {array.position: array.shape for array in arrays if array.side == "input"}
+    shapes = {}
+    for position, port in enumerate(inputs):
+        shape = by_name.get(port.name, by_position.get(position))
+        is_fixed = port.shape is not None and all(isinstance(axis, int) for axis in port.shape)
+        if shape is not None and not is_fixed:
+            shapes[port.name] = shape
+    return shapes

@@ -1,0 +1,199 @@
+"""Supplies the runs and scenarios of a policy's plan in the service: finds or queues each, and waits for it."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+import sqlalchemy as sa
+
+from onnxray.db.tables import versions
+from onnxray.gate import Evidence, Missing, Policy, Why, plan
+from onnxray.gate.evidence import PlannedFigures, PlannedRun
+from onnxray.registry import lookup, names
+from onnxray.registry.catalog import Catalog
+from onnxray.registry.errors import Busy, NotFound, Refusal, deleted
+from onnxray.registry.jobs import queue
+from onnxray.registry.lookup import Row
+from onnxray.registry.records import Failure
+from onnxray.registry.runners.absence import absence_of_runner
+from onnxray.registry.runs import requests, results, sample_sets, version_runs
+from onnxray.registry.runs.requests import RunRequest
+from onnxray.registry.scenarios import figures
+from onnxray.registry.scenarios.definitions import stored_samples
+from onnxray.registry.scenarios.version_scenarios import pending_text
+from onnxray.report.runs import LOCAL_RUNNER, Run
+from onnxray.report.scenarios import Scenario, ScenarioFigures
+from onnxray.samples import SampleSummary
+
+# By the code of a failed job. Any other code is that of a ModelError.
+_WHY_A_JOB_FAILED = {
+    "files_dropped": Why.GAP,
+    "limit_exceeded": Why.GAP,
+    "scenario_crashed": Why.MACHINE_FAULT,
+    "file_missing": Why.MACHINE_FAULT,
+    "internal_error": Why.MACHINE_FAULT,
+}
+
+
+class RunsPending(Busy):
+    def __init__(self, detail: str) -> None:
+        super().__init__("run_pending", detail)
+
+
+def gather(
+    catalog: Catalog, version: Row, baseline: Row | None, policy: Policy, seconds: float | None
+) -> Evidence:
+    """Returns the evidence that the policy needs of an analysed version, and queues what nobody has asked for.
+
+    Raises RunsPending unless it is all there within `seconds`. With None, it neither starts a run nor waits.
+    """
+    with catalog.registry.database.read() as connection:
+        summary = lookup.load_version(connection, version.id).summary
+    if summary is None:
+        raise RunsPending("The version is being analysed.")
+    return plan(policy, summary).gather(_ServiceExecutor(catalog, version, baseline, seconds))
+
+
+class _ServiceExecutor:
+    def __init__(self, catalog: Catalog, version: Row, baseline: Row | None, seconds: float | None) -> None:
+        self._catalog, self._registry = catalog, catalog.registry
+        self._version, self._baseline = version, baseline
+        self._may_start_runs = seconds is not None
+        self._deadline = time.monotonic() + (seconds or 0)
+        self.has_baseline = baseline is not None
+
+    def automatic_scenarios(self) -> Mapping[str, Scenario]:
+        return self._version.automatic_scenarios or {}
+
+    def describe_samples(self, name: str) -> SampleSummary | None:
+        with self._registry.database.read() as connection:
+            return stored_samples(connection, self._version, name)
+
+    def figures(self, planned: Sequence[PlannedFigures]) -> list[ScenarioFigures | Missing]:
+        head, base = self._version, self._baseline
+        wanted = [
+            figures.Wanted(base.id if base and each.of_baseline else head.id, each.sizes) for each in planned
+        ]
+        states = figures.obtain(self._catalog, wanted, self._seconds_left()) if wanted else []
+        return [_ended_figures(each.scenario, state) for each, state in zip(planned, states, strict=True)]
+
+    def runs(self, planned: Sequence[PlannedRun]) -> list[Run | Missing]:
+        started = [self._find_or_start(run) for run in planned]  # All of them, before waiting for any.
+        return [each if isinstance(each, Missing) else self._wait_for(each) for each in started]
+
+    def usual_run(self, *, needed: bool) -> Run | Missing | None:
+        """Falls back on the version's first run. One that someone started on other inputs must not count."""
+        version = self._version
+        with self._registry.database.read() as connection:
+            usual = requests.usual_request(connection, version, against=self._baseline)
+            run_id = requests.find_run(connection, version.id, usual)
+            run_id = run_id or results.first_run_id(connection, version.id)
+            found = results.load_runs(connection, [run_id] if run_id else [])
+        if not run_id or not found:
+            return None
+        if found[0].status == "ended":
+            return found[0]
+        return self._wait_for(run_id) if needed and self._registry.settings.run == "on" else None
+
+    def _seconds_left(self) -> float:
+        return max(self._deadline - time.monotonic(), 0)
+
+    def _find_or_start(self, run: PlannedRun) -> int | Missing:
+        """Returns the run's id."""
+        registry, version = self._registry, self._version
+        try:
+            with registry.database.read() as connection:
+                version_runs.require_runner(registry.settings, connection, run.runner, version)
+            base = self._other_version(run.against) if run.against else self._baseline
+            with registry.database.read() as connection:
+                version_runs.require_runner(registry.settings, connection, run.runner, base)
+                request = _request(connection, version, base, run)
+                run_id = requests.find_run(connection, version.id, request)
+        except Busy:
+            raise
+        except Refusal as refusal:
+            return Missing(Why.GAP, refusal.detail)
+        if run_id is not None:
+            return run_id
+        if not self._may_start_runs:
+            raise RunsPending("The policy needs a run that nobody has asked for.")
+        queue.check_room(registry, "runs")
+        with registry.write() as connection:
+            lookup.version_by_id(connection, version.id, lock=True)  # So that two checks start one run.
+            run_id = requests.find_run(connection, version.id, request)
+            return run_id or requests.start_run(connection, version.id, request)
+
+    def _other_version(self, address: str) -> Row:
+        """Returns the version at MODEL@REF, or for a model's name its version of the same commit."""
+        catalog, commit = self._catalog, self._version.commit
+        model, ref = names.split_address(address)
+        if "@" not in address and commit:
+            with self._registry.database.read() as connection:
+                of_model = versions.c.model_id == lookup.find_model(connection, catalog.access, model).id
+                same_commit = sa.select(versions.c.label).where(of_model, versions.c.commit == commit)
+                label = connection.scalar(same_commit.order_by(versions.c.id.desc()).limit(1))
+            if label is None:
+                message = f"{model} has no version of commit {commit}. Push that first."
+                raise NotFound("version_not_found", message)
+            ref = label
+        other = catalog.wait(catalog.version(model, ref), self._seconds_left())
+        if other.pending and other.summary is None:
+            raise RunsPending(
+                f"The analysis of {other.subject}, which the run compares with, is {other.status}."
+            )
+        stored = catalog.report(model, other.version)
+        if stored.id == self._version.id:
+            message = f"{address} is this very version, so there is nothing to compare with."
+            raise NotFound("version_not_found", message)
+        with self._registry.database.read() as connection:
+            return lookup.version_by_id(connection, stored.id)
+
+    def _wait_for(self, run_id: int) -> Run | Missing:
+        self._catalog.waiter(
+            lambda: not isinstance(self._state_of(run_id), RunsPending), self._seconds_left()
+        )
+        state = self._state_of(run_id)
+        if isinstance(state, RunsPending):
+            raise state
+        return state
+
+    def _state_of(self, run_id: int) -> Run | Missing | RunsPending:
+        """Returns the run if it has ended. It is Missing once its runner has been offline for too long."""
+        with self._registry.database.read() as connection:
+            found = results.load_runs(connection, [run_id])
+            if not found:
+                raise deleted()
+            run = found[0]
+            absence = absence_of_runner(self._registry.settings, connection, run)
+        if run.status == "ended":
+            return run
+        if absence and absence.is_too_long:
+            return Missing(Why.MACHINE_FAULT, absence.message)
+        if absence:
+            return RunsPending(f'Run {run_id} is waiting for the runner "{run.runner}", which is offline.')
+        if run.status == "running":
+            return RunsPending(f"Run {run_id} is running.")
+        taker = "a worker of the runs queue" if run.runner == LOCAL_RUNNER else f'the runner "{run.runner}"'
+        return RunsPending(f"Run {run_id} is waiting for {taker}.")
+
+
+def _ended_figures(scenario: str, state: figures.State) -> ScenarioFigures | Missing:
+    if isinstance(state, str):
+        raise RunsPending(pending_text(scenario, state))
+    if isinstance(state, Failure):
+        return Missing(_WHY_A_JOB_FAILED.get(state.code, Why.MODEL_FAULT), state.message)
+    return state
+
+
+def _request(connection: sa.Connection, version: Row, base: Row | None, run: PlannedRun) -> RunRequest:
+    request = requests.usual_request(connection, version, samples=run.samples, against=base)
+    request.runner = run.runner
+    if run.inputs is not None:
+        requests.use_scenario(connection, version, request, run.scenario, run.inputs, run.samples)
+    if request.samples is not None:
+        sample_sets.require_set(connection, version.model_id, request.samples)
+    base_has_no_files = base is not None and base.files_since is None
+    if base_has_no_files and not requests.find_run(connection, version.id, request):
+        if run.compares:
+            raise NotFound("files_dropped", f"Retention has dropped the files of {request.against}.")
+        request.against = request.against_id = None
+    return request
