@@ -17,9 +17,9 @@ from typing import Any
 import onnx
 
 from onnxray.report.base import DEFAULT_DOMAIN
+from onnxray.report.dtypes import canonical_type
 from onnxray.targets.catalog import DATA, OPERATOR_TABLE
 from onnxray.targets.definition.writing import one_per_line
-from onnxray.targets.dtypes import canonical_type
 from onnxray.targets.spec import ORT_CPU_PREFIX
 from scripts.ort_failures import FAILURES
 from scripts.ort_wheels import Wheel
@@ -85,7 +85,7 @@ def kernels_at(opset: int, kernels: list[Facts], schemas: list[Facts]) -> list[T
 def type_name(text: str) -> str:
     name = canonical_type(text)
     if name is None:
-        raise SystemExit(f"Add the type {text} to onnxray/targets/dtypes.py.")
+        raise SystemExit(f"Add the type {text} to onnxray/report/dtypes.py.")
     return name
 
 

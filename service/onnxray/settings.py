@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+from onnxray.text.quantities import parse_amount
+
 PREFIX = "ONNXRAY_"
 
 # A host name, an IPv4 address, or an IPv6 address in brackets, in lower case.
@@ -17,20 +19,16 @@ HOST_PATTERN = r"(?:[a-z0-9_-]{1,63}(?:\.[a-z0-9_-]{1,63})*|\[[0-9a-f:.]+\])"
 
 T = TypeVar("T")
 
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
-_UNITS |= {"ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30, "ti": 1 << 40}
-
 
 class SettingsError(ValueError):
     """The message names the variable and what it takes."""
 
 
 def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*([kmgt]i?|)b?", text.lower())
-    size = int(float(match[1]) * _UNITS[match[2]]) if match else 0
-    if not 0 < size < 1 << 62:
-        raise ValueError("a size, such as 500MB or 64GiB")
-    return size
+    with suppress(ValueError):
+        if 0 < (size := parse_amount(text, "bytes")) < 1 << 62:
+            return size
+    raise ValueError("a size, such as 500MB or 64GiB")
 
 
 def _whole(least: int) -> Callable[[str], int]:

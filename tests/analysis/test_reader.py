@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxray.analysis import analyze, analyze_files, local_data_files
-from onnxray.targets.dtypes import DTYPES as NAMES_BY_CODE
+from onnxray.report.dtypes import DTYPES_BY_CODE
 from tests.support.builders import (
     constant,
     external,
@@ -302,6 +302,9 @@ def test_a_data_file_that_is_a_git_lfs_pointer_is_said_to_be_one(report_of):
     assert "git lfs pull" in finding(report, "missing_external_data").message
 
 
-def test_type_names_stand_in_the_order_of_their_codes():
-    names = [helper.tensor_dtype_to_np_dtype(code).name for code in range(1, len(NAMES_BY_CODE) + 1)]
-    assert list(NAMES_BY_CODE) == [name.replace("object", "string") for name in names]
+@pytest.mark.parametrize("code", DTYPES, ids=TensorProto.DataType.Name)
+def test_the_table_of_types_agrees_with_onnx(code):
+    dtype, numpy = DTYPES_BY_CODE[code], helper.tensor_dtype_to_np_dtype(code)
+    assert (dtype.name, dtype.numpy) == (numpy.name.replace("object", "string"), numpy)
+    if dtype.name != "string":
+        assert len(numpy_helper.from_array(np.zeros(8, numpy)).raw_data) == dtype.bits

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from onnxray.report.dtypes import canonical_type
 from onnxray.targets import (
     Target,
     TargetError,
@@ -16,7 +17,6 @@ from onnxray.targets import (
     parse_target,
     read_definition,
 )
-from onnxray.targets.dtypes import canonical_type
 from onnxray.targets.spec import Entry, Rule
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+from onnxray.report.dtypes import DTYPES, FLOAT_TYPES
 from onnxray.report.graph import Graph, Node
 from onnxray.report.tensors import StoredTensor
 
 LISTED_TENSORS = 20
-FLOAT_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 
 _LEAST_COPY_BYTES = 1024
 _LEAST_QUANTIZED_ELEMENTS = 1024
@@ -46,7 +46,7 @@ def wastefully_encoded(tensors: Tensors) -> list[StoredTensor]:
 
 
 def wider_than_float16(tensors: Tensors) -> list[StoredTensor]:
-    return [each for each in _floats(tensors) if FLOAT_BYTES[each.dtype or ""] > 2]
+    return [each for each in _floats(tensors) if DTYPES[each.dtype or ""].bits > 16]
 
 
 def float_matrices(tensors: Tensors) -> list[StoredTensor]:
@@ -59,4 +59,4 @@ def large_float_matrices(tensors: Tensors) -> list[StoredTensor]:
 
 
 def _floats(tensors: Tensors) -> list[StoredTensor]:
-    return [each for each in tensors if each.dtype in FLOAT_BYTES and each.encoding != "sparse"]
+    return [each for each in tensors if each.dtype in FLOAT_TYPES and each.encoding != "sparse"]

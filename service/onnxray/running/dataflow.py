@@ -7,8 +7,6 @@ from onnxray.report import Report
 from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.report.graph import Node, Value
 
-FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
-
 # Names repeat between graphs, so a value is known by where it comes from.
 Origin = tuple[int | None, int | None, int | None]
 

@@ -4,8 +4,6 @@ import numpy as np
 
 from onnxray.running.runtimes.base import Array, Feed, Item
 
-LARGEST_FLOAT = {"float16": 65504.0, "bfloat16": 3.38e38, "float32": 3.4e38, "float64": 1.79e308}
-
 
 def is_float(array: Array) -> bool:
     return "float" in array.dtype.name or array.dtype.kind == "c"

@@ -3,19 +3,13 @@
 import math
 from collections import defaultdict
 
-import ml_dtypes
 import numpy as np
 
 from onnxray.modelfile import wire
+from onnxray.modelfile.packed_bits import unpack_bits
+from onnxray.report.dtypes import DTYPES_BY_CODE
 from onnxray.samples.records import MAX_STRINGS, Allowance, Array, Item, SamplesError
 from onnxray.text.cleaning import clean_text
-
-# By TensorProto.DataType, from 1.
-_TYPE_NAMES = """float32 uint8 int8 uint16 int16 int32 int64 object bool float16 float64 uint32 uint64 complex64
-    complex128 bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz uint4 int4 float4_e2m1fn
-    float8_e8m0fnu uint2 int2""".split()
-DTYPES = {code: np.dtype(getattr(ml_dtypes, name, name)) for code, name in enumerate(_TYPE_NAMES, 1)}
-PACKED_BITS = {"uint4": 4, "int4": 4, "float4_e2m1fn": 4, "uint2": 2, "int2": 2}
 
 # Fields of TensorProto.
 _DIMS, _DATA_TYPE, _STRINGS, _NAME, _RAW_DATA, _DATA_LOCATION = 1, 2, 6, 8, 9, 14
@@ -40,14 +34,6 @@ def read_proto(content: bytes, label: str, allowance: Allowance) -> tuple[str, I
         raise SamplesError(
             f"{label} is not an ONNX tensor or sequence of tensors with its data inside, or it is damaged."
         ) from None
-
-
-def unpack_bits(packed: Array, dtype: np.dtype[np.generic], count: int) -> Array:
-    """Spreads elements that share a byte, lowest bits first, to one a byte."""
-    bits = PACKED_BITS[dtype.name]
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)
-    elements: Array = (packed[:, None] >> shifts) & (2**bits - 1)
-    return elements.ravel()[:count].view(dtype)
 
 
 def _item(content: bytes, allowance: Allowance, depth: int) -> tuple[str, Item]:
@@ -79,27 +65,29 @@ def _tensor(fields: _Fields, allowance: Allowance) -> Array:
     dims = b"".join(fields[_DIMS])
     if fields[_TENSORS] or len(dims) > 10 * _LARGEST_RANK or b"\x01" in fields[_DATA_LOCATION]:
         raise wire.MalformedError
-    dtype = DTYPES[int.from_bytes(b"".join(fields[_DATA_TYPE]), "little")]
+    dtype = DTYPES_BY_CODE[int.from_bytes(b"".join(fields[_DATA_TYPE]), "little")]
     shape = _varints(dims, np.dtype(np.uint64)).tolist()
     count = math.prod(shape)
-    if dtype.hasobject:
+    if dtype.name == "string":
         _expect(len(fields[_STRINGS]) == count)
         allowance.take(sum(map(len, fields[_STRINGS])), count)
         return np.array([text.decode() for text in fields[_STRINGS]], object).reshape(shape)
 
-    is_packed = dtype.name in PACKED_BITS
-    stored_count = (count * PACKED_BITS[dtype.name] + 7) // 8 if is_packed else count
-    raw = b"".join(part for number in (_RAW_DATA, *_FLOAT_FIELDS) for part in fields[number])
+    width = dtype.numpy.itemsize
     varints = b"".join(part for number in _VARINT_FIELDS for part in fields[number])
+    # Unlike the other narrow types, six-bit floats are not packed in a typed field.
+    is_packed = dtype.is_packed and not (varints and dtype.bits == 6)
+    stored_count = dtype.bytes_for(count) if is_packed else count
+    raw = b"".join(part for number in (_RAW_DATA, *_FLOAT_FIELDS) for part in fields[number])
     if varints:
         _expect(np.count_nonzero(np.frombuffer(varints, np.uint8) < 0x80) == stored_count)
-        _expect(dtype.kind != "c")
+        _expect(dtype.numpy.kind != "c")
     else:
-        _expect(len(raw) == stored_count * dtype.itemsize)
-    allowance.take(count * dtype.itemsize)
+        _expect(len(raw) == stored_count * width)
+    allowance.take(count * width)
     # Typed fields hold a narrow float as the integer with the same bits.
-    content = _varints(varints, np.dtype(f"u{dtype.itemsize}")) if varints else np.frombuffer(raw, np.uint8)
-    return (unpack_bits(content, dtype, count) if is_packed else content.view(dtype)).reshape(shape)
+    content = _varints(varints, np.dtype(f"u{width}")) if varints else np.frombuffer(raw, np.uint8)
+    return (unpack_bits(content, dtype)[:count] if is_packed else content.view(dtype.numpy)).reshape(shape)
 
 
 def _varints(content: bytes, dtype: np.dtype[np.generic]) -> Array:

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from onnxray.analysis.decoders.ports import CachePort, Decoder
-from onnxray.analysis.reading.dtypes import BY_NAME
 from onnxray.analysis.reading.numbers import bounded, element_count
+from onnxray.report.dtypes import DTYPES
 from onnxray.report.graph import Graph, Value
 
 
@@ -18,7 +18,7 @@ def bytes_per_token(decoder: Decoder | None, main: Graph, assumed: Collection[st
 
 
 def _of_port(port: CachePort, value: Value, assumed: Collection[str]) -> int | None:
-    dtype = BY_NAME.get(value.dtype or "")
+    dtype = DTYPES.get(value.dtype or "")
     if dtype is None or value.shape is None or len(value.shape) != len(port.axes):
         return None
     if len(port.axes) == 3 and "head" in str(port.axes[port.batch_axis]):

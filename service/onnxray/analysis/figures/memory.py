@@ -9,9 +9,9 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from onnxray.analysis.operators.known import ALWAYS, Known
-from onnxray.analysis.reading.dtypes import BY_NAME
 from onnxray.analysis.reading.numbers import bounded
 from onnxray.analysis.tracing.trace import Repeats, Step, Trace, TracedGraph
+from onnxray.report.dtypes import DTYPES
 from onnxray.report.graph import Value
 from onnxray.report.structure import LiveTensor, PeakMemory
 
@@ -107,7 +107,7 @@ class _Meter:
         if known not in self._sizes:
             size = 0
             for each in (known,) if known.items is None else known.items:
-                dtype, count = BY_NAME.get(each.dtype or ""), each.elements
+                dtype, count = DTYPES.get(each.dtype or ""), each.elements
                 if dtype and dtype.bits and count is not None:
                     size += dtype.bytes_for(count)
                 else:

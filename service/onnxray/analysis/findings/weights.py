@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from onnxray.analysis.facts import Facts
 from onnxray.analysis.findings.registry import Found, at_tensor, check, grouped, listed
+from onnxray.report.dtypes import LARGEST_FLOAT
 from onnxray.report.findings import Place
 from onnxray.report.tensors import Statistics, StoredTensor
 from onnxray.text.units import format_bytes, plural
 
-_LARGEST_FLOAT16 = 65504
 _MOST_CAUSES = 20
 # Just under the largest float32 and bfloat16. Masks and open bounds use those in place of infinity.
 _STANDS_FOR_INFINITY = 1e38
@@ -55,7 +55,7 @@ def float16_overflow(facts: Facts) -> Iterator[Found]:
         for tensor in facts.tensors
         if tensor.dtype in ("float32", "float64", "bfloat16")
         and (found := tensor.statistics)
-        and max(found.max or 0, -(found.min or 0)) > _LARGEST_FLOAT16
+        and max(found.max or 0, -(found.min or 0)) > LARGEST_FLOAT["float16"]
         and not _is_mask_or_bound(tensor, found, facts)
     ]
     advice = (

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 from onnxray.analysis.operators.known import Call, Known
 from onnxray.analysis.operators.shapes.standard import plain_node
 from onnxray.analysis.operators.shapes.stricter import slice_ranges
-from onnxray.analysis.reading.dtypes import BY_NAME, Array
+from onnxray.analysis.reading.dtypes import Array
 from onnxray.report.base import DEFAULT_DOMAIN
+from onnxray.report.dtypes import DTYPES
 
 # Each output element is a copy of one element of the first input (of any input, for Concat).
 _MOVING = frozenset(
@@ -46,11 +47,11 @@ def with_values(call: Call, outputs: list[Known], most_elements: int) -> list[Kn
         return outputs
     if call.op_type not in SHAPED_BY_VALUES:
         for known in outputs:
-            if known.dtype not in BY_NAME or (count := known.elements) is None or count > most_elements:
+            if known.dtype not in DTYPES or (count := known.elements) is None or count > most_elements:
                 return outputs
     inputs = [known and _with_placeholders(known, most_elements) for known in call.inputs]
-    if call.op_type == "CastLike" and len(inputs) == 2 and call.dtype(1) in BY_NAME:
-        inputs[1] = Known(data=np.zeros(1, BY_NAME[call.dtype(1) or ""].numpy))
+    if call.op_type == "CastLike" and len(inputs) == 2 and call.dtype(1) in DTYPES:
+        inputs[1] = Known(data=np.zeros(1, DTYPES[call.dtype(1) or ""].numpy))
     if any(known and known.data is None for known in inputs):
         return outputs
     placeholders: Sequence[Array | None] = [None] * len(outputs)
@@ -65,7 +66,7 @@ def with_values(call: Call, outputs: list[Known], most_elements: int) -> list[Kn
 
 
 def _with_placeholders(known: Known, most_elements: int) -> Known:
-    if known.data is not None or known.dtype not in BY_NAME or (count := known.elements) is None:
+    if known.data is not None or known.dtype not in DTYPES or (count := known.elements) is None:
         return known
     if count > most_elements:
         return known
@@ -73,7 +74,7 @@ def _with_placeholders(known: Known, most_elements: int) -> Known:
     if max(shape, default=0) > most_elements or len(shape) > 32:
         return known
     placeholders = np.ones(shape, bool) if count else None
-    return replace(known, data=np.ones(shape, BY_NAME[known.dtype].numpy), placeholders=placeholders)
+    return replace(known, data=np.ones(shape, DTYPES[known.dtype].numpy), placeholders=placeholders)
 
 
 def _output_placeholders(call: Call, inputs: list[Known | None], outputs: list[Known]) -> list[Array] | None:
@@ -113,7 +114,7 @@ def _filled(known: Known, data: Array, placeholders: Array | None) -> Known:
     # Narrow floats saturate when they are cast, which numpy does not do.
     if known.dtype not in _COMPUTED_TYPES or data.dtype.kind in "OUSc":
         return known
-    data = data.astype(BY_NAME[known.dtype].numpy, copy=False)
+    data = data.astype(DTYPES[known.dtype].numpy, copy=False)
     if placeholders is None or not placeholders.any():
         return Known(known.dtype, data.shape, data)
     if placeholders.shape != data.shape or placeholders.all():

@@ -6,10 +6,11 @@ from msgspec import Struct
 from onnx import TypeProto, helper
 from onnx.defs import OpSchema
 
-from onnxray.analysis.reading.dtypes import BY_NAME, Array, describe_type
+from onnxray.analysis.reading.dtypes import Array, describe_type
 from onnxray.analysis.reading.numbers import element_count, plain_elements
 from onnxray.analysis.reading.source import Attribute, Opsets
 from onnxray.report.base import Json, Shape
+from onnxray.report.dtypes import DTYPES
 from onnxray.report.graph import MAX_LISTED_ELEMENTS, Fixity
 
 # Values are carried along only up to this size: enough for shapes, axes and pads.
@@ -82,9 +83,9 @@ class Known(Struct, eq=False, gc=False):
             return self.container
         if self.tensor_type is None:
             self.tensor_type = TypeProto()
-            if self.dtype in BY_NAME:
+            if self.dtype in DTYPES:
                 tensor = self.tensor_type.tensor_type
-                tensor.elem_type = BY_NAME[self.dtype].code
+                tensor.elem_type = DTYPES[self.dtype].code
                 if self.shape is not None:
                     tensor.shape.SetInParent()
                     add_dim = tensor.shape.dim.add

@@ -1,59 +1,29 @@
-"""ONNX element types: their names, widths and arrays."""
+"""Reads the types that a model declares, and makes arrays for its elements."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, TensorShapeProto, TypeProto, helper
+from onnx import TensorShapeProto, TypeProto, helper
 
 from onnxray.report.base import Shape
+from onnxray.report.dtypes import Dtype, dtype_name
 from onnxray.text.cleaning import clean_text
 
 Array = np.ndarray[Any, Any]
 
 # Some exporters write these for every free dimension, equal or not.
 NO_DIM_NAMES = ("?", "-1", "None")
-_SUB_BYTE_BITS = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2} | dict.fromkeys(
-    ("float6_e2m3fn", "float6_e3m2fn"), 6
-)
 
 
-@dataclass(frozen=True)
-class Dtype:
-    code: int
-    name: str
-    numpy: np.dtype[Any]
-    bits: int  # 0 for strings.
-    typed_field: str  # Where a tensor keeps its elements when it has no raw_data.
-
-    @property
-    def is_float(self) -> bool:
-        return "float" in self.name
-
-    def bytes_for(self, elements: int) -> int:
-        return (elements * self.bits + 7) // 8
-
-
-def _dtype(code: int) -> Dtype:
-    numpy = helper.tensor_dtype_to_np_dtype(code)
-    name = "string" if code == TensorProto.STRING else numpy.name
-    bits = 0 if name == "string" else _SUB_BYTE_BITS.get(name, numpy.itemsize * 8)
-    return Dtype(code, name, numpy, bits, helper.tensor_dtype_to_field(code))
-
-
-BY_CODE = {code: _dtype(code) for code in helper.get_all_tensor_dtypes()}
-BY_NAME = {dtype.name: dtype for dtype in BY_CODE.values()}
+def typed_field(dtype: Dtype) -> str:
+    """Returns the field in which a tensor keeps its elements when it has no raw_data."""
+    return helper.tensor_dtype_to_field(dtype.code)
 
 
 def aligned_empty(count: int) -> Array:
     """That many bytes from the start of a cache line, where vector instructions read fastest."""
     room = np.empty(count + 64, np.uint8)
     return room[-room.ctypes.data % 64 :][:count]
-
-
-def dtype_name(code: int) -> str | None:
-    """None for an undefined type, or one newer than the installed onnx."""
-    return BY_CODE[code].name if code in BY_CODE else None
 
 
 def _odd_size(dim: TensorShapeProto.Dimension) -> int | str | None:

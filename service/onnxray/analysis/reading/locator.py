@@ -6,13 +6,14 @@ from pathlib import Path
 
 from onnx import TensorProto
 
-from onnxray.analysis.reading.dtypes import BY_CODE
+from onnxray.analysis.reading.dtypes import typed_field
 from onnxray.analysis.reading.numbers import element_count
 from onnxray.analysis.reading.payloads import RAW_DATA, Payload
 from onnxray.modelfile import wire
 from onnxray.modelfile.locations import match_locations, normalise_location
 from onnxray.modelfile.skeleton import OMITTED_LOCATION, PAYLOAD_KEY, Piece, Skeleton
 from onnxray.modelfile.sniff import is_git_lfs_pointer
+from onnxray.report.dtypes import DTYPES_BY_CODE
 from onnxray.text.cleaning import clean_text
 
 
@@ -29,7 +30,7 @@ class Locator:
     def locate(self, proto: TensorProto) -> Payload:
         shape = proto.dims[:]
         elements = 0 if shape and min(shape) < 0 else element_count(shape) or 0
-        payload = Payload(proto, BY_CODE.get(proto.data_type), shape, elements, "raw")
+        payload = Payload(proto, DTYPES_BY_CODE.get(proto.data_type), shape, elements, "raw")
         if proto.data_location == TensorProto.EXTERNAL:
             entries = {entry.key: entry.value for entry in proto.external_data}
             cut = self._cuts.pop(entries.get(PAYLOAD_KEY, ""), None)
@@ -65,7 +66,9 @@ class Locator:
             payload.pieces = raw[-1:]  # As in protobuf, the last of a repeated single field wins.
         else:
             payload.encoding = "typed"
-            wanted = payload.dtype and TensorProto.DESCRIPTOR.fields_by_name[payload.dtype.typed_field].number
+            wanted = (
+                payload.dtype and TensorProto.DESCRIPTOR.fields_by_name[typed_field(payload.dtype)].number
+            )
             payload.pieces = [piece for piece in cut if wanted in (None, piece.field)]
         payload.disk_bytes = sum(piece.end - piece.start for piece in payload.pieces)
 
@@ -113,7 +116,7 @@ def _typed_bytes(payload: Payload) -> int:
     """The packed size of a small tensor's typed field, without its tag."""
     if payload.dtype is None:
         return 0
-    name = payload.dtype.typed_field
+    name = typed_field(payload.dtype)
     values = getattr(payload.proto, name)
     if name == "string_data":
         return sum(1 + len(wire.encode_varint(len(text))) + len(text) for text in values)

@@ -14,9 +14,11 @@ from google.protobuf.message import DecodeError
 from msgspec import Struct
 from onnx import TensorProto
 
-from onnxray.analysis.reading.dtypes import Array, Dtype, aligned_empty
+from onnxray.analysis.reading.dtypes import Array, aligned_empty, typed_field
 from onnxray.modelfile import wire
+from onnxray.modelfile.packed_bits import unpack_bits
 from onnxray.modelfile.skeleton import Piece
+from onnxray.report.dtypes import Dtype
 from onnxray.report.tensors import Encoding
 
 # Stays in a processor's cache, and is a whole number of elements of every type.
@@ -160,10 +162,10 @@ def _from_fields(encoded: bytes, dtype: Dtype) -> Array:
 
 
 def _from_typed_field(proto: TensorProto, dtype: Dtype) -> Array:
-    values = getattr(proto, dtype.typed_field)
+    values = getattr(proto, typed_field(dtype))
     if dtype.name == "string":
         return np.array(list(values), object)
-    stored = np.array(values, _FIELD_TYPES[dtype.typed_field])
+    stored = np.array(values, _FIELD_TYPES[typed_field(dtype)])
     if dtype.bits == 6:  # Unlike other sub-byte types, these are not packed in int32_data.
         return np.asarray(stored & 0x3F, np.uint8).view(dtype.numpy)
     if stored.itemsize > dtype.numpy.itemsize:
@@ -177,19 +179,7 @@ def _from_bytes(block: Array, dtype: Dtype) -> Array:
     if dtype.bits == 0:
         raise UnreadableError("strings cannot be stored as raw bytes")
     if dtype.bits < 8:
-        return _unpacked(block, dtype.bits).view(dtype.numpy)
+        return unpack_bits(block, dtype)
     if dtype.bits > 8:
         raise UnreadableError(f"its data is not a whole number of {dtype.name} elements")
     return (block != 0) if dtype.name == "bool" else block.view(dtype.numpy)
-
-
-def _unpacked(block: Array, bits: int) -> Array:
-    """One byte for each element. Elements are packed from the lowest bit up."""
-    if bits == 6:
-        stream = np.unpackbits(block, bitorder="little")
-        return np.packbits(stream[: len(stream) // 6 * 6].reshape(-1, 6), axis=1, bitorder="little").ravel()
-    per_byte = 8 // bits
-    elements = np.empty(len(block) * per_byte, np.uint8)
-    for index in range(per_byte):
-        elements[index::per_byte] = (block >> (index * bits)) & ((1 << bits) - 1)
-    return elements

@@ -3,16 +3,17 @@
 import numpy as np
 
 from onnxray.analysis.operators.known import CARRIED_ELEMENTS, Known
-from onnxray.analysis.reading.dtypes import BY_NAME, Array
+from onnxray.analysis.reading.dtypes import Array
 from onnxray.analysis.reading.numbers import element_count
 from onnxray.report.base import Json
+from onnxray.report.dtypes import DTYPES
 from onnxray.report.input_sizes import MOST_VALUE_ELEMENTS
 
 
 def as_array(value: Json, dtype_name: str | None) -> Array | None:
     """Return a scalar or a short list as an array of the type, or None if the type cannot hold it."""
     elements = list(value) if isinstance(value, list | tuple) else [value]
-    dtype = BY_NAME.get(dtype_name or "")
+    dtype = DTYPES.get(dtype_name or "")
     if dtype is None or len(elements) > MOST_VALUE_ELEMENTS:
         return None
     if dtype.name == "string":

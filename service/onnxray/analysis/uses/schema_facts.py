@@ -13,9 +13,9 @@ from onnxray.analysis.operators.schemas import find_schema, revisions
 from onnxray.analysis.reading.attributes import plain_attribute
 from onnxray.analysis.tracing.trace import Step
 from onnxray.report.base import DEFAULT_DOMAIN, Json
+from onnxray.report.dtypes import canonical_type
 from onnxray.report.graph import Node, Value
 from onnxray.targets.catalog import operator_table
-from onnxray.targets.dtypes import canonical_type
 
 _REQUIRED = OpSchema.FormalParameterOption.Single
 _VARIADIC = OpSchema.FormalParameterOption.Variadic

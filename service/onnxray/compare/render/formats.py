@@ -12,7 +12,7 @@ from onnxray.compare.figures import FIGURES, Figure
 from onnxray.compare.records import Change, ChangedNode, ChangedWeight, Diff, FigureChange, LoneNode, Weight
 from onnxray.compare.render.module_table import module_table
 from onnxray.report.base import Json
-from onnxray.targets.dtypes import DTYPES
+from onnxray.report.dtypes import DTYPES_BY_CODE
 from onnxray.text.blocks import Block, Bullets, Paragraph, Table, Title, to_markdown
 from onnxray.text.units import format_bytes, format_percent, format_shape
 
@@ -180,8 +180,8 @@ def _weight_digest(diff: Diff) -> str:
 def attribute_note(op_type: str, name: str, change: Change, show: Callable[[Json], str] | None = None) -> str:
     """`show` spells a whole value; by default it is shortened."""
     base, head = change.base, change.head
-    if (op_type, name) == ("Cast", "to") and all(code in range(1, len(DTYPES) + 1) for code in (base, head)):
-        return f"{DTYPES[base - 1]} → {DTYPES[head - 1]}"
+    if (op_type, name) == ("Cast", "to") and all(code in list(DTYPES_BY_CODE) for code in (base, head)):
+        return f"{DTYPES_BY_CODE[base].name} → {DTYPES_BY_CODE[head].name}"
     if op_type.startswith("TreeEnsemble") and name == TREE_NODES:
         return f"{base:,} → {head:,}" if base != head else f"still {base:,}, with other splits or values"
     lengths = [each.get("length") if isinstance(each, dict) else None for each in (base, head)]

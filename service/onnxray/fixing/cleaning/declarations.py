@@ -4,8 +4,8 @@ import onnx_ir as ir
 from onnx_ir.passes.common import TopologicalSortPass
 
 from onnxray.fixing.editing.draft import Draft
-from onnxray.fixing.editing.facts import DTYPES
 from onnxray.fixing.editing.graphs import is_standard, name_of
+from onnxray.report.dtypes import DTYPES
 from onnxray.text.units import format_bytes
 
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4

@@ -8,7 +8,6 @@ import onnx_ir as ir
 import xxhash
 from onnx import TensorProto
 
-from onnxray.analysis.reading.dtypes import BY_CODE
 from onnxray.analysis.reading.payloads import RAW_DATA, Payload, PayloadReader
 from onnxray.analysis.reading.stored import Stored
 from onnxray.analysis.weights.duplicates import find_duplicates
@@ -16,6 +15,7 @@ from onnxray.fixing.editing.draft import Draft
 from onnxray.fixing.editing.facts import Facts
 from onnxray.fixing.editing.graphs import graph_of, is_standard, name_of, redirect, remove_node, subgraphs
 from onnxray.modelfile.skeleton import Piece
+from onnxray.report.dtypes import DTYPES_BY_CODE
 from onnxray.text.cleaning import clean_text
 
 _PLAIN_CONSTANTS = {
@@ -62,7 +62,7 @@ def share_transposed(draft: Draft, facts: Facts) -> list[str]:
             assert isinstance(tensor, ir.ExternalTensor)
             start, path = tensor.offset or 0, draft.weights.files[str(tensor.location)]
             payload = Payload(
-                TensorProto(), BY_CODE[tensor.dtype.value], record.shape, tensor.size, "external"
+                TensorProto(), DTYPES_BY_CODE[tensor.dtype.value], record.shape, tensor.size, "external"
             )
             payload.path, payload.pieces = path, [Piece(RAW_DATA, start, start + tensor.nbytes)]
             stored.append(Stored(record, payload))

@@ -9,7 +9,7 @@ from onnx import GraphProto, ModelProto, ValueInfoProto, helper
 
 from onnxray.analysis.reading.dtypes import Array
 from onnxray.fixing.editing.draft import Draft
-from onnxray.fixing.editing.facts import DTYPES, Facts
+from onnxray.fixing.editing.facts import Facts
 from onnxray.fixing.editing.graphs import (
     graph_of,
     is_pure,
@@ -22,6 +22,7 @@ from onnxray.fixing.editing.graphs import (
     take_over,
 )
 from onnxray.fixing.editing.writing import write_files
+from onnxray.report.dtypes import DTYPES
 from onnxray.running.process.client import OutOfTimeError
 from onnxray.running.runtimes.base import LoadOptions, RuntimeFailure
 

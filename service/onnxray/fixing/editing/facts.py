@@ -7,15 +7,13 @@ from functools import cached_property
 import onnx_ir as ir
 from onnx import ModelProto, TensorShapeProto, shape_inference
 
-from onnxray.analysis.reading.dtypes import BY_CODE, Dtype
 from onnxray.fixing.editing.graphs import name_of, stored_tensor
 from onnxray.fixing.editing.protos import all_graphs
 from onnxray.report import Report
+from onnxray.report.dtypes import DTYPES, DTYPES_BY_CODE
 from onnxray.report.graph import Value
 from onnxray.report.operator_uses import OperatorUse
 from onnxray.text.cleaning import clean_text
-
-DTYPES: dict[str, Dtype] = {dtype.name: dtype for dtype in BY_CODE.values()}
 
 
 class Facts:
@@ -40,7 +38,7 @@ class Facts:
     def value(self, value: ir.Value) -> Value:
         known = self._values.get(clean_text(name_of(value)))
         if known is None and (tensor := stored_tensor(value)) is not None:
-            dtype = BY_CODE[tensor.dtype.value].name
+            dtype = DTYPES_BY_CODE[tensor.dtype.value].name
             return Value("", dtype, list(tensor.shape.numpy()), constant="always", static="always")
         return known or Value("")
 

@@ -8,7 +8,7 @@ from onnx import TensorProto, defs
 
 from onnxray.analysis.reading.dtypes import Array
 from onnxray.fixing.editing.draft import Draft
-from onnxray.fixing.editing.facts import DTYPES, Facts
+from onnxray.fixing.editing.facts import Facts
 from onnxray.fixing.editing.graphs import (
     RANDOM_OPERATORS,
     graph_of,
@@ -18,6 +18,7 @@ from onnxray.fixing.editing.graphs import (
     subgraphs,
     take_over,
 )
+from onnxray.report.dtypes import DTYPES
 
 # The type of these is set by an attribute, or is part of what they mean.
 _NEVER_RETYPED = RANDOM_OPERATORS | frozenset(

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TypeProto, ValueInfoProto, defs, helper
 
 from onnxray.fixing.editing.draft import Draft
-from onnxray.fixing.editing.facts import DTYPES, Facts
+from onnxray.fixing.editing.facts import Facts
 from onnxray.fixing.editing.graphs import (
     graph_of,
     is_used,
@@ -17,6 +17,7 @@ from onnxray.fixing.editing.graphs import (
     subgraphs,
     take_over,
 )
+from onnxray.report.dtypes import DTYPES
 from onnxray.running import editing
 
 

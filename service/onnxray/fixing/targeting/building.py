@@ -10,8 +10,9 @@ from onnx import defs, helper
 
 from onnxray.analysis.reading.dtypes import Array
 from onnxray.fixing.editing.draft import Draft
-from onnxray.fixing.editing.facts import DTYPES, Facts
+from onnxray.fixing.editing.facts import Facts
 from onnxray.fixing.editing.graphs import graph_of, is_used, remove_node, schema_of, stored_tensor, take_over
+from onnxray.report.dtypes import DTYPES
 from onnxray.targets.explaining.rewrites.site import DoesNotApplyError, Operand, Tensor, require
 
 _T = TypeVar("_T")

@@ -5,11 +5,12 @@ from onnx import TensorProto
 from onnxray.fixing.cleaning.folding import fold_constants, inline_known_branches
 from onnxray.fixing.cleaning.steps import FOLDED, inline_functions, tidy
 from onnxray.fixing.editing.draft import Draft
-from onnxray.fixing.editing.facts import DTYPES, Facts
+from onnxray.fixing.editing.facts import Facts
 from onnxray.fixing.editing.graphs import name_of, schema_of
 from onnxray.fixing.errors import CannotFixError
 from onnxray.fixing.targeting.opsets import lower_opset, raise_opset
 from onnxray.fixing.targeting.rewriting import History, Rewriter
+from onnxray.report.dtypes import DTYPES
 from onnxray.report.fixes import Obstacle
 from onnxray.targets import Target, builtin_targets
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from onnx import NodeProto, TensorProto, helper
 
 from onnxray.report import Report
+from onnxray.report.dtypes import FLOAT_TYPES
 from onnxray.report.graph import Node, Value
-from onnxray.running.dataflow import FLOAT_TYPES
 from onnxray.running.editing import import_default_domain, set_nodes
 from onnxray.running.runtimes.base import Feed
 from onnxray.running.staging import StagedModel

@@ -7,11 +7,12 @@ value of the head gets several candidates in the base, and the data decides betw
 from collections import defaultdict
 
 from onnxray.report import Report
+from onnxray.report.dtypes import FLOAT_TYPES
 from onnxray.report.graph import Node, Value
 from onnxray.running.comparing.matched_nodes import is_own_name, match_main_nodes
 from onnxray.running.comparing.ports import pair_across_precision
 from onnxray.running.comparing.quantized import output_quantization
-from onnxray.running.dataflow import FLOAT_TYPES, Dataflow
+from onnxray.running.dataflow import Dataflow
 
 _MOST_CANDIDATES = 4
 _LONGEST_FUSED_CHAIN = 3

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxray.report.dtypes import LARGEST_FLOAT
 from onnxray.report.runs import Comparison, Mismatch, OutputComparison
 from onnxray.running.findings import bounded
-from onnxray.running.items import LARGEST_FLOAT, arrays_in, is_float, keys_in, type_name
+from onnxray.running.items import arrays_in, is_float, keys_in, type_name
 from onnxray.running.runtimes.base import Array, Item
 from onnxray.text.units import format_shape
 

@@ -1,8 +1,8 @@
 """Pair the inputs, or the outputs, of two models."""
 
 from onnxray.compare import pair_ports
+from onnxray.report.dtypes import FLOAT_TYPES
 from onnxray.report.graph import Port
-from onnxray.running.dataflow import FLOAT_TYPES
 
 
 def pair_across_precision(base: list[Port], head: list[Port]) -> dict[str, str]:

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from onnxray.modelfile.packed_bits import pack_bits, unpack_bits
+from onnxray.report.dtypes import DTYPES, DTYPES_BY_CODE
 from onnxray.running.runtimes import provider_key
 from onnxray.running.runtimes.base import (
     BUILT_IN_DOMAINS,
     OUT_OF_MEMORY,
-    Array,
     Backend,
     Cause,
     Feed,
@@ -207,32 +208,21 @@ class _Session(Session):
             return item
         if item.dtype.type.__module__ == "numpy":
             return self._library.OrtValue.ortvalue_from_numpy(item) if self._has_unusual_outputs else item
-        from onnxray.samples.protos import DTYPES, PACKED_BITS
-
-        if item.dtype.name in PACKED_BITS:
-            item = _packed(item, PACKED_BITS[item.dtype.name])
-        code = next(code for code, dtype in DTYPES.items() if dtype == item.dtype)
-        return self._library.OrtValue.ortvalue_from_numpy_with_onnx_type(item, code)
-
-
-def _packed(array: Array, bits: int) -> Array:
-    """Returns an array of the same shape, whose memory starts with the elements packed into bytes."""
-    elements = array.ravel().view(np.uint8)
-    element_bits = np.unpackbits(elements[:, None], axis=1, count=bits, bitorder="little")
-    packed = np.packbits(element_bits, bitorder="little")
-    return np.pad(packed, (0, array.size - packed.size)).view(array.dtype).reshape(array.shape)
+        dtype = DTYPES[item.dtype.name]
+        if dtype.is_packed:  # The runtime wants the same shape, with the packed bytes at the start.
+            packed = pack_bits(item, dtype)
+            item = np.pad(packed, (0, item.size - packed.size)).view(item.dtype).reshape(item.shape)
+        return self._library.OrtValue.ortvalue_from_numpy_with_onnx_type(item, dtype.code)
 
 
 def _read_value(value: Any) -> Any:
-    from onnxray.samples.protos import DTYPES, PACKED_BITS, unpack_bits
-
     if not _UNUSUAL_TYPE.match(value.data_type().lower()):
         return value.numpy().copy()
-    dtype, shape = DTYPES[value.element_type()], value.shape()
+    dtype, shape = DTYPES_BY_CODE[value.element_type()], value.shape()
     content = np.frombuffer(ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes()), np.uint8)
-    if dtype.name in PACKED_BITS:
-        return unpack_bits(content, dtype, int(np.prod(shape))).reshape(shape)
-    return content.view(dtype).reshape(shape)
+    if dtype.is_packed:
+        return unpack_bits(content, dtype)[: int(np.prod(shape))].reshape(shape)
+    return content.view(dtype.numpy).reshape(shape)
 
 
 def _quickest(inferences: list[list[NodeEvent]]) -> list[NodeEvent]:

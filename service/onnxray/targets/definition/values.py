@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 
 from onnxray.report.base import DEFAULT_DOMAIN
+from onnxray.report.dtypes import DTYPES, canonical_type
 from onnxray.targets.catalog import known_operators
-from onnxray.targets.dtypes import DTYPES, canonical_type
 from onnxray.targets.spec import OpsetRange, TargetError, short_name
 from onnxray.text.suggestions import nearest_hint
 

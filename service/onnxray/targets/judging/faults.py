@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from onnxray.report import Report
 from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.report.compatibility import Effect, Issue
+from onnxray.report.dtypes import DTYPES
 from onnxray.report.findings import Finding
 from onnxray.report.mismatches import mismatched_types
-from onnxray.targets.dtypes import DTYPES
 from onnxray.targets.judging.census import Census
 from onnxray.targets.judging.repeats import effect_of_redefinition, is_constant
 from onnxray.targets.spec import Target

@@ -13,8 +13,8 @@ from onnxray.analysis.operators.known import (
 )
 from onnxray.analysis.operators.schemas import find_schema
 from onnxray.analysis.operators.shapes.standard import infer_standard
-from onnxray.analysis.reading.dtypes import dtype_name
 from onnxray.report.base import DEFAULT_DOMAIN
+from onnxray.report.dtypes import dtype_name
 
 MICROSOFT = "com.microsoft"
 # ONNX Runtime's optimiser writes these into the default domain, at opsets that lack them.

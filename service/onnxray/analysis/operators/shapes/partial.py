@@ -15,9 +15,9 @@ from onnxray.analysis.operators.known import (
     rule,
     tensor,
 )
-from onnxray.analysis.reading.dtypes import BY_NAME
 from onnxray.analysis.reading.numbers import element_count
 from onnxray.report.base import DEFAULT_DOMAIN
+from onnxray.report.dtypes import DTYPES
 
 
 def _from_sizes(sizes: Dims, shape: Dims) -> Known:
@@ -60,7 +60,7 @@ def constant(call: Call) -> list[Known] | None:
                     "float32",
                     "bool",
                 ):
-                    known.data = np.array(attribute.value["value"], BY_NAME[known.dtype].numpy)
+                    known.data = np.array(attribute.value["value"], DTYPES[known.dtype].numpy)
                     known.data = known.data.reshape(attribute.value["shape"])
                 return [known]
             case _:

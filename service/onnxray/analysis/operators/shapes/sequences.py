@@ -2,8 +2,8 @@
 
 from onnxray.analysis.operators.known import Call, Known, add, merge, rule, sequence, tensor
 from onnxray.analysis.operators.shapes.partial import size_of
-from onnxray.analysis.reading.dtypes import dtype_name
 from onnxray.report.base import DEFAULT_DOMAIN
+from onnxray.report.dtypes import dtype_name
 
 _MOST_ITEMS = 4096
 _MOST_EDITED_ITEMS = 128  # Each edit copies them all.

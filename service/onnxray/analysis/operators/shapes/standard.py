@@ -9,8 +9,9 @@ from onnx.defs import OpSchema
 
 from onnxray.analysis.operators.known import Call, InvalidNodeError, Known, from_type
 from onnxray.analysis.operators.schemas import find_schema
-from onnxray.analysis.reading.dtypes import BY_NAME, Array, dtype_name
+from onnxray.analysis.reading.dtypes import Array
 from onnxray.report.base import DEFAULT_DOMAIN
+from onnxray.report.dtypes import DTYPES, dtype_name
 from onnxray.text.cleaning import clean_text
 
 # From these opsets on, ONNX infers what runtimes do at every opset: negative axes, and no pooling window that
@@ -79,7 +80,7 @@ def infer_standard(call: Call, schema: OpSchema) -> list[Known]:
 
 
 def _tensor_proto(known: Known, data: Array) -> TensorProto:
-    return TensorProto(data_type=BY_NAME[known.dtype or ""].code, dims=data.shape, raw_data=data.tobytes())
+    return TensorProto(data_type=DTYPES[known.dtype or ""].code, dims=data.shape, raw_data=data.tobytes())
 
 
 def output_dtype(call: Call, schema: OpSchema, index: int) -> str | None:
