@@ -247,6 +247,6 @@ def test_forwarded_headers_count_only_when_trusted(tmp_path, hops, root):
 
 
 def test_the_web_process_never_imports_onnx():
-    script = "import sys, onnxray.web.server, onnxray.cli.service.roles as roles\n"
+    script = "import sys, onnxray.web.server, onnxray.cli.server_commands as roles\n"
     script += "roles.openapi.callback(); sys.exit('onnx' in sys.modules or 'onnxruntime' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=False).returncode == 0

@@ -2,7 +2,7 @@
 
 import pytest
 
-from onnxray.broker import Broker, BrokerError
+from onnxray.broker.connection import Broker, BrokerError
 from onnxray.settings import Settings, SettingsError
 from tests.service.samples import dense
 from tests.support.servers import TlsRedis, eventually
@@ -30,7 +30,7 @@ def url(redis, host, query=""):
     ],
 )
 def test_the_url_says_what_to_trust(redis, host, query):
-    assert Broker(Settings(broker_url=url(redis, host, query))).waiting() == 0
+    assert Broker(Settings(broker_url=url(redis, host, query))).waiting("analyses") == 0
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_the_url_says_what_to_trust(redis, host, query):
 )
 def test_an_untrusted_certificate_or_a_wrong_name_is_refused(redis, host, query, cause):
     with pytest.raises(BrokerError, match=f"certificate verify failed.*{cause}"):
-        Broker(Settings(broker_url=url(redis, host, query))).waiting()
+        Broker(Settings(broker_url=url(redis, host, query))).waiting("analyses")
 
 
 def test_a_misspelt_requirement_is_named(redis):

@@ -10,7 +10,7 @@ import sysconfig
 
 import pytest
 
-from onnxray.queues import QUEUES
+from onnxray.broker import QUEUES
 from tests.service.samples import dense
 from tests.support.servers import ROOT, Redis, program
 from tests.support.stack import Client, Stack, ok, refused

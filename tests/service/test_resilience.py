@@ -214,7 +214,7 @@ class TestAcrossMachines:
             rig.submit("fault:hold")
             rig.held_child()
             paths = [rig.submit() for _ in range(3)]
-            assert client.llen("onnxray") >= 3
+            assert client.llen("onnxray-analyses") >= 3
             client.flushall()
         assert [rig.ended(path)["status"] for path in paths] == ["succeeded"] * 3
         rig.assert_one_result_each()

@@ -27,11 +27,7 @@ def work_on(registry: Registry, claim: Claim, must_stop: Callable[[], bool]) -> 
     ids = {"job_id": claim.job_id, "attempt": claim.attempt, "request_id": claim.request_id}
     logs.context.set(ids | {"kind": claim.job.kind, "version": claim.subject})
     try:
-        if claim.job.kind in KINDS:
-            _Attempt(registry, claim, must_stop).run()
-        else:
-            _log.warning("This job's kind is unknown here, so it is left for a newer worker")
-            queue.hand_back(registry, claim, delay=registry.settings.lease_seconds)
+        _Attempt(registry, claim, must_stop).run()
     finally:
         logs.context.set({})
 

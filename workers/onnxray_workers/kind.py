@@ -8,10 +8,15 @@ from typing import Any, Generic, TypeVar
 
 import sqlalchemy as sa
 
-from onnxray.registry import Registry
+from onnxray.registry import Registry, lookup
+from onnxray.registry.catalog import files_dropped, files_of
+from onnxray.registry.errors import deleted
 from onnxray.registry.jobs import results
 from onnxray.registry.jobs.records import MOST_CRASHES, Claim
 from onnxray.registry.records import Failure
+from onnxray.registry.reports.snapshot import take_snapshot
+from onnxray.registry.runs import sample_sets
+from onnxray.running import Model
 from onnxray.settings import Settings
 
 R = TypeVar("R")
@@ -28,11 +33,38 @@ class Limits:
 
 @dataclass(frozen=True)
 class Context:
-    """What a kind has at hand while it prepares a task."""
+    """What a kind's `prepare` is given: the job, the registry, and a folder to fetch files into."""
 
     registry: Registry
     claim: Claim
     folder: Path  # Empty, and removed when the job ends.
+
+    def fetch_files(self, version_id: int) -> tuple[Path, dict[str, Path]]:
+        """Returns where the model is, and where each data file is by its name. They are for reading only."""
+        with self.registry.database.read() as connection:
+            files = files_of(connection, version_id)
+        if not files:
+            raise deleted()
+        model, *data = files
+        fetch = self.registry.storage.fetch
+        model_path = fetch(model.sha256, self.folder)
+        return model_path, {file.path: fetch(file.sha256, self.folder) for file in data}
+
+    def fetch_model(self, version_id: int) -> Callable[[], Model]:
+        """Returns a function that makes the model, so that its report is decoded in the child."""
+        with self.registry.database.read() as connection:
+            version = lookup.load_version(connection, version_id)
+            snapshot = take_snapshot(connection, version_id)
+        if not version.files_kept:
+            raise files_dropped()
+        path, data = self.fetch_files(version_id)
+        return lambda: Model(path, data, snapshot.report(), version.subject)
+
+    def fetch_samples(self, name: str) -> Path:
+        assert self.claim.model_id is not None
+        with self.registry.database.read() as connection:
+            samples = sample_sets.require_set(connection, self.claim.model_id, name)
+        return self.registry.storage.fetch(samples.sha256, self.folder)
 
 
 def usual_limits(settings: Settings) -> Limits:

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from onnxray.broker import BrokerError
+from onnxray.broker.connection import BrokerError
 from onnxray.db.engine import OUTAGES, describe_outage
 from onnxray.registry import Registry
 from onnxray.registry.jobs import queue, results

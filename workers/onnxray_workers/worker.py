@@ -12,12 +12,12 @@ from celery.worker import state
 
 import onnxray_workers.kinds  # noqa: F401
 from onnxray.analysis import warm_up
-from onnxray.broker import TASK, celery_queue, create_celery
+from onnxray.broker import Queue
+from onnxray.broker.connection import TASK, celery_queue, create_celery
+from onnxray.broker.kombu_patches import free_slots_of_failed_acknowledgements
 from onnxray.db.engine import OUTAGES, describe_outage
-from onnxray.queues import Queue
 from onnxray.registry import Registry
 from onnxray.registry.jobs.queue import claim_next
-from onnxray_workers.acknowledging import free_slots_of_failed_acknowledgements
 from onnxray_workers.job import work_on
 
 _log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ def run_worker(registry: Registry, queues: Collection[Queue]) -> None:
             return True
         return bool(asked_at) and time.monotonic() - asked_at[0] > registry.settings.shutdown_seconds
 
-    def take_next(announced: Queue = "analyses") -> None:
+    def take_next(announced: Queue) -> None:
         if asked_at:  # Celery takes one more message after it is asked to stop.
             registry.broker.announce(announced)
             return

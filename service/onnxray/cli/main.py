@@ -17,13 +17,13 @@ _COMMANDS = {
     "push": ("client_commands", "push"),
     "accept": ("client_commands", "accept"),
     "runner": ("runner.command", "command"),
-    "serve": ("service.serve", "command"),
-    "token": ("service.token", "command"),
-    "migrate": ("service.roles", "migrate"),
-    "web": ("service.roles", "web"),
-    "worker": ("service.roles", "worker"),
-    "sweeper": ("service.roles", "sweeper"),
-    "openapi": ("service.roles", "openapi"),
+    "serve": ("serve", "command"),
+    "token": ("server_commands", "token"),
+    "migrate": ("server_commands", "migrate"),
+    "web": ("server_commands", "web"),
+    "worker": ("server_commands", "worker"),
+    "sweeper": ("server_commands", "sweeper"),
+    "openapi": ("server_commands", "openapi"),
 }
 
 

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 import sqlalchemy as sa
 
-from onnxray.broker import Broker
+from onnxray.broker import Queue
+from onnxray.broker.connection import Broker
 from onnxray.db import Database
-from onnxray.queues import Queue
 from onnxray.settings import Settings
 from onnxray.storage import open_storage
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from flask import Blueprint, Flask, Response, jsonify
 
-from onnxray.broker import BrokerError
+from onnxray.broker.connection import BrokerError
 from onnxray.db.engine import OUTAGES, describe_outage
 from onnxray.db.migrate import SchemaError, check_schema
 from onnxray.storage import StorageError

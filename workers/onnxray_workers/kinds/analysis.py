@@ -16,7 +16,6 @@ from onnxray.report import ModelError
 from onnxray.report.base import Record
 from onnxray.report.scenarios import Scenario
 from onnxray.text.cleaning import clean_text
-from onnxray_workers.fetching import fetch_files
 from onnxray_workers.kind import Context, Kind, Task, register
 
 
@@ -29,7 +28,7 @@ def prepare(context: Context) -> Task[Analysed]:
     settings, version_id = context.registry.settings, context.claim.version_id
     with context.registry.database.read() as connection:
         sizes = lookup.version_by_id(connection, version_id).sizes
-    model, data = fetch_files(context, version_id)
+    model, data = context.fetch_files(version_id)
     limits = Limits(max_nodes=settings.max_nodes, max_depth=settings.max_depth)
 
     @without_garbage_collection()  # Also while packing, which would else walk the whole report.

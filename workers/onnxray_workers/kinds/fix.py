@@ -13,7 +13,6 @@ from onnxray.registry.records import Failure
 from onnxray.registry.reports.team_targets import find_target
 from onnxray.running import RunLimits
 from onnxray.samples import SamplesError
-from onnxray_workers.fetching import fetch_model, fetch_samples
 from onnxray_workers.kind import Context, Kind, Task, register
 from onnxray_workers.kinds.run import limits
 
@@ -23,8 +22,8 @@ def prepare(context: Context) -> Task[FinishedFix]:
     with context.registry.database.read() as connection:
         request = request_of(connection, int(context.claim.job.key))
     target = None if request.target is None else find_target(context.registry, request.target)
-    model = fetch_model(context, context.claim.version_id)
-    samples = None if request.samples is None else fetch_samples(context, request.samples)
+    model = context.fetch_model(context.claim.version_id)
+    samples = None if request.samples is None else context.fetch_samples(request.samples)
 
     def fix() -> FinishedFix | Failure:
         # Here in the child, since onnx-ir would add half a second and tens of megabytes to every worker.

@@ -14,7 +14,6 @@ from onnxray.registry.runs.results import PackedRun
 from onnxray.running import Model, RunLimits, run_model
 from onnxray.settings import Settings
 from onnxray.storage import MissingFileError
-from onnxray_workers.fetching import fetch_model, fetch_samples
 from onnxray_workers.kind import Context, Kind, Limits, Task, register
 
 
@@ -22,9 +21,9 @@ def prepare(context: Context) -> Task[PackedRun]:
     settings, version_id = context.registry.settings, context.claim.version_id
     with context.registry.database.read() as connection:
         request = results.request_of(connection, int(context.claim.job.key))
-    head = fetch_model(context, version_id)
+    head = context.fetch_model(version_id)
     base = None if request.against_id is None else _fetch_base(context, request.against_id)
-    samples = None if request.samples is None else fetch_samples(context, request.samples)
+    samples = None if request.samples is None else context.fetch_samples(request.samples)
 
     def run() -> PackedRun:
         result = run_model(
@@ -59,7 +58,7 @@ def limits(settings: Settings) -> Limits:
 def _fetch_base(context: Context, version_id: int) -> Callable[[], Model] | None:
     """Returns None if the version or its files have gone meanwhile. The head is still worth running."""
     try:
-        return fetch_model(context, version_id)
+        return context.fetch_model(version_id)
     except (Refusal, MissingFileError):
         return None
 

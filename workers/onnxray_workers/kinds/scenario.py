@@ -11,7 +11,6 @@ from onnxray.registry.scenarios import figures
 from onnxray.report import ModelError
 from onnxray.report.scenarios import ScenarioFigures
 from onnxray.text.cleaning import clean_text
-from onnxray_workers.fetching import fetch_files
 from onnxray_workers.kind import Context, Kind, Task, register
 
 
@@ -20,7 +19,7 @@ def prepare(context: Context) -> Task[ScenarioFigures]:
     version_id, sizes = figures.Wanted.by_job(context.claim.job)
     with context.registry.database.read() as connection:
         snapshot = take_snapshot(connection, version_id)
-    model, data = fetch_files(context, version_id)
+    model, data = context.fetch_files(version_id)
     limits = Limits(max_nodes=settings.max_nodes, max_depth=settings.max_depth)
 
     def compute() -> ScenarioFigures | Failure:

@@ -7,8 +7,7 @@ from urllib.parse import quote
 
 import click
 
-from onnxray.cli.option_values import default_cache, read_by
-from onnxray.cli.runtime_options import runtime_options
+from onnxray.cli.options import default_cache, read_by, runtime_options
 from onnxray.client.arguments import service_token, service_url
 from onnxray.client.errors import RequestError
 from onnxray.client.service import Client

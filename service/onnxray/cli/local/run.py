@@ -16,7 +16,7 @@ from onnxray.cli.local.analysing import (
     samples_option,
     size_options,
 )
-from onnxray.cli.runtime_options import identify_or_exit, runtime_options
+from onnxray.cli.options import identify_or_exit, runtime_options
 from onnxray.cli.terminal import print_outline
 from onnxray.report.base import Json
 from onnxray.report.input_sizes import InputSizes

@@ -12,11 +12,10 @@ from typing import NoReturn
 import click
 
 from onnxray import logs
-from onnxray.cli.option_values import default_cache, read_by
+from onnxray.cli.options import default_cache, installed_runtime, read_by, runtime_options
 from onnxray.cli.runner.attempt import Attempt
 from onnxray.cli.runner.cache import CacheError, FileCache
 from onnxray.cli.runner.connection import Connection, until_answered
-from onnxray.cli.runtime_options import installed_runtime, runtime_options
 from onnxray.client.arguments import service_token, service_url
 from onnxray.client.errors import RequestError
 from onnxray.client.service import pause_after

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
+from onnxray.broker import QUEUES, Queue
 from onnxray.db.engine import now, upsert
 from onnxray.db.tables import counters, jobs
-from onnxray.queues import QUEUES, Queue
 from onnxray.registry.core import Registry
 from onnxray.registry.jobs.records import ANALYSIS, Claim
 

@@ -16,9 +16,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from onnxray import logs
+from onnxray.broker import Queue
 from onnxray.db.engine import Lock, lock, now, upsert
 from onnxray.db.tables import jobs, models, versions
-from onnxray.queues import Queue
 from onnxray.registry.core import Registry, announce_after_commit
 from onnxray.registry.errors import Busy, deleted
 from onnxray.registry.jobs import counters

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from onnxray.queues import Queue
+from onnxray.broker import Queue
 
 # The kind of job that gives a version its status.
 ANALYSIS = "analysis"

@@ -1,1 +1,0 @@
-"""The commands that run and manage the service."""
