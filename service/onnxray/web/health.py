@@ -34,7 +34,7 @@ def readyz() -> tuple[Response, int]:
     checks = {
         "database": _state(lambda: check_schema(registry.database)),
         "storage": _state(registry.storage.check),
-        "broker": _state(registry.broker.waiting),
+        "broker": _state(lambda: registry.broker.waiting("analyses")),
     }
     ready = set(checks.values()) == {"ok"}
     return jsonify({"status": "ok" if ready else "failing", "checks": checks}), 200 if ready else 503
