@@ -1,9 +1,11 @@
 """What every benchmark shares. A benchmark is a module with `rows() -> list[Row]`."""
 
+import io
 import os
 import statistics
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +13,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.service.promises.source import extract
 from tests.support.real_models import REAL_MODELS, real_model
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -68,7 +69,13 @@ def environment(name: str, *requirements: str) -> Path:
 
 def release_source() -> dict[str, str]:
     """Unpack release 0.1.0, and return the variables with which a new process imports it in place of today's code."""
-    return extract("0.1.0", HOME / "release-0.1.0")
+    folder = HOME / "release-0.1.0"
+    archive = subprocess.check_output(
+        ["git", "archive", "53fe81c", "service", "workers", "migrations"], cwd=ROOT
+    )
+    with tarfile.open(fileobj=io.BytesIO(archive)) as source:
+        source.extractall(folder, filter="data")
+    return {"PYTHONPATH": os.pathsep.join(str(folder / part) for part in ("service", "workers"))}
 
 
 def onnx_tool_command(path: Path, **dims: int) -> list[str | Path]:
