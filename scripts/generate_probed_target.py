@@ -16,7 +16,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from onnxray.fixing.editing.protos import all_nodes
+from onnxray.modelfile.editing import all_nodes
 from onnxray.probing.cache import CachedLoader
 from onnxray.probing.runtime import RuntimeLoader
 from onnxray.probing.seeds import Seed, all_seeds

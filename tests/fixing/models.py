@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from onnxray.fixing.editing.protos import all_nodes
+from onnxray.modelfile.editing import all_nodes
 
 
 def parsed(graph, *, opset=17, ir=8, imports="", **weights):

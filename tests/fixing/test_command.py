@@ -116,6 +116,7 @@ def test_what_a_fix_can_mend_names_a_command_that_does(folder):
             f"The command saves about {format_bytes(64 * 64 * 3)} of this.",
         ),
         ("a = MatMul(w, x)  y = Add(a, v)", "float", "in float."),
+        ("i = ArgMax<keepdims=0>(x)  a = Gather<axis=1>(w, i)  y = Add(a, v)", "float", "in float."),
         ("a = MatMul(x, w)  y = MatMul(a, v)", "double", "in float."),
     ],
 )

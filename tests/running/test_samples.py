@@ -103,7 +103,13 @@ def test_every_layout_of_an_array_is_read(tmp_path, array):
 
 @pytest.mark.parametrize("typed", [False, True])
 @pytest.mark.parametrize(
-    "dtype", [*"f2 f4 f8 i1 i2 i4 i8 u1 u8 bool c8".split(), ml_dtypes.bfloat16, ml_dtypes.int4]
+    "dtype",
+    [
+        *"f2 f4 f8 i1 i2 i4 i8 u1 u8 bool c8".split(),
+        ml_dtypes.bfloat16,
+        ml_dtypes.int4,
+        ml_dtypes.float6_e2m3fn,
+    ],
 )
 def test_a_tensor_file_is_read_as_onnx_wrote_it(tmp_path, dtype, typed):
     array = np.array([[-7, 0, 1], [2, 3, 7], [-1, 5, 4]]).astype(dtype)

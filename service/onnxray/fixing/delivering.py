@@ -6,9 +6,9 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
-from onnxray.fixing.editing.protos import all_tensors
 from onnxray.fixing.editing.writing import data_file_name
 from onnxray.fixing.errors import OptionsError
+from onnxray.modelfile.editing import all_tensors
 from onnxray.modelfile.skeleton import read_skeleton
 from onnxray.report import ModelError
 from onnxray.running import Model

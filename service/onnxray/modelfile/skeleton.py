@@ -31,11 +31,11 @@ _SHORT_DELIMITED_TAGS = frozenset(range(8 + wire.DELIMITED, 0x80, 8))
 _SHORT_VARINT_TAGS = frozenset(range(8 + wire.VARINT, 0x80, 8))
 
 _DATA_FIELDS = frozenset({4, 5, 6, 7, 9, 10, 11})
-_STRING_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 6, 13, 14
+_STRING_DATA, EXTERNAL_DATA, DATA_LOCATION = 6, 13, 14
 _LIST_FIELDS = frozenset({7, 8, 9})  # Of an attribute.
 
 # For each message, the fields to walk into and those that count towards a size category.
-_CHILDREN: dict[str, dict[int, str]] = {
+CHILDREN: dict[str, dict[int, str]] = {
     "model": {7: "graph", 25: "function", 20: "training"},
     "training": {1: "graph", 2: "graph"},
     "graph": {1: "node", 5: "tensor", 15: "sparse", 11: "port", 12: "port"},
@@ -142,7 +142,7 @@ class _Walk:
         position = self.after_names(kind, start, end)
         if position == end and kind == "node":
             return None
-        children, categories, counted = _CHILDREN[kind], _CATEGORIES[kind], self.result.category_bytes
+        children, categories, counted = CHILDREN[kind], _CATEGORIES[kind], self.result.category_bytes
         plain = _PLAIN_TAGS.get(kind, ())
         is_tensor, is_attribute = kind == "tensor", kind == "attribute"
         parts: list[bytes] = []
@@ -193,9 +193,9 @@ class _Walk:
             elif is_tensor:
                 if number in _DATA_FIELDS and end - start > _LARGEST_KEPT_PAYLOAD:
                     _add_piece(pieces, cuts, number, encoding, position, payload, stop)
-                elif number == _EXTERNAL_DATA and encoding == wire.DELIMITED:
+                elif number == EXTERNAL_DATA and encoding == wire.DELIMITED:
                     self.note_location(self.copy(payload, stop))
-                elif number == _DATA_LOCATION:
+                elif number == DATA_LOCATION:
                     is_external = self.copy(payload, stop) == b"\x01"
             elif is_attribute and is_leaf and number in _LIST_FIELDS:
                 break  # A tree ensemble has millions of these.
@@ -271,7 +271,7 @@ class _Walk:
     def marker(self, pieces: list[Piece]) -> bytes:
         index = str(len(self.result.payloads)).encode()
         self.result.payloads.append(pieces)
-        return _OMITTED + wire.delimited(_EXTERNAL_DATA, _PAYLOAD_KEY + wire.delimited(2, index))
+        return _OMITTED + wire.delimited(EXTERNAL_DATA, _PAYLOAD_KEY + wire.delimited(2, index))
 
     def copy(self, start: int, end: int) -> bytes:
         self.copied += end - start
@@ -317,6 +317,6 @@ def _truncated(evidence: str) -> ModelError:
 
 
 _PAYLOAD_KEY = wire.delimited(1, PAYLOAD_KEY.encode())
-_OMITTED = bytes([_DATA_LOCATION << 3, 1]) + wire.delimited(
-    _EXTERNAL_DATA, wire.delimited(1, b"location") + wire.delimited(2, OMITTED_LOCATION.encode())
+_OMITTED = bytes([DATA_LOCATION << 3, 1]) + wire.delimited(
+    EXTERNAL_DATA, wire.delimited(1, b"location") + wire.delimited(2, OMITTED_LOCATION.encode())
 )

@@ -20,8 +20,6 @@ FIX_OPTIONS = dict.fromkeys(
     ],
     "",
 ) | {"float16": "--float16", "int8": "--int8", "float_in_quantized_model": "--int8"}
-# The operators whose weight `--int8` quantizes, and which input that is.
-WEIGHT_SLOTS = {"MatMul": 1, "Gemm": 1, "Conv": 1, "ConvTranspose": 1, "Gather": 0}
 
 
 def fix_command(options: str = "") -> str:

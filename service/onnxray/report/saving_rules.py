@@ -7,9 +7,11 @@ from onnxray.report.graph import Graph, Node
 from onnxray.report.tensors import StoredTensor
 
 LISTED_TENSORS = 20
+LEAST_QUANTIZED_ELEMENTS = 1024
+# The operators whose weight `--int8` quantizes, and which input that is.
+WEIGHT_SLOTS = {"MatMul": 1, "Gemm": 1, "Conv": 1, "ConvTranspose": 1, "Gather": 0}
 
 _LEAST_COPY_BYTES = 1024
-_LEAST_QUANTIZED_ELEMENTS = 1024
 _LARGE_TENSOR_BYTES = 64 * 1024
 
 Tensors = Sequence[StoredTensor]
@@ -51,11 +53,18 @@ def wider_than_float16(tensors: Tensors) -> list[StoredTensor]:
 
 def float_matrices(tensors: Tensors) -> list[StoredTensor]:
     matrices = [each for each in _floats(tensors) if len(each.shape) > 1]
-    return [each for each in matrices if each.parameters >= _LEAST_QUANTIZED_ELEMENTS]
+    return [each for each in matrices if each.parameters >= LEAST_QUANTIZED_ELEMENTS]
 
 
 def large_float_matrices(tensors: Tensors) -> list[StoredTensor]:
     return [each for each in float_matrices(tensors) if each.bytes >= _LARGE_TENSOR_BYTES]
+
+
+def is_quantizable(op_type: str, rank: int, axis: object) -> bool:
+    """Whether `--int8` quantizes this operator's float32 weight. `axis` is the node's attribute, or else 0."""
+    if op_type == "Gather":
+        return rank == 2 and axis == 0
+    return rank == 2 if op_type == "MatMul" else rank >= 2
 
 
 def _floats(tensors: Tensors) -> list[StoredTensor]:

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from onnx import GraphProto, ModelProto
 
+from onnxray.modelfile.editing import set_nodes
 from onnxray.modelfile.locations import match_locations, normalise_location
 from onnxray.modelfile.skeleton import Skeleton, read_skeleton
+from onnxray.modelfile.writing import write_model
 from onnxray.report.graph import Graph
-from onnxray.running.editing import set_nodes, write_model
 from onnxray.running.node_names import NodeNames
 from onnxray.running.options import Model
 from onnxray.running.process.client import RemoteSession, RuntimeProcess
@@ -63,7 +64,7 @@ class StagedModel:
         """Loads what the caller made of `editable()`."""
         path = self._path.with_name("onnxray-edited.onnx")
         try:
-            write_model(proto, self.skeleton, self.model.path, path)
+            self._write(proto, path)
             return self.process.load(path, options)
         finally:
             path.unlink(missing_ok=True)
@@ -94,10 +95,13 @@ class StagedModel:
         if path.exists():
             raise RuntimeFailure(f"A data file may not be called {path.name}.", "unsupported")
         if self.names.given:
-            write_model(self._named_proto(), self.skeleton, self.model.path, path)
+            self._write(self._named_proto(), path)
         else:
             self._link_or_copy(self.model.path, path)
         return path
+
+    def _write(self, proto: ModelProto, path: Path) -> None:
+        write_model(proto.SerializeToString(), self.skeleton.payloads, self.model.path, path)
 
     def _make_detours(self) -> None:
         """A location such as sub/../w.bin opens only if the folder that it passes through exists."""

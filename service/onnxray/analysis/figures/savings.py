@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from onnxray.analysis.facts import Facts
 from onnxray.report import saving_rules
-from onnxray.report.fix_commands import WEIGHT_SLOTS, with_fix_command
+from onnxray.report.base import DEFAULT_DOMAIN
+from onnxray.report.fix_commands import with_fix_command
 from onnxray.report.graph import Node
 from onnxray.report.size import Saving
 from onnxray.report.tensors import StoredTensor
@@ -82,11 +83,14 @@ def _estimate(
 
 def _is_quantized_by_a_fix(tensor: StoredTensor, facts: Facts) -> bool:
     def reads_as_weight(node: Node) -> bool:
-        slot = WEIGHT_SLOTS.get(node.op_type)
+        if node.domain != DEFAULT_DOMAIN:
+            return False
+        slot = saving_rules.WEIGHT_SLOTS.get(node.op_type)
         if slot is None:  # A fix folds these away, and then sees their readers.
             return node.op_type in ("Identity", "Transpose")
-        has_weight_rank = len(tensor.shape) == 2 or node.op_type.startswith("Conv")
-        return has_weight_rank and any(value.tensor == tensor.id for value in node.inputs[slot : slot + 1])
+        is_in_slot = any(value.tensor == tensor.id for value in node.inputs[slot : slot + 1])
+        axis = node.attributes.get("axis", 0)
+        return is_in_slot and saving_rules.is_quantizable(node.op_type, len(tensor.shape), axis)
 
     return tensor.dtype == "float32" and any(
         reads_as_weight(facts.trace.steps[user].node) for user in tensor.users

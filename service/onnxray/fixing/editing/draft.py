@@ -23,11 +23,11 @@ from onnxray.fixing.editing.facts import Facts
 from onnxray.fixing.editing.graphs import name_of
 from onnxray.fixing.editing.maps import from_proto, to_proto
 from onnxray.fixing.editing.ports import PortDescriptions
-from onnxray.fixing.editing.protos import all_graphs, all_nodes
 from onnxray.fixing.editing.reading import read_model
 from onnxray.fixing.editing.sparse import make_sparse_again
 from onnxray.fixing.editing.weights import Weights
 from onnxray.fixing.editing.writing import write_files
+from onnxray.modelfile.editing import all_graphs, all_nodes
 from onnxray.report import Report
 from onnxray.report.fixes import Obstacle
 from onnxray.report.graph import Node

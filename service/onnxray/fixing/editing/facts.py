@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx import ModelProto, TensorShapeProto, shape_inference
 
 from onnxray.fixing.editing.graphs import name_of, stored_tensor
-from onnxray.fixing.editing.protos import all_graphs
+from onnxray.modelfile.editing import all_graphs
 from onnxray.report import Report
 from onnxray.report.dtypes import DTYPES, DTYPES_BY_CODE
 from onnxray.report.graph import Value

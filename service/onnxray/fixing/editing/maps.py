@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 from onnx import ModelProto, TypeProto
 
-from onnxray.fixing.editing.protos import all_graphs, all_nodes
+from onnxray.modelfile.editing import all_graphs, all_nodes
 
 _DOMAIN = "onnxray.map"
 

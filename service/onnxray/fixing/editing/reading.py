@@ -4,11 +4,11 @@ from onnx import ModelProto, TensorProto, numpy_helper
 
 from onnxray.analysis.reading.locator import Locator
 from onnxray.analysis.reading.payloads import Payload
-from onnxray.fixing.editing.protos import all_nodes, all_tensors, refer_to
 from onnxray.fixing.editing.sparse import make_dense
 from onnxray.fixing.editing.weights import LARGEST_HELD_BYTES, Weights
 from onnxray.fixing.errors import CannotFixError
 from onnxray.modelfile import wire
+from onnxray.modelfile.editing import all_nodes, all_tensors, refer_to
 from onnxray.modelfile.skeleton import read_skeleton
 from onnxray.report.fixes import Obstacle
 from onnxray.running import Model

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper
 
-from onnxray.fixing.editing.protos import all_graphs, refer_to
 from onnxray.fixing.editing.weights import LARGEST_HELD_BYTES, Weights
 from onnxray.fixing.errors import CannotFixError
+from onnxray.modelfile.editing import all_graphs, refer_to
 from onnxray.report.fixes import Obstacle
 
 _MOST_DENSE_ELEMENTS = 1 << 30  # In all. A tiny file can declare any size.

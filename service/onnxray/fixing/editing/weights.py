@@ -1,6 +1,5 @@
 """A draft's tensors. A large one is only a span of a file: of the original, or of a scratch file of new weights."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,9 +8,9 @@ import onnx_ir as ir
 from onnx import TensorProto
 
 from onnxray.analysis.reading.dtypes import Array
+from onnxray.modelfile.writing import read_span
 
 LARGEST_HELD_BYTES = 1024
-_CHUNK_BYTES = 4 << 20
 
 
 class Weights:
@@ -62,9 +61,4 @@ class Weights:
 
     def chunks(self, location: str, offset: int, length: int) -> Iterator[bytes]:
         with self.files[location].open("rb") as file:
-            for start in range(offset, offset + length, _CHUNK_BYTES):
-                size = min(_CHUNK_BYTES, offset + length - start)
-                chunk = os.pread(file.fileno(), size, start)
-                if len(chunk) != size:
-                    raise OSError(0, "A file of the model became shorter while it was being read")
-                yield chunk
+            yield from read_span(file, offset, offset + length)

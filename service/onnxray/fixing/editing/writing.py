@@ -5,10 +5,10 @@ from pathlib import Path
 from onnx import ModelProto, TensorProto
 
 from onnxray.analysis.reading.payloads import RAW_DATA
-from onnxray.fixing.editing.protos import all_tensors, refer_to
 from onnxray.fixing.editing.weights import Weights
-from onnxray.modelfile.skeleton import PAYLOAD_KEY, Piece, Skeleton
-from onnxray.running.editing import write_model
+from onnxray.modelfile.editing import all_tensors, refer_to
+from onnxray.modelfile.skeleton import PAYLOAD_KEY, Piece
+from onnxray.modelfile.writing import write_model
 
 _LARGEST_SINGLE_FILE = 2**31 - 2**20  # Protobuf reads no more than 2 GiB.
 # A runtime maps a weight into memory, instead of copying it, only if it starts on a page.
@@ -37,7 +37,7 @@ def write_files(proto: ModelProto, weights: Weights, path: Path, *, external: bo
         return {data.name: data}
     for index, tensor in enumerate(large):
         refer_to(tensor, **{PAYLOAD_KEY: index})
-    write_model(proto, Skeleton(b"", 0, [[piece] for piece in pieces]), data, path)
+    write_model(proto.SerializeToString(), [[piece] for piece in pieces], data, path)
     data.unlink()
     return {}
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 from onnx import NodeProto, ValueInfoProto, helper
 
-from onnxray.running.editing import set_nodes
+from onnxray.modelfile.editing import set_nodes
 from onnxray.running.inputs.trials import Trial
 from onnxray.running.staging import StagedModel
 

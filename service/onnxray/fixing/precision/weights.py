@@ -8,9 +8,8 @@ import onnx_ir as ir
 from onnxray.analysis.reading.dtypes import Array
 from onnxray.fixing.editing.draft import Draft
 from onnxray.fixing.editing.graphs import graph_of, is_standard, stored_tensor
-from onnxray.report.fix_commands import WEIGHT_SLOTS
+from onnxray.report.saving_rules import LEAST_QUANTIZED_ELEMENTS, WEIGHT_SLOTS, is_quantizable
 
-_LEAST_ELEMENTS = 1024  # As the size report counts them.
 UNSIGNED_ZERO = 128
 
 
@@ -20,19 +19,17 @@ class Weight(NamedTuple):
     axis: int  # Each index along it has a scale of its own.
 
 
-def weight_of(node: ir.Node, least_elements: int = _LEAST_ELEMENTS) -> Weight | None:
+def weight_of(node: ir.Node, least_elements: int = LEAST_QUANTIZED_ELEMENTS) -> Weight | None:
     if not is_standard(node, *WEIGHT_SLOTS):
         return None
     slot = WEIGHT_SLOTS[node.op_type]
     value = node.inputs[slot]
     tensor = stored_tensor(value)
-    if value is None or tensor is None or tensor.dtype != ir.DataType.FLOAT or len(tensor.shape) < 2:
+    if value is None or tensor is None or tensor.dtype != ir.DataType.FLOAT:
         return None
-    if tensor.size < (_LEAST_ELEMENTS if node.op_type == "Gather" else least_elements):
+    if tensor.size < (LEAST_QUANTIZED_ELEMENTS if node.op_type == "Gather" else least_elements):
         return None
-    if node.op_type in ("MatMul", "Gather") and len(tensor.shape) != 2:
-        return None
-    if node.op_type == "Gather" and node.attributes.get_int("axis", 0) != 0:
+    if not is_quantizable(node.op_type, len(tensor.shape), node.attributes.get_int("axis", 0)):
         return None
     by_column = node.op_type in ("MatMul", "ConvTranspose") or (
         node.op_type == "Gemm" and not node.attributes.get_int("transB", 0)

@@ -17,8 +17,8 @@ from onnxray.fixing.editing.graphs import (
     subgraphs,
     take_over,
 )
+from onnxray.modelfile import editing
 from onnxray.report.dtypes import DTYPES
-from onnxray.running import editing
 
 
 def expand_body(

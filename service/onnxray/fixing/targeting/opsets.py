@@ -16,8 +16,8 @@ from onnxray.fixing.editing.draft import Draft
 from onnxray.fixing.editing.facts import Facts
 from onnxray.fixing.editing.graphs import graph_of, is_used, name_of, schema_of, stored_tensor
 from onnxray.fixing.editing.maps import from_proto
-from onnxray.fixing.editing.protos import all_graphs
 from onnxray.fixing.errors import CannotFixError
+from onnxray.modelfile.editing import all_graphs
 from onnxray.report.fixes import Obstacle
 from onnxray.running.findings import as_sentence, bounded
 

@@ -10,11 +10,11 @@ import numpy as np
 from onnx import helper
 
 from onnxray.fixing.editing.graphs import RANDOM_OPERATORS
-from onnxray.fixing.editing.protos import all_nodes
 from onnxray.fixing.errors import CannotFixError
 from onnxray.fixing.verifying.goal import float_outputs
 from onnxray.fixing.verifying.inputs import generated_attempts
 from onnxray.fixing.verifying.slices import SlicedModel
+from onnxray.modelfile.editing import all_nodes
 from onnxray.report.fixes import FixOptions, Obstacle
 from onnxray.report.runs import Comparison
 from onnxray.running import Model, RuntimeProcess

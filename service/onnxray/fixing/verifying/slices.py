@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from onnx import GraphProto, ModelProto, ValueInfoProto, helper
 
-from onnxray.running.editing import keep_only, names_read, set_nodes
+from onnxray.modelfile.editing import keep_only, names_read, set_nodes
 from onnxray.running.process.client import RemoteSession
 from onnxray.running.runtimes.base import Feed, LoadOptions
 from onnxray.running.staging import StagedModel

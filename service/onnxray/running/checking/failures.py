@@ -3,12 +3,12 @@
 import re
 from dataclasses import dataclass
 
+from onnxray.modelfile.editing import set_nodes
 from onnxray.report import Report
 from onnxray.report.findings import Finding
 from onnxray.report.graph import Node
 from onnxray.report.input_sizes import InputSizes, format_settings
 from onnxray.report.runs import RunError
-from onnxray.running.editing import set_nodes
 from onnxray.running.findings import as_sentence, bounded, run_finding
 from onnxray.running.inputs.given import given_dims
 from onnxray.running.inputs.trials import Trial

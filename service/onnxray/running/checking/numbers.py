@@ -3,9 +3,10 @@
 import contextlib
 import math
 
+from onnxray.report.dtypes import LARGEST_FLOAT
 from onnxray.report.findings import Finding, Place, Severity
 from onnxray.report.graph import Node
-from onnxray.running.checking.ranges import LARGEST_FLOAT16, Ranges, measure_ranges
+from onnxray.running.checking.ranges import Ranges, measure_ranges
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.findings import run_finding
 from onnxray.running.items import count_non_finite, has_nan
@@ -77,7 +78,8 @@ def overflow_finding(ranges: Ranges, inputs: str) -> Finding | None:
     return run_finding(
         "activation_overflow",
         f"On {inputs}, the output of {node_in_words(node)} {reaches} float16's largest value, "
-        f"{LARGEST_FLOAT16:,}.{others} A CPU may hide that by computing in float32; a GPU or a phone does not.",
+        f"{LARGEST_FLOAT['float16']:,.0f}.{others} "
+        "A CPU may hide that by computing in float32; a GPU or a phone does not.",
         KEEP_IN_FLOAT32,
         [node_place(node) for node, _ in overflows],
     )

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 
 from onnx import NodeProto, TensorProto, helper
 
+from onnxray.modelfile.editing import import_default_domain, set_nodes
 from onnxray.report import Report
 from onnxray.report.dtypes import FLOAT_TYPES
 from onnxray.report.graph import Node, Value
-from onnxray.running.editing import import_default_domain, set_nodes
 from onnxray.running.runtimes.base import Feed
 from onnxray.running.staging import StagedModel
 
-LARGEST_FLOAT16 = 65504
 _ROUNDS_TO_INFINITY = 65520
 _MASK_LEVEL = -30_000  # A value this low is there to be hidden by a Softmax.
 _MAKE_INFINITY_BY_DESIGN = {"Log", "Div", "Reciprocal", "Where", "Pad", "ConstantOfShape"}

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, helper
 
+from onnxray.modelfile.editing import import_default_domain, keep_only, names_read, set_nodes
 from onnxray.report.dtypes import LARGEST_FLOAT
 from onnxray.running.comparing.matched_values import match_values
 from onnxray.running.comparing.outputs import Distance
 from onnxray.running.comparing.quantized import output_quantization
 from onnxray.running.dataflow import Dataflow
-from onnxray.running.editing import import_default_domain, keep_only, names_read, set_nodes
 from onnxray.running.inputs.given import numpy_dtype
 from onnxray.running.runtimes.base import Array, Feed, RuntimeFailure
 from onnxray.running.staging import StagedModel
