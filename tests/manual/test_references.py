@@ -2,21 +2,27 @@
 
 import re
 
-import click
 import pytest
 import yaml
 
-from onnxray.cli.main import cli
 from onnxray.gate import parse_policy
 from onnxray.gate.bundles.policy import parse_bundle_policy
-from tests.manual.pages import PAGES, code_blocks, page_name, without_code_blocks
+from tests.manual.pages import (
+    CODE_SPAN,
+    INVOCATION,
+    OPTION,
+    PAGES,
+    code_blocks,
+    commands,
+    lines_of_code,
+    options_of,
+    page_name,
+    without_code_blocks,
+)
 from tests.support.servers import ROOT
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=page_name)
 
-_CODE_SPAN = re.compile(r"`([^`]+)`")
-_OPTION = re.compile(r"(?<![\w-])--?[a-z][\w-]*")
-_INVOCATION = re.compile(r"(?:^| |bin/)onnxray(?:\.pyz)? ([a-z]+)\b([^#|;&]*)")
 _KEYS_OF_A_POLICY = {"baseline", "limits", "scenarios", "targets", "forbid", "run"}
 
 
@@ -28,40 +34,14 @@ def anchors_of(page):
 
 def links_of(page):
     """Each link within the repository, as its file and its anchor."""
-    prose = _CODE_SPAN.sub("code", without_code_blocks(page.read_text()))
+    prose = CODE_SPAN.sub("code", without_code_blocks(page.read_text()))
     for link in re.findall(r"\]\(([^)\s]+)\)", prose):
         if "://" not in link:
             path, _, anchor = link.partition("#")
             yield ((page.parent / path).resolve() if path else page), anchor
 
 
-def lines_of_code(page):
-    """The lines of the page's code blocks, without any output that they show, and its code spans."""
-    text = page.read_text()
-    prose = without_code_blocks(text)
-    lines = [span.replace("\n", " ") for span in _CODE_SPAN.findall(prose)]
-    lines += re.findall(r"^    (\S.*)", prose, re.MULTILINE)
-    for block in code_blocks(text):
-        whole_lines = block.text.replace("\\\n", "").splitlines()
-        if block.language == "console":
-            lines += [line for line in whole_lines if line.startswith("$ ")]
-        elif block.language not in ("python", "text"):
-            lines += whole_lines
-    return lines
-
-
-def commands():
-    context = click.Context(cli)
-    return {name: cli.get_command(context, name) for name in cli.list_commands(context)}
-
-
-def options_of(command):
-    """With those of its subcommands."""
-    options = {"--help"} | {option for parameter in command.params for option in parameter.opts}
-    return options.union(*map(options_of, getattr(command, "commands", {}).values()))
-
-
-@every_page
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=page_name)
 def test_every_link_leads_to_a_file_and_a_heading(page):
     broken = [
         f"{file.name}#{anchor}"
@@ -80,16 +60,16 @@ def test_the_readme_links_to_every_page():
 def test_every_command_exists_and_takes_the_options_shown(page):
     known = commands()
     for line in lines_of_code(page):
-        for name, arguments in _INVOCATION.findall(line):
+        for name, arguments in INVOCATION.findall(line):
             assert name in known, line
-            assert set(_OPTION.findall(arguments)) <= options_of(known[name]), line
+            assert set(OPTION.findall(arguments)) <= options_of(known[name]), line
 
 
 @every_page
 def test_an_option_that_is_named_alone_belongs_to_some_command(page):
     known = set().union(*map(options_of, commands().values()))
     named = {
-        option for line in lines_of_code(page) if line.startswith("--") for option in _OPTION.findall(line)
+        option for line in lines_of_code(page) if line.startswith("--") for option in OPTION.findall(line)
     }
     assert named - known == set()
 

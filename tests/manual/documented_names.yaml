@@ -1,0 +1,115 @@
+# The names that the manual shows, which programs may rely on. Add a name when the manual first shows it.
+# Removing one breaks a promise, and needs its upgrade step in CHANGELOG.md.
+
+python:  # With the keywords that the manual passes.
+  onnxray.analysis.analyze: [dims]
+  onnxray.analysis.analyze_scenarios: []
+  onnxray.analysis.local_data_files: []
+  onnxray.analysis.suggested_scenarios: []
+  onnxray.compare.diff: []
+  onnxray.compare.match_nodes: []
+  onnxray.compare.pair_ports: []
+  onnxray.fixing.fix_model: []
+  onnxray.running.open_model: []
+  onnxray.running.run_model: []
+  onnxray.targets.correct_by_run: []
+
+commands:
+  analyze: [--dim, --json, --shape, --target, --value]
+  diff: [--all, --dim, --format, --shape, --value]
+  run: [--against, --dim, --json, --memory, --provider, --runtime, --samples, --shape, --timeout, --value]
+  check: [--accept, --against, --baseline, --dim, --json, --junit, --markdown, --memory, --policy,
+    --samples, --shape, --target, --timeout, --value]
+  fix: [--dim, --float16, --int8, --json, --memory, --min-cosine, --samples, --shape, --target, --timeout, -o]
+  probe: [--cache-dir, --id, --operator, --provider, --runtime, --url, -o]
+  push: [--accept, --base-branch, --branch, --build-url, --bundle, --comment, --commit, --dim, --json,
+    --junit, --markdown, --model, --policy, --pull-request, --retries, --samples, --shape, --tag, --timeout,
+    --token, --url, --value, --version]
+  accept: [--bundle, --retries, --token, --url]
+  runner: [--cache-dir, --cache-size, --memory, --name, --provider, --runtime, --token, --url]
+  serve: [--data-dir, --host, --port]
+  token create: [--data-dir, --models, --scope]
+  token list: []
+  token revoke: []
+  migrate: [--data-dir]
+  web: [--data-dir, --host, --port]
+  worker: [--data-dir, --queues]
+  sweeper: [--data-dir]
+  openapi: []
+
+settings:
+  [ONNXRAY_ABANDONED_HOURS, ONNXRAY_ALLOWED_HOSTS, ONNXRAY_AUTH, ONNXRAY_BROKER_URL, ONNXRAY_COMMENT_TOKEN,
+   ONNXRAY_DATABASE_URL, ONNXRAY_DATA_DIR, ONNXRAY_JOB_MEMORY_BYTES, ONNXRAY_JOB_SECONDS,
+   ONNXRAY_LEASE_SECONDS, ONNXRAY_LOG_FORMAT, ONNXRAY_LOG_LEVEL, ONNXRAY_MAX_DEPTH, ONNXRAY_MAX_FILES,
+   ONNXRAY_MAX_NODES, ONNXRAY_MAX_QUEUE, ONNXRAY_MAX_RESULTS_BYTES, ONNXRAY_MAX_UNPACKED_BYTES,
+   ONNXRAY_MAX_UPLOAD_BYTES, ONNXRAY_PUBLIC_URL, ONNXRAY_RETENTION_DAYS, ONNXRAY_RUN,
+   ONNXRAY_RUNNER_WAIT_SECONDS, ONNXRAY_RUN_MEMORY_BYTES, ONNXRAY_RUN_SECONDS, ONNXRAY_RUN_WORKERS,
+   ONNXRAY_SESSION_DAYS, ONNXRAY_SHUTDOWN_SECONDS, ONNXRAY_STALL_SECONDS, ONNXRAY_STORAGE_URL,
+   ONNXRAY_SWEEP_SECONDS, ONNXRAY_TOKEN, ONNXRAY_TRUSTED_PROXIES, ONNXRAY_URL, ONNXRAY_WEBHOOK_HOSTS,
+   ONNXRAY_WEBHOOK_SECONDS, ONNXRAY_WEB_PROCESSES, ONNXRAY_WEB_THREADS, ONNXRAY_WORKERS]
+
+addresses: [/healthz, /readyz, /metrics, /openapi.json, /docs, /onnxray.pyz]
+
+routes:  # Under /api/v1.
+  /bundles: [GET]
+  /bundles/{bundle}: [DELETE, GET]
+  /bundles/{bundle}/aliases: [GET]
+  /bundles/{bundle}/aliases/{alias}: [DELETE, PUT]
+  /bundles/{bundle}/diff: [GET]
+  /bundles/{bundle}/policy: [DELETE, GET, PUT]
+  /bundles/{bundle}/preflight: [POST]
+  /bundles/{bundle}/versions: [GET, POST]
+  /bundles/{bundle}/versions/{ref}: [DELETE, GET]
+  /bundles/{bundle}/versions/{ref}/acceptances: [GET, POST]
+  /bundles/{bundle}/versions/{ref}/check: [GET, POST]
+  /bundles/{bundle}/versions/{ref}/verdict: [GET, POST]
+  /diff: [GET]
+  /models: [GET]
+  /models/{model}: [DELETE, GET]
+  /models/{model}/aliases: [GET]
+  /models/{model}/aliases/{alias}: [DELETE, PUT]
+  /models/{model}/history: [GET]
+  /models/{model}/policy: [DELETE, GET, PUT]
+  /models/{model}/preflight: [POST]
+  /models/{model}/samples: [GET]
+  /models/{model}/samples/{name}: [DELETE, GET, PUT]
+  /models/{model}/samples/{name}/file: [GET]
+  /models/{model}/versions: [GET, POST]
+  /models/{model}/versions/{ref}: [DELETE, GET]
+  /models/{model}/versions/{ref}/acceptances: [GET, POST]
+  /models/{model}/versions/{ref}/check: [GET, POST]
+  /models/{model}/versions/{ref}/compatibility: [GET]
+  /models/{model}/versions/{ref}/compatibility/{target}: [GET]
+  /models/{model}/versions/{ref}/discard: [POST]
+  /models/{model}/versions/{ref}/files: [GET]
+  /models/{model}/versions/{ref}/files/{path}: [GET]
+  /models/{model}/versions/{ref}/findings: [GET]
+  /models/{model}/versions/{ref}/fixes: [GET, POST]
+  /models/{model}/versions/{ref}/fixes/{fix}: [GET]
+  /models/{model}/versions/{ref}/graph.onnx: [GET]
+  /models/{model}/versions/{ref}/nodes: [GET]
+  /models/{model}/versions/{ref}/nodes/{node_id}: [GET]
+  /models/{model}/versions/{ref}/reanalyze: [POST]
+  /models/{model}/versions/{ref}/runs: [GET, POST]
+  /models/{model}/versions/{ref}/runs/{run}: [GET]
+  /models/{model}/versions/{ref}/runs/{run}/profile: [GET]
+  /models/{model}/versions/{ref}/scenarios: [GET]
+  /models/{model}/versions/{ref}/size: [GET]
+  /models/{model}/versions/{ref}/structure: [GET]
+  /models/{model}/versions/{ref}/tensors: [GET]
+  /models/{model}/versions/{ref}/tensors/{tensor_id}: [GET]
+  /models/{model}/versions/{ref}/verdict: [GET, POST]
+  /runners: [GET]
+  /runners/{name}: [DELETE, GET, PUT]
+  /runners/{name}/jobs: [POST]
+  /runners/{name}/jobs/{job}/files/{sha256}: [GET]
+  /runners/{name}/jobs/{job}/lease: [DELETE, PUT]
+  /runners/{name}/jobs/{job}/result: [PUT]
+  /targets: [GET]
+  /targets/{target}: [DELETE, GET, PUT]
+  /versions: [GET]
+  /webhooks: [GET]
+  /webhooks/{name}: [DELETE, GET, PUT]
+  /webhooks/{name}/deliveries: [GET]
+  /webhooks/{name}/deliveries/{delivery}/resend: [POST]
+  /webhooks/{name}/secret: [POST]
