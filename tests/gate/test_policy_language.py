@@ -38,6 +38,11 @@ SAVED_FORMS = {
     "no-break spaces": TEXT.replace(" ", "\u00a0"),
     "curly quotes": TEXT.replace('"com.acme::Warp"', "“com.acme::Warp”"),
     "trailing tabs": TEXT.replace("\n", "\t\n"),
+    "letter case": TEXT.replace("limits", "Limits")
+    .replace("max", "MAX")
+    .replace("macs", "MACs")
+    .replace("warn", "Warn")
+    .replace("breaking_change", "Breaking_Change"),
     "json": msgspec.json.format(msgspec.json.encode(POLICY)).replace(b"  ", b"\t"),
     "mapping": msgspec.to_builtins(POLICY),
 }
@@ -101,6 +106,7 @@ def test_a_label_is_not_a_number(source):
         ("limits:\n  node_count: 5.000", "ambiguous"),
         ("limits:\n\tmacs: 1", "line 2: there is a tab"),
         ("limits: {macs: 1}\nlimits: {opset: 1}", '"limits" twice'),
+        ("{forbid: [], Forbid: []}", '"forbid" is given twice'),
         ('{"forbid": [], "forbid": []}', '"forbid" twice'),
         ("limits: {macs: {{ most }}}", "variable"),
         ("```yaml\nforbid: []\n```", "Markdown fence"),

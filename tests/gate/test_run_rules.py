@@ -86,7 +86,7 @@ def test_which_rules_need_another_version(keys, compares):
         ("run: {latency: {max_increase: 2ms}}", "not a percentage"),
         ("run: {latency: 20MB}", "not a duration"),
         ("run: {against: a b}", "MODEL@REF"),
-        ("run: [{}, {samples: }]", r"run.samples \(entry 2\): the value is missing"),
+        ("run: [{}, {samples: }]", r"run.samples \(entry 2 of run\): the value is missing"),
         ("forbid: [{severity: errors}]", 'nearest is "error"'),
     ],
 )

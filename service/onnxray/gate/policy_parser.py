@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Mapping
 
-import marshmallow as ma
 import msgspec
 
-from onnxray.gate.language.fields import NOTHING, first_error, one_of
+from onnxray.gate.language.fields import NOTHING
 from onnxray.gate.language.schema import PolicySection
 from onnxray.gate.policy import MAX_POLICY_BYTES, PREVIOUS, Policy, PolicyError
 from onnxray.text.cleaning import clean_text
+from onnxray.text.schema import exactly_one_of, validate
 from onnxray.text.typed_files import DocumentError, load_document
 
 
@@ -22,11 +22,9 @@ def parse_policy(
         document = load_document(source, MAX_POLICY_BYTES) if isinstance(source, bytes | str) else source
         if document in NOTHING:
             raise PolicyError("The policy is empty. Give it limits, targets, forbid or run.")
-        policy: Policy = language().load(document)  # type: ignore[arg-type]
+        policy: Policy = validate(language(), document, "policy")
     except DocumentError as error:
         raise PolicyError(clean_text(str(error))) from None
-    except ma.ValidationError as error:
-        raise PolicyError(first_error(error)) from None
     if known_targets is not None:
         check_target_names(policy, known_targets)
     if len(msgspec.json.format(msgspec.json.encode(policy))) > MAX_POLICY_BYTES:
@@ -48,6 +46,6 @@ def check_target_names(policy: Policy, known: Collection[str]) -> None:
     """Raises PolicyError if the policy lists a target that is not among the known ones."""
     try:
         for required in policy.targets:
-            one_of(known, "target", required.target)
+            exactly_one_of(known, "target", required.target)
     except ValueError as error:
         raise PolicyError(f"targets: {error}") from None

@@ -16,11 +16,12 @@ _TYPOGRAPHY = str.maketrans(
     {"\u00a0": " ", "\u202f": " ", "\u2009": " ", "“": '"', "”": '"', "‘": "'", "’": "'"}
     | dict.fromkeys("\u200b\ufeff\x1a", "")
 )
+BOOLEANS = {"true": True, "yes": True, "false": False, "no": False}
 COMMA_HINT = "A comma ends a value inside { }: write numbers as 1500000 or 1.5MB."
 
 
 class DocumentError(ValueError):
-    """The text is not YAML or JSON."""
+    """The text is not YAML or JSON, or does not have the expected keys and values."""
 
 
 class _TextLoader(yaml.BaseLoader):

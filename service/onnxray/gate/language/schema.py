@@ -9,17 +9,7 @@ import marshmallow as ma
 from onnxray.compare.figures import FIGURES, Figure
 from onnxray.gate import policy
 from onnxray.gate.language import values
-from onnxray.gate.language.fields import (
-    NOTHING,
-    ByName,
-    Entries,
-    Section,
-    Subsection,
-    Value,
-    ValueOrList,
-    is_null,
-    one_of,
-)
+from onnxray.gate.language.fields import NOTHING, ByName, Entries, ValueOrList
 from onnxray.report.input_sizes import parse_shape, parse_size, parse_value
 from onnxray.text.quantities import (
     Unit,
@@ -29,6 +19,16 @@ from onnxray.text.quantities import (
     parse_percentage,
     parse_share,
 )
+from onnxray.text.schema import (
+    Section,
+    Subsection,
+    Value,
+    exactly_one_of,
+    is_null,
+    parse_boolean,
+    reported_at,
+)
+from onnxray.text.typed_files import BOOLEANS
 
 _MOST_RUNS = 20
 _MOST_SCENARIOS = 20
@@ -60,7 +60,7 @@ def _limit_section(unit: Unit) -> Section:
         min = Value(partial(parse_amount, unit=unit))
         max_increase = Value(partial(parse_change, unit=unit))
         max_decrease = Value(partial(parse_change, unit=unit))
-        allow_partial = Value(values.parse_boolean)
+        allow_partial = Value(parse_boolean)
         level = Value(values.parse_level)
 
     return LimitSection()
@@ -80,7 +80,7 @@ class LimitsByFigure(Section):
     @ma.post_load(pass_original=True)
     def _build(self, values: dict[str, object], typed: Any = None, **_: object) -> object:
         """Keeps the order in which the limits were typed, which is the order of a verdict's results."""
-        return {name: values[name] for name in typed} if values else {}
+        return {name.lower(): values[name.lower()] for name in typed} if values else {}
 
 
 def limits_section(figures: Mapping[str, Figure]) -> Section:
@@ -187,6 +187,7 @@ class ScenarioSection(Section):
 
 class PolicySection(Section):
     record = policy.Policy
+    ignored = ("warnings",)
 
     baseline = Value(values.parse_baseline)
     limits = Subsection(limits_section(FIGURES))
@@ -205,29 +206,26 @@ class PolicySection(Section):
                 raise ma.ValidationError({"scenarios": {name: [f"there are no sizes. {remedy}"]}})
         known = dict.fromkeys([*scenarios, *policy.AUTOMATIC_SCENARIOS])
         for rule in given.get("run", ()):
-            try:
-                if rule.scenario is not None:
-                    one_of(known, "scenario", rule.scenario)
-            except ValueError as error:
-                raise ma.ValidationError({"run": {"scenario": [str(error)]}}) from None
+            if rule.scenario is not None:
+                with reported_at("run.scenario"):
+                    exactly_one_of(known, "scenario", rule.scenario)
 
     def spell_out(self, value: object) -> object:
         if not isinstance(value, Mapping):
             return value
-        # The service adds `warnings` to its answer, and programs send that answer back.
-        given = {key: item for key, item in value.items() if key != "warnings"}
+        given = dict(value)
         if "run" in given:
             given["run"] = _run_entries(given["run"])
         for key in ("limits", "targets", "forbid", "scenarios"):
-            if given.get(key) in NOTHING or is_null(given[key]):
+            if given.get(key) in NOTHING:
                 given.pop(key, None)
         return given
 
 
 def _run_entries(value: object) -> object:
     """An empty `run:` demands one run, and so does `run: true`. An empty list demands none."""
-    if value in NOTHING:
+    if value in NOTHING or is_null(value):
         return [{}]
-    if isinstance(value, str | bool) and str(value).lower() in values.BOOLEANS:
-        return [{}] if values.parse_boolean(str(value)) else []
+    if isinstance(value, str | bool) and str(value).lower() in BOOLEANS:
+        return [{}] if parse_boolean(str(value)) else []
     return value

@@ -2,18 +2,16 @@
 
 import re
 
-from onnxray.gate.language.fields import one_of
 from onnxray.gate.policy import AUTO, BRANCH_PREFIX, BREAKING_CHANGE, PREVIOUS
 from onnxray.report.findings import FINDING_SEVERITIES
 from onnxray.report.runs import RUN_FINDING_SEVERITIES
 from onnxray.targets.catalog import miscased_operator, operator_table
-from onnxray.targets.definition.values import operator
-from onnxray.targets.spec import TargetError
+from onnxray.targets.definition.schema import parse_operator_key
 from onnxray.text.names import LABEL, MODEL_NAME
+from onnxray.text.schema import exactly_one_of, one_of
 
 CODES = (BREAKING_CHANGE, *FINDING_SEVERITIES, *RUN_FINDING_SEVERITIES)
 SCENARIO_NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}"  # Without dots, which part a rule's name.
-BOOLEANS = {"true": True, "yes": True, "false": False, "no": False}
 
 
 def parse_baseline(text: str) -> str:
@@ -27,15 +25,11 @@ def parse_baseline(text: str) -> str:
 
 
 def parse_level(text: str) -> str:
-    return one_of(("fail", "warn"), "level", text.lower())
+    return one_of(("fail", "warn"), "level", text)
 
 
 def parse_severity(text: str) -> str:
-    return one_of(("error", "warning", "info"), "severity", text.lower())
-
-
-def parse_boolean(text: str) -> bool:
-    return BOOLEANS[one_of(BOOLEANS, "value", text.lower())]
+    return one_of(("error", "warning", "info"), "severity", text)
 
 
 def parse_code(text: str) -> str:
@@ -81,11 +75,8 @@ def reads_as_operator(text: str) -> bool:
 def parse_operator(text: str) -> str:
     domain, separator, name = text.rpartition("::")
     if separator and name and domain not in ("", "ai.onnx"):
-        try:
-            return operator(text, "forbid")  # It knows ONNX Runtime's own domains too.
-        except TargetError as error:
-            raise ValueError(str(error).removeprefix("forbid: ")) from None
+        return parse_operator_key(text)  # It knows ONNX Runtime's own domains too.
     try:
-        return one_of([known.rpartition("::")[2] for known in operator_table()], "operator", name)
+        return exactly_one_of([known.rpartition("::")[2] for known in operator_table()], "operator", name)
     except ValueError as error:
         raise ValueError(f"{error} Write an operator of another domain as DOMAIN::NAME.") from None

@@ -9,18 +9,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from onnxray.targets.catalog import builtin_targets, ort_cpu_targets
-from onnxray.targets.definition.fields import read_fields
 from onnxray.targets.spec import ORT_CPU_PREFIX, Target, TargetError, short_name
 from onnxray.text.cleaning import clean_text
 from onnxray.text.suggestions import nearest_hint
-from onnxray.text.typed_files import DocumentError, load_document
+from onnxray.text.typed_files import BOOLEANS, DocumentError, load_document
 
 MAX_DEFINITION_BYTES = 512 * 1024
 _MAX_VALUES = 100_000  # YAML's aliases can multiply a small file.
 _MAX_DEPTH = 10
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 _TEXT_FIELDS = ("id", "title", "version", "caveat", "caveats", "commit")
-_WORDS = {"true": True, "yes": True, "false": False, "no": False, "null": None, "~": None, "": None}
+_WORDS = {**BOOLEANS, "null": None, "~": None, "": None}
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 _DECIMAL = re.compile(r"-?[0-9]{1,18}(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?")
 
@@ -61,6 +60,9 @@ def parse_target(definition: str | bytes | Mapping[str, Any] | list[Any], id: st
         raise TargetError(
             f'"{id}" is kept for a built-in target. Choose another id, and build on it with `extends`.'
         )
+    # Imported here, since marshmallow would slow every analysis that needs only the built-in targets.
+    from onnxray.targets.definition.schema import read_fields
+
     fields = read_fields(
         read_definition(definition) if isinstance(definition, str | bytes) else _as_mapping(definition)
     )

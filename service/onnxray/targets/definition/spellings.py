@@ -1,6 +1,7 @@
 """The letter case of the words that ONNX's attributes take. A rule in another case would match no node."""
 
 from onnxray.report.base import DEFAULT_DOMAIN
+from onnxray.targets.spec import Scalar
 
 # Every other word that these attributes take is in lower case.
 _WORDS_WITH_CAPITALS = {
@@ -22,8 +23,10 @@ _WORDS_WITH_CAPITALS = {
 }
 
 
-def attribute_word(operator: str, attribute: str, word: str) -> str:
+def attribute_word(operator: str, attribute: str, word: Scalar) -> Scalar:
     """Returns `word` as ONNX spells it, or as it is if the attribute takes no fixed set of words."""
+    if not isinstance(word, str):
+        return word
     if not operator.startswith(f"{DEFAULT_DOMAIN}::") or attribute not in _WORDS_WITH_CAPITALS:
         return word
     spellings = {each.lower(): each for each in _WORDS_WITH_CAPITALS[attribute]}
