@@ -8,7 +8,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from onnxray.gate import Policy, PolicyError, parse_policy
-from onnxray.gate.bundles.fit import check_fit
+from onnxray.gate.bundles.contents import check_fit
 from onnxray.gate.bundles.policy import BundlePolicy, PartRules, parse_bundle_policy
 from onnxray.modelfile.input_names import read_input_names
 from onnxray.modelfile.part_names import name_parts, part_name

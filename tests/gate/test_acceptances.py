@@ -2,7 +2,17 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from onnxray.gate import Acceptance, Baseline, Verdict, apply_acceptances, breaches_of, check, parse_policy
+from onnxray.gate import (
+    Acceptance,
+    Baseline,
+    Missing,
+    Verdict,
+    Why,
+    apply_acceptances,
+    breaches_of,
+    check,
+    parse_policy,
+)
 from onnxray.report.compatibility import Compatibility, Issue
 from tests.compare.reports import report_of
 from tests.gate.runs import compared_run, finding, output, sound_run
@@ -91,7 +101,7 @@ PARTIAL = {"macs_complete": False}
         ("run: {outputs: {min_cosine: 0.99}}", cosine(0.95), cosine(0.94), False),
         (
             "run:",
-            {"run": "it is too large"},
+            {"run": Missing(Why.GAP, "it is too large")},
             {"run": sound_run(findings=[finding("non_finite_output")])},
             False,
         ),

@@ -152,10 +152,10 @@ def test_a_check_reads_only_the_findings_and_what_its_rules_need(base, policy, s
 
 
 def test_the_diff_is_computed_once(base, monkeypatch):
-    from onnxray.gate import case
+    from onnxray.gate.causes import naming
 
-    calls, diff = [], case.diff
-    monkeypatch.setattr(case, "diff", lambda *reports: calls.append(1) or diff(*reports))
+    calls, diff = [], naming.diff
+    monkeypatch.setattr(naming, "diff", lambda *reports: calls.append(1) or diff(*reports))
     policy = parse_policy("limits: {macs: {max_increase: 0}, weight_bytes: {max_increase: 0}}")
     assert not check(policy, Watched(network(width=8), set()), Baseline("1", Watched(base, set()))).passed
     assert len(calls) == 1

@@ -1,14 +1,13 @@
 """Report, runs and policy -> verdict. Nothing here opens a model."""
 
-from onnxray.gate.acceptances import apply_acceptances, breaches_of
 from onnxray.gate.checking import check
 from onnxray.gate.comment import is_worth_a_comment, verdict_comment
 from onnxray.gate.evidence import Evidence, Missing, Plan, Why, plan
 from onnxray.gate.formats import verdict_junit, verdict_markdown
-from onnxray.gate.policy import Policy, PolicyError, RunRule
+from onnxray.gate.policy import STARTER_POLICY, Policy, PolicyError, RunRule
 from onnxray.gate.policy_parser import load_stored_policy, parse_policy
-from onnxray.gate.starter import STARTER_POLICY
-from onnxray.gate.verdict import Acceptance, Baseline, Breach, Cause, Verdict
+from onnxray.gate.rule_names import RuleName
+from onnxray.gate.verdict import Acceptance, Baseline, Breach, Cause, Verdict, apply_acceptances, breaches_of
 
 __all__ = [
     "STARTER_POLICY",
@@ -21,6 +20,7 @@ __all__ = [
     "Plan",
     "Policy",
     "PolicyError",
+    "RuleName",
     "RunRule",
     "Verdict",
     "Why",

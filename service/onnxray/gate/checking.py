@@ -3,19 +3,24 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from onnxray.gate.acceptances import apply_acceptances
-from onnxray.gate.case import Case
 from onnxray.gate.evidence import Missing, ScenarioEvidence, Why
 from onnxray.gate.policy import Policy, needed_runs
-from onnxray.gate.rules import JUDGES
-from onnxray.gate.rules.outcome import Judged
-from onnxray.gate.verdict import Acceptance, Baseline, RuleResult, RuleStatus, Verdict, headline, passes
-from onnxray.gate.wording import describe_run
+from onnxray.gate.rules import forbidden, limits, runs, scenarios, targets
+from onnxray.gate.rules.base import Case
+from onnxray.gate.rules.measurements import describe_run
+from onnxray.gate.verdict import (
+    Acceptance,
+    Baseline,
+    Verdict,
+    apply_acceptances,
+    headline,
+    passes,
+)
 from onnxray.report import Report
 from onnxray.report.findings import Finding
 from onnxray.report.runs import Run
 
-_UNBROKEN: dict[str, RuleStatus] = {"holds": "passed", "doubtful": "warning", "skipped": "skipped"}
+_JUDGES = (limits.judge, scenarios.judge, targets.judge, forbidden.judge, runs.judge)
 
 
 def check(
@@ -36,7 +41,7 @@ def check(
     """
     not_given = [Missing(Why.GAP, "no run was given")] * (len(needed_runs(policy)) - len(runs))
     case = Case(policy, report, baseline, first_version, [*runs, *not_given], scenarios or {})
-    results = [rule_result(judged) for judge in JUDGES for judged in judge(case)]
+    results = [judged.result() for judge in _JUDGES for judged in judge(case)]
     label = baseline.label if baseline else None
     ran = [run for run in runs if isinstance(run, Run) and run.outcome == "ran"]
     verdict = Verdict(
@@ -52,16 +57,6 @@ def check(
         measurements=list(dict.fromkeys(map(describe_run, ran))),
     )
     return apply_acceptances(verdict, acceptances)
-
-
-def rule_result(judged: Judged) -> RuleResult:
-    outcome = judged.outcome
-    if outcome.state != "broken":
-        return RuleResult(judged.rule, True, _UNBROKEN[outcome.state], outcome.message)
-    status: RuleStatus = "warning" if judged.level == "warn" else "failed"
-    return RuleResult(
-        judged.rule, False, status, outcome.message, causes=list(outcome.causes), breach=outcome.breach
-    )
 
 
 def _notable_findings(case: Case) -> list[Finding]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from onnxray.compare.figures import FIGURES
 from onnxray.compare.records import Diff
-from onnxray.gate.formats import accepted_note, capped, finding_blocks, further_causes, worst_first
+from onnxray.gate.formats import accepted_note, capped, finding_blocks, further_causes, unsaid, worst_first
 from onnxray.gate.verdict import RuleResult, Verdict, tally
 from onnxray.text.blocks import Block, Bullets, Command, Links, Paragraph, Table, Title, one_line, to_markdown
 from onnxray.text.units import format_percent
@@ -93,16 +93,25 @@ def _broken_rules(verdict: Verdict) -> Iterator[Block]:
 
 
 def _by_reason(results: list[RuleResult]) -> list[list[RuleResult]]:
-    """Groups a rule with an earlier one that says all that it says, as `run` and `forbid` often do."""
+    """Groups the rules that are broken for one reason, as `run` and `forbid` often are."""
     groups: list[list[RuleResult]] = []
     for result in results:
         for group in groups:
-            if group[0].status == result.status and result.message in group[0].message[:_LONGEST_MESSAGE]:
+            if group[0].status == result.status and _says_all_of(group[0], result):
                 group.append(result)
                 break
         else:
             groups.append([result])
     return groups
+
+
+def _says_all_of(first: RuleResult, other: RuleResult) -> bool:
+    if len(first.message) > _LONGEST_MESSAGE:  # It will be cut short.
+        return first.message == other.message
+    only_quotes = not other.passed and other.name.section in ("forbid", "run")
+    return first.says(other.message) or bool(
+        only_quotes and other.quotes and all(map(first.says, other.quotes))
+    )
 
 
 def _comparison(verdict: Verdict, diff: Diff | None) -> Iterator[Block]:
@@ -122,8 +131,7 @@ def _comparison(verdict: Verdict, diff: Diff | None) -> Iterator[Block]:
             yield Paragraph("The files are the same.", "Changes")
         return
     yield Paragraph(diff.headline, "Changes")
-    said = " ".join(result.message for result in _explained(verdict))
-    if breaking := [change.message for change in diff.breaking if change.message not in said]:
+    if breaking := unsaid([change.message for change in diff.breaking], _explained(verdict)):
         yield Bullets("Breaking changes", capped(breaking, _LISTED_LINES))
     if rows := _figure_rows(diff):
         yield Table(["Figure", "Baseline", "This version", "Change"], rows)

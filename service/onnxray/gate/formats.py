@@ -4,11 +4,9 @@ import re
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
-from onnxray.gate.verdict import WORST_FIRST, Cause, RuleResult, Verdict
-from onnxray.gate.wording import plain_advice
+from onnxray.gate.verdict import WORST_FIRST, RuleResult, Verdict
 from onnxray.report.findings import Finding
 from onnxray.text.blocks import Block, Bullets, Paragraph, Table, Title, one_line, to_markdown
-from onnxray.text.cleaning import printable
 
 _LISTED_FINDINGS = 10
 _UNFOLDED_PASSES = 3
@@ -84,14 +82,14 @@ def worst_first(results: Sequence[RuleResult]) -> list[RuleResult]:
 
 def further_causes(result: RuleResult) -> list[str]:
     """Returns the sentences of the causes that add to the rule's own message."""
-    return [cause.message for cause in result.causes if not _is_in(cause, result.message)]
+    return [cause.message for cause in result.causes if not cause.in_message]
 
 
 def finding_blocks(verdict: Verdict, shown: Sequence[RuleResult], most: int) -> list[Block]:
     """Lists the verdict's findings. Of one that a shown rule already reports, only the advice is left."""
     advice, errors, warnings = [], [], []
     for finding in verdict.findings:
-        if any(printable(finding.message) in one_line(result.message) for result in shown):
+        if any(result.says(finding.message) for result in shown):
             advice.append(f"{finding.code}: {plain_advice(finding.advice)}")
         elif finding.severity == "error":
             errors.append(_finding_line(finding))
@@ -103,6 +101,11 @@ def finding_blocks(verdict: Verdict, shown: Sequence[RuleResult], most: int) -> 
         "Warnings" if verdict.baseline is None else "New warnings": warnings,
     }
     return [Bullets(label, capped(lines, most)) for label, lines in lists.items() if lines]
+
+
+def unsaid(messages: Sequence[str], shown: Sequence[RuleResult]) -> list[str]:
+    """Returns the messages that none of the shown rules includes."""
+    return [message for message in messages if not any(result.says(message) for result in shown)]
 
 
 def capped(lines: list[str], most: int) -> list[str]:
@@ -117,11 +120,9 @@ def accepted_note(result: RuleResult) -> str:
     return f'"{result.accepted_because[:_LONGEST_REASON]}"{by_whom}. '
 
 
-def _is_in(cause: Cause, message: str) -> bool:
-    place = cause.node or cause.weight
-    if place and cause.amount is None:  # Such a cause says only where.
-        return f'"{place}"' in message or f"'{place}'" in message
-    return cause.message in message
+def plain_advice(advice: str) -> str:
+    """Returns the advice with quotes for its code marks, which a verdict's Markdown would show as they are."""
+    return re.sub(r"`([^`]+)`", r'"\1"', advice)
 
 
 def _finding_line(finding: Finding) -> str:

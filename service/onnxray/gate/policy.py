@@ -15,6 +15,8 @@ PREVIOUS = "previous"
 BRANCH_PREFIX = "branch:"
 BREAKING_CHANGE = "breaking_change"
 AUTOMATIC_SCENARIOS = ("prefill", "decode")  # Of a model with a KV cache.
+BOUNDS = ("max", "min", "max_increase", "max_decrease")
+RELATIVE_BOUNDS = ("max_increase", "max_decrease")
 
 
 class PolicyError(ValueError):
@@ -31,6 +33,11 @@ class Limit(Record):
     allow_partial: bool = False  # Judge a lower bound as if it were the whole figure.
     level: Level = "fail"
 
+    @property
+    def bounds(self) -> list[str]:
+        """The names of the bounds that are set."""
+        return [bound for bound in BOUNDS if getattr(self, bound) is not None]
+
 
 class ScenarioRule(Scenario):
     """A scenario, and limits on the figures at its sizes. One with only limits is an automatic one."""
@@ -40,8 +47,7 @@ class ScenarioRule(Scenario):
     @property
     def compares(self) -> bool:
         """Whether it needs the baseline's figures at the same sizes."""
-        bounds = [bound for each in self.limits.values() for bound in (each.max_increase, each.max_decrease)]
-        return any(bound is not None for bound in bounds)
+        return any(bound in RELATIVE_BOUNDS for limit in self.limits.values() for bound in limit.bounds)
 
 
 class RequiredTarget(Record):
@@ -56,7 +62,7 @@ class Forbidden(Record):
     code: str | None = None
     op_type: str | None = None
     level: Level = "fail"
-    severity: Severity | None = None  # Any finding that is this grave or graver.
+    severity: Severity | None = None  # Any finding of this severity or a higher one.
 
 
 class OutputLimits(Record):
@@ -77,6 +83,21 @@ class LatencyLimits(Record):
 class MemoryLimits(Record):
     max: int | None = None  # In bytes.
     level: Level | None = None
+
+
+_RUN_SECTIONS = {
+    "outputs": OutputLimits,
+    "expected": OutputLimits,
+    "latency": LatencyLimits,
+    "peak_memory": MemoryLimits,
+}
+# Every limit on a run, as its section and its bound.
+RUN_LIMITS = [
+    (key, bound)
+    for key, section in _RUN_SECTIONS.items()
+    for bound in section.__struct_fields__
+    if bound != "level"
+]
 
 
 class RunRule(Record):
@@ -121,3 +142,26 @@ def needed_scenarios(policy: Policy) -> dict[str, ScenarioRule]:
     """Returns the policy's scenarios, and the automatic ones that its runs name."""
     named_by_runs = {rule.scenario: ScenarioRule() for rule in policy.run if rule.scenario}
     return named_by_runs | policy.scenarios
+
+
+# The policy that a new model is offered.
+STARTER_POLICY = """\
+# Compare a pull request with its base branch, and any other version with the one before it.
+# A version that failed is never the baseline.
+baseline: auto
+
+limits:
+  file_bytes: {max_increase: 10%}
+  # Where shapes depend on the data, judge the MACs that are known.
+  macs: {max_increase: 10%, allow_partial: true}
+
+# The model must load, run and give finite outputs.
+run:
+  # Retraining moves the outputs. Where a change should not, limit that too:
+  # outputs: {min_cosine: 0.99}
+  # latency: {max_increase: 20%}
+
+forbid:
+  - {severity: error}  # Any error that the analysis or the run finds.
+  - breaking_change    # A change to the inputs or outputs that breaks a caller.
+"""

@@ -1,41 +1,89 @@
-"""Which names a verdict's rules can have. An acceptance names rules, and a misspelt one must be refused."""
+"""The names of rules. Verdicts and acceptances store them as text, which only `RuleName` writes and reads."""
 
 import re
+from typing import NamedTuple
 
 from onnxray.compare.figures import FIGURES
 from onnxray.gate.language.values import CODES, SCENARIO_NAME
-from onnxray.gate.policy import PolicyError
-from onnxray.gate.rules.limits import BOUNDS
-from onnxray.gate.rules.runs import RUN_RULE_SUFFIXES
+from onnxray.gate.policy import BOUNDS, RUN_LIMITS, PolicyError
 from onnxray.text.cleaning import clean_text
 from onnxray.text.suggestions import nearest_hint
 
-_FIXED_NAMES = [
-    *(f"limits.{figure}.{bound}" for figure in FIGURES for bound in BOUNDS),
-    *(f"run{suffix}" for suffix in RUN_RULE_SUFFIXES),
-    *(f"forbid.{code}" for code in CODES),
-]
+# By section: how the subject is written after it, and how it is read.
+_SUBJECTS = {
+    "limits": ("", ""),
+    "total": ("", ""),
+    "fit": ("", ""),
+    "scenarios": (".{}", rf"\.(?P<subject>{SCENARIO_NAME})"),
+    "targets": (".{}", r"\.(?P<subject>.+)"),
+    "forbid": (".{}", r"\.(?P<subject>.+)"),
+    "parts": ("[{}]", r"\[(?P<subject>.+)\]"),
+    "run": ("{}", r"(?P<subject>(\[[^\]]+\])?(#\d+)?)"),
+}
+_FIGURE_LIMITS = [f"{figure}.{bound}" for figure in FIGURES for bound in BOUNDS]
+# By section: the limits that its rules can name. The other sections name none.
+_LIMITS = {
+    "limits": _FIGURE_LIMITS,
+    "total": _FIGURE_LIMITS,
+    "scenarios": ["", *(f"limits.{limit}" for limit in _FIGURE_LIMITS)],
+    "run": ["", *(f"{section}.{bound}" for section, bound in RUN_LIMITS)],
+}
+_BUNDLE_SECTIONS = ("total", "fit", "parts")
+
+
+class RuleName(NamedTuple):
+    """A rule's place in its policy, such as `decoder:run[runner=phone].latency.max`."""
+
+    section: str  # The key at the top of the policy.
+    subject: str = ""  # A scenario, a target, what is forbidden, a pattern of parts, or a run's choices.
+    limit: str = ""  # The keys below that, such as "latency.max".
+    part: str | None = None  # Of a bundle.
+
+    def __str__(self) -> str:
+        part = "" if self.part is None else f"{self.part}:"
+        subject = _SUBJECTS[self.section][0].format(self.subject) if self.subject else ""
+        return part + self.section + subject + (f".{self.limit}" if self.limit else "")
+
+    @classmethod
+    def parse(cls, text: str) -> "RuleName":
+        """Reads a name that was stored or typed. Text that is no rule's name comes back whole, as the section."""
+        for part in (r"(?P<part>[\w.-]+):", ""):
+            for section, (_, subject) in _SUBJECTS.items():
+                if found := re.fullmatch(rf"{part}{section}{subject}(\.(?P<limit>[\w.]+))?", text, re.DOTALL):
+                    return cls(section, **{key: value for key, value in found.groupdict().items() if value})
+        return cls(text)
 
 
 def check_rule_name(rule: str) -> None:
-    """Raises PolicyError unless some policy could have a rule of this name."""
-    if _without_choices(rule) in _FIXED_NAMES or _ends_in_a_free_name(rule):
-        return
-    hint = nearest_hint(rule, _FIXED_NAMES)
-    raise PolicyError(f'No verdict has a rule named "{clean_text(rule[:100])}".{hint}')
+    """Raises PolicyError unless a model's verdict could have a rule of this name."""
+    name = RuleName.parse(rule)
+    if name.part is not None or name.section in _BUNDLE_SECTIONS or not _exists(name):
+        raise _unknown(rule)
 
 
-def _without_choices(rule: str) -> str:
-    """Removes what the policy's author chose: a run's "[runner=phone]#2", or the scenario before a limit."""
-    rule = re.sub(r"^run(\[[^\]]+\])?(#\d+)?", "run", rule)
-    return re.sub(rf"^scenarios\.{SCENARIO_NAME}\.(?=limits\.)", "", rule)
+def check_bundle_rule_name(rule: str) -> None:
+    """Raises PolicyError unless a bundle's verdict could have a rule of this name."""
+    name = RuleName.parse(rule)
+    if name.part is None and name.section not in _BUNDLE_SECTIONS:
+        shown = clean_text(rule[:100])
+        raise PolicyError(f'No verdict of a bundle has a rule named "{shown}". A part\'s is PART:RULE.')
+    if name.part is not None:
+        check_rule_name(str(name._replace(part=None)))
+    elif not _exists(name):
+        raise _unknown(rule, figures_under="total")
 
 
-def _ends_in_a_free_name(rule: str) -> bool:
-    """Whether it names a scenario, a target or an operator, any of which can be the author's own."""
-    if re.fullmatch(rf"scenarios\.{SCENARIO_NAME}", rule):
-        return True
+def _exists(name: RuleName) -> bool:
     # Only a finding's code has an underscore and no capital, and the codes are known.
-    if re.fullmatch(r"forbid\.[a-z0-9]*_[a-z0-9_]*", rule):
-        return False
-    return re.fullmatch(r"(targets|forbid)\..+", rule, re.DOTALL) is not None
+    if name.section == "forbid" and re.fullmatch(r"[a-z0-9]*_[a-z0-9_]*", name.subject):
+        return name.subject in CODES
+    return name.section in _SUBJECTS and name.limit in _LIMITS.get(name.section, [""])
+
+
+def _unknown(rule: str, figures_under: str = "limits") -> PolicyError:
+    known = [
+        RuleName(section, limit=limit) for section in (figures_under, "run") for limit in _LIMITS[section]
+    ]
+    known += [RuleName("forbid", code) for code in CODES]
+    hint = nearest_hint(rule, [str(name) for name in known])
+    return PolicyError(f'No verdict has a rule named "{clean_text(rule[:100])}".{hint}')

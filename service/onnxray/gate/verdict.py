@@ -1,10 +1,16 @@
-"""What a policy says of one version. Verdicts are stored, so a new field needs a default."""
+"""What a policy says of one version, and which of its broken rules an acceptance lets through.
+
+Verdicts are stored, so a new field needs a default.
+"""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal
 
+from msgspec.structs import replace
+
 from onnxray.gate.policy import Policy
+from onnxray.gate.rule_names import RuleName
 from onnxray.report import Report
 from onnxray.report.base import Record
 from onnxray.report.findings import Finding
@@ -37,6 +43,7 @@ class Cause(Record, kw_only=True):
     weight: str | None = None
     module: str | None = None
     amount: int | float | None = None  # Its part of the rule's figure, in that figure's unit.
+    in_message: bool = False  # The rule's own message says this already.
 
 
 class Breach(Record, kw_only=True):
@@ -71,6 +78,16 @@ class RuleResult(Record):
     accepted_by: str | None = None
     causes: list[Cause] = []  # The largest first.
     breach: Breach | None = None
+    # The messages of the findings and breaking changes that `message` includes, so that a page shows each once.
+    quotes: list[str] | None = None
+
+    @property
+    def name(self) -> RuleName:
+        return RuleName.parse(self.rule)
+
+    def says(self, message: str) -> bool:
+        """Whether the rule's message includes this message of a finding or a breaking change."""
+        return message == self.message or message in (self.quotes or ())
 
 
 class Verdict(Record):
@@ -85,6 +102,29 @@ class Verdict(Record):
     findings: list[Finding] = []
     unchanged: bool = False  # Known to have the same files as the baseline.
     measurements: list[str] = []  # What each run measured, in a sentence.
+
+    def __post_init__(self) -> None:
+        for result in self.results:
+            if result.quotes is None:
+                _complete_old_result(result, self.findings)
+
+
+def _complete_old_result(result: RuleResult, findings: list[Finding]) -> None:
+    """Fills in `quotes` and `in_message`. Releases up to 0.2.0 stored them only within the rule's message."""
+    part = result.name.part
+    result.quotes = [finding.message for finding in findings if finding.message in result.message]
+    for cause in result.causes:
+        if cause.message in result.message:
+            result.quotes.append(f"{part}: {cause.message}" if part else cause.message)
+            cause.in_message = True
+        elif cause.amount is None:
+            cause.in_message = names_place(result.message, cause)
+
+
+def names_place(message: str, cause: Cause) -> bool:
+    """Whether the message names the cause's node or weight. A report does not record which places a finding names."""
+    place = cause.node or cause.weight
+    return bool(place) and (f'"{place}"' in message or f"'{place}'" in message)
 
 
 def headline(results: Sequence[RuleResult], baseline: str | None) -> str:
@@ -109,3 +149,60 @@ def tally(results: Sequence[RuleResult]) -> str:
 
 def passes(results: Sequence[RuleResult]) -> bool:
     return all(result.status != "failed" for result in results)
+
+
+def apply_acceptances(verdict: Verdict, acceptances: Sequence[Acceptance]) -> Verdict:
+    """Returns the verdict with the rules that the acceptances cover marked as accepted.
+
+    A rule that was accepted already stays so. Where several acceptances cover a rule, the last is named.
+    """
+    results = [_marked(result, acceptances) for result in verdict.results]
+    if results == verdict.results:
+        return verdict
+    return replace(
+        verdict, passed=passes(results), headline=headline(results, verdict.baseline), results=results
+    )
+
+
+def breaches_of(verdict: Verdict, rules: Collection[str]) -> dict[str, Breach]:
+    """Returns how badly the verdict breaks these rules, for the `breaches` of a lasting acceptance."""
+    breaches: dict[str, Breach] = {}
+    # A policy can list one target twice, to warn and to fail. The entry that fails is the one that counts.
+    for result in sorted(verdict.results, key=lambda result: result.status == "warning"):
+        if result.rule in rules and result.breach is not None:
+            breaches.setdefault(result.rule, result.breach)
+    return breaches
+
+
+def _marked(result: RuleResult, acceptances: Sequence[Acceptance]) -> RuleResult:
+    for acceptance in reversed(acceptances):
+        if _covers(acceptance, result):
+            return replace(
+                result,
+                status="accepted",
+                accepted_because=acceptance.reason,
+                accepted_by=acceptance.accepted_by,
+            )
+    return result
+
+
+def _covers(acceptance: Acceptance, result: RuleResult) -> bool:
+    if result.passed or result.rule not in acceptance.rules:
+        return False
+    if acceptance.breaches is None:
+        return True
+    accepted = acceptance.breaches.get(result.rule)
+    return accepted is not None and result.breach is not None and _is_no_worse(result.breach, accepted)
+
+
+def _is_no_worse(breach: Breach, accepted: Breach) -> bool:
+    if breach.unchecked != accepted.unchecked or not set(breach.things) <= set(accepted.things):
+        return False
+    if breach.value is None:
+        return True
+    if accepted.value is None:
+        return False
+    # Values are compared rather than excesses, so that raising a limit does not widen an acceptance.
+    at_best = breach.value if breach.best is None else breach.best
+    allowed = accepted.value if accepted.worst is None else accepted.worst
+    return at_best <= allowed if breach.side == "above" else at_best >= allowed

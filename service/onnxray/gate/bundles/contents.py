@@ -1,15 +1,106 @@
-"""What the rules on a whole release read of it, and what can be wrong with the whole."""
+"""What the rules on a whole release read of it, and whether its parts fit together.
 
+A part's output must fit the inputs of the same name in other parts. Nothing says which parts an application uses
+together, so a port needs to fit only one of its counterparts. If some of those have its own precision in their
+names, it must fit one of these, in its type too.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from onnxray.gate.bundles.fit import Fit, check_fit
 from onnxray.report.findings import Finding, Place
+from onnxray.report.graph import Port
 from onnxray.report.structure import Summary
-from onnxray.text.units import plural
+from onnxray.text.units import format_shape, plural
 
+_PRESENT = re.compile(r"^present(_key_values)?\.")
+_PAST = "past_key_values."
+# In a diffusion pipeline this names both the finished image and the denoiser's latent, which never meet.
+_AMBIGUOUS_NAMES = ("sample",)
+_PRECISION = re.compile(r"b?f(p|loat)?(4|8|16)|u?int(4|8|16)|q\d+(f\d+)?|bnb4|half|quant(ized)?|w\d+a\d+")
 _MISFIT_ADVICE = "Export these parts from one checkpoint, with the same settings."
 _LISTED = 2
+
+
+@dataclass(frozen=True)
+class _PartPort:
+    part: str
+    port: Port
+
+    @property
+    def precision(self) -> frozenset[str]:
+        """The words in its part's name that say a precision, such as "fp16". Empty for float32."""
+        return frozenset(filter(_PRECISION.fullmatch, re.split(r"[._-]", self.part.lower())))
+
+    def __str__(self) -> str:
+        return f'"{self.port.name}" of {self.part} ({self.port.dtype} {format_shape(self.port.shape)})'
+
+
+@dataclass(frozen=True)
+class Fit:
+    links: int  # How many names connect two parts.
+    misfits: list[str]  # A sentence for each.
+
+
+def check_fit(parts: Mapping[str, Summary]) -> Fit:
+    outputs: dict[str, list[_PartPort]] = defaultdict(list)
+    inputs: dict[str, list[_PartPort]] = defaultdict(list)
+    for part, summary in parts.items():
+        taken = {port.name for port in summary.inputs}
+        for port in summary.inputs:
+            inputs[port.name].append(_PartPort(part, port))
+        for port in summary.outputs:
+            names = {port.name, _PRESENT.sub(_PAST, port.name)}
+            # A part that takes its own cache back feeds itself, and the others that take it are its variants.
+            if names.isdisjoint(taken):
+                for name in names:
+                    outputs[name].append(_PartPort(part, port))
+    linked = [name for name in inputs if name in outputs and name not in _AMBIGUOUS_NAMES]
+    pairs = [pair for name in linked for pair in _misfits(outputs[name], inputs[name])]
+    sentences = [f"The output {output} does not fit the input {consumer}." for output, consumer in pairs]
+    return Fit(len(linked), list(dict.fromkeys(sentences)))
+
+
+def _misfits(outputs: list[_PartPort], inputs: list[_PartPort]) -> Iterator[tuple[_PartPort, _PartPort]]:
+    """Yields an output and an input for each port that fits no counterpart, in shape and then in type."""
+    for consumer in inputs:
+        producers = _of_same_precision(consumer, outputs) or outputs
+        if not any(_shapes_fit(producer.port, consumer.port) for producer in producers):
+            yield producers[0], consumer
+    for producer in outputs:
+        consumers = _of_same_precision(producer, inputs) or inputs
+        if not any(_shapes_fit(producer.port, consumer.port) for consumer in consumers):
+            yield producer, consumers[0]
+    for consumer in inputs:
+        producers = _of_same_precision(consumer, outputs)
+        given = {producer.port.dtype for producer in producers}
+        # All of one precision count together, since a name need not show that a part is a variant.
+        taken = {each.port.dtype for each in _of_same_precision(consumer, inputs)}
+        if producers and None not in given | taken and given.isdisjoint(taken):
+            yield producers[0], consumer
+
+
+def _of_same_precision(port: _PartPort, others: list[_PartPort]) -> list[_PartPort]:
+    return [other for other in others if other.precision == port.precision]
+
+
+def _shapes_fit(output: Port, consumer: Port) -> bool:
+    """Only a rank, or a size that is fixed on both sides, can disagree."""
+    if output.shape is None or consumer.shape is None:
+        return True
+    if len(output.shape) != len(consumer.shape):
+        return False
+    pairs = list(zip(output.shape, consumer.shape, strict=True))
+    if consumer.name.startswith(_PAST) and len(pairs) > 1:
+        del pairs[-2]  # The tokens. A caller copies a cache of fixed length into a longer one.
+    return not any(_is_fixed(given) and _is_fixed(taken) and given != taken for given, taken in pairs)
+
+
+def _is_fixed(size: int | str | None) -> bool:
+    return isinstance(size, int) and size > 0
 
 
 @dataclass(frozen=True)

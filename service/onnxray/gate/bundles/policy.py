@@ -8,9 +8,9 @@ from typing import Literal, cast
 from onnxray.compare.figures import FIGURES
 from onnxray.gate.language.fields import NOTHING, ByName, Subsection, Value, one_of
 from onnxray.gate.language.schema import PolicySection, limits_section
-from onnxray.gate.policy import Forbidden, Limit, Policy, PolicyError, RequiredTarget, RunRule, ScenarioRule
+from onnxray.gate.policy import Forbidden, Limit, Policy, RequiredTarget, RunRule, ScenarioRule
 from onnxray.gate.policy_parser import check_target_names, parse_policy
-from onnxray.gate.rule_names import check_rule_name
+from onnxray.gate.rule_names import check_bundle_rule_name as check_bundle_rule_name
 from onnxray.report.base import Record
 
 # The figures that add up over the parts, whatever their input sizes.
@@ -108,15 +108,3 @@ def parse_bundle_policy(source: bytes | str, known_targets: Collection[str] | No
         for rules in policy.parts.values():
             check_target_names(Policy(targets=rules.targets), known_targets)
     return policy
-
-
-def check_bundle_rule_name(rule: str) -> None:
-    """Raises PolicyError unless some bundle's verdict could have a rule of this name."""
-    if rule == "fit" or re.fullmatch(r"parts\[.+\]", rule):
-        return
-    if rule.startswith("total.") and ":" not in rule:
-        check_rule_name(rule.replace("total", "limits", 1))
-    elif of_part := re.fullmatch(r"[\w.-]+:(?!:)(.+)", rule, re.DOTALL):
-        check_rule_name(of_part[1])
-    else:
-        raise PolicyError(f'No verdict of a bundle has a rule named "{rule[:100]}". A part\'s is PART:RULE.')

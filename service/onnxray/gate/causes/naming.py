@@ -1,11 +1,36 @@
-"""Builds causes, each with the sentence that names it."""
+"""Builds causes, each with the sentence that names it, from nodes, weights, modules, issues and findings."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
-from onnxray.compare.figures import Figure
-from onnxray.gate.verdict import Cause
+from onnxray.compare.comparison import diff
+from onnxray.compare.records import BreakingChange, Diff
+from onnxray.gate.formats import plain_advice
+from onnxray.gate.verdict import Cause, names_place
+from onnxray.report import Report
+from onnxray.report.compatibility import Issue
+from onnxray.report.findings import Finding
+from onnxray.report.runs import Suspect
+from onnxray.report.structure import LiveTensor
+from onnxray.text.units import format_percent, format_shape
 
 MOST_CAUSES = 5
+# A suspect that adds less than this share of the first one's error is not worth a reader's time.
+_NOTABLE_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Change:
+    """A baseline's report and the checked version's."""
+
+    base: Report
+    head: Report
+
+    @cached_property
+    def diff(self) -> Diff:
+        """Reads both reports whole, so only a broken rule asks for it."""
+        return diff(self.base, self.head)
 
 
 def node_cause(
@@ -57,12 +82,66 @@ def model_cause(label: str, change: str, amount: int | None = None) -> Cause:
     return Cause(message=f"{label}: {change}", change=change, amount=amount)
 
 
-def ranked(causes: Iterable[Cause], figure: Figure, direction: int, signed: bool = True) -> list[Cause]:
-    """Returns the causes that move the figure furthest in this direction, with their amounts in words."""
-    moving = [cause for cause in causes if (cause.amount or 0) * direction > 0]
-    moving.sort(key=lambda cause: -(cause.amount or 0) * direction)
-    sign = ("+" if direction > 0 else "-") if signed else ""
-    noun = {"macs": " MACs", "parameter_count": " parameters"}.get(figure.name, "")
-    for cause in moving[:MOST_CAUSES]:
-        cause.message += f" ({sign}{figure.show(int(abs(cause.amount or 0)))}{noun})"
-    return moving[:MOST_CAUSES]
+def value_at_peak(value: LiveTensor) -> Cause:
+    change = f"{value.dtype} {format_shape(value.shape)}, held at the peak"
+    cause = model_cause(f'Value "{value.name}"', change, value.bytes)
+    cause.node_id = value.producer
+    return cause
+
+
+def issue_causes(issues: Sequence[Issue], quoted: str) -> list[Cause]:
+    """Returns a cause for each of a target's first issues. `quoted` is the reason that the rule's message gives."""
+    causes = []
+    for issue in issues[:MOST_CAUSES]:
+        if issue.op_type is None:
+            cause = Cause(message=issue.reason, change=issue.reason)
+        else:
+            cause = node_cause(issue.op_type, issue.node or "", issue.node_id, None, issue.reason, issue.macs)
+        if issue.node_count > 1:
+            cause.message += f" This affects {issue.node_count:,} nodes."
+        if issue.advice:
+            cause.message += f" {plain_advice(issue.advice)}"
+        cause.in_message = cause.message == quoted
+        causes.append(cause)
+    return causes
+
+
+def finding_causes(findings: Sequence[Finding]) -> list[Cause]:
+    """Returns the findings' places as causes: the first of each finding, then the second of each, and so on."""
+    causes = []
+    for index in range(MOST_CAUSES):
+        for finding in findings:
+            if index < len(finding.places):
+                place = finding.places[index]
+                is_node = place.node_id is not None and place.tensor_id is None
+                label = f'"{place.name}"' if place.name or not is_node else f"Node {place.node_id}"
+                cause = Cause(
+                    message=f"{label}: {finding.code}",
+                    change=finding.code,
+                    node=place.name if is_node else None,
+                    node_id=place.node_id,
+                    weight=None if place.tensor_id is None else place.name,
+                )
+                cause.in_message = any(names_place(each.message, cause) for each in findings[:MOST_CAUSES])
+                causes.append(cause)
+    return causes[:MOST_CAUSES]
+
+
+def breaking_causes(changes: Sequence[BreakingChange]) -> list[Cause]:
+    return [
+        Cause(message=change.message, change=change.code, in_message=True) for change in changes[:MOST_CAUSES]
+    ]
+
+
+def suspect_causes(suspects: Sequence[Suspect]) -> list[Cause]:
+    """Returns a cause for each notable suspect. Its amount is the relative error that the node adds by itself."""
+    causes = []
+    for suspect in suspects[:MOST_CAUSES]:
+        if suspect.error >= suspects[0].error * _NOTABLE_SHARE:
+            change = f"adds an error of {format_percent(suspect.error)}"
+            causes.append(
+                node_cause(
+                    suspect.op_type, suspect.node, suspect.node_id, suspect.module, change, suspect.error
+                )
+            )
+    return causes

@@ -5,11 +5,7 @@ A rule is a function from its entry and a `Case` to an `Outcome`. To add one:
 - A limit on another figure of the summary needs a line of `compare.figures.FIGURES`, and a field of that name
   in the diff's summary in `compare.records`.
 - A limit on a run needs a line of `measurements.LIMITS`, and a field in its record and in its section.
-- A new key of the policy needs a field in `policy.Policy` and in `language.schema.PolicySection`, and a file
-  here with a `judge` function, listed below. Add its rules' names to `rule_names`, so that they can be accepted,
-  and its field to `bundles.policy.PartRules` and `_merge_into`, so that a bundle can set it for some parts.
+- A new key of the policy needs a field in `policy.Policy` and in its language, and a file here with a `judge`
+  function, listed in `checking`. Add the key to `rule_names`, so that its rules can be accepted, and its field
+  to `bundles.policy.PartRules` and `_merge_into`, so that a bundle can set it for some parts.
 """
-
-from onnxray.gate.rules import forbidden, limits, runs, scenarios, targets
-
-JUDGES = (limits.judge, scenarios.judge, targets.judge, forbidden.judge, runs.judge)

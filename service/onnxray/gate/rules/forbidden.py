@@ -3,27 +3,35 @@
 from collections.abc import Iterator, Sequence
 
 from onnxray.compare.changes.interface import interface_changes
-from onnxray.gate.case import Case
-from onnxray.gate.causes.places import breaking_causes, finding_causes, forbidden_node_causes
+from onnxray.gate.causes.naming import MOST_CAUSES, breaking_causes, finding_causes, node_cause
 from onnxray.gate.evidence import Missing
 from onnxray.gate.policy import BREAKING_CHANGE, Forbidden, needed_runs
-from onnxray.gate.rules.outcome import Judged, Outcome, broken, holds, unchecked, without_baseline
-from onnxray.gate.rules.run_evidence import in_doubt, is_doubt, why_no_answer
-from onnxray.gate.verdict import Breach
+from onnxray.gate.rule_names import RuleName
+from onnxray.gate.rules.base import (
+    Case,
+    Judged,
+    Outcome,
+    broken,
+    doubtful,
+    holds,
+    unchecked,
+    without_baseline,
+)
+from onnxray.gate.rules.runs import codes_and_places, inconclusive, is_inconclusive, why_not_run
+from onnxray.gate.verdict import Breach, Cause
 from onnxray.report import Report
 from onnxray.report.findings import Finding, Severity
 from onnxray.report.runs import RUN_FINDING_SEVERITIES, Run
 from onnxray.text.units import plural
 
-_LISTED_MESSAGES = 5
-_GRAVEST_FIRST: tuple[Severity, ...] = ("error", "warning", "info")
+_SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
 _FOUND_IN_VALUES = ("non_finite_weights", "all_zero_weights", "duplicate_weights", "float16_overflow")
 
 
 def judge(case: Case) -> Iterator[Judged]:
     for forbidden in case.policy.forbid:
         subject = forbidden.code or forbidden.op_type or f"severity.{forbidden.severity}"
-        yield Judged(f"forbid.{subject}", forbidden.level, _forbidden(forbidden, case))
+        yield Judged(RuleName("forbid", subject), forbidden.level, _forbidden(forbidden, case))
 
 
 def _forbidden(forbidden: Forbidden, case: Case) -> Outcome:
@@ -47,32 +55,32 @@ def _report_finding(code: str | None, report: Report) -> Outcome:
 
 
 def _run_finding(code: str | None, case: Case) -> Outcome:
-    if found := [each for each in _run_findings(case) if each.code == code and not is_doubt(each)]:
+    if found := [each for each in _run_findings(case) if each.code == code and not is_inconclusive(each)]:
         return _found(found)
     outcomes = [_absent_from(run, code) for run in case.runs[: len(needed_runs(case.policy))]]
     return min(outcomes, key=lambda outcome: ("broken", "doubtful", "holds").index(outcome.state))
 
 
 def _absent_from(run: Run | Missing, code: str | None) -> Outcome:
-    """Judges whether a run that did not find this for certain shows that the model is free of it."""
+    """Judges a run that did not report this code as an error: whether it shows that the model is free of it."""
     if isinstance(run, Missing) or run.outcome in (None, "not_tried"):
-        return unchecked(f"{why_no_answer(run)} So this cannot be checked.")
-    doubts = [finding for finding in run.findings if is_doubt(finding)]
-    for finding in doubts:
+        return unchecked("").quoting([why_not_run(run)]).adding("So this cannot be checked.")
+    lowered = [finding for finding in run.findings if is_inconclusive(finding)]
+    for finding in lowered:
         if finding.code == code:
-            return in_doubt(finding.message, run)
+            return inconclusive(doubtful("").quoting([finding.message]), run)
     if run.outcome == "ran" or (run.outcome == "failed" and code == "does_not_load"):
         return holds("Not found.")
     message = "The model did not run, so this cannot be checked."
-    return in_doubt(message, run) if doubts else unchecked(message)
+    return inconclusive(doubtful(message), run) if lowered else unchecked(message)
 
 
 def _severity(severity: Severity, case: Case) -> Outcome:
-    severities = _GRAVEST_FIRST[: _GRAVEST_FIRST.index(severity) + 1]
+    severities = _SEVERITIES[: _SEVERITIES.index(severity) + 1]
     found = [each for each in (*case.report.findings, *_run_findings(case)) if each.severity in severities]
     if not found:
         return holds(f"No {' or '.join(severities)} was found.")
-    return _found(sorted(found, key=lambda finding: _GRAVEST_FIRST.index(finding.severity)))
+    return _found(sorted(found, key=lambda finding: _SEVERITIES.index(finding.severity)))
 
 
 def _run_findings(case: Case) -> list[Finding]:
@@ -80,13 +88,11 @@ def _run_findings(case: Case) -> list[Finding]:
 
 
 def _found(findings: Sequence[Finding]) -> Outcome:
-    things = {finding.code for finding in findings}
-    things |= {f"{finding.code}: {place.name}" for finding in findings for place in finding.places}
     # A finding lists only its first places, so their number counts too.
     places = sum(max(finding.count, 1) for finding in findings)
-    breach = Breach(value=places, limit=0, things=sorted(things))
+    breach = Breach(value=places, limit=0, things=codes_and_places(findings))
     messages = list(dict.fromkeys(finding.message for finding in findings))
-    return broken(_listed(messages), breach, finding_causes(findings))
+    return _listing(messages, breach, finding_causes(findings))
 
 
 def _operator(qualified: str, report: Report) -> Outcome:
@@ -101,7 +107,12 @@ def _operator(qualified: str, report: Report) -> Outcome:
         return holds(f"No node is a {qualified}.")
     first = f', first "{uses[0].name}"' if uses[0].name else ""
     message = f"{qualified} is used by {plural(len(uses), 'node')}{first}."
-    return broken(message, Breach(value=len(uses), limit=0), forbidden_node_causes(uses))
+    causes = [
+        node_cause(node.op_type, node.name, node.id, node.module, "a forbidden operator")
+        for node in uses[:MOST_CAUSES]
+    ]
+    causes[0].in_message = bool(first)
+    return broken(message, Breach(value=len(uses), limit=0), causes)
 
 
 def _breaking_change(case: Case) -> Outcome:
@@ -111,9 +122,10 @@ def _breaking_change(case: Case) -> Outcome:
     if not breaking:
         return holds("No input or output breaks a caller.")
     messages = [change.message for change in breaking]
-    return broken(_listed(messages), Breach(things=messages), breaking_causes(breaking))
+    return _listing(messages, Breach(things=messages), breaking_causes(breaking))
 
 
-def _listed(messages: list[str]) -> str:
-    more = len(messages) - _LISTED_MESSAGES
-    return " ".join(messages[:_LISTED_MESSAGES]) + (f" And {more:,} more." if more > 0 else "")
+def _listing(messages: list[str], breach: Breach, causes: list[Cause]) -> Outcome:
+    outcome = broken("", breach, causes).quoting(messages[:MOST_CAUSES])
+    more = len(messages) - MOST_CAUSES
+    return outcome.adding(f"And {more:,} more.") if more > 0 else outcome

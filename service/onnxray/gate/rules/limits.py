@@ -1,5 +1,6 @@
 """`limits`: bounds on a figure of the summary, and on its change from the baseline."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -7,31 +8,34 @@ from fractions import Fraction
 import msgspec
 
 from onnxray.compare.figures import FIGURES, Figure, size_mismatch
-from onnxray.gate.case import Case
 from onnxray.gate.causes.figures import causes_of_change, largest_contributors
-from onnxray.gate.policy import Limit
-from onnxray.gate.rules.assumptions import assumed_beyond_batch, how_to_give_flags, how_to_give_sizes
-from onnxray.gate.rules.outcome import (
+from onnxray.gate.policy import RELATIVE_BOUNDS, Limit
+from onnxray.gate.rule_names import RuleName
+from onnxray.gate.rules.base import (
+    Case,
     Judged,
     Outcome,
     broken,
     doubtful,
-    finding_text,
+    finding_messages,
     holds,
     unchecked,
     without_baseline,
 )
 from onnxray.gate.verdict import Breach, Cause
 from onnxray.report import Report
+from onnxray.report.graph import Port
 from onnxray.report.input_sizes import InputSizes
 from onnxray.report.scenarios import ScenarioFigures
+from onnxray.report.structure import Summary
 from onnxray.text.units import format_percent
 
 _LISTED_DIMS = 8
 UP, DOWN = 1, -1
-RELATIVE_BOUNDS = ("max_increase", "max_decrease")
 DIRECTIONS = {"max": UP, "min": DOWN, "max_increase": UP, "max_decrease": DOWN}
-BOUNDS = tuple(DIRECTIONS)
+_NAMES_A_BATCH = re.compile(r"batch|^(b|bs|n)$", re.IGNORECASE)
+_NAMES_A_LENGTH = re.compile(r"seq|len|time|step|frame|token|node|edge|point", re.IGNORECASE)
+_LISTED_ASSUMED_DIMS = 4
 
 
 @dataclass(frozen=True)
@@ -51,25 +55,19 @@ class Sides:
 def judge(case: Case) -> Iterator[Judged]:
     sides = Sides(case, case.report, case.baseline.report if case.baseline else None)
     for name, limit in case.policy.limits.items():
-        for bound in bounds_of(limit):
-            yield Judged(
-                f"limits.{name}.{bound}", limit.level, judge_bound(FIGURES[name], limit, bound, sides)
-            )
-
-
-def bounds_of(limit: Limit) -> list[str]:
-    """Returns the names of the bounds that the limit sets."""
-    return [bound for bound in BOUNDS if getattr(limit, bound) is not None]
+        for bound in limit.bounds:
+            outcome = judge_bound(FIGURES[name], limit, bound, sides)
+            yield Judged(RuleName("limits", limit=f"{name}.{bound}"), limit.level, outcome)
 
 
 def judge_bound(figure: Figure, limit: Limit, bound: str, sides: Sides) -> Outcome:
     rule = _relative if bound in RELATIVE_BOUNDS else _absolute
     outcome = rule(figure, getattr(limit, bound), DIRECTIONS[bound], limit.allow_partial, sides)
     if outcome.state == "holds" and _rests_on_assumptions(figure, bound, sides):
-        outcome = doubtful(outcome.message).adding(how_to_give_sizes(sides.head.summary, sides.scenario))
+        outcome = doubtful(outcome.message).adding(_how_to_give_sizes(sides.head.summary, sides.scenario))
     is_unchecked = outcome.breach is not None and outcome.breach.unchecked
     if is_unchecked and figure.completeness and not figure.is_complete(sides.head.summary):
-        outcome = outcome.adding(how_to_give_flags(sides.head.summary, sides.scenario))
+        outcome = outcome.adding(_how_to_give_flags(sides.head.summary, sides.scenario))
     if sides.scenario is not None:
         outcome = replace(outcome, message=f'In the scenario "{sides.scenario}": {outcome.message}')
     return outcome
@@ -78,7 +76,7 @@ def judge_bound(figure: Figure, limit: Limit, bound: str, sides: Sides) -> Outco
 def _rests_on_assumptions(figure: Figure, bound: str, sides: Sides) -> bool:
     """Whether a bound that holds at the assumed sizes might not hold at real ones."""
     summary = sides.head.summary
-    if not figure.completeness or bound == "min" or not assumed_beyond_batch(summary):
+    if not figure.completeness or bound == "min" or not _assumed_beyond_batch(summary):
         return False
     if bound in RELATIVE_BOUNDS and sides.base is not None:
         # Most builds only retrain. A figure that has not moved at all is no reason to warn on each of them.
@@ -93,8 +91,8 @@ def _absolute(figure: Figure, bound: int, direction: int, allow_partial: bool, s
         return _at_sizes(
             unchecked(f"{figure.title}: unknown, so the limit cannot be checked."), figure, report
         )
-    lacking = _lacking_files(figure, report)
-    complete = figure.is_complete(report.summary) and not lacking
+    missing = _missing_data_files(figure, report)
+    complete = figure.is_complete(report.summary) and not missing
     outcome = judge_amount(figure, value, bound, direction, complete=complete)
     within = outcome.state == "holds"
     if not within and sides.can_explain(figure):
@@ -103,7 +101,7 @@ def _absolute(figure: Figure, bound: int, direction: int, allow_partial: bool, s
     exceeds_maximum = direction == UP and not within
     meets_minimum = direction == DOWN and within
     if not (complete or exceeds_maximum or meets_minimum):
-        outcome = _on_partial(outcome.adding(lacking), allow_partial)
+        outcome = _on_partial(outcome.quoting(missing), allow_partial)
     return _at_sizes(outcome, figure, report)
 
 
@@ -118,19 +116,19 @@ def judge_amount(figure: Figure, value: int, bound: int, direction: int, *, comp
 
 
 def _causes_beyond(figure: Figure, bound: int, direction: int, case: Case) -> list[Cause]:
-    """What changed, if the baseline kept the bound; otherwise what contributes the most."""
-    if case.baseline is not None:
-        before = figure.value(case.baseline.report.summary)
+    """Returns what changed, if the baseline was within the bound, or else the figure's largest parts."""
+    if change := case.change:
+        before = figure.value(change.base.summary)
         kept_bound = before is not None and (before - bound) * direction <= 0
-        comparable = kept_bound and not _other_sizes(figure, case.baseline.report, case.report)
-        if comparable and (causes := causes_of_change(figure, direction, case)):
+        comparable = kept_bound and not _other_sizes(figure, change.base, change.head)
+        if comparable and (causes := causes_of_change(figure, direction, change)):
             return causes
     return largest_contributors(figure, case.report) if direction == UP else []
 
 
 def _relative(figure: Figure, bound: int | str, direction: int, allow_partial: bool, sides: Sides) -> Outcome:
     case, base, head = sides.case, sides.base, sides.head
-    if case.baseline is None or base is None:
+    if case.change is None or base is None:
         return without_baseline(case)
     change = figure.change(base.summary, head.summary)
     if allow_partial and change.base is None and change.head is None:
@@ -139,15 +137,15 @@ def _relative(figure: Figure, bound: int | str, direction: int, allow_partial: b
         where = "here" if change.head is None else "in the baseline"
         message = f"{figure.title}: unknown {where}, so the limit cannot be checked."
         return _at_sizes(unchecked(message), figure, head)
-    if sides.scenario is None and (mismatch := _other_sizes(figure, case.baseline.report, case.report)):
+    if sides.scenario is None and (mismatch := _other_sizes(figure, case.change.base, case.report)):
         remedy = "Reanalyse one of them at the other's input sizes."
         return unchecked(f"{figure.title}: computed at different sizes ({mismatch}). {remedy}")
     outcome = judge_change(figure, change.base, change.head, bound, direction)
     if outcome.state == "broken" and sides.can_explain(figure):
-        outcome = replace(outcome, causes=causes_of_change(figure, direction, case))
-    lacking = _lacking_files(figure, head) or _lacking_files(figure, base)
-    if lacking or not change.complete:
-        outcome = _on_partial(outcome.adding(lacking), allow_partial)
+        outcome = replace(outcome, causes=causes_of_change(figure, direction, case.change))
+    missing = _missing_data_files(figure, head) or _missing_data_files(figure, base)
+    if missing or not change.complete:
+        outcome = _on_partial(outcome.quoting(missing), allow_partial)
     return _at_sizes(outcome, figure, head)
 
 
@@ -191,13 +189,13 @@ def _at_sizes(outcome: Outcome, figure: Figure, report: Report | ScenarioFigures
     sizes = InputSizes(summary.dims).describe(_LISTED_DIMS, dict.fromkeys(summary.assumed_dims, "assumed"))
     outcome = outcome.adding(f"Computed at {sizes}.")
     # A misspelt dim leaves the real one at 1, where nearly any limit holds.
-    if summary.assumed_dims and (unused := finding_text(report, "unknown_dim")):
-        return _as_unchecked(outcome.adding(unused))
+    if summary.assumed_dims and (unused := finding_messages(report, "unknown_dim")):
+        return _as_unchecked(outcome.quoting(unused))
     return outcome
 
 
 def _as_unchecked(outcome: Outcome) -> Outcome:
-    """Keeps any excess of the known part, so that accepting the doubt does not accept a later excess."""
+    """Keeps any excess of the known part, so that accepting an unchecked rule does not accept a later excess."""
     breach = msgspec.structs.replace(outcome.breach or Breach(), unchecked=True)
     return replace(outcome, state="broken", breach=breach)
 
@@ -213,9 +211,9 @@ def _other_sizes(figure: Figure, base: Report, head: Report) -> str | None:
     return size_mismatch(base, head)
 
 
-def _lacking_files(figure: Figure, report: Report | ScenarioFigures) -> str:
+def _missing_data_files(figure: Figure, report: Report | ScenarioFigures) -> list[str]:
     """Without its data files, a model's size is only a lower bound."""
-    return finding_text(report, "missing_external_data") if figure.name == "file_bytes" else ""
+    return finding_messages(report, "missing_external_data") if figure.name == "file_bytes" else []
 
 
 def _distinctly(figure: Figure, first: int, second: int) -> tuple[str, str]:
@@ -224,3 +222,53 @@ def _distinctly(figure: Figure, first: int, second: int) -> tuple[str, str]:
         suffix = " B" if figure.unit == "bytes" else ""
         return f"{first:,}{suffix}", f"{second:,}{suffix}"
     return figure.show(first), figure.show(second)
+
+
+def _assumed_beyond_batch(summary: Summary) -> list[str]:
+    """Returns the assumed dimensions other than the batch. A batch of 1 is a real way to call a model."""
+    return [name for name in summary.assumed_dims if not _is_batch(name, summary)]
+
+
+def _how_to_give_sizes(summary: Summary, scenario: str | None) -> str:
+    """Says which sizes were assumed, and where to give real ones."""
+    assumed = _assumed_beyond_batch(summary)
+    names = ", ".join(assumed[:_LISTED_ASSUMED_DIMS]) + (
+        " and others" if len(assumed) > _LISTED_ASSUMED_DIMS else ""
+    )
+    said = f"No size was given for {names}, so the real figure may be far larger."
+    if scenario is not None:
+        return f"{said} Give it under scenarios.{scenario}.dims."
+    which = "a scenario" if summary.kv_cache_bytes_per_token is None else "the scenario prefill or decode"
+    return f"{said} Give sizes with --dim NAME=SIZE (dim= on an upload), or put the limit under {which}."
+
+
+def _how_to_give_flags(summary: Summary, scenario: str | None) -> str:
+    """Says how to set the boolean inputs that have no value. Returns "" if the model has none.
+
+    A branch on such a flag, as in a merged decoder, leaves MACs and memory partly unknown.
+    """
+    flags = [port.name for port in summary.inputs if _is_flag(port) and port.name not in summary.values]
+    if not flags:
+        return ""
+    said = f'If the model branches on "{flags[0]}", give that input a value'
+    if scenario is not None:
+        return f"{said} under scenarios.{scenario}.values."
+    return f"{said} with --value {flags[0]}=false or =true (value= on an upload)."
+
+
+def _is_flag(port: Port) -> bool:
+    return port.dtype == "bool" and port.shape is not None and all(size == 1 for size in port.shape)
+
+
+def _is_batch(name: str, summary: Summary) -> bool:
+    """Whether the dimension is named like a batch, or is only ever the first axis of inputs with several."""
+    if _NAMES_A_BATCH.search(name):
+        return True
+    places = [
+        (axis, len(port.shape or ()))
+        for port in summary.inputs
+        for axis, size in enumerate(port.shape or ())
+        if name in (size, f"{port.name}[{axis}]")
+    ]
+    leads = all(axis == 0 for axis, _ in places) and any(rank > 1 for _, rank in places)
+    return leads and (name.endswith("[0]") or not _NAMES_A_LENGTH.search(name))

@@ -1,21 +1,130 @@
-"""The limits on what a run measures. A new one is a function and a line of `LIMITS`."""
+"""The limits on what a run measures: its outputs, latency and memory. A new one is a function and a line of `LIMITS`.
 
-from collections.abc import Callable
+`outputs` compares a run's outputs with another version's, and `expected` with those that the samples hold.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
-from onnxray.gate.rules import outputs
-from onnxray.gate.rules.outcome import Outcome, broken, doubtful, holds, unchecked
-from onnxray.gate.verdict import Breach
-from onnxray.report.run_text import format_milliseconds, format_ratio
-from onnxray.report.runs import Run
+from onnxray.gate.causes.naming import suspect_causes
+from onnxray.gate.rules.base import Outcome, broken, doubtful, holds, unchecked
+from onnxray.gate.verdict import Breach, Cause
+from onnxray.report.run_text import format_cosine, format_milliseconds, format_ratio
+from onnxray.report.runs import LOCAL_RUNNER, Comparison, OutputComparison, Run
 from onnxray.text.units import format_bytes, format_percent
 
+# Processors round differently, so the same model's error may be this much larger in a later run.
+_ERROR_DRIFT = 1.05
+_MISMATCHES = {
+    "missing": "it is missing",
+    "shape": "its shape differs",
+    "type": "its type differs",
+    "non_finite": "one side holds NaN or infinity",
+}
 # How much worse the same model may measure in a later run, and still be covered by a lasting acceptance.
 _LATENCY_DRIFT = 1.25
 _RATIO_DRIFT = 1.03
 _MEMORY_DRIFT = 1.1
+
+
+@dataclass(frozen=True)
+class Measure:
+    bound: str  # Its field in OutputLimits.
+    field: str  # Its field in an OutputComparison.
+    title: str
+    side: Literal["above", "below"]  # The side of the bound that breaks it.
+    show: Callable[[float], str]
+
+    def error(self, value: float) -> float:
+        """The distance from a perfect match."""
+        return value if self.side == "above" else 1 - value
+
+
+MEASURES = (
+    Measure("min_cosine", "cosine", "cosine", "below", format_cosine),
+    Measure("max_relative_error", "relative_error", "relative error", "above", format_percent),
+    Measure("min_agreement", "agreement", "agreement", "below", format_percent),
+)
+
+
+def _against_version(measure: Measure, run: Run, bound: float) -> Outcome:
+    if run.against is None:
+        return _without_other_version(run)
+    if run.against.same_files:
+        return holds(f"The files are the same as those of {run.against.version}.")
+    reference = f"against {run.against.version} on {describe_inputs(run)}"
+    outcome = _judge_outputs(measure, run.against, bound, reference, suspect_causes(run.against.suspects))
+    is_quantized = any(finding.code == "compared_on_generated_inputs" for finding in run.findings)
+    if outcome.state == "broken" and is_quantized:
+        return outcome.adding("A quantized model may do better on real inputs: send some with --samples.")
+    return outcome
+
+
+def _against_expected(measure: Measure, run: Run, bound: float) -> Outcome:
+    if run.expected is None:
+        remedy = "Send samples with --samples, with an array named after each output."
+        return unchecked(f"The run had no expected outputs, so the limit cannot be checked. {remedy}")
+    return _judge_outputs(measure, run.expected, bound, "against the expected outputs", ())
+
+
+def _without_other_version(run: Run) -> Outcome:
+    outcome = unchecked("The run was not compared with another version, so the limit cannot be checked.")
+    return outcome.adding(run.not_compared or "")
+
+
+def _judge_outputs(
+    measure: Measure, comparison: Comparison, bound: float, reference: str, causes: Sequence[Cause]
+) -> Outcome:
+    deterministic = [output for output in comparison.outputs if not output.random]
+    random = [output for output in comparison.outputs if output.random]
+    if not random:
+        return _judge_deterministic(measure, deterministic, bound, reference, causes)
+    note = f'Output "{random[0].name}" is random by design, so no limit applies to it.'
+    if not deterministic:
+        return doubtful(note)
+    outcome = _judge_deterministic(measure, deterministic, bound, reference, causes)
+    return outcome if outcome.state == "broken" else doubtful(outcome.message).adding(note)
+
+
+def _judge_deterministic(
+    measure: Measure, outputs: list[OutputComparison], bound: float, reference: str, causes: Sequence[Cause]
+) -> Outcome:
+    values: dict[str, float] = {
+        output.name: value for output in outputs if (value := getattr(output, measure.field)) is not None
+    }
+    worst = max(values, key=lambda name: measure.error(values[name]), default=None)
+    is_beyond = worst is not None and _is_beyond(measure, values[worst], bound)
+    breach = _breach(measure, values[worst], bound) if worst is not None and is_beyond else Breach()
+
+    if mismatched := [output for output in outputs if output.mismatch]:
+        first = mismatched[0]
+        breach.things = [f"{output.mismatch}: {output.name}" for output in mismatched]
+        detail = (first.detail or _MISMATCHES.get(first.mismatch or "", "it differs")).rstrip(".")
+        return broken(f'Checked {reference}, output "{first.name}" does not match: {detail}.', breach, causes)
+    if worst is None:
+        return unchecked(f"No output has a figure for {measure.title}, so the limit cannot be checked.")
+
+    shown, shown_bound = measure.show(values[worst]), measure.show(bound)
+    if is_beyond and shown == shown_bound:
+        shown, shown_bound = f"{values[worst]:.9g}", f"{bound:.9g}"
+    extreme = "maximum" if measure.side == "above" else "minimum"
+    message = f'Output "{worst}": {measure.title} {shown} {reference}; the {extreme} is {shown_bound}.'
+    return broken(message, breach, causes) if is_beyond else holds(message)
+
+
+def _is_beyond(measure: Measure, value: float, bound: float) -> bool:
+    if measure.side == "above":
+        return value > bound
+    # Rounding can leave the cosine of equal outputs a hair under 1.
+    return value < bound - 1e-12
+
+
+def _breach(measure: Measure, value: float, bound: float) -> Breach:
+    worst_error = measure.error(value) * _ERROR_DRIFT
+    worst = worst_error if measure.side == "above" else 1 - worst_error
+    return Breach(value=value, limit=bound, side=measure.side, worst=worst)
 
 
 def _max_latency(run: Run, bound: float) -> Outcome:
@@ -40,7 +149,7 @@ def _max_latency(run: Run, bound: float) -> Outcome:
 
 def _max_slowdown(run: Run, bound: str) -> Outcome:
     if run.against is None:
-        return outputs.without_other_version(run)
+        return _without_other_version(run)
     ratio = run.against.latency_ratio
     if ratio is None:
         return unchecked("Latency: the ratio was not measured, so the limit cannot be checked.")
@@ -80,14 +189,48 @@ class RunLimit:
 
 LIMITS = (
     *(
-        RunLimit("outputs", measure.bound, partial(outputs.against_version, measure), compares=True)
-        for measure in outputs.MEASURES
+        RunLimit("outputs", measure.bound, partial(_against_version, measure), compares=True)
+        for measure in MEASURES
     ),
-    *(
-        RunLimit("expected", measure.bound, partial(outputs.against_expected, measure))
-        for measure in outputs.MEASURES
-    ),
+    *(RunLimit("expected", measure.bound, partial(_against_expected, measure)) for measure in MEASURES),
     RunLimit("latency", "max", _max_latency),
     RunLimit("latency", "max_increase", _max_slowdown, compares=True),
     RunLimit("peak_memory", "max", _max_memory),
 )
+
+
+def describe_run(run: Run) -> str:
+    """Returns the figures of a run that ran, in a sentence or two."""
+    where = "" if run.runner == LOCAL_RUNNER else f" on {run.runner}"
+    figures = []
+    # A reader would compare this time with another build's, which says nothing. A ratio is measured fairly.
+    has_ratio = run.against is not None and run.against.latency_ratio is not None
+    if run.latency_ms is not None and not has_ratio:
+        figures.append(format_milliseconds(run.latency_ms.median))
+    if run.peak_memory_bytes is not None:
+        figures.append(f"{format_bytes(run.peak_memory_bytes)} of memory")
+    result = f"took {' and '.join(figures)}" if figures else "ran"
+    sentences = [f"With {describe_inputs(run)}{where} it {result}."]
+    if run.against is not None and not run.against.same_files:
+        figures = _closeness(run.against)
+        if run.against.latency_ratio is not None:
+            figures.append(f"latency {format_ratio(run.against.latency_ratio)}")
+        if figures:
+            sentences.append(f"Against {run.against.version}: {', '.join(figures)}.")
+    if run.expected is not None and (figures := _closeness(run.expected)):
+        sentences.append(f"Against the expected outputs: {', '.join(figures)}.")
+    return " ".join(sentences)
+
+
+def describe_inputs(run: Run) -> str:
+    inputs = "generated inputs" if run.samples is None else f'the samples "{run.samples}"'
+    return inputs if run.scenario is None else f'{inputs} in the scenario "{run.scenario}"'
+
+
+def _closeness(comparison: Comparison) -> list[str]:
+    figures = []
+    if comparison.cosine is not None:
+        figures.append(f"cosine {format_cosine(comparison.cosine)}")
+    if comparison.relative_error is not None:
+        figures.append(f"relative error {format_percent(comparison.relative_error)}")
+    return figures

@@ -3,26 +3,32 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from onnxray.gate.case import Case
-from onnxray.gate.causes.places import finding_causes
+from onnxray.gate.causes.naming import finding_causes
 from onnxray.gate.evidence import Missing
 from onnxray.gate.policy import RunRule
+from onnxray.gate.rule_names import RuleName
 from onnxray.gate.rules import measurements
-from onnxray.gate.rules.outcome import Judged, Outcome, broken, doubtful, holds, unchecked, without_baseline
-from onnxray.gate.rules.run_evidence import in_doubt, is_doubt, why_no_answer
+from onnxray.gate.rules.base import (
+    Case,
+    Judged,
+    Outcome,
+    broken,
+    doubtful,
+    finding_messages,
+    holds,
+    unchecked,
+    without_baseline,
+)
 from onnxray.gate.verdict import Breach
-from onnxray.gate.wording import describe_inputs
+from onnxray.report.findings import Finding
 from onnxray.report.runs import LOCAL_RUNNER, RUN_FINDING_SEVERITIES, Run
-
-# What follows an entry's name in the names of its rules.
-RUN_RULE_SUFFIXES = ("", *(f".{limit.key}.{limit.bound}" for limit in measurements.LIMITS))
 
 
 def judge(case: Case) -> Iterator[Judged]:
     rules = case.policy.run
-    for name, rule, run in zip(_entry_names(rules), rules, case.runs, strict=False):
+    for subject, rule, run in zip(_subjects(rules), rules, case.runs, strict=False):
         runs = _runs_with_finite_outputs(run)
-        yield Judged(name, rule.level, runs)
+        yield Judged(RuleName("run", subject), rule.level, runs)
         for limit in measurements.LIMITS:
             section = getattr(rule, limit.key)
             bound = None if section is None else getattr(section, limit.bound)
@@ -34,11 +40,12 @@ def judge(case: Case) -> Iterator[Judged]:
                 outcome = limit.judge(run, bound)
             else:
                 outcome = _without_measurement(runs, reported_above=section.level in (None, rule.level))
-            yield Judged(f"{name}.{limit.key}.{limit.bound}", section.level or rule.level, outcome)
+            name = RuleName("run", subject, f"{limit.key}.{limit.bound}")
+            yield Judged(name, section.level or rule.level, outcome)
 
 
-def _entry_names(rules: Sequence[RunRule]) -> Iterator[str]:
-    """Names each entry by what it runs, such as "run[runner=phone]", so that their order does not matter."""
+def _subjects(rules: Sequence[RunRule]) -> Iterator[str]:
+    """Names each entry by what it runs, such as "[runner=phone]", so that their order does not matter."""
     seen: Counter[str] = Counter()
     for rule in rules:
         runner = None if rule.runner == LOCAL_RUNNER else rule.runner
@@ -49,29 +56,34 @@ def _entry_names(rules: Sequence[RunRule]) -> Iterator[str]:
             "against": rule.against,
         }
         chosen = ",".join(f"{key}={value}" for key, value in choices.items() if value)
-        name = f"run[{chosen}]" if chosen else "run"
+        name = f"[{chosen}]" if chosen else ""
         seen[name] += 1
         yield name if seen[name] == 1 else f"{name}#{seen[name]}"
 
 
 def _runs_with_finite_outputs(run: Run | Missing) -> Outcome:
     if isinstance(run, Missing) or run.outcome in (None, "not_tried"):
-        return unchecked(why_no_answer(run))
+        return unchecked(why_not_run(run))
     faults = [finding for finding in run.findings if RUN_FINDING_SEVERITIES.get(finding.code) == "error"]
-    if errors := [finding for finding in faults if not is_doubt(finding)]:
-        things = {finding.code for finding in errors}
-        things |= {f"{finding.code}: {place.name}" for finding in errors for place in finding.places}
-        message = " ".join(finding.message for finding in errors)
-        return broken(message, Breach(things=sorted(things)), finding_causes(errors))
+    if errors := [finding for finding in faults if not is_inconclusive(finding)]:
+        outcome = broken("", Breach(things=codes_and_places(errors)), finding_causes(errors))
+        return outcome.quoting([finding.message for finding in errors])
     if faults:
-        return in_doubt(faults[0].message, run)
+        return inconclusive(doubtful("").quoting([faults[0].message]), run)
     if run.outcome != "ran":
         reason = run.error.message if run.error else ""
         return broken("The model did not run.", Breach(things=[str(run.outcome)])).adding(reason)
     if non_finite := [output.name for output in run.outputs if output.non_finite]:
         return broken(f'Output "{non_finite[0]}" holds NaN or infinity.', Breach(things=non_finite))
-    left_out = " ".join(finding.message for finding in run.findings if finding.code == "cut_short")
-    return holds(f"Runs on {describe_inputs(run)}, with finite outputs.").adding(left_out)
+    return holds(f"Runs on {measurements.describe_inputs(run)}, with finite outputs.").quoting(
+        finding_messages(run, "cut_short")
+    )
+
+
+def codes_and_places(findings: Sequence[Finding]) -> list[str]:
+    """Returns the findings as the `things` of a breach."""
+    places = {f"{finding.code}: {place.name}" for finding in findings for place in finding.places}
+    return sorted({finding.code for finding in findings} | places)
 
 
 def _without_measurement(runs: Outcome, reported_above: bool) -> Outcome:
@@ -80,3 +92,28 @@ def _without_measurement(runs: Outcome, reported_above: bool) -> Outcome:
     if runs.state == "doubtful":
         return doubtful(message)
     return Outcome("skipped", message) if reported_above else unchecked(message)
+
+
+def is_inconclusive(finding: Finding) -> bool:
+    """Whether a run's error was lowered to a warning, since the inputs may be to blame or it may be intended."""
+    return RUN_FINDING_SEVERITIES.get(finding.code) == "error" and finding.severity != "error"
+
+
+def inconclusive(outcome: Outcome, run: Run) -> Outcome:
+    """Adds a request for samples to a warning, if the run had none."""
+    if run.samples is not None:
+        return outcome
+    return outcome.adding("Generated inputs may not suit this model: send real ones with --samples.")
+
+
+def why_not_run(run: Run | Missing) -> str:
+    """Says in a sentence why a run tells nothing: there is none, it has not ended, or it was not tried."""
+    if isinstance(run, Missing):
+        reason = run.message
+    elif run.outcome is None:
+        reason = "its run has not ended"
+    else:
+        reason = run.error.message if run.error else "no reason was given"
+    reason = reason.rstrip(". ")
+    stop = "" if reason.endswith(("?", "!")) else "."
+    return f"The model was not run: {reason}{stop}"

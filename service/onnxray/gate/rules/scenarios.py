@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from onnxray.compare.figures import FIGURES
-from onnxray.gate.case import Case
 from onnxray.gate.evidence import Missing, ScenarioEvidence, Why, usable
-from onnxray.gate.policy import ScenarioRule
+from onnxray.gate.policy import RELATIVE_BOUNDS, ScenarioRule
+from onnxray.gate.rule_names import RuleName
 from onnxray.gate.rules import limits
-from onnxray.gate.rules.outcome import Judged, Outcome, holds, unchecked
+from onnxray.gate.rules.base import Case, Judged, Outcome, holds, unchecked
 from onnxray.report import Report
 from onnxray.report.graph import Port
 from onnxray.report.scenarios import ScenarioFigures
@@ -24,18 +24,18 @@ def judge(case: Case) -> Iterator[Judged]:
             yield from _limits(name, rule, evidence, case)
         else:
             fault = _fault(name, evidence)
-            yield Judged(f"scenarios.{name}", "fail", fault or holds("The model takes these sizes."))
+            yield Judged(RuleName("scenarios", name), "fail", fault or holds("The model takes these sizes."))
 
 
 def _limits(name: str, rule: ScenarioRule, evidence: ScenarioEvidence, case: Case) -> Iterator[Judged]:
     for figure, limit in rule.limits.items():
-        for bound in limits.bounds_of(limit):
+        for bound in limit.bounds:
             outcome = _fault(name, evidence)
-            if outcome is None and bound in limits.RELATIVE_BOUNDS and case.baseline is not None:
+            if outcome is None and bound in RELATIVE_BOUNDS and case.baseline is not None:
                 outcome = _baseline_fault(name, evidence)
             if outcome is None:
                 outcome = limits.judge_bound(FIGURES[figure], limit, bound, _sides(name, evidence, case))
-            yield Judged(f"scenarios.{name}.limits.{figure}.{bound}", limit.level, outcome)
+            yield Judged(RuleName("scenarios", name, f"limits.{figure}.{bound}"), limit.level, outcome)
 
 
 def _fault(name: str, evidence: ScenarioEvidence) -> Outcome | None:

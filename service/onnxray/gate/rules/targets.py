@@ -2,10 +2,19 @@
 
 from collections.abc import Iterator
 
-from onnxray.gate.case import Case
-from onnxray.gate.causes.places import issue_causes
+from onnxray.gate.causes.naming import issue_causes
 from onnxray.gate.policy import RequiredTarget
-from onnxray.gate.rules.outcome import Judged, Outcome, broken, doubtful, finding_text, holds, unchecked
+from onnxray.gate.rule_names import RuleName
+from onnxray.gate.rules.base import (
+    Case,
+    Judged,
+    Outcome,
+    broken,
+    doubtful,
+    finding_messages,
+    holds,
+    unchecked,
+)
 from onnxray.gate.verdict import Breach
 from onnxray.report import Report
 from onnxray.report.compatibility import Compatibility
@@ -16,7 +25,7 @@ _VERDICT_WORDS = {"runs": "Runs on", "partial": "Runs partly on", "unknown": "No
 
 def judge(case: Case) -> Iterator[Judged]:
     for required in case.policy.targets:
-        yield Judged(f"targets.{required.target}", required.level, _target(required, case.report))
+        yield Judged(RuleName("targets", required.target), required.level, _target(required, case.report))
 
 
 def _target(required: RequiredTarget, report: Report) -> Outcome:
@@ -32,8 +41,8 @@ def _target(required: RequiredTarget, report: Report) -> Outcome:
         outcome = _keeps_macs(found, required.macs_share, report)
     if outcome.state != "holds":
         return outcome
-    if lacking := finding_text(report, "missing_external_data"):
-        return doubtful(outcome.message).adding(lacking)
+    if missing := finding_messages(report, "missing_external_data"):
+        return doubtful(outcome.message).quoting(missing)
     if found.verdict == "unknown":
         return doubtful(outcome.message).adding(_first_reason(found))
     return outcome
@@ -43,7 +52,9 @@ def _blocked(found: Compatibility) -> Outcome:
     blockers = [issue for issue in found.issues if issue.effect == "blocks"] or found.issues
     things = sorted({f"{issue.code}: {issue.op_type or 'the model'}" for issue in blockers})
     outcome = broken(
-        f"Blocked on {found.target}.", Breach(things=things or ["blocked"]), issue_causes(blockers)
+        f"Blocked on {found.target}.",
+        Breach(things=things or ["blocked"]),
+        issue_causes(blockers, _first_reason(found)),
     )
     return outcome.adding(_first_reason(found))
 
@@ -57,7 +68,9 @@ def _keeps_macs(found: Compatibility, least: float, report: Report) -> Outcome:
         breach = Breach(value=share, limit=least, side="below", unchecked=share is None)
         elsewhere = [issue for issue in found.issues if issue.effect != "warning"]
         elsewhere.sort(key=lambda issue: -issue.macs)
-        return broken(message, breach, issue_causes(elsewhere)).adding(_first_reason(found))
+        return broken(message, breach, issue_causes(elsewhere, _first_reason(found))).adding(
+            _first_reason(found)
+        )
     if found.verdict == "partial" and not report.summary.macs_complete:
         return doubtful(f"{message} This counts only the MACs that are known.")
     return holds(message)
