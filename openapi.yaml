@@ -4103,6 +4103,7 @@ paths:
                   accepted_by: null
                   causes: []
                   breach: null
+                  quotes: []
                 policy: null
                 baseline_commit: 9fceb02
                 baseline_branch: main
@@ -4200,6 +4201,7 @@ paths:
                   accepted_by: null
                   causes: []
                   breach: null
+                  quotes: []
                 policy: null
                 baseline_commit: 9fceb02
                 baseline_branch: main
@@ -4323,6 +4325,7 @@ paths:
                   accepted_by: null
                   causes: []
                   breach: null
+                  quotes: []
                 policy: null
                 baseline_commit: 9fceb02
                 baseline_branch: main
@@ -4418,6 +4421,7 @@ paths:
                   accepted_by: null
                   causes: []
                   breach: null
+                  quotes: []
                 policy: null
                 baseline_commit: 9fceb02
                 baseline_branch: main
@@ -10176,9 +10180,12 @@ components:
           - integer
           - number
           - 'null'
+        in_message:
+          type: boolean
       required:
       - amount
       - change
+      - in_message
       - message
       - module
       - node
@@ -10260,6 +10267,12 @@ components:
           anyOf:
           - $ref: '#/components/schemas/Breach'
           - type: 'null'
+        quotes:
+          type:
+          - array
+          - 'null'
+          items:
+            type: string
       required:
       - accepted_because
       - accepted_by
@@ -10267,6 +10280,7 @@ components:
       - causes
       - message
       - passed
+      - quotes
       - rule
       - status
       additionalProperties: true
@@ -10868,12 +10882,17 @@ components:
           type: array
           items:
             type: string
+        measured_parts:
+          type: array
+          items:
+            type: string
       required:
       - baseline
       - baseline_branch
       - baseline_commit
       - findings
       - headline
+      - measured_parts
       - measurements
       - passed
       - policy

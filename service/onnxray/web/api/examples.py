@@ -124,6 +124,7 @@ ANSWERS: dict[str, object] = {
                 "accepted_by": None,
                 "causes": [],
                 "breach": None,
+                "quotes": [],
             }
         ],
         "policy": None,
