@@ -1,4 +1,4 @@
-"""Installed copies of the project, run from outside the checkout."""
+"""Installed copies of the project, with no extras, run from outside the checkout."""
 
 import json
 import re
@@ -6,13 +6,17 @@ import shlex
 import shutil
 import subprocess
 import sys
-import sysconfig
+import tomllib
+from importlib.metadata import distributions
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from onnxray.broker import QUEUES
+from onnxray.cli.main import cli
 from tests.service.samples import dense
-from tests.support.servers import ROOT, Redis, program
+from tests.support.servers import ROOT, Redis, eventually, program
 from tests.support.stack import Client, Stack, ok, refused
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
@@ -51,43 +55,105 @@ def as_git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("requirement", [as_wheel, as_git_url])
-def test_an_installed_copy_analyses_runs_and_fixes(tmp_path, source, requirement):
-    """It borrows its dependencies from the tests' own environment."""
-    home = tmp_path / "venv"
-    run(sys.executable, "-m", "venv", "--without-pip", home)
-    (next(home.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    pip = [home / "bin/python", "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation"]
-    run(*pip, "--ignore-installed", requirement(source), cwd=tmp_path)
-    shutil.rmtree(source)
-    assert run(home / "bin/python", "-c", "import onnxray; print(onnxray.__file__)", cwd=tmp_path).startswith(
-        str(home)
-    )
+class Installed(Stack):
+    """Runs the `onnxray` of the environment at `home`, and keeps the names of the commands that it ran."""
 
-    (tmp_path / "model.onnx").write_bytes(dense())
-    report = json.loads(run(home / "bin/onnxray", "analyze", "model.onnx", "--json", cwd=tmp_path))
-    run(home / "bin/onnxray", "fix", "model.onnx", "-o", "fixed.onnx", "--dim", "batch=3", cwd=tmp_path)
-    fixed_run = json.loads(run(home / "bin/onnxray", "run", "fixed.onnx", "--json", cwd=tmp_path))
+    def __init__(self, home, folder, **settings):
+        super().__init__(folder, command=[home / "bin/onnxray"], run="on", **settings)
+        self.environment.pop("PYTHONPATH", None)
+        self.environment |= {"ONNXRAY_URL": self.url, "XDG_CACHE_HOME": str(self.folder / "cache")}
+        self.python = home / "bin/python"
+        self.used = set()
+
+    def start(self, *arguments, **environment):
+        self.used.add(arguments[0])
+        return super().start(*arguments, **environment)
+
+    def output(self, line, exit_code=0):
+        self.used.add(line.split()[0])
+        ended = self.run(*shlex.split(line))
+        assert ended.returncode == exit_code and "Traceback" not in ended.stderr, ended.stdout + ended.stderr
+        return ended.stdout
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("requirement", "resolution"), [(as_wheel, "highest"), (as_git_url, "lowest-direct")]
+)
+def test_every_command_at_the_newest_and_the_lowest_versions(
+    tmp_path, source, postgres, s3, requirement, resolution
+):
+    home, uv = tmp_path / "venv", [sys.executable, "-m", "uv"]
+    run(*uv, "venv", "--python", sys.executable, home)
+    # Naming pyproject.toml makes its dependencies the direct ones.
+    wanted = [requirement(source), "--requirements", "pyproject.toml", "--resolution", resolution]
+    run(*uv, "pip", "install", "--python", home / "bin/python", *wanted, cwd=source)
+    shutil.rmtree(source)
+    check_lower_bounds(home, resolution)
+
+    with Installed(home, tmp_path / "one-machine") as stack:
+        use_local_commands(stack)
+        use_client_commands(stack)
+    used = stack.used | use_each_role(home, tmp_path, postgres, s3)
+    assert used >= set(cli.list_commands(None))
+    shutil.rmtree(home)
+
+
+def check_lower_bounds(home, resolution):
+    site = [str(path) for path in home.glob("lib/*/site-packages")]
+    bounds, installed = {}, {}
+    for text in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]:
+        name, specifiers = Requirement(text).name, Requirement(text).specifier
+        (bounds[name],) = (Version(each.version) for each in specifiers if each.operator == ">=")
+        (installed[name],) = distributions(name=name, path=site)
+    if resolution == "lowest-direct":  # A bound that cannot be installed would never be tried.
+        assert {name: Version(each.version) for name, each in installed.items()} == bounds
+    # pip keeps an old redis beside a new kombu, which names its needs only in an extra that pins other packages too.
+    (needed,) = (each for each in map(Requirement, installed["kombu"].requires) if each.name == "redis")
+    assert bounds["redis"] in needed.specifier
+
+
+def use_local_commands(stack):
+    (stack.folder / "model.onnx").write_bytes(dense(4))
+    (stack.folder / "wider.onnx").write_bytes(dense(512))
+    (stack.folder / "policy.yaml").write_text(
+        "limits: {parameter_count: {max: 40}}\nrun: {latency: {max: 10s}}"
+    )
+    listed = stack.output("--help")  # It imports every command.
+    assert all(f"\n  {name} " in listed for name in cli.list_commands(None))
+    assert json.loads(stack.output("analyze model.onnx --json"))["summary"]["macs"] == 8 * 4
+    assert not json.loads(stack.output("diff model.onnx wider.onnx --json", 1))["identical"]
+    assert json.loads(stack.output("check model.onnx --policy policy.yaml --json"))["passed"]
+    stack.output("fix model.onnx -o fixed.onnx --dim batch=3 --float16")
+    stack.output("fix wider.onnx -o quantized.onnx --int8")
+    fixed_run = json.loads(stack.output("run fixed.onnx --json"))
     assert (fixed_run["outcome"], fixed_run["outputs"][0]["shape"]) == ("ran", [3, 4])
-    with Stack(tmp_path / "service", command=[home / "bin/onnxray"], run="on") as stack:
-        version = stack.upload("a", tmp_path / "model.onnx")
-        assert version["summary"] == report["summary"] and report["summary"]["macs"] == 32
-        assert stack.get(version["links"]["compatibility"])["total"] > 20
-        assert stack.request("GET", version["links"]["dashboard"]).status_code == 200
-        assert_runs_and_fixes(stack, "a")
-        (tmp_path / "onnxray.pyz").write_bytes(stack.request("GET", f"{stack.url}/onnxray.pyz").content)
-        push = [
-            sys.executable,
-            "-IS",
-            "onnxray.pyz",
-            "push",
-            "fixed.onnx",
-            "--model",
-            "b",
-            "--url",
-            stack.url,
-        ]
-        assert json.loads(run(*push, "--json", cwd=tmp_path))["passed"] is True
+    assert "as mine" in stack.output(f"probe --operator Relu -o mine.json --url {stack.url}")
+    assert "/api/v1/models" in stack.output("openapi")
+
+
+def use_client_commands(stack):
+    stack.output("push model.onnx --model a --policy policy.yaml")
+    assert "limits.parameter_count" in stack.output("push wider.onnx --model a --policy policy.yaml", 1)
+    assert "limits.parameter_count" in stack.output("accept a@2 Wider")
+    assert_runs_and_fixes(stack, "a")
+
+    links = stack.get("/models/a/versions/1")["links"]
+    assert stack.get(links["compatibility"])["total"] > 20
+    libraries = [f"{links['dashboard']}/netron/viewer", f"{stack.url}/libraries/swagger-ui/swagger-ui.css"]
+    for url in (links["dashboard"], *libraries, f"{stack.url}/metrics"):
+        assert stack.request("GET", url).status_code == 200, url
+
+    runner = stack.start("runner", "--name", "kiosk")
+    eventually(lambda: runner.poll() is not None or stack.request("GET", "/runners/kiosk").ok)
+    assert runner.poll() is None, stack.log()
+    (stack.folder / "kiosk.yaml").write_text("run: {runner: kiosk, latency: {max: 10s}}")
+    (stack.folder / "onnxray.pyz").write_bytes(stack.request("GET", f"{stack.url}/onnxray.pyz").content)
+    push = ["onnxray.pyz", "push", "fixed.onnx", "--model", "b", "--policy", "kiosk.yaml", "--timeout", "120"]
+    run(stack.python, "-IS", *push, cwd=stack.folder, env=stack.environment)
+    assert ("kiosk", "ran") in [
+        (each["runner"], each["outcome"]) for each in stack.items("/models/b/versions/1/runs")
+    ]
 
 
 def assert_runs_and_fixes(client, model):
@@ -146,7 +212,7 @@ def test_compose_serves_every_queue_and_runs_apart(tmp_path):
 
 @pytest.mark.long
 def test_the_images_install_steps_and_each_roles_command(tmp_path, source, postgres):
-    """As plain processes, with the addresses of this test's servers in place of the containers'."""
+    assert 'ENTRYPOINT ["onnxray"]' in DOCKERFILE
     home = tmp_path / "opt"
     install = re.search(r"^RUN (python .*)$", DOCKERFILE, re.MULTILINE)[1]
     install = install.replace("python ", f"{shlex.quote(sys.executable)} ", 1).replace(
@@ -154,12 +220,18 @@ def test_the_images_install_steps_and_each_roles_command(tmp_path, source, postg
     )
     run("sh", "-c", install.replace("/opt/onnxray", shlex.quote(str(home))), cwd=source)
     shutil.rmtree(source)
-    services = json.loads(compose(tmp_path, POSTGRES_PASSWORD="secret").stdout)["services"]
-    (entrypoint,) = json.loads(re.search(r"^ENTRYPOINT (.*)$", DOCKERFILE, re.MULTILINE)[1])
+    use_each_role(home, tmp_path, postgres)
+    shutil.rmtree(home)
+
+
+def use_each_role(home, folder, postgres, s3=None):
+    """Runs Compose's commands as plain processes, on this test's servers. Returns the commands that it used."""
+    services = json.loads(compose(folder, POSTGRES_PASSWORD="secret").stdout)["services"]
     with Redis() as redis:
         urls = {"ONNXRAY_DATABASE_URL": postgres.new_database(), "ONNXRAY_BROKER_URL": redis.url}
         assert urls.keys() < services["worker"]["environment"].keys()
-        stack = Stack(tmp_path / "service", command=[home / "bin" / entrypoint], environment=urls, run="on")
+        storage = s3.environment | {"ONNXRAY_STORAGE_URL": s3.new_url()} if s3 else {}
+        stack = Installed(home, folder / "roles", environment=urls | storage)
 
         def here(arguments):
             return [
@@ -167,19 +239,22 @@ def test_the_images_install_steps_and_each_roles_command(tmp_path, source, postg
             ]
 
         try:
-            assert stack.run(*services["migrate"]["command"]).returncode == 0
+            stack.output(shlex.join(services["migrate"]["command"]))
             names = ("web", "worker", "run-worker", "delivery-worker", "sweeper")
             roles = [stack.start(*here(services[name]["command"])) for name in names]
             stack.wait_until_up(roles[0])
             python, *probe = json.loads(re.search(r"^HEALTHCHECK .* CMD (.*)$", DOCKERFILE, re.MULTILINE)[1])
             run(home / "bin" / python, *here(probe))
             refused(stack.send("a", dense()), 401, "token_required")
-            client = Client(stack.url, stack.run("token", "create", "ci", "--scope", "write").stdout.strip())
-            assert client.upload("a", dense())["summary"]["macs"] == 32
+            client = Client(stack.url, stack.output("token create ci --scope write").strip())
+            version = client.upload("a", dense(), wait=60)
+            assert version["status"] == "succeeded", stack.log()[-4000:]
+            assert version["summary"]["macs"] == 32
             assert_runs_and_fixes(client, "a")
             for role in roles:
                 role.terminate()
             assert [role.wait(60) for role in roles] == [0] * len(names)
+            assert "Traceback" not in stack.log()
         finally:
             stack.close()
-            shutil.rmtree(home)
+    return stack.used
