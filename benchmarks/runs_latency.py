@@ -14,6 +14,7 @@ import onnx
 from benchmarks.harness import Row, model_path, scratch, timed
 from benchmarks.runs_models import analysed
 from benchmarks.service_uploads import curl, forget
+from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import Ratio
 from onnxray.running import Model, run_model
 from tests.running.models import layers
@@ -63,7 +64,10 @@ def _from_post() -> Row:
 
 
 def _ratios(head: Model, base: Model, **dims: int) -> list[Ratio]:
-    return [run_model(head, against=base, dims=dims).run.against.latency_ratio for _ in range(_TRIALS)]
+    return [
+        run_model(head, against=base, sizes=InputSizes(dims)).run.against.latency_ratio
+        for _ in range(_TRIALS)
+    ]
 
 
 def _row(what: str, ratios: list[Ratio], low: float, high: float, truth: float) -> Row:

@@ -41,6 +41,7 @@ SAVED_FORMS = {
     "letter case": TEXT.replace("limits", "Limits")
     .replace("max", "MAX")
     .replace("macs", "MACs")
+    .replace("nnapi", "NNAPI")
     .replace("warn", "Warn")
     .replace("breaking_change", "Breaking_Change"),
     "json": msgspec.json.format(msgspec.json.encode(POLICY)).replace(b"  ", b"\t"),
@@ -112,7 +113,7 @@ def test_a_label_is_not_a_number(source):
         ("```yaml\nforbid: []\n```", "Markdown fence"),
         ('// gate\n{\n  "forbid": []\n}', "starts with #"),
         ("forbid: [a\n", "not valid YAML"),
-        ("targets: [tensorRT]", 'nearest is "tensorrt"'),
+        ("targets: [tensort]", 'nearest is "tensorrt"'),
         ("targets: [{target: tensorrt, macs_share: 90}]", "90% or 0.9"),
         ("forbid: [breaking_changes]", 'nearest is "breaking_change"'),
         ("forbid: [Gridsample]", 'nearest is "GridSample"'),

@@ -5,6 +5,7 @@ import numpy as np
 import onnx
 import pytest
 
+from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import Run
 from onnxray.running import RuntimeProcess, open_model, run_model
 from onnxray.running.measuring import latency
@@ -30,7 +31,7 @@ def stored(tmp_path):
     def store(proto, name=None, **sizes):
         path = tmp_path / (name or f"model-{next(numbers)}.onnx")
         onnx.save(proto, path)
-        return open_model(path, tmp_path, **sizes)
+        return open_model(path, tmp_path, InputSizes(**sizes))
 
     return store
 
@@ -51,7 +52,10 @@ def result_of(stored, process, tmp_path):
         scratch = tmp_path / "scratch"
         scratch.mkdir(exist_ok=True)
         shared = {} if "limits" in options else {"process": process}
-        result = run_model(model, against=base, samples=samples, scratch=scratch, **shared, **options)
+        sizes = InputSizes(*(options.pop(kind, {}) for kind in ("dims", "shapes", "values")))
+        result = run_model(
+            model, against=base, samples=samples, sizes=sizes, scratch=scratch, **shared, **options
+        )
 
         encoded = msgspec.json.encode(result.run)
         assert msgspec.json.decode(encoded, type=Run) == result.run  # A NaN would come back as None.

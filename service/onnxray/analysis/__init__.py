@@ -15,7 +15,7 @@ from onnxray.modelfile.skeleton import read_skeleton, skeleton_of
 from onnxray.modelfile.sniff import HEAD_BYTES
 from onnxray.report import Report
 from onnxray.report.base import Json
-from onnxray.report.scenarios import Scenario
+from onnxray.report.input_sizes import InputSizes
 
 __all__ = [
     "Analysis",
@@ -24,6 +24,7 @@ __all__ = [
     "analyze_files",
     "analyze_scenarios",
     "local_data_files",
+    "model_files",
     "suggested_scenarios",
     "warm_up",
 ]
@@ -46,37 +47,34 @@ def analyze(
     Raises ModelError for a file that is no model, and OSError for one that cannot be read.
     """
     path = Path(path)
+    listed_shapes = {name: list(shape) for name, shape in (shapes or {}).items()}
+    sizes = InputSizes(dict(dims or {}), listed_shapes, dict(values or {}))
     with path.open("rb", buffering=0) as file:
         head = file.read(HEAD_BYTES)
         skeleton = None if is_archive(head) else skeleton_of(file, head, limits.max_nodes)
     if skeleton is not None:
         data = files_beside(path, skeleton.locations)
-        return run_analysis(path, skeleton, data, _given(dims, shapes, values), limits).report
+        return run_analysis(path, skeleton, data, sizes, limits).report
     with tempfile.TemporaryDirectory(prefix="onnxray-") as folder:
-        unpacked = unpack(path, Path(folder))
-        return analyze_files(
-            unpacked.model.path, unpacked.data_paths, dims=dims, shapes=shapes, values=values, limits=limits
-        ).report
+        return analyze_files(*model_files(path, Path(folder)), sizes, limits=limits).report
 
 
 def analyze_files(
     model: Path,
     data: Mapping[str, Path],
+    sizes: InputSizes | None = None,
     *,
-    dims: Mapping[str, int] | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    values: Mapping[str, Json] | None = None,
     limits: Limits = _DEFAULT_LIMITS,
 ) -> Analysis:
     """Analyse an upload. `data` maps each data file's name to where it is; no other file is opened."""
-    skeleton = read_skeleton(model, limits.max_nodes)
-    return run_analysis(model, skeleton, data, _given(dims, shapes, values), limits)
+    return run_analysis(model, read_skeleton(model, limits.max_nodes), data, sizes or InputSizes(), limits)
 
 
-def _given(
-    dims: Mapping[str, int] | None,
-    shapes: Mapping[str, Sequence[int]] | None,
-    values: Mapping[str, Json] | None,
-) -> Scenario:
-    listed_shapes = {name: list(shape) for name, shape in (shapes or {}).items()}
-    return Scenario(dict(dims or {}), listed_shapes, dict(values or {}))
+def model_files(path: Path, folder: Path) -> tuple[Path, Mapping[str, Path]]:
+    """Returns the model file and its data files by name. An archive is first unpacked into `folder`."""
+    with path.open("rb") as file:
+        if not is_archive(file.read(HEAD_BYTES)):
+            return path, local_data_files(path)
+    folder.mkdir(parents=True, exist_ok=True)
+    unpacked = unpack(path, folder)
+    return unpacked.model.path, unpacked.data_paths

@@ -36,8 +36,8 @@ from onnxray.analysis.weights.scan import listed_sample, scan_weights
 from onnxray.garbage import without_garbage_collection
 from onnxray.modelfile.skeleton import Skeleton
 from onnxray.report import FORMAT_VERSION, Report
+from onnxray.report.input_sizes import InputSizes
 from onnxray.report.operator_uses import OperatorUses
-from onnxray.report.scenarios import Scenario
 from onnxray.targets import builtin_targets, check_targets
 
 
@@ -52,7 +52,7 @@ def run_analysis(
     path: Path,
     skeleton: Skeleton,
     data: Mapping[str, Path],
-    given: Scenario,
+    given: InputSizes,
     limits: Limits,
 ) -> Analysis:
     analysis, samples = _describe_model(path, skeleton, data, given, limits)
@@ -67,7 +67,7 @@ def run_analysis(
 
 
 def _describe_model(
-    path: Path, skeleton: Skeleton, data: Mapping[str, Path], given: Scenario, limits: Limits
+    path: Path, skeleton: Skeleton, data: Mapping[str, Path], given: InputSizes, limits: Limits
 ) -> tuple[Analysis, list[Array | None]]:
     """Return the analysis without its targets and samples, and each tensor's sample."""
     locator = Locator(path, skeleton, data)

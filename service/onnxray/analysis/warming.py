@@ -11,7 +11,7 @@ from onnxray.analysis.limits import Limits
 from onnxray.analysis.operators.schemas import revisions
 from onnxray.analysis.uses.schema_facts import revision_facts
 from onnxray.modelfile.skeleton import read_skeleton
-from onnxray.report.scenarios import Scenario
+from onnxray.report.input_sizes import InputSizes
 from onnxray.targets.catalog import operator_table
 
 # Passes through most of the code: a free dimension, shape arithmetic, and nodes that some targets refuse.
@@ -43,4 +43,4 @@ def warm_up() -> None:
     with tempfile.TemporaryDirectory(prefix="onnxray-") as folder:
         path = Path(folder, "model.onnx")
         path.write_bytes(model.SerializeToString())
-        run_analysis(path, read_skeleton(path), {}, Scenario({}, {}, {}), Limits())
+        run_analysis(path, read_skeleton(path), {}, InputSizes(), Limits())

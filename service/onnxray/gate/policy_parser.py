@@ -8,7 +8,7 @@ from onnxray.gate.language.fields import NOTHING
 from onnxray.gate.language.schema import PolicySection
 from onnxray.gate.policy import MAX_POLICY_BYTES, PREVIOUS, Policy, PolicyError
 from onnxray.text.cleaning import clean_text
-from onnxray.text.schema import exactly_one_of, validate
+from onnxray.text.schema import one_of, validate
 from onnxray.text.typed_files import DocumentError, load_document
 
 
@@ -43,9 +43,9 @@ def load_stored_policy(stored: Mapping[str, object]) -> Policy:
 
 
 def check_target_names(policy: Policy, known: Collection[str]) -> None:
-    """Raises PolicyError if the policy lists a target that is not among the known ones."""
+    """Gives the policy's targets the letter case of the known ones. Raises PolicyError for an unknown one."""
     try:
         for required in policy.targets:
-            exactly_one_of(known, "target", required.target)
+            required.target = one_of(known, "target", required.target)
     except ValueError as error:
         raise PolicyError(f"targets: {error}") from None

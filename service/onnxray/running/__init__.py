@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from onnxray.running.inputs.given import check_values
-    from onnxray.running.job import run_model
-    from onnxray.running.opening import open_model
+    from onnxray.running.job import open_model, run_model
     from onnxray.running.options import Model, RunLimits, RunResult
     from onnxray.running.process.client import RuntimeProcess
     from onnxray.running.runtimes import RUNTIMES
@@ -34,7 +33,7 @@ _MODULES = {
     "RunResult": "options",
     "RuntimeProcess": "process.client",
     "check_values": "inputs.given",
-    "open_model": "opening",
+    "open_model": "job",
     "run_model": "job",
 }
 

@@ -7,15 +7,16 @@ the run keeps what it has and says what is missing.
 import logging
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
 
+from onnxray.analysis import analyze_files, model_files
 from onnxray.report import ModelError
-from onnxray.report.base import Json
+from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import Latency, Profile, Run, RunError
 from onnxray.running.checking import failures, outputs, placement
 from onnxray.running.checking.judging import NumberJudge
@@ -26,7 +27,7 @@ from onnxray.running.comparing.versions import VersionComparer, same_files_compa
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.findings import as_sentence, bounded, run_finding
 from onnxray.running.inputs.given import UnfitInputError
-from onnxray.running.inputs.source import InputRequest, InputSource
+from onnxray.running.inputs.source import InputSource
 from onnxray.running.machine import this_machine
 from onnxray.running.measuring.latency import least_idle_milliseconds, measure_latency, thread_count
 from onnxray.running.measuring.macs import count_macs
@@ -38,11 +39,21 @@ from onnxray.running.runtimes import DEFAULT_RUNTIME
 from onnxray.running.runtimes.base import LoadOptions, RuntimeFailure
 from onnxray.running.staging import StagedModel
 from onnxray.samples import SamplesError
+from onnxray.text.cleaning import clean_text
 
 _log = logging.getLogger(__name__)
 _DEFAULT_LIMITS = RunLimits()
 _QUICK_SECONDS = 0.5
 _SEVERITY_ORDER = ["error", "warning", "info"]
+
+
+def open_model(path: Path, folder: Path, sizes: InputSizes | None = None) -> Model:
+    """Analyses a model with the data files beside it, or an archive of them. Raises ModelError or OSError.
+
+    An archive is unpacked into `folder`, which the caller removes after the run.
+    """
+    model, data = model_files(path, folder)
+    return Model(model, data, analyze_files(model, data, sizes).report, clean_text(path.name))
 
 
 def run_model(
@@ -51,9 +62,7 @@ def run_model(
     against: Model | None = None,
     samples: Path | None = None,
     samples_name: str | None = None,
-    dims: Mapping[str, int] | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    values: Mapping[str, Json] | None = None,
+    sizes: InputSizes | None = None,
     limits: RunLimits = _DEFAULT_LIMITS,
     scratch: Path | None = None,
     runtime: str = DEFAULT_RUNTIME,
@@ -62,7 +71,7 @@ def run_model(
 ) -> RunResult:
     """Runs the model and returns what was found. Whatever a model or samples cause is a result, not an exception.
 
-    `dims` and `shapes` size the generated inputs, on top of the sizes that the report was given. Files are
+    The generated inputs have the given `sizes`, and otherwise those that the report was given. Files are
     laid out in a temporary folder within `scratch`. A caller can pass a `process` that it started early, or
     one for many models that it trusts. Its runtime and limits then apply, and its peak memory covers them all.
     """
@@ -79,7 +88,7 @@ def run_model(
         head = StagedModel(model, folder / "head", process)
         base = Baseline(StagedModel(against, folder / "base", process), model) if against else None
         job = _Job(run, head, base)
-        job.perform(InputRequest(samples, dims or {}, shapes or {}, values or {}))
+        job.perform(samples, sizes or InputSizes())
     run.runtime = process.identity
     run.inference_count = sum(session.inference_count for session in head.sessions)
     run.findings.sort(key=lambda finding: _SEVERITY_ORDER.index(finding.severity))
@@ -103,9 +112,9 @@ class _Job:
         # OpenVINO's counters cannot be stopped, and would slow what is timed.
         self._profiles_apart = has_loops or head.process.runtime == "openvino"
 
-    def perform(self, request: InputRequest) -> None:
+    def perform(self, samples: Path | None, sizes: InputSizes) -> None:
         try:
-            self._perform(request)
+            self._perform(samples, sizes)
         except Exception as error:
             self._run.outcome = "not_tried"
             self._run.error = RunError(bounded(self._reason(error)))
@@ -114,10 +123,10 @@ class _Job:
                 for session in staged.sessions:
                     session.close()
 
-    def _perform(self, request: InputRequest) -> None:
+    def _perform(self, samples: Path | None, sizes: InputSizes) -> None:
         run, seen = self._run, self._seen
         base_inputs = self._base.staged.report.summary.inputs if self._base else []
-        source = InputSource(self._head, self._flow, request, base_inputs)
+        source = InputSource(self._head, self._flow, samples, sizes, base_inputs)
         run.findings += [run_finding("samples_converted", note) for note in source.notes[:20]]
         session = self._load()
         if session is None:

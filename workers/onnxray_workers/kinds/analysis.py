@@ -34,9 +34,7 @@ def prepare(context: Context) -> Task[Analysed]:
     @without_garbage_collection()  # Also while packing, which would else walk the whole report.
     def analyse() -> Analysed | Failure:
         try:
-            analysis = analyze_files(
-                model, data, dims=sizes.dims, shapes=sizes.shapes, values=sizes.values, limits=limits
-            )
+            analysis = analyze_files(model, data, sizes, limits=limits)
         except ModelError as error:
             return Failure(error.code, clean_text(error.message))
         return Analysed(pack(analysis.report, analysis.graph), suggested_scenarios(analysis.report))

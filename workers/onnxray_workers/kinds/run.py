@@ -11,6 +11,7 @@ from onnxray.registry.records import Failure
 from onnxray.registry.runs import results
 from onnxray.registry.runs.requests import RUN
 from onnxray.registry.runs.results import PackedRun
+from onnxray.report.input_sizes import InputSizes
 from onnxray.running import Model, RunLimits, run_model
 from onnxray.settings import Settings
 from onnxray.storage import MissingFileError
@@ -31,9 +32,7 @@ def prepare(context: Context) -> Task[PackedRun]:
             against=base() if base else None,
             samples=samples,
             samples_name=request.samples,
-            dims=request.sizes.dims,
-            shapes=request.sizes.shapes,
-            values=request.values,
+            sizes=InputSizes(request.sizes.dims, request.sizes.shapes, request.values),
             limits=RunLimits(settings.run_seconds, settings.run_memory_bytes),
             scratch=context.folder,
         )

@@ -9,9 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
-from onnxray.analysis import analyze, local_data_files
-from onnxray.modelfile.archives import is_archive, unpack
-from onnxray.modelfile.sniff import HEAD_BYTES
+from onnxray.analysis import analyze, model_files
 from onnxray.report import ModelError, Report
 from onnxray.report.input_sizes import InputSizes, parse_sizes
 from onnxray.text.cleaning import printable
@@ -89,13 +87,7 @@ def exit_if_not_a_model(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def model_files(path: Path) -> Iterator[tuple[Path, Mapping[str, Path]]]:
+def opened_files(path: Path) -> Iterator[tuple[Path, Mapping[str, Path]]]:
     """Gives the model file and its data files by name. An archive is unpacked until the block ends."""
-    with path.open("rb") as file:
-        head = file.read(HEAD_BYTES)
-    if not is_archive(head):
-        yield path, local_data_files(path)
-        return
     with tempfile.TemporaryDirectory(prefix="onnxray-") as folder:
-        unpacked = unpack(path, Path(folder))
-        yield unpacked.model.path, unpacked.data_paths
+        yield model_files(path, Path(folder))

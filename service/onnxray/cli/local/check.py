@@ -170,6 +170,9 @@ def _own_targets(policy: Policy, policy_file: Path, files: Sequence[Path]) -> di
             continue
         path = given.get(name, policy_file.parent / name)
         if not os.path.isfile(path):  # Unlike Path.is_file, it does not raise for a name that is too long.
+            if name.lower() in builtin:
+                required.target = name.lower()
+                continue
             hint = f"{nearest_hint(name, [*builtin, *given])} Give a target of your own with --target FILE."
             raise BadInput(printable(f'{policy_file}: targets: unknown target "{name}".{hint}'))
         try:

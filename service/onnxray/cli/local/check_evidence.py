@@ -10,7 +10,7 @@ import click
 
 from onnxray import running
 from onnxray.analysis import analyze_scenarios, suggested_scenarios
-from onnxray.cli.local.analysing import analyze_or_exit, exit_if_not_a_model, model_files
+from onnxray.cli.local.analysing import analyze_or_exit, exit_if_not_a_model, opened_files
 from onnxray.gate import Missing, Plan, Why
 from onnxray.gate.evidence import PlannedFigures, PlannedRun
 from onnxray.report import Report
@@ -116,9 +116,7 @@ class LocalExecutor:
                 _opened(self._head, cleanup),
                 against=_opened(other, cleanup) if other else None,
                 samples=self._samples.get(planned.samples) if has_samples else None,
-                dims=inputs.dims,
-                shapes=inputs.shapes,
-                values=inputs.values,
+                sizes=inputs,
                 limits=options.limits,
             ).run
         run.scenario = planned.scenario
@@ -128,12 +126,12 @@ class LocalExecutor:
 def _analyze_at(file: AnalysedFile | None, planned: Sequence[PlannedFigures]) -> dict[str, ScenarioFigures]:
     if file is None or not planned:
         return {}
-    with exit_if_not_a_model(file.path), model_files(file.path) as (model, data):
+    with exit_if_not_a_model(file.path), opened_files(file.path) as (model, data):
         return analyze_scenarios(model, data, file.report, {each.scenario: each.sizes for each in planned})
 
 
 def _opened(file: AnalysedFile, cleanup: ExitStack) -> "running.Model":
-    model, data = cleanup.enter_context(model_files(file.path))
+    model, data = cleanup.enter_context(opened_files(file.path))
     return running.Model(model, data, file.report, file.label)
 
 

@@ -73,9 +73,7 @@ def command(
             model,
             against=base,
             samples=samples,
-            dims=sizes.dims,
-            shapes=sizes.shapes,
-            values=sizes.values,
+            sizes=sizes,
             process=process,
         )
     run = result.run
@@ -89,7 +87,7 @@ def command(
 
 def _open_or_exit(path: Path, folder: Path, sizes: InputSizes) -> Model:
     with exit_if_not_a_model(path):
-        return open_model(path, folder, sizes.dims, sizes.shapes)
+        return open_model(path, folder, InputSizes(sizes.dims, sizes.shapes))
 
 
 def _check_usage(model: Model, samples: Path | None, values: Mapping[str, Json]) -> None:

@@ -15,6 +15,7 @@ import msgspec
 from onnxray.lifetime import end_with_parent
 from onnxray.report import ModelError
 from onnxray.report.base import Record
+from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runners import JobModel, JobOutcome, RunnerJob
 from onnxray.report.runs import Run, RunError, Runtime
 
@@ -40,7 +41,7 @@ def _perform(task: Task, folder: Path) -> JobOutcome:
     def opened(model: JobModel) -> Model:
         path = Path(task.paths[model.model.sha256])
         data = {file.path: Path(task.paths[file.sha256]) for file in model.data}
-        analysis = analyze_files(path, data, dims=model.dims, shapes=model.shapes, values=model.values)
+        analysis = analyze_files(path, data, InputSizes(model.dims, model.shapes, model.values))
         return Model(path, data, analysis.report, model.name)
 
     job = task.job
@@ -55,9 +56,7 @@ def _perform(task: Task, folder: Path) -> JobOutcome:
         against=base,
         samples=Path(task.paths[job.samples.sha256]) if job.samples else None,
         samples_name=job.samples.path if job.samples else None,
-        dims=job.dims,
-        shapes=job.shapes,
-        values=job.values,
+        sizes=InputSizes(job.dims, job.shapes, job.values),
         limits=RunLimits(job.run_seconds, task.memory_bytes),
         scratch=folder,
         runtime=task.runtime.name,

@@ -31,6 +31,7 @@ from onnxray.modelfile.editing import all_graphs, all_nodes
 from onnxray.report import Report
 from onnxray.report.fixes import Obstacle
 from onnxray.report.graph import Node
+from onnxray.report.input_sizes import InputSizes
 from onnxray.running import Model, RuntimeProcess
 from onnxray.running.node_names import node_label
 from onnxray.running.process.client import OutOfTimeError
@@ -186,7 +187,7 @@ class Draft:
         self.changes = snapshot.changes.copy()
 
     def _report(self, path: Path, data: Mapping[str, Path]) -> Report:
-        return analyze_files(path, data, dims=self._dims_in_use()).report
+        return analyze_files(path, data, InputSizes(self._dims_in_use())).report
 
     def _dims_in_use(self) -> dict[str, int]:
         names = set()

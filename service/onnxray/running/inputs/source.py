@@ -1,14 +1,13 @@
 """Where a run's inputs come from: the user's samples, or a search among generated ones."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from onnxray.analysis.reading.numbers import plain_elements
-from onnxray.report.base import Json
 from onnxray.report.graph import MAX_LISTED_ELEMENTS, Port
+from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import Run
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.inputs.generating import InputGenerator
@@ -19,34 +18,31 @@ from onnxray.running.process.client import RemoteSession
 from onnxray.running.staging import StagedModel
 
 
-@dataclass(frozen=True)
-class InputRequest:
-    samples: Path | None
-    dims: Mapping[str, int]
-    shapes: Mapping[str, Sequence[int]]
-    values: Mapping[str, Json]
-
-
 class InputSource:
     """Reads the samples at once, so that unfit ones raise SamplesError before anything is loaded."""
 
     def __init__(
-        self, model: StagedModel, flow: Dataflow, request: InputRequest, base_inputs: list[Port]
+        self,
+        model: StagedModel,
+        flow: Dataflow,
+        samples: Path | None,
+        sizes: InputSizes,
+        base_inputs: list[Port],
     ) -> None:
         summary = model.report.summary
-        check_values(summary.inputs, request.values)
-        self._values = dict(request.values)
+        check_values(summary.inputs, sizes.values)
+        self._values = dict(sizes.values)
         self._cases: list[Trial] = []
         self.notes: list[str] = []
         self.search: TrialSearch | None = None
-        if request.samples is not None:
-            self._cases, self.notes = sample_trials(request.samples, summary, request.values)
+        if samples is not None:
+            self._cases, self.notes = sample_trials(samples, summary, sizes.values)
         else:
             self._values = summary.values | self._values
             generator = InputGenerator(flow, self._values)
             # The sizes that the version was analysed at count as given, unless a whole shape is asked for.
-            dims = ({} if request.shapes else given_dims(summary)) | dict(request.dims)
-            ladder = SizeLadder(flow, generator.roles, dims, request.shapes, base_inputs)
+            dims = ({} if sizes.shapes else given_dims(summary)) | sizes.dims
+            ladder = SizeLadder(flow, generator.roles, dims, sizes.shapes, base_inputs)
             self.search = TrialSearch(model, generator, ladder)
         self.case_count = len(self._cases)
 

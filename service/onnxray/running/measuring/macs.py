@@ -7,6 +7,7 @@ from onnxray.analysis.operators.costs import COST_RULES, has_uncounted_work
 from onnxray.analysis.operators.known import BROKEN_NODE_ERRORS, Call, InvalidNodeError, tensor
 from onnxray.analysis.reading.source import Attribute
 from onnxray.report.graph import Node
+from onnxray.report.input_sizes import InputSizes
 from onnxray.running.inputs.trials import Trial
 from onnxray.running.measuring.latency import thread_count
 from onnxray.running.runtimes.base import LoadOptions, NodeEvent
@@ -29,7 +30,8 @@ def count_macs(model: StagedModel, trial: Trial) -> int | None:
             model.folder.mkdir(exist_ok=True)
             graph = model.folder / "onnxray-graph.onnx"
             graph.write_bytes(model.skeleton.encoded)
-            summary = analyze_files(graph, {}, shapes=trial.sizes.shapes, values=trial.flags).report.summary
+            sizes = InputSizes(shapes=trial.sizes.shapes, values=dict(trial.flags))
+            summary = analyze_files(graph, {}, sizes).report.summary
     if summary.macs_complete:
         return summary.macs
 
