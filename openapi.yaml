@@ -7540,6 +7540,14 @@ components:
           type: array
           items:
             $ref: '#/components/schemas/Place'
+        dtypes:
+          type:
+          - array
+          - 'null'
+          items:
+            type:
+            - string
+            - 'null'
       required:
       - advice
       - code
@@ -8026,11 +8034,23 @@ components:
           type: integer
         cut_count:
           type: integer
+        fix:
+          type:
+          - string
+          - 'null'
+          enum:
+          - cleanup
+          - convert
+          - dims
+          - none
+          - rewrite
+          - null
       required:
       - advice
       - code
       - cut_count
       - effect
+      - fix
       - macs
       - node
       - node_count

@@ -19,7 +19,6 @@ from onnxruntime.tools.onnx_model_utils import ModelProtoWithShapeInfo, optimize
 from onnxray.analysis import analyze
 from onnxray.report import Report
 from onnxray.report.compatibility import Compatibility
-from onnxray.targets.explaining.advice import FIX_SHAPES
 
 TABLES = {
     "ort-nnapi": None,
@@ -47,7 +46,7 @@ def ours(report: Report, target: str, fixed: bool) -> str:
 def lasting_issues(report: Report, target: str) -> list[str]:
     """Our causes that fixing the shapes would not end."""
     issues = result_for(report, target).issues
-    return [f"{issue.node_count} x {issue.reason}" for issue in issues if issue.advice != FIX_SHAPES]
+    return [f"{issue.node_count} x {issue.reason}" for issue in issues if issue.fix != "dims"]
 
 
 def main() -> None:

@@ -1,18 +1,23 @@
-"""Stored reports that this release cannot read in full."""
+"""Stored reports that another release wrote."""
+
+import re
 
 import msgspec
 import pytest
+import sqlalchemy as sa
 
 from onnxray.db import tables
+from onnxray.registry.reports import packing
 from onnxray.report import decode_report, document
 from onnxray.web.app import create_app
 from tests.service.samples import dense
+from tests.support.builders import parsed
 from tests.support.stack import Stack
 
 
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory):
-    with Stack(tmp_path_factory.mktemp("formats"), auth="open") as stack:
+    with Stack(tmp_path_factory.mktemp("formats"), auth="open", run="on") as stack:
         for model in ("lacking", "newer"):
             stack.upload(model, dense(4))
         yield stack
@@ -53,3 +58,25 @@ def test_a_section_that_an_old_report_lacks(stack, client, monkeypatch):
     with_default = msgspec.structs.replace(document.SECTIONS["findings"], default_factory=list)
     monkeypatch.setitem(document.SECTIONS, "findings", with_default)
     assert client.get(findings).json["items"] == []
+
+
+def test_a_verdict_of_0_2_0_offers_its_fixes_whatever_its_advice_says(stack, client):
+    graph = "g (float[batch, 4] x) => (float[batch, 4] y) { y = Relu(x) }"
+    stack.upload("old", parsed(graph).SerializeToString())
+    page = "/models/old/versions/1/compatibility/ort-nnapi"
+    button = re.compile(r'href="([^"]*)">Fix this')
+    (link,) = button.findall(client.get(page).text)
+    assert "target=ort-nnapi" in link and "dim=batch" in link
+
+    parts = tables.report_parts
+    own = (parts.c.name == "compatibility") & (parts.c.version_id == 3)
+    with stack.registry.database.write() as connection:
+        entries = msgspec.json.decode(packing.expand(connection.scalar(sa.select(parts.c.body).where(own))))
+        for issue in (issue for entry in entries for issue in entry["issues"]):
+            del issue["fix"]
+            issue["advice"] = "Reworded."
+        connection.execute(
+            parts.update().where(own).values(body=packing.compress(msgspec.json.encode(entries)))
+        )
+    text = client.get(page).text
+    assert "Reworded." in text and button.findall(text) == [link]

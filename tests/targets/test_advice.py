@@ -119,12 +119,13 @@ def test_the_fix_is_named_only_for_a_cast_that_it_makes(tmp_path, dtype, can_be_
     (issue,) = judge(path, "ops: {Add: {types: [int64]}}").issues
     assert f"Cast the {dtype} tensors to int64" in issue.advice
     assert ("onnxray fix" in issue.advice) == can_be_fixed
+    assert issue.fix == ("rewrite" if can_be_fixed else "none")
 
 
 def test_no_fix_is_named_if_onnx_runtime_cannot_run_the_original(tmp_path):
     path = write(tmp_path, "(double[1,1,4,4] x, double[1,1,3,3] w) => (y) { y = Conv(x, w) }")
     (issue,) = judge(path, "ops: {Conv: {types: [float32]}}").issues
-    assert "to float32" in issue.advice and "onnxray fix" not in issue.advice
+    assert "to float32" in issue.advice and "onnxray fix" not in issue.advice and issue.fix == "none"
 
 
 def test_a_cast_that_lifts_another_limit_says_so(tmp_path):

@@ -4,6 +4,7 @@ import onnx
 import pytest
 
 from onnxray.analysis import analyze
+from onnxray.targets import builtin_targets, check_targets
 from tests.support.builders import tensor
 from tests.support.runtime import onnxruntime
 from tests.targets.models import write
@@ -140,6 +141,10 @@ STALE = {
             more = Identity(on)  t = Tanh(s) }> }""",
         False,
     ),
+    "type after a shape": (
+        "(float[2] x) => (float[2] y) <float[3] a, double[2] b> { a = Neg(x)  b = Abs(a)  y = Relu(b) }",
+        False,
+    ),
     "shape": ("(float[2] x) => (float[2] y) <float[3] a> { a = Neg(x)  y = Relu(a) }", True),
     "type of a constant": (
         "(float[2] x) => (float[2] y) <double a> { a = Constant <value_float = 1.0> ()  y = Add(x, a) }",
@@ -154,3 +159,13 @@ def test_a_stale_declaration_blocks_where_the_runtime_refuses_it(tmp_path, case)
     path, report = written(graph)(tmp_path)
     assert loads(path) == is_loaded
     assert verdicts(report)["ort-cpu-1.32"] == ("runs" if is_loaded else "blocked")
+
+
+def test_a_stale_type_blocks_whatever_the_message_says_and_in_a_report_of_0_2_0(tmp_path):
+    _, report = written(STALE["type"][0])(tmp_path)
+    (finding,) = [each for each in report.findings if each.code == "shape_mismatch"]
+    assert finding.dtypes == ("float32", "float16")
+    stored = "'a' is declared as float32 [N] but comes out as float16 [1]."
+    for dtypes, message in [(("float32", "float16"), "Reworded."), (None, stored)]:
+        finding.dtypes, finding.message = dtypes, message
+        assert check_targets(report, [builtin_targets()["ort-cpu-1.32"]])[0].verdict == "blocked"

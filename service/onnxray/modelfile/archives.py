@@ -33,6 +33,10 @@ _FINDER_LITTER = re.compile(r"(^|/)(__MACOSX/|\._|\.DS_Store$)")
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, ValueError, RecursionError)
 
 
+class TooLargeError(ModelError):
+    """The unpacked files exceed the limit on bytes, as opposed to the limit on their number."""
+
+
 @dataclass(frozen=True)
 class ArchiveLimits:
     max_bytes: int = 64 << 30  # Unpacked.
@@ -45,7 +49,7 @@ class ArchiveLimits:
                 f"There are more than {self.max_files:,} files. Save the weights in one data file.",
             )
         if size > self.max_bytes:
-            raise ModelError(
+            raise TooLargeError(
                 "limit_exceeded",
                 f"The files are larger than the limit of {format_bytes(self.max_bytes)} when unpacked.",
             )

@@ -10,6 +10,9 @@ Basis = Literal["measured", "documented"]
 Effect = Literal["blocks", "unknown", "falls_back", "warning"]
 # What a target's facts cover: operator names alone; some limits too; element types as well.
 Coverage = Literal["names", "limits", "types"]
+# What `onnxray fix` does about an issue: nothing, its usual clean-up, fix the dynamic dimensions, rewrite or
+# retype the nodes, or convert the model (to another opset or IR version, or by inlining its functions).
+FixKind = Literal["none", "cleanup", "dims", "rewrite", "convert"]
 
 
 class Issue(Record):
@@ -26,6 +29,7 @@ class Issue(Record):
     node_count: int = 0
     macs: int = 0
     cut_count: int = 0  # How many of its nodes run on the CPU between two accelerated partitions.
+    fix: FixKind | None = None  # None in a verdict that 0.2.0 or earlier stored.
 
 
 class Placement(Record):

@@ -49,10 +49,12 @@ class Place(Record):
     tensor_id: int | None = None
 
 
-class Finding(Record):
+class Finding(Record, omit_defaults=True):
     code: str
     severity: Severity
     message: str
     advice: str
     count: int  # How many places there are; `places` lists the first of them.
     places: list[Place]
+    # Only for `shape_mismatch`: the declared and the inferred element type at the first place.
+    dtypes: tuple[str | None, str | None] | None = None

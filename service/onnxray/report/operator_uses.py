@@ -5,6 +5,8 @@ Nodes that no rule can tell apart share one use, so a model of any size has some
 
 from typing import Literal
 
+from msgspec.structs import replace
+
 from onnxray.report.base import Json, Record
 from onnxray.report.graph import Fixity
 
@@ -62,6 +64,14 @@ class OperatorUse(Record, omit_defaults=True):
     @property
     def is_shape_arithmetic(self) -> bool:
         return "when_fixed" in (self.folds, self.vanishes)
+
+    def retyped(self, old: str | None, new: str) -> "OperatorUse":
+        """Returns a copy in which every tensor of the type `old` has the type `new`."""
+        return replace(
+            self,
+            types={name: new if dtype == old else dtype for name, dtype in self.types.items()},
+            inputs=[replace(each, dtype=new) if each and each.dtype == old else each for each in self.inputs],
+        )
 
 
 class OperatorUses(Record):

@@ -14,7 +14,7 @@ from typing import IO, cast
 
 import numpy as np
 
-from onnxray.modelfile.archives import ArchiveLimits, is_archive, member_streams
+from onnxray.modelfile.archives import ArchiveLimits, TooLargeError, is_archive, member_streams
 from onnxray.report import ModelError
 from onnxray.samples import npy
 from onnxray.samples.protos import read_proto
@@ -97,7 +97,7 @@ def _archive_error(error: ModelError) -> SamplesError:
     if error.code == "not_onnx":
         return SamplesError(f"This is a PyTorch file, which is a pickle and is never read. {_FORMS}")
     if error.code == "limit_exceeded":
-        return too_large() if "larger" in error.message else too_many(MAX_ARRAYS, "files")
+        return too_large() if isinstance(error, TooLargeError) else too_many(MAX_ARRAYS, "files")
     return SamplesError(error.message)
 
 

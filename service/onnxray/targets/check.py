@@ -6,7 +6,7 @@ from functools import cache
 from onnxray.report import Report
 from onnxray.report.compatibility import Compatibility, Effect, Placement, TargetVerdict
 from onnxray.targets.catalog import builtin_targets, ort_cpu_targets
-from onnxray.targets.explaining.fixable import with_fix_commands
+from onnxray.targets.explaining.fixable import with_fix_command
 from onnxray.targets.explaining.messages import general_caveats, verdict_message
 from onnxray.targets.explaining.node_issues import all_issues
 from onnxray.targets.judging.census import Census, View
@@ -57,9 +57,10 @@ def _compatibility(
     if_fixed = None
     if census.has_free_dims:
         if_fixed, _ = _place(judgement, census, census.view(target, fixed=True))
-    issues = all_issues(judgement, census, cuts)
-    if issues and can_verify_a_fix():
-        issues = with_fix_commands(issues, target, census)
+    issues = [
+        with_fix_command(each, target, census, can_verify_a_fix())
+        for each in all_issues(judgement, census, cuts)
+    ]
     return Compatibility(
         target=target.id,
         verdict=placement.verdict,

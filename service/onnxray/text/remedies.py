@@ -6,8 +6,3 @@ def either(*remedies: str | None) -> str:
     given = [remedy for remedy in remedies if remedy]
     later = [f"Or {remedy[0].lower()}{remedy[1:]}" for remedy in given[1:]]
     return " ".join(given[:1] + later)
-
-
-def offers(advice: str, remedy: str) -> bool:
-    """Returns whether the advice has this remedy, in the first place or in a later one."""
-    return remedy.lower() in advice.lower()

@@ -16,6 +16,7 @@ class Found(NamedTuple):
     message: str
     advice: str
     places: list[Place]
+    dtypes: tuple[str | None, str | None] | None = None
 
 
 Check = Callable[[Facts], Iterator[Found]]

@@ -12,7 +12,6 @@ from onnxray.analysis.tracing.trace import Repeats, Step
 from onnxray.report.base import Shape
 from onnxray.report.findings import Place
 from onnxray.report.graph import Value
-from onnxray.report.mismatches import mismatch_message
 from onnxray.text.units import format_shape
 
 
@@ -131,18 +130,25 @@ def shape_mismatch(facts: Facts) -> Iterator[Found]:
             if _contradicts(value, *described[key], dims):
                 wrong.append((value, *described[key]))
     if wrong:
+        # A wrong type comes first: it stops ONNX Runtime from loading the model, and a wrong shape does not.
+        wrong.sort(key=lambda each: not _is_other_dtype(each[0], each[1]))
         value, dtype, shape = wrong[0]
         others = f" So it is with {len(wrong) - 1:,} more." if len(wrong) > 1 else ""
         stated, inferred = f"{dtype} {format_shape(shape)}", f"{value.dtype} {format_shape(value.shape)}"
         yield Found(
-            mismatch_message(listed([value.name]), stated, inferred) + others,
+            f"{listed([value.name])} is declared as {stated} but comes out as {inferred}.{others}",
             "Correct the declared outputs and clear stale value_info: runtimes may trust them, or refuse the model.",
             [Place(value.name, value.producer) for value, _, _ in wrong],
+            (dtype, value.dtype),
         )
 
 
+def _is_other_dtype(value: Value, dtype: str | None) -> bool:
+    return bool(dtype and value.dtype and dtype != value.dtype and "?" not in dtype + value.dtype)
+
+
 def _contradicts(value: Value, dtype: str | None, shape: Shape, dims: dict[str, int]) -> bool:
-    if dtype and value.dtype and dtype != value.dtype and "?" not in dtype + value.dtype:
+    if _is_other_dtype(value, dtype):
         return True
     if shape is None or value.shape is None or shape == value.shape:
         return False

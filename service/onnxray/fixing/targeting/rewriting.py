@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
-from msgspec.structs import replace
 
 from onnxray.fixing.editing.draft import Draft
 from onnxray.fixing.editing.facts import Facts
@@ -21,7 +20,6 @@ from onnxray.targets.judging.kernels import on_runtime
 from onnxray.targets.judging.rules import Miss
 from onnxray.targets.spec import Entry, operator_key, short_name
 
-# The types that can stand in for another and give the same results, the best first.
 _LONGEST_CHAIN = 2
 _RETYPED = "retyped"
 
@@ -88,12 +86,7 @@ class Rewriter:
         return True
 
     def _takes_in(self, use: OperatorUse, old: str, new: str) -> bool:
-        retyped = replace(
-            use,
-            types={name: new if dtype == old else dtype for name, dtype in use.types.items()},
-            inputs=[replace(each, dtype=new) if each and each.dtype == old else each for each in use.inputs],
-        )
-        outcome = on_runtime(retyped, self._target, self._facts.report.operator_uses.uses)
+        outcome = on_runtime(use.retyped(old, new), self._target, self._facts.report.operator_uses.uses)
         is_taken = isinstance(outcome, Entry) or outcome.miss is Miss.UNLESS_FIXED
         return is_taken and new not in self._target.refused_types
 

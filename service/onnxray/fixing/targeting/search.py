@@ -15,14 +15,13 @@ from onnxray.fixing.targeting.versions import fit_versions, fold_leftovers, move
 from onnxray.fixing.verifying.checks import blocking_obstacles
 from onnxray.report.compatibility import Compatibility, Issue
 from onnxray.targets import Target, check_targets
+from onnxray.targets.explaining.advice import BEYOND_A_REWRITE
 from onnxray.targets.explaining.rewrites import REWRITES
 from onnxray.targets.spec import within
 
 _MOST_ROUNDS = 12
 _MOST_OPSETS_TRIED = 2
 _OLDEST_USEFUL_OPSET, _NEWEST_OPSET = 7, 24
-# No other operator helps with these.
-_BEYOND_REWRITING = ("dynamic_shape", "subgraph", "opset_range", "quantized")
 
 
 class _Score(NamedTuple):
@@ -105,7 +104,7 @@ def _round(draft: Draft, facts: Facts, target: Target, issues: list[Issue], hist
     rewriter, has_changed = Rewriter(draft, facts, target, history), False
     for node in draft.nodes():
         issue = refused.get(node)
-        if issue is None or node.graph is None or issue.code in _BEYOND_REWRITING:
+        if issue is None or node.graph is None or issue.code in BEYOND_A_REWRITE:
             continue
         is_retyped = issue.code == "dtype" and rewriter.retype(node)
         if is_retyped or rewriter.rewrite(node, is_blocked=issue.effect == "blocks"):

@@ -1,7 +1,7 @@
 """A stored report, read only as far as it is asked for."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import compress
 from typing import TypeVar, cast
@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from onnxray.registry.core import Registry
-from onnxray.registry.errors import NotFound
+from onnxray.registry.errors import Busy, NotFound
 from onnxray.registry.jobs.results import Result
 from onnxray.registry.records import Page, Version, Window
 from onnxray.registry.reports import packing, real_loads, team_targets, team_verdicts
@@ -107,6 +107,17 @@ class StoredReport:
             return entries[target]
         team_targets.find_target(self._registry, target)
         raise NotFound("target_not_found", f"This report is older than the target {target}. Reanalyze it.")
+
+    def compatibility_with_fixes(self, target: str) -> Compatibility:
+        """Returns the verdict with the `fix` of each issue, even if a release without that field stored it."""
+        entry = self.compatibility_with(target)
+        if any(issue.fix is None for issue in entry.issues):
+            with suppress(Busy):  # A worker is judging a large report. The next request gets its result.
+                judged = team_verdicts.judge_again(self._registry, self._waiter, self.id, target)
+                fixes = {(each.code, each.node_id): each.fix for each in judged.issues if each.fix != "none"}
+                for issue in entry.issues:
+                    issue.fix = issue.fix or fixes.get((issue.code, issue.node_id), "none")
+        return entry
 
     def issues(self, target: str, position: int | None = None) -> list[Issue]:
         """The target's issues, or the one at this position among them."""

@@ -27,7 +27,7 @@ class TeamVerdict(Record):
 
     id: int
     name: str
-    definition: dict[str, Any]
+    definition: dict[str, Any]  # Empty for a built-in target.
     verdict: Compatibility | None
 
 
@@ -120,7 +120,7 @@ def verdict_rows(connection: sa.Connection, version_id: int) -> list[TeamVerdict
 
 
 def judge(report: Report, row: TeamVerdict) -> Compatibility:
-    target = parse_target(row.definition, row.name)
+    target = parse_target(row.definition, row.name) if row.definition else builtin_targets()[row.name]
     try:
         return check_targets(report, [target])[0]
     except SectionTooLarge:

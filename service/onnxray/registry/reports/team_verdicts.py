@@ -17,10 +17,11 @@ from onnxray.registry.core import Registry
 from onnxray.registry.errors import Busy, Conflict, NotFound
 from onnxray.registry.reports import packing, real_loads
 from onnxray.registry.reports.computing import Computation
-from onnxray.registry.reports.team_targets import TeamVerdict, judge, verdict_rows
+from onnxray.registry.reports.team_targets import TeamVerdict, find_definition, judge, verdict_rows
 from onnxray.registry.waiting import Waiter
 from onnxray.report import Report
 from onnxray.report.compatibility import Compatibility
+from onnxray.targets import builtin_targets
 
 
 def _judge_rows(rows: list[TeamVerdict], report: Report, _: Report | None) -> dict[str, object]:
@@ -52,6 +53,14 @@ def verdicts(registry: Registry, waiter: Waiter, version_id: int) -> list[Compat
                 connection.execute(update.values(verdict=row.verdict.verdict, body=body))
             real_loads.correct_search(connection, version_id)
     return [row.verdict for row in rows if row.verdict]
+
+
+def judge_again(registry: Registry, waiter: Waiter, version_id: int, target: str) -> Compatibility:
+    """Returns the verdict of today's rules for a built-in or a team's target. The stored verdict stays."""
+    row = TeamVerdict(
+        0, target, {} if target in builtin_targets() else find_definition(registry, target), None
+    )
+    return TEAM_VERDICTS.obtain(registry, waiter, [row], version_id).decode(target, Compatibility)
 
 
 def settle(registry: Registry, seconds: float, name: str | None = None) -> bool:

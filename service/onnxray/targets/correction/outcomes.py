@@ -18,7 +18,7 @@ def is_blocked_by_a_rule(entry: Compatibility) -> bool:
 def loaded(entry: Compatibility, run: Run, name: str) -> Compatibility:
     warnings = [issue for issue in entry.issues if issue.effect == "warning" and issue.code != _MISMATCH]
     warnings += [
-        Issue(None, None, None, finding.message, finding.advice, [], _MISMATCH, "warning")
+        Issue(None, None, None, finding.message, finding.advice, [], _MISMATCH, "warning", fix="none")
         for finding in run.findings
         if finding.code == _MISMATCH
     ]
@@ -94,7 +94,7 @@ def _refusal(run: Run, name: str, effect: Effect) -> Issue:
     reason = f"{name} refused to load the model: {said}"
     node_id = run.error.node_id if run.error else None
     if node_id is None:
-        return Issue(None, None, None, reason, _ADVICE, [], REFUSED, effect)
+        return Issue(None, None, None, reason, _ADVICE, [], REFUSED, effect, fix="none")
     places = [place for finding in run.findings for place in finding.places]
     node = next((place.name for place in places if place.node_id == node_id), None)
-    return Issue(node_id, node, None, reason, _ADVICE, [node_id], REFUSED, effect, node_count=1)
+    return Issue(node_id, node, None, reason, _ADVICE, [node_id], REFUSED, effect, node_count=1, fix="none")

@@ -61,4 +61,6 @@ def _fallback(nodes: ProviderNodes) -> Issue:
         f", among them {counts}." if counts else "."
     )
     first = next(iter(nodes.cpu_node_ids), None)
-    return Issue(first, None, None, reason, _ADVICE, nodes.cpu_node_ids, _FELL_BACK, "falls_back", count)
+    return Issue(
+        first, None, None, reason, _ADVICE, nodes.cpu_node_ids, _FELL_BACK, "falls_back", count, fix="none"
+    )

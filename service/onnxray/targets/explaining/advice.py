@@ -1,13 +1,15 @@
 """What to do about a refusal. Each remedy is tried against the target's facts before it is offered."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from onnxray.report.base import DEFAULT_DOMAIN
+from onnxray.report.compatibility import FixKind
 from onnxray.report.operator_uses import OperatorUse
 from onnxray.targets.catalog import operator_table, ort_cpu_targets, ort_release
-from onnxray.targets.explaining.casts import ADVISED_CASTS, cast_advice
+from onnxray.targets.explaining.casts import ADVISED_CASTS, CASTS_OF_A_FIX
 from onnxray.targets.explaining.reasons import failing_types, listed
 from onnxray.targets.explaining.rewrites import offered_rewrites
 from onnxray.targets.judging.census import Census
@@ -16,83 +18,113 @@ from onnxray.targets.judging.kernels import on_runtime
 from onnxray.targets.judging.model_issues import opsets_text
 from onnxray.targets.judging.rules import Miss, Refusal, best_entry, entry_refusal
 from onnxray.targets.spec import ORT_CPU_PREFIX, Entry, Rule, Target, within
-from onnxray.text.remedies import either
 
-FIX_SHAPES = (
-    "Fix the input shapes: export without dynamic axes, or run "
-    "`python -m onnxruntime.tools.make_dynamic_shape_fixed`."
-)
 _QUANTIZED = ("Integer", "QuantizeLinear", "DequantizeLinear", "QLinear")
+# No rewrite of one node mends the refusals with these codes.
+BEYOND_A_REWRITE = ("dynamic_shape", "subgraph", "opset_range", "quantized")
 
 
-def advice(refusal: Refusal, use: OperatorUse, target: Target, census: Census) -> str | None:
+class Remedy(NamedTuple):
+    """One way to end a refusal."""
+
+    text: str  # A sentence that opens with a verb.
+    fix: FixKind = "none"  # How `onnxray fix` carries it out.
+
+
+FIX_SHAPES = Remedy(
+    "Fix the input shapes: export without dynamic axes, or run "
+    "`python -m onnxruntime.tools.make_dynamic_shape_fixed`.",
+    "dims",
+)
+_BY_CODE = {
+    "opset_range": Remedy("Export at an opset in that range.", "convert"),
+    "dynamic_shape": Remedy(
+        "Pad to a fixed size, or split the model where its shapes begin to depend on the data."
+    ),
+    "quantized": Remedy("Leave this operator out of the quantization."),
+    "subgraph": Remedy("Unroll the loop, or move the branch into the caller."),
+    "invalid": Remedy(
+        "Export again, or change the opset with onnx.version_converter, which rewrites the nodes too."
+    ),
+}
+
+
+def remedies_for(refusal: Refusal, use: OperatorUse, target: Target, census: Census) -> list[Remedy]:
+    """Returns the changes that would each end the refusal, the best first."""
     if refusal.miss is Miss.UNLESS_FIXED:
         if use.op_type == "Squeeze" and refusal.rule and not use.inputs[1:] and "axes" not in use.attributes:
-            return either("Name the axes to remove, as in `x.squeeze(1)`.", FIX_SHAPES)
-        return FIX_SHAPES
+            return [Remedy("Name the axes to remove, as in `x.squeeze(1)`."), FIX_SHAPES]
+        return [FIX_SHAPES]
     if refusal.miss is Miss.UNDECIDED and refusal.dtype is None:
-        return None
+        return []
     remedies = list(_remedies(refusal, use, target, census))
     if target.id.startswith(ORT_CPU_PREFIX) and target in ort_cpu_targets():
-        remedies += _newer_runtime(use, target, census)
-    return either(*remedies) or None
+        remedies += map(Remedy, _newer_runtime(use, target, census))
+    return remedies
 
 
-def _remedies(refusal: Refusal, use: OperatorUse, target: Target, census: Census) -> Iterator[str]:
+def best_fix(remedies: list[Remedy]) -> FixKind:
+    """Returns the fix that is most likely to carry out one of the remedies."""
+    kinds = {remedy.fix for remedy in remedies}
+    by_preference: tuple[FixKind, ...] = ("dims", "rewrite", "convert")
+    return next((kind for kind in by_preference if kind in kinds), "none")
+
+
+def _remedies(refusal: Refusal, use: OperatorUse, target: Target, census: Census) -> Iterator[Remedy]:
     culprit = refusal.use
     if use.dead:
-        yield "Remove it, since no output depends on it."
+        yield Remedy("Remove it, since no output depends on it.")
     if refusal.failure is not None:
         yield from _ways_out(refusal, refusal.failure, target, census)
-        yield from (rewrite.advice for rewrite in offered_rewrites(use, target)[:1])
+        yield from _best_rewrite(refusal, use, target)
         return
     if refusal.code in ("opset", "dtype") and culprit.operator == use.operator:
         yield from _other_opsets(refusal, target, census)
     if refusal.code == "dtype":
         yield from _other_type(refusal, target)
-    elif refusal.code == "opset_range":
-        yield "Export at an opset in that range."
-    elif refusal.code == "dynamic_shape":
-        yield "Pad to a fixed size, or split the model where its shapes begin to depend on the data."
-    elif refusal.code == "quantized":
-        yield "Leave this operator out of the quantization."
-    elif refusal.code == "subgraph":
-        yield "Unroll the loop, or move the branch into the caller."
-    elif refusal.code == "invalid":
-        yield "Export again, or change the opset with onnx.version_converter, which rewrites the nodes too."
+    elif refusal.code in _BY_CODE:
+        yield _BY_CODE[refusal.code]
     elif refusal.rule is not None:
-        yield from _rule_remedy(refusal.rule, culprit)
+        yield from map(Remedy, _rule_remedy(refusal.rule, culprit))
         yield from _type_without_the_limit(culprit, target)
     elif refusal.code == "long_axis":
-        yield _shorter_axis(culprit, target)
+        yield Remedy(_shorter_axis(culprit, target))
     elif refusal.code == "rank":
-        yield f"Merge axes so that no tensor has more than {target.max_rank}."
+        yield Remedy(f"Merge axes so that no tensor has more than {target.max_rank}.")
     elif refusal.code == "operator" and target.onnx_runtime and culprit.operator not in operator_table():
-        yield "Register the library that implements it, with SessionOptions.register_custom_ops_library."
+        yield Remedy(
+            "Register the library that implements it, with SessionOptions.register_custom_ops_library."
+        )
     if refusal.code in ("operator", "opset", "dtype", "attribute", "operand"):
-        yield from (rewrite.advice for rewrite in offered_rewrites(use, target)[:1])
+        yield from _best_rewrite(refusal, use, target)
 
 
-def _ways_out(refusal: Refusal, failure: Entry, target: Target, census: Census) -> Iterator[str]:
+def _best_rewrite(refusal: Refusal, use: OperatorUse, target: Target) -> Iterator[Remedy]:
+    for rewrite in offered_rewrites(use, target)[:1]:
+        is_automatic = (rewrite.replacement or rewrite.opset) and refusal.code not in BEYOND_A_REWRITE
+        yield Remedy(rewrite.advice, "rewrite" if is_automatic else "none")
+
+
+def _ways_out(refusal: Refusal, failure: Entry, target: Target, census: Census) -> Iterator[Remedy]:
     """Yields the changes that each undo one condition of a known failure."""
     use = refusal.use
     if use.operator not in target.ops:
         return
     for rule in failure.unless:
-        yield from _rule_remedy(rule, use)
+        yield from map(Remedy, _rule_remedy(rule, use))
     for dtype in failing_types(failure, use)[:1]:
         yield from _other_type(refusal._replace(dtype=dtype), target)
     for name in dict.fromkeys(rule.attribute for rule in failure.rules if rule.attribute in use.attributes):
         unset = replace(use, attributes={key: value for key, value in use.attributes.items() if key != name})
         if name in use.defaults and known_failure(unset, target) is None:
-            yield f"Use {name}={use.defaults[name]} if the model allows."
+            yield Remedy(f"Use {name}={use.defaults[name]} if the model allows.")
     oldest = max(7, (census.newest_operator or use).first_opset or 1)
     low, high = failure.opsets or (None, None)
     # Where an input is left out, a probed range marks where the evidence ends, not the failure.
     if not any(rule.must_be == "present" for rule in failure.unless):
         for opset in (low and low - 1, high and high + 1):
             if opset and opset >= oldest and known_failure(replace(use, opset=opset), target) is None:
-                yield f"Export at opset {opset}."
+                yield Remedy(f"Export at opset {opset}.", "convert")
 
 
 def _shorter_axis(use: OperatorUse, target: Target) -> str:
@@ -104,7 +136,7 @@ def _shorter_axis(use: OperatorUse, target: Target) -> str:
     return f"Split the weight into parts of at most {target.max_axis:,}, and concatenate their results."
 
 
-def _other_opsets(refusal: Refusal, target: Target, census: Census) -> Iterator[str]:
+def _other_opsets(refusal: Refusal, target: Target, census: Census) -> Iterator[Remedy]:
     """Advises the nearest opsets at which the node is supported and the whole model can be exported."""
     use, newest = refusal.use, census.newest_operator
     if use.opset is None or newest is None or not use.operator.startswith(f"{DEFAULT_DOMAIN}::"):
@@ -122,10 +154,12 @@ def _other_opsets(refusal: Refusal, target: Target, census: Census) -> Iterator[
                 spans.append((distance, low, high))
     if spans:
         _, low, high = min(spans, key=lambda span: span[0])
-        yield f"Export at {opsets_text(low, high).replace('opsets', 'an opset from')}."
+        opsets = opsets_text(low, high) if high in (None, low) else f"an opset from {low} to {high}"
+        yield Remedy(f"Export at {opsets}.", "convert")
 
 
-def _other_type(refusal: Refusal, target: Target) -> Iterator[str]:
+def _other_type(refusal: Refusal, target: Target, explanation: str = "") -> Iterator[Remedy]:
+    """Yields the least harmful change of type that the target accepts, if there is one."""
     use, old = refusal.use, refusal.dtype
     quantized = any(mark in use.operator for mark in _QUANTIZED)
     if use.operator.endswith("Integer") and refusal.parameter in (None, "T1"):
@@ -133,36 +167,30 @@ def _other_type(refusal: Refusal, target: Target) -> Iterator[str]:
     for new in ADVISED_CASTS.get(old or "", ()):
         if new in target.refused_types or (quantized and "8" in (old or "") and "8" not in new):
             continue
-        retyped = _retyped(use, old, new)
+        retyped = use.retyped(old, new)
         is_listed = isinstance(best_entry(retyped, target.ops[use.operator], target), Entry)
         if is_listed and known_failure(retyped, target) is None:
+            fix: FixKind = "none"
             if quantized and "8" in new:
                 kind = "QUInt8" if new == "uint8" else "QInt8"
-                yield f"Quantize to {new} instead of {old} (QuantType.{kind} in ONNX Runtime's quantizer)."
+                text = f"Quantize to {new} instead of {old} (QuantType.{kind} in ONNX Runtime's quantizer)"
             elif use.op_type == "Cast":
-                yield f"Use {new} in place of {old} on that side of the Cast."
+                text = f"Use {new} in place of {old} on that side of the Cast"
             else:
                 exact = old in ("bool", "float16", "bfloat16") or (new, old) == ("float32", "float64")
-                yield cast_advice(old, new) + ("." if exact else ", if their values fit.")
+                text = f"Cast the {old} tensors to {new}" + ("" if exact else ", if their values fit")
+                fix = "rewrite" if new in CASTS_OF_A_FIX.get(old or "", ()) else "none"
+            yield Remedy(f"{text}{explanation}.", fix)
             return
 
 
-def _type_without_the_limit(use: OperatorUse, target: Target) -> Iterator[str]:
+def _type_without_the_limit(use: OperatorUse, target: Target) -> Iterator[Remedy]:
     """Advises a type for which the target has no such limit. The reason names no type, so this says why it helps."""
     for entry in target.ops[use.operator]:
         refusal = entry_refusal(use, entry, target)
         if refusal and refusal.code == "dtype":
-            for remedy in _other_type(refusal, target):
-                yield f"{remedy.removesuffix('.')}: the target has no such limit for that type."
+            yield from _other_type(refusal, target, ": the target has no such limit for that type")
             return
-
-
-def _retyped(use: OperatorUse, old: str | None, new: str) -> OperatorUse:
-    return replace(
-        use,
-        types={name: new if dtype == old else dtype for name, dtype in use.types.items()},
-        inputs=[replace(each, dtype=new) if each and each.dtype == old else each for each in use.inputs],
-    )
 
 
 def _rule_remedy(rule: Rule, use: OperatorUse) -> Iterator[str]:

@@ -29,7 +29,3 @@ CASTS_OF_A_FIX = {
     "bfloat16": ("float32",),
     "float64": ("float32",),
 }
-
-
-def cast_advice(old: str | None, new: str) -> str:
-    return f"Cast the {old} tensors to {new}"

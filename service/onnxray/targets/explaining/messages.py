@@ -84,7 +84,7 @@ def _percent(share: float) -> str:
     """Writes a share as a percentage, without ever rounding it to all or nothing."""
     if 0 < share < 1:
         share = min(max(share, 0.001), 0.999)
-    return f"{share:.1%}".replace(".0%", "%")
+    return f"{round(share * 100, 1):g}%"
 
 
 def general_caveats(target: Target, census: Census) -> Iterator[str]:

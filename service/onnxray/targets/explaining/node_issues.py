@@ -6,13 +6,14 @@ from itertools import groupby
 
 from onnxray.report.compatibility import Effect, Issue
 from onnxray.report.operator_uses import OperatorUse
-from onnxray.targets.explaining.advice import FIX_SHAPES, advice
+from onnxray.targets.explaining.advice import FIX_SHAPES, best_fix, remedies_for
 from onnxray.targets.explaining.last_resort import last_resort
 from onnxray.targets.explaining.reasons import SHAPE_ARITHMETIC, reason
 from onnxray.targets.judging.census import Census
 from onnxray.targets.judging.judgement import Judgement
 from onnxray.targets.judging.rules import Miss, Refusal
 from onnxray.targets.spec import Target
+from onnxray.text.remedies import either
 from onnxray.text.units import plural
 
 _GRAVITY: dict[Effect, int] = {"blocks": 0, "unknown": 1, "falls_back": 2, "warning": 3}
@@ -48,10 +49,11 @@ def _node_issues(judgement: Judgement, census: Census, cuts: Sequence[int]) -> l
         issue = issues.get((effect, text))
         if issue is None:
             first = census.report.node(census.node_ids[index][0])
-            remedy = FIX_SHAPES if arithmetic else advice(refusal, use, target, census)
+            remedies = [FIX_SHAPES] if arithmetic else remedies_for(refusal, use, target, census)
+            advice = either(*(remedy.text for remedy in remedies))
             code = "dynamic_shape" if arithmetic else refusal.code
             issue = issues[effect, text] = Issue(
-                first.id, first.name, first.op_type, text, remedy, [], code, effect
+                first.id, first.name, first.op_type, text, advice, [], code, effect, fix=best_fix(remedies)
             )
             causes[effect, text] = refusal, use, target
         issue.node_ids += census.node_ids[index]
@@ -79,7 +81,16 @@ def _shortened(issues: list[Issue]) -> list[Issue]:
     text = f"{plural(len(rest), 'more cause')}, such as: {first.reason}"
     remedy = "Mend the causes above and analyse the model again, which brings these into view."
     merged = Issue(
-        first.node_id, first.node, first.op_type, text, remedy, node_ids, "more", first.effect, len(node_ids)
+        first.node_id,
+        first.node,
+        first.op_type,
+        text,
+        remedy,
+        node_ids,
+        "more",
+        first.effect,
+        len(node_ids),
+        fix="none",
     )
     merged.macs, merged.cut_count = sum(each.macs for each in rest), sum(each.cut_count for each in rest)
     return [*issues[:_MOST_CAUSES], merged]

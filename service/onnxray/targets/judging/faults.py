@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from onnxray.report import Report
 from onnxray.report.base import DEFAULT_DOMAIN
-from onnxray.report.compatibility import Effect, Issue
+from onnxray.report.compatibility import Effect, FixKind, Issue
 from onnxray.report.dtypes import DTYPES
 from onnxray.report.findings import Finding
-from onnxray.report.mismatches import mismatched_types
+from onnxray.report.fix_commands import CLEANED_UP
 from onnxray.targets.judging.census import Census
 from onnxray.targets.judging.repeats import effect_of_redefinition, is_constant
 from onnxray.targets.spec import Target
@@ -43,18 +43,18 @@ def fault_issues(census: Census, target: Target) -> Iterator[Issue]:
     has_invalid_node = any(use.invalid for use in judged_uses.values())
     for finding in report.findings:
         if finding.code in _BROKEN_GRAPH:
-            yield _issue(finding.message, finding.advice, _effect_of_break(report, finding, target))
+            yield _finding_issue(finding, _effect_of_break(report, finding, target))
         elif target.onnx_runtime and _defines_a_value_twice(finding):
-            yield _issue(finding.message, finding.advice, effect_of_redefinition(report, finding.message))
+            yield _finding_issue(finding, effect_of_redefinition(report, finding.message))
         elif target.onnx_runtime and finding.code == "unsorted_graph" and _is_in_a_subgraph(report, finding):
-            yield _issue(finding.message, finding.advice, "blocks")  # It sorts only the main graph.
+            yield _finding_issue(finding, "blocks")  # It sorts only the main graph.
         elif finding.code == "missing_external_data":
             reason = f"{finding.message} The verdict assumes that the files are deployed with the model."
             yield _issue(reason, finding.advice, "warning")
         elif finding.code == "shape_error" and not has_invalid_node:
             yield _shape_issue(census, finding)
         elif finding.code == "checker_error" and not has_invalid_node and _may_stop(report, finding, target):
-            yield _issue(finding.message, finding.advice, "unknown")
+            yield _finding_issue(finding, "unknown")
     if target.onnx_runtime and (issue := _mistyped_output(report) or _mistyped_value(report)):
         yield issue
     if target.onnx_runtime and (nodes := census.nodes_of_one_name):
@@ -68,14 +68,19 @@ def unregistered_operator_issues(report: Report) -> list[Issue]:
     ONNX Runtime refuses such a node before it asks any provider, so a delegate's kernel does not help.
     """
     return [
-        _issue(finding.message, finding.advice, "unknown")
+        _finding_issue(finding, "unknown")
         for finding in report.findings
         if finding.code == "checker_error" and _ABOUT_THE_OPERATOR.search(finding.message)
     ]
 
 
 def _issue(reason: str, advice: str, effect: Effect) -> Issue:
-    return Issue(None, None, None, reason, advice, [], "invalid", effect)
+    return Issue(None, None, None, reason, advice, [], "invalid", effect, fix="none")
+
+
+def _finding_issue(finding: Finding, effect: Effect) -> Issue:
+    fix: FixKind = "cleanup" if finding.code in CLEANED_UP else "none"
+    return Issue(None, None, None, finding.message, finding.advice, [], "invalid", effect, fix=fix)
 
 
 def _defines_a_value_twice(finding: Finding) -> bool:
@@ -108,12 +113,12 @@ def _shape_issue(census: Census, finding: Finding) -> Issue:
     """A runtime may meet the error as it loads the model, or only when it runs it at these sizes."""
     # ONNX's inference is stricter about types than runtimes are, and they are judged node by node.
     if "unsupported type" in finding.message and not any(use.invalid for use in census.uses):
-        return _issue(finding.message, finding.advice, "warning")
+        return _finding_issue(finding, "warning")
     summary = census.report.summary
     # The graph holds together at a pinned dimension's own size, so the size that was given is to blame.
     if any(summary.dims.get(name, size) != size for name, size in summary.pinned_dims.items()):
-        return _issue(finding.message, finding.advice, "warning")
-    return _issue(finding.message, finding.advice, "unknown")
+        return _finding_issue(finding, "warning")
+    return _finding_issue(finding, "unknown")
 
 
 def _may_stop(report: Report, objection: Finding, target: Target) -> bool:
@@ -139,15 +144,20 @@ def _mistyped_value(report: Report) -> Issue | None:
     finding = next((each for each in report.findings if each.code == "shape_mismatch"), None)
     if finding is None or not finding.places:
         return None
-    # The message is about the first place.
-    types, node_id = mismatched_types(finding.message), finding.places[0].node_id
+    types, node_id = finding.dtypes or _dtypes_in_old_report(finding), finding.places[0].node_id
     if types is None or node_id is None or not _are_different_types(*types):
         return None
     node = report.node(node_id)
     in_function = node_id >= len(report.nodes)
     if in_function or node.domain != DEFAULT_DOMAIN or node.op_type == "Constant":
         return None
-    return _issue(finding.message, finding.advice, "blocks")
+    return _finding_issue(finding, "blocks")
+
+
+def _dtypes_in_old_report(finding: Finding) -> tuple[str, str] | None:
+    """Reports of 0.2.0 and earlier have the declared type only in the message, which is never written again."""
+    found = re.search(r" is declared as (\w+) .* but comes out as (\w+) ", finding.message)
+    return (found[1], found[2]) if found else None
 
 
 def _are_different_types(first: str | None, second: str | None) -> bool:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from onnxray.report.base import DEFAULT_DOMAIN
-from onnxray.report.compatibility import Effect, Issue
+from onnxray.report.compatibility import Effect, FixKind, Issue
 from onnxray.targets.catalog import ort_cpu_targets
 from onnxray.targets.judging.census import Census
 from onnxray.targets.judging.faults import fault_issues
@@ -22,7 +22,8 @@ def model_issues(census: Census, target: Target) -> list[Issue]:
 
 
 def _issue(code: str, reason: str, advice: str | None, effect: Effect = "blocks") -> Issue:
-    return Issue(None, None, None, reason, advice, [], code, effect)
+    fix: FixKind = "convert" if code in ("opset", "ir_version", "local_function") else "none"
+    return Issue(None, None, None, reason, advice, [], code, effect, fix=fix)
 
 
 def _version_issues(census: Census, target: Target) -> Iterator[Issue]:

@@ -11,7 +11,7 @@ from onnxray.registry.records import UploadedFile, Version
 from onnxray.registry.reports import team_targets
 from onnxray.registry.reports.stored import StoredReport
 from onnxray.report.compatibility import Issue
-from onnxray.report.fix_commands import FIX_OPTIONS
+from onnxray.report.fix_commands import CLEANED_UP, PRECISIONS
 from onnxray.report.fix_text import figures_table, verification_text
 from onnxray.report.fixes import Fix
 from onnxray.report.input_sizes import format_settings, parse_dims, parse_shapes
@@ -66,19 +66,18 @@ def page(stored: StoredReport, fix: str) -> str:
 @pages.app_template_global()
 def fix_url_for_code(version: Version, code: str) -> str | None:
     """Returns the address of the form that mends a finding or makes a saving, or None if there is none to offer."""
-    if code not in FIX_OPTIONS:
+    if code not in CLEANED_UP and code not in PRECISIONS:
         return None
-    return _form_url(version, precision=FIX_OPTIONS[code].removeprefix("--") or None)
+    return _form_url(version, precision=PRECISIONS.get(code))
 
 
 @pages.app_template_global()
 def fix_url_for_issue(version: Version, target: str, issue: Issue) -> str | None:
-    """Likewise for a target's issue, whose advice names the command if a fix can mend it."""
-    _, named, options = (issue.advice or "").partition("`onnxray fix ")
-    if not named or version.summary is None:
+    """Returns the address of the form that mends a target's issue, or None if there is none to offer."""
+    if issue.fix in (None, "none") or version.summary is None:
         return None
     return _form_url(
-        version, target=target, dim=format_settings(version.summary.dims) if "--dim" in options else []
+        version, target=target, dim=format_settings(version.summary.dims) if issue.fix == "dims" else []
     )
 
 

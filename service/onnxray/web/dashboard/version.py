@@ -111,7 +111,7 @@ def compatibility(stored: StoredReport) -> str:
 
 @tab(pages, "/compatibility/<target>")
 def target(stored: StoredReport, target: str) -> str:
-    return render_tab("target", stored, entry=stored.compatibility_with(target))
+    return render_tab("target", stored, entry=stored.compatibility_with_fixes(target))
 
 
 def _module_path() -> str:
