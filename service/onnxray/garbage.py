@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_garbage_collection() -> Iterator[None]:
-    """Nearly all that such work allocates lives to its end, so collections would only walk it again and again."""
+    """Turns the collector off for a block whose objects nearly all live to its end, so collecting would be wasted."""
     if not gc.isenabled():  # Whoever paused it, perhaps in another thread, also resumes it.
         yield
         return

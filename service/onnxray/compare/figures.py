@@ -1,11 +1,13 @@
 """The summary figures that a diff compares and a policy can limit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from onnxray.compare.matching.ports import pair_ports
 from onnxray.compare.records import FigureChange
 from onnxray.report import Report
+from onnxray.report.base import Json, Shape
 from onnxray.report.structure import Summary
 from onnxray.text.quantities import Unit
 from onnxray.text.units import format_bytes, format_count
@@ -65,38 +67,47 @@ def predates_estimators(summary: Summary) -> bool:
     return summary.attribute_parameter_count is None
 
 
-def size_mismatch(base: Report, head: Report) -> str | None:
-    """Names an input that the two sides were analysed at different sizes of, if there is one.
+class SizeDifference(NamedTuple):
+    """An input size or value at which two models were not analysed alike."""
 
-    It compares sizes rather than `dims`, whose names an export can change. An axis that is fixed on both
-    sides is part of the model, so a difference there is a real change.
+    subject: str  # Such as 'axis 0 of "x"'.
+    base: Json
+    head: Json
+
+
+def size_mismatch(base: Report, head: Report) -> str | None:
+    """Describes an input size or value that differs between the two analyses, if there is one."""
+    shapes = [{value.name: value.shape for value in report.graphs[0].inputs} for report in (base, head)]
+    found = next(size_differences(base.summary, head.summary, *shapes), None)
+    return f"{found.subject} is {found.base} in the base and {found.head} in the head" if found else None
+
+
+def size_differences(
+    base: Summary, head: Summary, base_shapes: Mapping[str, Shape], head_shapes: Mapping[str, Shape]
+) -> Iterator[SizeDifference]:
+    """Yields the input sizes and values that differ, given the shape at which each input was analysed.
+
+    Axes come before named dimensions, since an export can rename those. An axis that is fixed on both sides is
+    part of the model, so a difference there is a real change and is not yielded.
     """
-    # The base's inputs go by the names that the head has for them.
-    names = pair_ports(base.summary.inputs, head.summary.inputs)
-    base_sizes = {names.get(value.name): value.shape for value in base.graphs[0].inputs}
-    base_values = {names.get(name): value for name, value in base.summary.values.items()}
-    head_sizes = {value.name: value.shape for value in head.graphs[0].inputs}
-    base_declared = {names.get(port.name): port.shape for port in base.summary.inputs}
-    for port in head.summary.inputs:
-        before, after = base_sizes.get(port.name), head_sizes.get(port.name)
+    head_names = pair_ports(base.inputs, head.inputs)
+    base_ports = {head_names.get(port.name): port for port in base.inputs}
+    pairs = [(base_ports[port.name], port) for port in head.inputs if port.name in base_ports]
+    for old, new in pairs:
+        before, after = base_shapes.get(old.name), head_shapes.get(new.name)
         if before is None or after is None or len(before) != len(after):
             continue
-        for axis, (old, new) in enumerate(zip(before, after, strict=True)):
-            declarations = (base_declared.get(port.name), port.shape)
-            if old != new and not all(_is_fixed(shape, axis) for shape in declarations):
-                return f'axis {axis} of "{port.name}" is {old} in the base and {new} in the head'
-    for name, size in head.summary.dims.items():
-        if base.summary.dims.get(name, size) != size:
-            return f'"{name}" is {base.summary.dims[name]} in the base and {size} in the head'
-    for name in (port.name for port in head.summary.inputs if port.name in base_declared):
-        before_value, after_value = (
-            base_values.get(name, "not given"),
-            head.summary.values.get(name, "not given"),
-        )
-        if before_value != after_value:
-            return f'the value of "{name}" is {before_value} in the base and {after_value} in the head'
-    return None
+        for axis, (old_size, new_size) in enumerate(zip(before, after, strict=True)):
+            if old_size != new_size and not (_is_fixed(old.shape, axis) and _is_fixed(new.shape, axis)):
+                yield SizeDifference(f'axis {axis} of "{new.name}"', old_size, new_size)
+    for name, size in head.dims.items():
+        if base.dims.get(name, size) != size:
+            yield SizeDifference(f'"{name}"', base.dims[name], size)
+    for old, new in pairs:
+        values = base.values.get(old.name, "not given"), head.values.get(new.name, "not given")
+        if values[0] != values[1]:
+            yield SizeDifference(f'the value of "{new.name}"', *values)
 
 
-def _is_fixed(shape: list[int | str | None] | None, axis: int) -> bool:
+def _is_fixed(shape: Shape, axis: int) -> bool:
     return shape is not None and axis < len(shape) and isinstance(shape[axis], int)

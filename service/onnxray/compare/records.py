@@ -160,6 +160,10 @@ class ModuleChange(Record):
     macs: FigureChange
     dtype: Change  # The type of most of its parameters.
 
+    @property
+    def change_count(self) -> int:
+        return self.nodes_added + self.nodes_removed + self.nodes_changed + self.weights_changed
+
 
 class OperatorChange(Record):
     op_type: str

@@ -21,9 +21,9 @@ _LIKELY, _POSSIBLE, _UNLIKELY = 1, 2, 4
 
 
 class Condition(NamedTuple):
-    """One part of a failure. Of two that explain as much, the one with less `doubt` is the likelier cause."""
+    """One part of a failure. Of two that explain as much, the one with the lower `cost` is the likelier cause."""
 
-    doubt: int
+    cost: int
     opsets: OpsetRange | None = None
     binding: tuple[str, str] | None = None  # A type parameter and its type.
     rules: tuple[Rule, ...] = ()
@@ -31,7 +31,7 @@ class Condition(NamedTuple):
 
 
 def as_entry(conditions: Iterable[Condition]) -> Entry:
-    parts = sorted(conditions, key=lambda each: (each.doubt, repr(each)))
+    parts = sorted(conditions, key=lambda each: (each.cost, repr(each)))
     ranges = [each.opsets for each in parts if each.opsets]
     low = max((low for low, _ in ranges if low), default=None)
     high = min((high for _, high in ranges if high), default=None)
@@ -93,9 +93,9 @@ def shown_to_matter(loaded: Iterable[OperatorUse], refused: Iterable[OperatorUse
                     yield _is_stored(position, _LIKELY)
 
 
-def _is_stored(position: int, doubt: int) -> Condition:
+def _is_stored(position: int, cost: int) -> Condition:
     rules = Rule(input=position, must_be="present"), Rule(input=position, must_be="constant")
-    return Condition(doubt, rules=rules)
+    return Condition(cost, rules=rules)
 
 
 def revision_of(use: OperatorUse) -> tuple[int, int | None] | None:
@@ -144,16 +144,16 @@ def _of_attribute(name: str, use: OperatorUse) -> Iterator[Condition]:
             yield Condition(_POSSIBLE, unless=(Rule(attribute=name, all_equal=_LIST_NEUTRALS[name]),))
     elif isinstance(value, int | float | str):
         if value != default and isinstance(default, int | float):
-            yield Condition(_doubt(name, value) + 1, unless=(Rule(attribute=name, one_of=(default,)),))
+            yield Condition(_cost(name, value) + 1, unless=(Rule(attribute=name, one_of=(default,)),))
         if not isinstance(value, float):
             equal = Rule(attribute=name, one_of=(value,))
             if value == default:
                 yield Condition(_UNLIKELY, rules=(equal,))
             else:
-                yield Condition(_doubt(name, value), rules=(present, equal))
+                yield Condition(_cost(name, value), rules=(present, equal))
 
 
-def _doubt(name: str, value: Json) -> int:
+def _cost(name: str, value: Json) -> int:
     """A word or a flag picks a path through a runtime's code, which an axis or a size seldom does."""
     is_choice = isinstance(value, str) or (value in (0, 1) and "axis" not in name)
     return _LIKELY if is_choice else _UNLIKELY

@@ -69,11 +69,11 @@ def _in_common(evidence: Sequence[OperatorUse], uses: Sequence[OperatorUse]) -> 
     )
 
 
-def _is_implied(way_out: Rule, rules: Sequence[Rule]) -> bool:
-    """Whether the rules already close this way out, so that the file need not list it."""
-    if way_out.input is None:
+def _is_implied(exception: Rule, rules: Sequence[Rule]) -> bool:
+    """Whether `rules` already exclude this exception, which makes it redundant."""
+    if exception.input is None:
         return False
-    of_input = [rule for rule in rules if rule.input == way_out.input]
-    if way_out.rank is not None:
+    of_input = [rule for rule in rules if rule.input == exception.input]
+    if exception.rank is not None:
         return any(rule.rank is not None for rule in of_input)
-    return way_out.must_be == "absent" and bool(of_input)
+    return exception.must_be == "absent" and bool(of_input)

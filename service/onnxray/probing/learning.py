@@ -20,7 +20,7 @@ from onnxray.report.operator_uses import OperatorUse
 from onnxray.targets.spec import Entry
 
 _MOST_CONDITIONS = 4
-_MOST_DOUBT = 5  # A rule that needs more fits its probes by chance, and blocks other models falsely.
+_HIGHEST_COST = 5  # A rule that costs more fits its probes by chance, and blocks other models falsely.
 _BEAM = 40
 
 Uses = int  # A set of uses, with a bit for each.
@@ -51,7 +51,7 @@ def _uses_by_condition(refused: Sequence[OperatorUse], uses: Sequence[OperatorUs
     )
     conditions |= dict.fromkeys(shown_to_matter(uses[len(refused) :], refused))
     by_uses: dict[Uses, Condition] = {}
-    for condition in sorted(conditions, key=lambda each: each.doubt):
+    for condition in sorted(conditions, key=lambda each: each.cost):
         entry = as_entry([condition])
         met = sum(1 << index for index, use in enumerate(uses) if matches(use, entry))
         by_uses.setdefault(met, condition)
@@ -61,7 +61,7 @@ def _uses_by_condition(refused: Sequence[OperatorUse], uses: Sequence[OperatorUs
 def _best_rule(
     meeting: dict[Condition, Uses], unexplained: Uses, loaded: Uses
 ) -> tuple[tuple[Condition, ...], Uses] | None:
-    """Searches for the conditions that together explain the most for their doubt, and match nothing loaded."""
+    """Beam search for the simplest rule that covers the most refusals and matches no model that loaded."""
     best, best_score = None, 0.0
     beam: dict[Uses, tuple[Condition, ...]] = {-1: ()}
     for _ in range(_MOST_CONDITIONS):
@@ -69,20 +69,20 @@ def _best_rule(
         for matched, conditions in beam.items():
             for condition, met in meeting.items():
                 narrowed, rule = matched & met, (*conditions, condition)
-                score = (narrowed & unexplained).bit_count() / (1 + _doubt(rule) / 2)
-                if score <= best_score or narrowed == matched or _doubt(rule) > _MOST_DOUBT:
+                score = (narrowed & unexplained).bit_count() / (1 + _cost(rule) / 2)
+                if score <= best_score or narrowed == matched or _cost(rule) > _HIGHEST_COST:
                     continue
                 if not narrowed & loaded:
                     best, best_score = (rule, narrowed), score
-                elif narrowed not in extended or _doubt(rule) < _doubt(extended[narrowed]):
+                elif narrowed not in extended or _cost(rule) < _cost(extended[narrowed]):
                     extended[narrowed] = rule
         promising = sorted(extended, key=lambda matched: -_promise(matched, unexplained, loaded))
         beam = {matched: extended[matched] for matched in promising[:_BEAM]}
     return best
 
 
-def _doubt(conditions: Sequence[Condition]) -> int:
-    return sum(condition.doubt for condition in conditions)
+def _cost(conditions: Sequence[Condition]) -> int:
+    return sum(condition.cost for condition in conditions)
 
 
 def _promise(matched: Uses, unexplained: Uses, loaded: Uses) -> float:

@@ -47,7 +47,7 @@ class Operator(Record):
     spelling: bytes = b""  # Equal for attributes that are written the same.
     has_unread_attribute: bool = False
     hash: int = 0  # Of its kind and attributes.
-    form: int = 0  # Of those, its role and its count of outputs.
+    form: int = 0  # Hash of the kind, attributes, subgraph role and number of outputs.
 
 
 class Vertex(Record):

@@ -27,7 +27,7 @@ class _Row:
         return sum(getattr(m, count) for m in self.modules) - sum(getattr(m, count) for m in self.less)
 
     def changes(self) -> int:
-        return sum(map(_changes, self.modules)) - sum(map(_changes, self.less))
+        return self.total("change_count")
 
 
 def module_table(modules: list[ModuleChange], limit: int) -> list[Block]:
@@ -66,10 +66,10 @@ def _split(row: _Row, children: Children) -> list[_Row]:
         siblings.setdefault(_NUMBER.sub("N", module.path.rpartition("/")[2]), []).append(module)
     parts = []
     for members in siblings.values():
-        usual = statistics.median_low(map(_changes, members))
+        usual = statistics.median_low(m.change_count for m in members)
         groups = (
-            [m for m in members if _changes(m) <= 2 * usual],
-            [m for m in members if _changes(m) > 2 * usual],
+            [m for m in members if m.change_count <= 2 * usual],
+            [m for m in members if m.change_count > 2 * usual],
         )
         parts += [_Row(_label(group), group, depth=row.depth + 1) for group in groups if group]
     own = _Row(f"{row.label or 'The root'}, outside its parts", row.modules, tuple(inside))
@@ -80,10 +80,6 @@ def _label(modules: list[ModuleChange]) -> str:
     levels = zip(*(module.path.split("/") for module in modules), strict=True)
     path = "/".join(names[0] if len(set(names)) == 1 else _NUMBER.sub("N", names[0]) for names in levels)
     return f"{path} ×{len(modules)}" if len(modules) > 1 else path
-
-
-def _changes(module: ModuleChange) -> int:
-    return module.nodes_added + module.nodes_removed + module.nodes_changed + module.weights_changed
 
 
 def _cells(row: _Row) -> list[str]:

@@ -13,7 +13,7 @@ from onnxray.analysis.reading.stored import Stored
 from onnxray.analysis.weights.duplicates import find_duplicates
 from onnxray.fixing.editing.draft import Draft
 from onnxray.fixing.editing.facts import Facts
-from onnxray.fixing.editing.graphs import graph_of, is_standard, name_of, redirect, remove_node, subgraphs
+from onnxray.fixing.editing.graphs import graph_of, is_standard, name_of, remove_node, subgraphs
 from onnxray.modelfile.skeleton import Piece
 from onnxray.report.dtypes import DTYPES_BY_CODE
 from onnxray.text.cleaning import clean_text
@@ -41,7 +41,7 @@ def lift_constants(draft: Draft) -> list[str]:
             tensor = draft.weights.tensor(np.array(attribute.value, _PLAIN_CONSTANTS[attribute.name]))
         value = ir.Value(name=result.name, const_value=tensor)
         graph_of(node).register_initializer(value)
-        redirect(result, value)
+        result.replace_all_uses_with(value)
         lifted.append(name_of(node))
         remove_node(node)
     return lifted
@@ -75,7 +75,7 @@ def share_transposed(draft: Draft, facts: Facts) -> list[str]:
             _move_to_main_graph(draft, original)
             transpose = draft.new_node(copy.consumers()[0], "Transpose", [original], {"perm": [1, 0]})
             main.insert_before(main[0], transpose)
-            redirect(copy, transpose.outputs[0])
+            copy.replace_all_uses_with(transpose.outputs[0])
             shared.append(name_of(copy))
             del graph_of(copy).initializers[name_of(copy)]
     return shared
@@ -138,7 +138,7 @@ def _digest(draft: Draft, value: ir.Value) -> bytes:
 
 
 def _replace(copy: ir.Value, original: ir.Value) -> str:
-    redirect(copy, original)
+    copy.replace_all_uses_with(original)
     del graph_of(copy).initializers[name_of(copy)]
     return name_of(copy)
 

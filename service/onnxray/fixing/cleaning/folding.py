@@ -16,7 +16,6 @@ from onnxray.fixing.editing.graphs import (
     is_standard,
     is_used,
     name_of,
-    redirect,
     remove_node,
     stored_tensor,
     take_over,
@@ -195,4 +194,4 @@ def _replace_with_constant(draft: Draft, value: ir.Value, array: Array) -> None:
     constant = ir.Value(name=value.name, const_value=tensor)
     value.name = draft.unique_name("folded")
     graph.register_initializer(constant)
-    redirect(value, constant)
+    value.replace_all_uses_with(constant)

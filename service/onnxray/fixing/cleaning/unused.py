@@ -11,7 +11,6 @@ from onnxray.fixing.editing.graphs import (
     is_standard,
     is_used,
     name_of,
-    redirect,
     remove_node,
     subgraphs,
     take_over,
@@ -63,7 +62,7 @@ def remove_identities(draft: Draft) -> list[str]:
             continue
         result, producer = node.outputs[0], source.producer()
         if not result.is_graph_output():
-            redirect(result, source)
+            result.replace_all_uses_with(source)
         elif producer is not None and producer.graph is node.graph and not source.is_graph_output():
             take_over(result, source)
         else:
@@ -92,7 +91,7 @@ def merge_equal_nodes(draft: Draft) -> list[str]:
             first = seen.setdefault((node.op_type, tuple(map(id, node.inputs)), attributes, outputs), node)
             if first is not node and not any(value.is_graph_output() for value in node.outputs):
                 for old, new in zip(node.outputs, first.outputs, strict=True):
-                    redirect(old, new)
+                    old.replace_all_uses_with(new)
                 removed.append(name_of(node))
                 remove_node(node)
     return removed

@@ -55,31 +55,16 @@ def schema_of(node: ir.Node, opset: int) -> defs.OpSchema | None:
 
 
 def remove_node(node: ir.Node) -> None:
-    """Removes a node whose outputs nothing reads, and lets go of all that it and its subgraphs read."""
-    for graph in subgraphs(node):
-        for inner in graph.all_nodes():
-            _detach(inner)
-    _detach(node)
+    """Removes a node whose outputs nothing reads, and detaches it and its subgraphs from their inputs."""
+    for each in (node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())):
+        for slot in range(len(each.inputs)):
+            each.replace_input_with(slot, None)
     graph_of(node).remove(node)
-
-
-def redirect(old: ir.Value, new: ir.Value) -> None:
-    """Makes the nodes that read `old` read `new`."""
-    for reader, slot in tuple(old.uses()):
-        reader.replace_input_with(slot, new)
 
 
 def take_over(old: ir.Value, new: ir.Value) -> None:
     """Gives `new`, the output of a new node in the same graph, the name and all the uses of `old`."""
     old.name, new.name = new.name, old.name
-    redirect(old, new)
     if old.is_graph_output():
         new.type, new.shape = old.type, old.shape
-        outputs = graph_of(old).outputs
-        for index in [index for index, output in enumerate(outputs) if output is old]:
-            outputs[index] = new
-
-
-def _detach(node: ir.Node) -> None:
-    for slot in range(len(node.inputs)):
-        node.replace_input_with(slot, None)
+    old.replace_all_uses_with(new, replace_graph_outputs=True)

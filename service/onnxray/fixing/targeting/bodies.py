@@ -11,7 +11,6 @@ from onnxray.fixing.editing.facts import Facts
 from onnxray.fixing.editing.graphs import (
     graph_of,
     is_used,
-    redirect,
     remove_node,
     schema_of,
     subgraphs,
@@ -49,7 +48,7 @@ def expand_body(
     body = ir.serde.deserialize_graph(proto)
     outputs, nodes, every_node = list(body.outputs), list(body), list(body.all_nodes())
     for formal, actual in zip(body.inputs, arguments.values(), strict=True):
-        redirect(formal, actual)
+        formal.replace_all_uses_with(actual)
     body.outputs.clear()
     body.remove(nodes)
     for inner in every_node:

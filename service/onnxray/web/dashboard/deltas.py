@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from onnxray.compare.figures import Figure
-from onnxray.compare.matching.ports import pair_ports
+from onnxray.compare.figures import Figure, size_differences
 from onnxray.compare.records import FigureChange
+from onnxray.report.base import Shape
 from onnxray.report.graph import Port
 from onnxray.report.structure import Summary
 from onnxray.text.units import format_percent
@@ -40,42 +40,18 @@ def delta_between(figure: Figure, base: Summary, head: Summary) -> Delta:
 
 
 def why_incomparable(figure: Figure, base: Summary, head: Summary) -> str | None:
-    """Names an input size or value that differs, if the figure depends on those.
+    """Describes an input size or value that differs, if the figure depends on those.
 
-    It follows a diff's `size_mismatch`, but needs only the summaries, so a list of versions decodes no report.
+    It needs only the summaries, so a list of versions decodes no report.
     """
     if not figure.completeness:
         return None
-    for before, after in _paired_inputs(base, head):
-        if reason := _other_axis(before, base, after, head):
-            return reason
-        old, new = base.values.get(before.name, "not given"), head.values.get(after.name, "not given")
-        if old != new:
-            return f'the value of "{after.name}" went from {old} to {new}'
-    for name, size in head.dims.items():
-        if base.dims.get(name, size) != size:
-            return f'"{name}" went from {base.dims[name]} to {size}'
-    return None
+    shapes = [{port.name: _sizes(port, summary) for port in summary.inputs} for summary in (base, head)]
+    found = next(size_differences(base, head, *shapes), None)
+    return f"{found.subject} went from {found.base} to {found.head}" if found else None
 
 
-def _paired_inputs(base: Summary, head: Summary) -> list[tuple[Port, Port]]:
-    names, later = pair_ports(base.inputs, head.inputs), {port.name: port for port in head.inputs}
-    return [(port, later[names[port.name]]) for port in base.inputs if port.name in names]
-
-
-def _other_axis(before: Port, base: Summary, after: Port, head: Summary) -> str | None:
-    """An axis that is fixed on both sides is part of the model, so a difference there is a real change."""
-    old_sizes, new_sizes = _sizes(before, base), _sizes(after, head)
-    if len(old_sizes) != len(new_sizes):
-        return None
-    for axis, (old, new) in enumerate(zip(old_sizes, new_sizes, strict=True)):
-        fixed = all(port.shape and isinstance(port.shape[axis], int) for port in (before, after))
-        if old != new and not fixed:
-            return f'axis {axis} of "{after.name}" went from {old} to {new}'
-    return None
-
-
-def _sizes(port: Port, summary: Summary) -> list[int | None]:
+def _sizes(port: Port, summary: Summary) -> Shape:
     """Returns the shape at which the input was analysed. It is empty if that is unknown."""
     declared = port.shape
     if declared is None:
