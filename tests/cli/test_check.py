@@ -63,6 +63,7 @@ def check(tmp_path, monkeypatch):
         ("run: {against: float}", "base.onnx", 1, "--against"),
         ("run:", "base.onnx --samples misnamed.npz", 2, "image"),
         ("run:", "base.onnx --samples absent.npz", 2, "does not exist"),
+        ("run:", "base.onnx --memory lots", 2, "--memory"),
         ("run: [{samples: a}, {samples: b}]", "base.onnx --samples cases.npz", 2, "NAME=PATH"),
     ],
 )
@@ -112,3 +113,15 @@ def test_files_are_written_also_on_failure(check, file, rule):
     check(GROWTH, f"{file}.onnx --baseline base.onnx --markdown out/comment.md --junit out/junit.xml")
     assert "Failed" in Path("out/comment.md").read_text()
     assert ElementTree.parse("out/junit.xml").find(".//testcase[failure]").get("name") == rule
+
+
+def test_the_limits_reach_the_run(check, monkeypatch):
+    limits, run_model = [], running.run_model
+    monkeypatch.setattr(
+        running,
+        "run_model",
+        lambda *given, **named: limits.append(named["limits"]) or run_model(*given, **named),
+    )
+    result = check("run:", "base.onnx --timeout 77 --memory 10B")
+    assert limits == [running.RunLimits(77, 10)]
+    assert result.exit_code == 1 and "the limit is 10 B" in result.output, result.output

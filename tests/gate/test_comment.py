@@ -1,3 +1,4 @@
+import msgspec
 import pytest
 from markdown_it import MarkdownIt
 from msgspec.structs import replace
@@ -69,6 +70,23 @@ def test_two_rules_that_fail_for_one_reason_say_it_once(base):
     comment = verdict_comment(verdict, "m@1")
     assert comment.count("It has") == 1
     assert "Rules: forbid.severity.error, run." in comment
+
+
+@pytest.mark.parametrize("render", RENDERERS)
+def test_a_verdict_stored_without_its_quotes_reads_the_same(render):
+    text = "g (float[2] x) => (float[2] {0}) {{ [unused] a = Neg(x) [last] {0} = Relu(x) }}"
+    policy = parse_policy("run:\nforbid: [{severity: error}, breaking_change, dead_node, Relu]")
+    run = sound_run(findings=[finding("non_finite_output")])
+    verdict = check(
+        policy, report_of(text.format("z")), Baseline("1", report_of(text.format("y"))), runs=[run]
+    )
+    stored = msgspec.to_builtins(verdict)
+    assert [cause["in_message"] for result in stored["results"] for cause in result["causes"]] == [True] * 3
+    for result in stored["results"]:
+        del result["quotes"]
+        for cause in result["causes"]:
+            del cause["in_message"]
+    assert render(msgspec.convert(stored, Verdict), "m@2") == render(verdict, "m@2")
 
 
 def test_only_new_warnings_are_shown(base):
