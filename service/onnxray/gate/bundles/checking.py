@@ -111,9 +111,8 @@ def _judge_fit(policy: BundlePolicy, head: Contents) -> Iterator[Judged]:
         return
     outcome = holds(f"The parts fit together, by {plural(head.fit.links, 'name')} of outputs and inputs.")
     for finding in head.misfit_findings():
-        outcome = (
-            broken("", Breach(things=head.fit.misfits)).quoting([finding.message]).adding(finding.advice)
-        )
+        outcome = broken("", Breach(things=head.fit.misfits)).quoting([finding.message])
+        outcome = outcome.adding(finding.advice)
     yield Judged(RuleName("fit"), policy.fit, outcome)
 
 
@@ -122,9 +121,8 @@ def _judge_patterns(policy: BundlePolicy, head: Contents) -> Iterator[Judged]:
     for pattern in policy.parts:
         if not any(matches(pattern, part) for part in head.parts):
             message = f'No part matches "{pattern}", so its rules cannot be checked.'
-            yield Judged(
-                RuleName("parts", pattern), "fail", unchecked(message + nearest_hint(pattern, head.parts))
-            )
+            outcome = unchecked(message + nearest_hint(pattern, head.parts))
+            yield Judged(RuleName("parts", pattern), "fail", outcome)
 
 
 def _part_findings(head: Contents, verdicts: Mapping[str, Verdict]) -> list[Finding]:

@@ -89,8 +89,8 @@ def value_at_peak(value: LiveTensor) -> Cause:
     return cause
 
 
-def issue_causes(issues: Sequence[Issue], quoted: str) -> list[Cause]:
-    """Returns a cause for each of a target's first issues. `quoted` is the reason that the rule's message gives."""
+def issue_causes(issues: Sequence[Issue]) -> list[Cause]:
+    """Returns a cause for each of a target's first issues. Its amount is the MACs of the nodes affected."""
     causes = []
     for issue in issues[:MOST_CAUSES]:
         if issue.op_type is None:
@@ -101,7 +101,6 @@ def issue_causes(issues: Sequence[Issue], quoted: str) -> list[Cause]:
             cause.message += f" This affects {issue.node_count:,} nodes."
         if issue.advice:
             cause.message += f" {plain_advice(issue.advice)}"
-        cause.in_message = cause.message == quoted
         causes.append(cause)
     return causes
 

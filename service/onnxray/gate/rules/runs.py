@@ -75,9 +75,8 @@ def _runs_with_finite_outputs(run: Run | Missing) -> Outcome:
         return broken("The model did not run.", Breach(things=[str(run.outcome)])).adding(reason)
     if non_finite := [output.name for output in run.outputs if output.non_finite]:
         return broken(f'Output "{non_finite[0]}" holds NaN or infinity.', Breach(things=non_finite))
-    return holds(f"Runs on {measurements.describe_inputs(run)}, with finite outputs.").quoting(
-        finding_messages(run, "cut_short")
-    )
+    outcome = holds(f"Runs on {measurements.describe_inputs(run)}, with finite outputs.")
+    return outcome.quoting(finding_messages(run, "cut_short"))
 
 
 def codes_and_places(findings: Sequence[Finding]) -> list[str]:

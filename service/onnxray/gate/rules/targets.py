@@ -17,7 +17,7 @@ from onnxray.gate.rules.base import (
 )
 from onnxray.gate.verdict import Breach
 from onnxray.report import Report
-from onnxray.report.compatibility import Compatibility
+from onnxray.report.compatibility import Compatibility, Issue
 from onnxray.text.units import format_percent
 
 _VERDICT_WORDS = {"runs": "Runs on", "partial": "Runs partly on", "unknown": "Not known to run on"}
@@ -44,19 +44,14 @@ def _target(required: RequiredTarget, report: Report) -> Outcome:
     if missing := finding_messages(report, "missing_external_data"):
         return doubtful(outcome.message).quoting(missing)
     if found.verdict == "unknown":
-        return doubtful(outcome.message).adding(_first_reason(found))
+        return doubtful(outcome.message).quoting(_first_reason(found))
     return outcome
 
 
 def _blocked(found: Compatibility) -> Outcome:
     blockers = [issue for issue in found.issues if issue.effect == "blocks"] or found.issues
     things = sorted({f"{issue.code}: {issue.op_type or 'the model'}" for issue in blockers})
-    outcome = broken(
-        f"Blocked on {found.target}.",
-        Breach(things=things or ["blocked"]),
-        issue_causes(blockers, _first_reason(found)),
-    )
-    return outcome.adding(_first_reason(found))
+    return _broken_by(blockers, found, f"Blocked on {found.target}.", Breach(things=things or ["blocked"]))
 
 
 def _keeps_macs(found: Compatibility, least: float, report: Report) -> Outcome:
@@ -68,13 +63,18 @@ def _keeps_macs(found: Compatibility, least: float, report: Report) -> Outcome:
         breach = Breach(value=share, limit=least, side="below", unchecked=share is None)
         elsewhere = [issue for issue in found.issues if issue.effect != "warning"]
         elsewhere.sort(key=lambda issue: -issue.macs)
-        return broken(message, breach, issue_causes(elsewhere, _first_reason(found))).adding(
-            _first_reason(found)
-        )
+        return _broken_by(elsewhere, found, message, breach)
     if found.verdict == "partial" and not report.summary.macs_complete:
         return doubtful(f"{message} This counts only the MACs that are known.")
     return holds(message)
 
 
-def _first_reason(found: Compatibility) -> str:
-    return found.issues[0].reason if found.issues else ""
+def _broken_by(issues: list[Issue], found: Compatibility, message: str, breach: Breach) -> Outcome:
+    quotes, causes = _first_reason(found), issue_causes(issues)
+    for cause in causes:
+        cause.in_message = cause.message in quotes
+    return broken(message, breach, causes).quoting(quotes)
+
+
+def _first_reason(found: Compatibility) -> list[str]:
+    return [issue.reason for issue in found.issues[:1]]
