@@ -59,4 +59,4 @@ def _progress(scenarios: list[VersionScenario], runs: list[Run]) -> str:
 
 def _rules_of(gate: Gate | None, name: str) -> list[RuleResult]:
     results = gate.verdict.results if gate else []
-    return [result for result in results if result.rule.split(".")[:2] == ["scenarios", name]]
+    return [result for result in results if (result.name.section, result.name.subject) == ("scenarios", name)]
