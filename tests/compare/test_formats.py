@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
-from onnxray.cli.terminal import print_outline
+from onnxray.cli.local.common import print_outline
 from onnxray.compare import diff_markdown
 from onnxray.compare.records import Change
 from onnxray.compare.render.formats import attribute_note

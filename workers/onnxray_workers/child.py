@@ -20,7 +20,7 @@ from onnxray.lifetime import end_with_parent
 from onnxray.registry.records import Failure
 from onnxray.settings import Settings
 from onnxray.text.units import format_bytes
-from onnxray_workers.kind import Kind, Limits, Task
+from onnxray_workers.kind import JobLimits, Kind, Task
 
 R = TypeVar("R")
 
@@ -32,13 +32,13 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Crash:
-    """The child died without a result. The job may be innocent."""
+    """The child died without a result. The cause may lie outside the job."""
 
     cause: str
 
 
-class CalledOff:
-    """The worker ended the child, since it must stop or has lost the job."""
+class Cancelled:
+    """The worker killed the child, because the worker must stop or has lost the job's lease."""
 
 
 class Child(Generic[R]):
@@ -53,7 +53,7 @@ class Child(Generic[R]):
             _run(parent, writing_end, task, self._limits)
         os.close(writing_end)
 
-    def result(self, give_up: Callable[[], bool]) -> R | Failure | Crash | CalledOff:
+    def result(self, give_up: Callable[[], bool]) -> R | Failure | Crash | Cancelled:
         """Waits for the child, or ends it once `give_up` returns true. Either way, it is gone afterwards."""
         output = None
         try:
@@ -63,7 +63,7 @@ class Child(Generic[R]):
                 os.kill(self._pid, signal.SIGKILL)
             os.close(self._pipe)
             code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
-        return CalledOff() if output is None else self._interpret(code, output)
+        return Cancelled() if output is None else self._interpret(code, output)
 
     def _read(self, give_up: Callable[[], bool]) -> bytearray | None:
         output = bytearray()
@@ -80,13 +80,15 @@ class Child(Generic[R]):
         if code == _FAILURE:
             return msgspec.msgpack.decode(output, type=Failure)
         if code == _OUT_OF_MEMORY:
-            return self._over(f"{format_bytes(self._limits.memory_bytes)} of memory", "JOB_MEMORY_BYTES")
+            return self._limit_exceeded(
+                f"{format_bytes(self._limits.memory_bytes)} of memory", "JOB_MEMORY_BYTES"
+            )
         if code == -signal.SIGALRM:
-            return self._over(f"{self._limits.seconds:g} seconds", "JOB_SECONDS")
+            return self._limit_exceeded(f"{self._limits.seconds:g} seconds", "JOB_SECONDS")
         how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
         return Crash(f"its process ended with {how}")
 
-    def _over(self, limit: str, setting: str) -> Failure:
+    def _limit_exceeded(self, limit: str, setting: str) -> Failure:
         return Failure(
             "limit_exceeded",
             f"The {self._kind.name} needed more than {limit}. Raise ONNXRAY_{setting}, then {self._kind.remedy}.",
@@ -103,11 +105,11 @@ def internal_error(error: Exception) -> Failure:
     )
 
 
-def _run(parent: int, pipe: int, task: Task[R], limits: Limits) -> NoReturn:
+def _run(parent: int, pipe: int, task: Task[R], limits: JobLimits) -> NoReturn:
     code = _BROKEN
     try:
         end_with_parent(parent, signal.SIGKILL)
-        _confine(limits)
+        _apply_limits(limits)
         result = _attempt(task)
         with open(pipe, "wb") as file:
             file.write(msgspec.msgpack.encode(result))
@@ -118,7 +120,7 @@ def _run(parent: int, pipe: int, task: Task[R], limits: Limits) -> NoReturn:
         os._exit(code)  # The worker's own clean-up, such as closing its connections, must not run here.
 
 
-def _confine(limits: Limits) -> None:
+def _apply_limits(limits: JobLimits) -> None:
     # The worker decides what a request to stop means for the job.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -16,7 +16,7 @@ from onnxray.registry.jobs.records import Claim
 from onnxray.registry.records import Failure
 from onnxray.storage import MissingFileError, StorageError
 from onnxray.storage.base import disk_errors
-from onnxray_workers.child import CalledOff, Child, Crash, internal_error
+from onnxray_workers.child import Cancelled, Child, Crash, internal_error
 from onnxray_workers.kind import KINDS, Context
 
 _log = logging.getLogger(__name__)
@@ -54,8 +54,8 @@ class _Attempt:
             queue.hand_back(registry, claim, delay=registry.settings.sweep_seconds)
 
     def _end(self, result: Any) -> None:
-        if isinstance(result, CalledOff):
-            _log.info("The job was called off")
+        if isinstance(result, Cancelled):
+            _log.info("The job was cancelled")
             queue.hand_back(self._registry, self._claim)
         elif isinstance(result, Crash):
             self._after_crash(result.cause)
@@ -63,7 +63,7 @@ class _Attempt:
             self._store(result)
 
     def _compute(self, holding: ExitStack) -> Any:
-        """Returns the kind's result, a Failure, a Crash or CalledOff. `holding` keeps the result's files."""
+        """Returns the kind's result, a Failure, a Crash or Cancelled. `holding` keeps the result's files."""
         with ExitStack() as stack:
             with disk_errors():
                 folder = stack.enter_context(self._registry.storage.scratch.folder())
@@ -77,7 +77,7 @@ class _Attempt:
             child = Child(self._kind, task, self._registry.settings)  # Forks, so no other thread may run.
             with self._renewing():
                 result = child.result(lambda: self._lost.is_set() or self._must_stop())
-                if isinstance(result, Failure | Crash | CalledOff):
+                if isinstance(result, Failure | Crash | Cancelled):
                     return result
                 return holding.enter_context(self._kind.put_files(self._registry, result))
 

@@ -26,7 +26,7 @@ Task = Callable[[], R | Failure]
 
 
 @dataclass(frozen=True)
-class Limits:
+class JobLimits:
     seconds: float
     memory_bytes: int
 
@@ -67,8 +67,8 @@ class Context:
         return self.registry.storage.fetch(samples.sha256, self.folder)
 
 
-def usual_limits(settings: Settings) -> Limits:
-    return Limits(settings.job_seconds, settings.job_memory_bytes)
+def default_limits(settings: Settings) -> JobLimits:
+    return JobLimits(settings.job_seconds, settings.job_memory_bytes)
 
 
 def keep_result(_: Registry, connection: sa.Connection, claim: Claim, result: Any) -> None:
@@ -88,7 +88,7 @@ class Kind(Generic[R]):
     result: type[R]
     # Runs in the transaction that ends the job.
     store: Callable[[Registry, sa.Connection, Claim, R | Failure], None] = keep_result
-    limits: Callable[[Settings], Limits] = usual_limits
+    limits: Callable[[Settings], JobLimits] = default_limits
     most_crashes: int = MOST_CRASHES
     remedy: str = "ask again"  # What to do once the cause of a failure is mended.
     # Runs in the worker, outside any transaction, to put files that the child wrote into storage.

@@ -39,7 +39,7 @@ _CHORES: tuple[Callable[[Registry], bool | None], ...] = (
 
 
 def run_sweeper(registry: Registry) -> None:
-    """Until SIGTERM or SIGINT."""
+    """Sweeps until SIGTERM or SIGINT."""
     stopping = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stopping.set())
@@ -51,7 +51,7 @@ def run_sweeper(registry: Registry) -> None:
 
 
 def sweep(registry: Registry) -> bool:
-    """One round. A chore that fails does not keep the others from running. True if more work is waiting."""
+    """Runs each chore once, even if another fails. Returns true if more work is waiting."""
     more = False
     for chore in _CHORES:
         try:

@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 
 def run_worker(registry: Registry, queues: Collection[Queue]) -> None:
-    """Until SIGTERM or SIGINT. A running job then has `shutdown_seconds` to end, or is handed back."""
+    """Takes jobs until SIGTERM or SIGINT. A running job then has `shutdown_seconds` to end, or is handed back."""
     asked_at: list[float] = []
 
     def must_stop() -> bool:

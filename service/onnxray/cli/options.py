@@ -1,18 +1,94 @@
-"""Options that `run`, `runner` and `probe` share, and the checks of their values."""
+"""The options that several commands share, and the checks of their values."""
 
 import os
 from argparse import ArgumentTypeError
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
+from onnxray.client.arguments import service_token
+from onnxray.report.input_sizes import parse_sizes
 from onnxray.report.runs import Runtime
 from onnxray.running.process.client import RuntimeProcess
 from onnxray.running.runtimes import DEFAULT_RUNTIME, RUNTIMES
 from onnxray.running.runtimes.base import RuntimeFailure
 from onnxray.text.cleaning import printable
+from onnxray.text.quantities import parse_amount
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def read_by(read: Callable[[str], object]) -> Callable[[click.Context, click.Parameter, str | None], object]:
+    """Turns a function that reads an option's text into a callback for click."""
+
+    def callback(_context: click.Context, _option: click.Parameter, text: str | None) -> object:
+        try:
+            return None if text is None else read(text)
+        except (ArgumentTypeError, ValueError) as error:
+            raise click.BadParameter(printable(str(error))) from None
+
+    return callback
+
+
+def bytes_option(flag: str, default: str, meaning: str) -> Callable[[Command], Command]:
+    read = read_by(lambda text: parse_amount(text, "bytes"))
+    return click.option(flag, default=default, show_default=True, metavar="SIZE", callback=read, help=meaning)
+
+
+def token_option(scope: str) -> Callable[[Command], Command]:
+    read, meaning = read_by(service_token), f"A token of the {scope} scope."
+    return click.option("--token", envvar="ONNXRAY_TOKEN", show_envvar=True, callback=read, help=meaning)
+
+
+def size_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds `--dim`, `--shape` and `--value`, and passes them to the command together, as `sizes`."""
+
+    @wraps(command)
+    def with_sizes(dims: Sequence[str], shapes: Sequence[str], values: Sequence[str], **others: Any) -> None:
+        try:
+            sizes = parse_sizes(dims, shapes, values)
+        except ValueError as error:
+            raise click.UsageError(printable(str(error))) from None
+        command(sizes=sizes, **others)
+
+    dim = click.option(
+        "--dim", "dims", multiple=True, metavar="NAME=SIZE", help="The size of a named dimension."
+    )
+    shape = click.option(
+        "--shape", "shapes", multiple=True, metavar="INPUT=1x3x224x224", help="An input's shape."
+    )
+    value = click.option(
+        "--value",
+        "values",
+        multiple=True,
+        metavar="INPUT=VALUE",
+        help="The value of a small input, such as a flag.",
+    )
+    return dim(shape(value(with_sizes)))
+
+
+def samples_option(meaning: str) -> Callable[[Command], Command]:
+    return click.option("--samples", type=click.Path(exists=True, path_type=Path), help=meaning)
+
+
+def limit_options(work: str, default_seconds: float) -> Callable[[Command], Command]:
+    """Adds `--timeout` and `--memory`. `work` names what they limit, such as "run"."""
+    timeout = click.option(
+        "--timeout",
+        type=click.IntRange(1, 10**6),
+        default=int(default_seconds),
+        show_default=True,
+        metavar="SECONDS",
+        help=f"The longest that the {work} may take.",
+    )
+    return lambda command: timeout(memory_option()(command))
+
+
+def memory_option() -> Callable[[Command], Command]:
+    return bytes_option("--memory", "8GiB", "The runtime's memory limit.")
 
 
 def runtime_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,18 +114,6 @@ def identify_or_exit(process: RuntimeProcess) -> Runtime:
         return process.identify()
     except RuntimeFailure as failure:
         raise click.UsageError(printable(failure.message)) from None
-
-
-def read_by(read: Callable[[str], object]) -> Callable[[click.Context, click.Parameter, str | None], object]:
-    """Turns a function that reads an option's text into a callback for click."""
-
-    def callback(_context: click.Context, _option: click.Parameter, text: str | None) -> object:
-        try:
-            return None if text is None else read(text)
-        except (ArgumentTypeError, ValueError) as error:
-            raise click.BadParameter(printable(str(error))) from None
-
-    return callback
 
 
 def default_cache(*names: str) -> Path:

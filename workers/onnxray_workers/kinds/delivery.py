@@ -9,7 +9,7 @@ from onnxray.registry.webhooks import attempts
 from onnxray.registry.webhooks.schedule import DELIVERY
 from onnxray.registry.webhooks.sending import Reply, post
 from onnxray.settings import Settings
-from onnxray_workers.kind import Context, Kind, Limits, Task, register
+from onnxray_workers.kind import Context, JobLimits, Kind, Task, register
 
 
 def prepare(context: Context) -> Task[Reply]:
@@ -24,8 +24,8 @@ def store(registry: Registry, connection: sa.Connection, claim: Claim, result: R
     attempts.store_attempt(connection, claim, result)
 
 
-def limits(settings: Settings) -> Limits:
-    return Limits(settings.webhook_seconds, settings.job_memory_bytes)
+def limits(settings: Settings) -> JobLimits:
+    return JobLimits(settings.webhook_seconds, settings.job_memory_bytes)
 
 
 register(Kind(DELIVERY, prepare, Reply, store, limits, remedy="send it again"))

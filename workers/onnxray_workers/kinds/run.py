@@ -15,7 +15,7 @@ from onnxray.report.input_sizes import InputSizes
 from onnxray.running import Model, RunLimits, run_model
 from onnxray.settings import Settings
 from onnxray.storage import MissingFileError
-from onnxray_workers.kind import Context, Kind, Limits, Task, register
+from onnxray_workers.kind import Context, JobLimits, Kind, Task, register
 
 
 def prepare(context: Context) -> Task[PackedRun]:
@@ -47,9 +47,9 @@ def store(registry: Registry, connection: sa.Connection, claim: Claim, result: P
     results.store_run(connection, int(claim.job.key), packed)
 
 
-def limits(settings: Settings) -> Limits:
+def limits(settings: Settings) -> JobLimits:
     """The runtime's process inherits these, so they must leave room for the run's own."""
-    return Limits(
+    return JobLimits(
         settings.job_seconds + settings.run_seconds, max(settings.job_memory_bytes, settings.run_memory_bytes)
     )
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import click
 import msgspec
 
-from onnxray.cli.local.analysing import MODEL_FILE, limit_options, size_options
 from onnxray.cli.local.check_evidence import CheckOptions, LocalExecutor
-from onnxray.cli.terminal import print_outline
+from onnxray.cli.local.common import MODEL_FILE, print_json, print_outline
+from onnxray.cli.options import limit_options, size_options
 from onnxray.compare import Diff, diff
 from onnxray.gate import (
     Acceptance,
@@ -35,7 +35,6 @@ from onnxray.running import RunLimits
 from onnxray.targets import Target, TargetError, builtin_targets, check_targets, correct_by_run, load_target
 from onnxray.text.blocks import Paragraph
 from onnxray.text.cleaning import clean_text, printable
-from onnxray.text.quantities import parse_amount
 from onnxray.text.suggestions import nearest_hint
 
 _INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -83,7 +82,7 @@ def command(
     against: tuple[str, ...],
     target_files: tuple[Path, ...],
     timeout: int,
-    memory: str,
+    memory: int,
     accept: str | None,
     markdown: Path | None,
     junit: Path | None,
@@ -101,7 +100,7 @@ def command(
     try:
         policy = _read_policy(policy_file)
         targets = _own_targets(policy, policy_file, target_files)
-        options = CheckOptions(file, samples, against, sizes, _run_limits(timeout, memory))
+        options = CheckOptions(file, samples, against, sizes, RunLimits(timeout, memory))
         verdict, changes = _judge(policy, targets, baseline, options)
     except click.ClickException as error:
         failure = RuleResult("check", False, "failed", error.message)
@@ -116,7 +115,7 @@ def command(
     _write(markdown, verdict_comment(verdict, subject, diff=changes, accept_command=_HOW_TO_ACCEPT))
     _write(junit, verdict_junit(verdict, subject))
     if as_json:
-        click.echo(msgspec.json.format(msgspec.json.encode(verdict)))
+        print_json(verdict)
     else:
         summary = [Paragraph(changes.headline, "Changes")] if changes else []
         print_outline([*verdict_outline(verdict, subject), *summary])
@@ -142,13 +141,6 @@ def _judge(
         policy, report, baseline, first_version=base is None, runs=evidence.runs, scenarios=evidence.scenarios
     )
     return verdict, diff(base.report, report) if base else None
-
-
-def _run_limits(timeout: int, memory: str) -> RunLimits:
-    try:
-        return RunLimits(timeout, parse_amount(memory, "bytes"))
-    except ValueError as error:
-        raise click.BadParameter(printable(str(error)), param_hint="--memory") from None
 
 
 def _read_policy(path: Path) -> Policy:

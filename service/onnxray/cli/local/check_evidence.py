@@ -10,7 +10,7 @@ import click
 
 from onnxray import running
 from onnxray.analysis import analyze_scenarios, suggested_scenarios
-from onnxray.cli.local.analysing import analyze_or_exit, exit_if_not_a_model, opened_files
+from onnxray.cli.local.common import analyze_or_exit, exit_if_not_a_model, opened_files
 from onnxray.gate import Missing, Plan, Why
 from onnxray.gate.evidence import PlannedFigures, PlannedRun
 from onnxray.report import Report

@@ -4,10 +4,9 @@ import sys
 from pathlib import Path
 
 import click
-import msgspec
 
-from onnxray.cli.local.analysing import MODEL_FILE, analyze_or_exit, size_options
-from onnxray.cli.terminal import print_outline
+from onnxray.cli.local.common import MODEL_FILE, analyze_or_exit, print_json, print_outline
+from onnxray.cli.options import size_options
 from onnxray.compare import diff, diff_markdown
 from onnxray.compare.render.formats import BRIEF, diff_outline
 from onnxray.report.input_sizes import InputSizes
@@ -40,7 +39,7 @@ def command(
     """
     changes = diff(analyze_or_exit(base, sizes), analyze_or_exit(head, sizes))
     if as_json or output_format == "json":
-        click.echo(msgspec.json.format(msgspec.json.encode(changes)))
+        print_json(changes)
     elif output_format == "markdown":
         click.echo(diff_markdown(changes, str(base), str(head)).encode(), nl=False)
     else:

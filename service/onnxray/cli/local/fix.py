@@ -9,10 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import click
-import msgspec
 
-from onnxray.cli.local.analysing import MODEL_FILE, exit_if_not_a_model, limit_options, samples_option
-from onnxray.cli.terminal import print_outline
+from onnxray.cli.local.common import MODEL_FILE, exit_if_not_a_model, print_json, print_outline
+from onnxray.cli.options import limit_options, samples_option
 from onnxray.fixing import DEFAULT_LIMITS, OptionsError, fix_model
 from onnxray.report.fix_text import fix_blocks
 from onnxray.report.fixes import FixOptions, check_options
@@ -21,7 +20,6 @@ from onnxray.running import RunLimits, open_model
 from onnxray.samples import SamplesError
 from onnxray.targets import load_target
 from onnxray.text.cleaning import clean_text, printable
-from onnxray.text.quantities import parse_amount
 
 
 @click.command("fix")
@@ -58,7 +56,7 @@ def command(
     min_cosine: float | None,
     samples: Path | None,
     timeout: int,
-    memory: str,
+    memory: int,
     as_json: bool,
 ) -> None:
     """Write a cleaned, rewritten or quantized copy of FILE, verified by running it against FILE.
@@ -74,7 +72,7 @@ def command(
             min_cosine=min_cosine,
         )
         check_options(options)
-        limits = RunLimits(timeout, parse_amount(memory, "bytes"))
+        limits = RunLimits(timeout, memory)
         chosen = None if target is None else load_target(target)
     except ValueError as error:
         raise click.UsageError(printable(str(error))) from None
@@ -89,7 +87,7 @@ def command(
         except (OptionsError, SamplesError) as error:
             raise click.UsageError(printable(str(error))) from None
     if as_json:
-        click.echo(msgspec.json.format(msgspec.json.encode(result.fix)))
+        print_json(result.fix)
     else:
         written = " and ".join(clean_text(str(path)) for path in (output, *result.data.values()))
         print_outline(fix_blocks(result.fix, model.name, written))

@@ -1,14 +1,13 @@
 """`onnxray probe`: writes a target from a runtime that is installed on this machine."""
 
 import os
-from argparse import ArgumentTypeError
 from pathlib import Path
 from urllib.parse import quote
 
 import click
 
-from onnxray.cli.options import default_cache, read_by, runtime_options
-from onnxray.client.arguments import service_token, service_url
+from onnxray.cli.options import default_cache, read_by, runtime_options, token_option
+from onnxray.client.arguments import service_url
 from onnxray.client.errors import RequestError
 from onnxray.client.service import Client
 from onnxray.client.transport import json_body
@@ -41,7 +40,7 @@ _PROGRESS_STEP = 1000
 @click.option("--operator", "operators", multiple=True, metavar="NAME", help="Probe only this operator.")
 @click.option("--url", callback=read_by(service_url), help="Also store the target in this service.")
 @click.option("--id", "target_id", help="The target's id there.  [default: the file's name]")
-@click.option("--token", default="", envvar="ONNXRAY_TOKEN", show_envvar=True, help="Of the admin scope.")
+@token_option("admin")
 @click.option(
     "--cache-dir",
     type=click.Path(file_okay=False, path_type=Path),
@@ -54,7 +53,7 @@ def command(
     operators: tuple[str, ...],
     url: str | None,
     target_id: str | None,
-    token: str,
+    token: str | None,
     cache_dir: Path | None,
 ) -> None:
     """Write a target by loading about 17,000 tiny models in a runtime on this machine.
@@ -79,17 +78,13 @@ def command(
         click.echo(printable(f"Stored it in {client.url} as {target_id}."))
 
 
-def _client(url: str, token: str, target_id: str) -> Client:
-    """Returns the service's client. The token and the id are checked now, and not after minutes of probing."""
-    try:
-        checked_token = service_token(token)
-    except ArgumentTypeError as error:
-        raise click.BadParameter(str(error), param_hint="--token") from None
+def _client(url: str, token: str | None, target_id: str) -> Client:
+    """Returns the service's client. The id is checked now, and not after minutes of probing."""
     try:
         parse_target(["Relu"], target_id)
     except TargetError as error:
         raise click.BadParameter(printable(str(error)), param_hint="--id") from None
-    return Client(url, checked_token, _RETRIES, scope="admin")
+    return Client(url, token, _RETRIES, scope="admin")
 
 
 def _probe(runtime: str, provider: str | None, operators: tuple[str, ...], cache_dir: Path) -> Target:

@@ -7,24 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import click
-import msgspec
 
-from onnxray.cli.local.analysing import (
-    MODEL_FILE,
-    exit_if_not_a_model,
-    limit_options,
-    samples_option,
-    size_options,
-)
-from onnxray.cli.options import identify_or_exit, runtime_options
-from onnxray.cli.terminal import print_outline
+from onnxray.cli.local.common import MODEL_FILE, exit_if_not_a_model, print_json, print_outline
+from onnxray.cli.options import identify_or_exit, limit_options, runtime_options, samples_option, size_options
 from onnxray.report.base import Json
 from onnxray.report.input_sizes import InputSizes
 from onnxray.report.run_text import run_blocks
 from onnxray.running import Model, RunLimits, RuntimeProcess, check_values, open_model, run_model
 from onnxray.samples import SamplesError, check_fit, describe_samples
 from onnxray.text.cleaning import clean_text, printable
-from onnxray.text.quantities import parse_amount
 
 
 @click.command("run")
@@ -43,21 +34,17 @@ def command(
     provider: str | None,
     sizes: InputSizes,
     timeout: int,
-    memory: str,
+    memory: int,
     as_json: bool,
 ) -> None:
     """Run FILE, and report its outputs, latency and faults.
 
     Exits 0 if it ran with no error finding, else 1; 2 on bad usage and 3 if a file is no model.
     """
-    try:
-        limits = RunLimits(timeout, parse_amount(memory, "bytes"))
-    except ValueError as error:
-        raise click.UsageError(printable(str(error))) from None
     # The runtime's process starts while the models are analysed.
     with (
         tempfile.TemporaryDirectory(prefix="onnxray-") as folder,
-        RuntimeProcess(runtime, limits, provider) as process,
+        RuntimeProcess(runtime, RunLimits(timeout, memory), provider) as process,
     ):
         if not process.is_reference:
             identify_or_exit(process)
@@ -78,7 +65,7 @@ def command(
         )
     run = result.run
     if as_json:
-        click.echo(msgspec.json.format(msgspec.json.encode(run)))
+        print_json(run)
     else:
         print_outline(run_blocks(run, model.name, result.profile))
     has_error = any(finding.severity == "error" for finding in run.findings)

@@ -12,11 +12,19 @@ from typing import NoReturn
 import click
 
 from onnxray import logs
-from onnxray.cli.options import default_cache, installed_runtime, read_by, runtime_options
+from onnxray.cli.options import (
+    bytes_option,
+    default_cache,
+    installed_runtime,
+    memory_option,
+    read_by,
+    runtime_options,
+    token_option,
+)
 from onnxray.cli.runner.attempt import Attempt
 from onnxray.cli.runner.cache import CacheError, FileCache
 from onnxray.cli.runner.connection import Connection, until_answered
-from onnxray.client.arguments import service_token, service_url
+from onnxray.client.arguments import service_url
 from onnxray.client.errors import RequestError
 from onnxray.client.service import pause_after
 from onnxray.report.runners import RunnerDescription
@@ -25,7 +33,6 @@ from onnxray.running.machine import this_machine
 from onnxray.settings import Settings, SettingsError
 from onnxray.text.cleaning import printable
 from onnxray.text.names import LABEL
-from onnxray.text.quantities import parse_amount
 
 _log = logging.getLogger(__name__)
 
@@ -34,10 +41,6 @@ def _name(text: str) -> str:
     if not re.fullmatch(LABEL, text):
         raise ValueError("use up to 128 letters, digits, '.', '_', '+' or '-', as in jetson-orin.")
     return text
-
-
-def _size(text: str) -> int:
-    return parse_amount(text, "bytes")
 
 
 @click.command("runner")
@@ -51,35 +54,14 @@ def _size(text: str) -> int:
 )
 @click.option("--name", required=True, callback=read_by(_name), help="What policies call this runner.")
 @runtime_options
-@click.option(
-    "--token",
-    default="",
-    envvar="ONNXRAY_TOKEN",
-    show_envvar=True,
-    callback=read_by(service_token),
-    help="Of the runner scope.",
-)
+@token_option("runner")
 @click.option(
     "--cache-dir",
     type=click.Path(file_okay=False, path_type=Path),
     help="Where fetched files are kept.  [default: ~/.cache/onnxray/runners/NAME]",
 )
-@click.option(
-    "--cache-size",
-    default="10GiB",
-    show_default=True,
-    metavar="SIZE",
-    callback=read_by(_size),
-    help="The cache's limit.",
-)
-@click.option(
-    "--memory",
-    default="8GiB",
-    show_default=True,
-    metavar="SIZE",
-    callback=read_by(_size),
-    help="The runtime's limit.",
-)
+@bytes_option("--cache-size", "10GiB", "The cache's limit.")
+@memory_option()
 def command(
     url: str,
     name: str,
