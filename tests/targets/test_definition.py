@@ -106,7 +106,7 @@ def test_changes_apply_to_a_copy_of_the_base():
             "ops: {Conv: [{}, {rules: [{max_inputs: 1}, {}]}]}",
             "(entry 2 of Conv, entry 2 of rules): a rule is",
         ),
-        ("ops: {Conv: {unless: [{max_inputs: 1}]}}", "ops.Conv.unless: it belongs under `failures`"),
+        ("ops: {Conv: {unless: [{max_inputs: 1}]}}", "ops.Conv.unless: `unless` belongs under `failures`"),
         ("{ops: [Conv], max_rank:4}", "a colon and a space"),
         ("ops: {Conv: false}", "`remove`"),
         ("{ops: [Conv], max_rank: four}", "max_rank: expected a whole number"),

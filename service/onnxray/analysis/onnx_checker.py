@@ -1,15 +1,16 @@
 """Run `onnx.checker` on a model without its weights."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import onnx
 from google.protobuf.message import Message
-from onnx import ModelProto, NodeProto, TensorProto
+from onnx import ModelProto, TensorProto
 
 from onnxray.analysis.operators.schemas import find_schema
 from onnxray.analysis.operators.shapes.microsoft import MICROSOFT, RUNTIME_ONLY_OPERATORS
 from onnxray.analysis.reading.source import SourceGraph, SourceModel
 from onnxray.analysis.reading.versions import is_newer_than_onnx
+from onnxray.modelfile.editing import with_nested
 from onnxray.modelfile.skeleton import OMITTED_LOCATION
 from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.text.cleaning import clean_text
@@ -50,7 +51,7 @@ def _without_outside_references(model: SourceModel, encoded: bytes) -> bytes:
             del tensor.external_data[:]
             tensor.external_data.add(key="location", value=OMITTED_LOCATION)
     if foreign:
-        for node in _nodes(copy.graph.node):
+        for node in with_nested(copy.graph.node):
             if node.op_type in foreign and node.domain in ("", DEFAULT_DOMAIN):
                 node.domain = MICROSOFT
         if MICROSOFT not in model.opsets:
@@ -66,17 +67,6 @@ def _runtime_operators(graph: SourceGraph) -> Iterator[str]:
         for attribute in node.attributes:
             for subgraph in attribute.graphs:
                 yield from _runtime_operators(subgraph)
-
-
-def _nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    """Yield the nodes and those of their subgraphs."""
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _nodes(attribute.g.node)
-            for graph in attribute.graphs:
-                yield from _nodes(graph.node)
 
 
 def _tensors(message: Message) -> Iterator[TensorProto]:

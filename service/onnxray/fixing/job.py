@@ -1,6 +1,5 @@
 """The steps of a fix, in order."""
 
-import logging
 import tempfile
 import time
 from contextlib import ExitStack
@@ -29,10 +28,10 @@ from onnxray.report.runs import Runtime
 from onnxray.running import Model, RunLimits, RuntimeProcess
 from onnxray.running.findings import as_sentence, bounded
 from onnxray.running.inputs.trials import Trial
+from onnxray.running.job import explain_unexpected
 from onnxray.running.runtimes.base import RuntimeFailure
 from onnxray.targets import Target
 
-_log = logging.getLogger(__name__)
 DEFAULT_LIMITS = RunLimits(seconds=1800)
 _FIRST_OPSET_WITH_CHANNEL_SCALES, _FIRST_OPSET_WITH_DYNAMIC_QUANTIZATION = 13, 11
 
@@ -164,11 +163,6 @@ def _obstacles(error: Exception) -> list[Obstacle]:
         reason = as_sentence(error.message)
     elif isinstance(error, OptionsError):
         reason = str(error)
-    elif isinstance(error, OSError):
-        reason = f"A file could not be read or written: {error.strerror}."
-    elif isinstance(error, MemoryError):
-        reason = "It needs more memory than this machine allows."
     else:
-        _log.error("A step of a fix failed", exc_info=error)
-        reason = f"onnxray met an unexpected {type(error).__name__}, which its log shows."
+        reason = explain_unexpected(error, "fix")
     return [Obstacle(bounded(reason))]

@@ -14,9 +14,9 @@ def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
 
 def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
     """Yields the nodes of the main graph, of functions, and of their subgraphs."""
-    yield from _with_nested(model.graph.node)
+    yield from with_nested(model.graph.node)
     for function in model.functions:
-        yield from _with_nested(function.node)
+        yield from with_nested(function.node)
 
 
 def all_graphs(model: ModelProto) -> Iterator[GraphProto]:
@@ -45,11 +45,12 @@ def refer_to(tensor: TensorProto, **entries: object) -> None:
         tensor.external_data.add(key=key, value=str(value))
 
 
-def _with_nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+def with_nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """Yields the nodes and those of their subgraphs."""
     for node in nodes:
         yield node
         for graph in subgraphs(node):
-            yield from _with_nested(graph.node)
+            yield from with_nested(graph.node)
 
 
 def names_read(node: NodeProto) -> set[str]:

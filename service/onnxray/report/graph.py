@@ -17,6 +17,11 @@ class Port(Record):
     dtype: str | None
     shape: Shape
 
+    @property
+    def is_flag(self) -> bool:
+        """Whether it holds a single boolean."""
+        return self.dtype == "bool" and self.shape is not None and all(size == 1 for size in self.shape)
+
 
 class Value(Record):
     """A tensor on an edge, inferred at the report's dims. An omitted optional input has the name "".

@@ -326,9 +326,14 @@ class _Job:
             return str(error)
         if isinstance(error, ModelError):
             return error.message
-        if isinstance(error, OSError):
-            return f"A file could not be read or written: {error.strerror}."
-        if isinstance(error, MemoryError):
-            return "It needs more memory than this machine allows."
-        _log.error("A step of a run failed", exc_info=error)
-        return f"onnxray met an unexpected {type(error).__name__}, which its log shows."
+        return explain_unexpected(error, "run")
+
+
+def explain_unexpected(error: Exception, work: str) -> str:
+    """Returns a sentence for an error that no model is to blame for. `work` is "run" or "fix", for the log."""
+    if isinstance(error, OSError):
+        return f"A file could not be read or written: {error.strerror}."
+    if isinstance(error, MemoryError):
+        return "It needs more memory than this machine allows."
+    _log.error("A step of a %s failed", work, exc_info=error)
+    return f"onnxray met an unexpected {type(error).__name__}, which its log shows."

@@ -6,12 +6,13 @@ from fnmatch import fnmatchcase
 from typing import Literal, cast
 
 from onnxray.compare.figures import FIGURES
-from onnxray.gate.language.fields import NOTHING, ByName, Subsection, Value, one_of
+from onnxray.gate.language.fields import NOTHING, ByName
 from onnxray.gate.language.schema import PolicySection, limits_section
 from onnxray.gate.policy import Forbidden, Limit, Policy, RequiredTarget, RunRule, ScenarioRule
 from onnxray.gate.policy_parser import check_target_names, parse_policy
 from onnxray.gate.rule_names import check_bundle_rule_name as check_bundle_rule_name
 from onnxray.report.base import Record
+from onnxray.text.schema import Subsection, Value, one_of
 
 # The figures that add up over the parts, whatever their input sizes.
 TOTAL_FIGURES = {name: FIGURES[name] for name in ("file_bytes", "parameter_count", "node_count")}
@@ -72,7 +73,7 @@ def _parse_pattern(text: str) -> str:
 
 
 def _parse_fit(text: str) -> str:
-    return one_of(("fail", "warn", "off"), "level", text.lower())
+    return one_of(("fail", "warn", "off"), "level", text)
 
 
 class _PartSection(PolicySection):
@@ -103,7 +104,6 @@ class _BundleSection(PolicySection):
 def parse_bundle_policy(source: bytes | str, known_targets: Collection[str] | None = None) -> BundlePolicy:
     """Reads YAML or JSON. Raises PolicyError."""
     policy = cast(BundlePolicy, parse_policy(source, known_targets, _BundleSection))
-    policy.total = policy.total or {}  # Null leaves a section out.
     if known_targets is not None:
         for rules in policy.parts.values():
             check_target_names(Policy(targets=rules.targets), known_targets)

@@ -14,9 +14,6 @@ from onnxray.text.schema import (
     reported_at,
     text_of,
 )
-from onnxray.text.schema import Subsection as Subsection
-from onnxray.text.schema import Value as Value
-from onnxray.text.schema import one_of as one_of
 from onnxray.text.typed_files import COMMA_HINT
 
 NOTHING = (None, "", "~", "null")

@@ -24,7 +24,6 @@ from onnxray.gate.rules.base import (
 )
 from onnxray.gate.verdict import Breach, Cause
 from onnxray.report import Report
-from onnxray.report.graph import Port
 from onnxray.report.input_sizes import InputSizes
 from onnxray.report.scenarios import ScenarioFigures
 from onnxray.report.structure import Summary
@@ -247,17 +246,13 @@ def _how_to_give_flags(summary: Summary, scenario: str | None) -> str:
 
     A branch on such a flag, as in a merged decoder, leaves MACs and memory partly unknown.
     """
-    flags = [port.name for port in summary.inputs if _is_flag(port) and port.name not in summary.values]
+    flags = [port.name for port in summary.inputs if port.is_flag and port.name not in summary.values]
     if not flags:
         return ""
     said = f'If the model branches on "{flags[0]}", give that input a value'
     if scenario is not None:
         return f"{said} under scenarios.{scenario}.values."
     return f"{said} with --value {flags[0]}=false or =true (value= on an upload)."
-
-
-def _is_flag(port: Port) -> bool:
-    return port.dtype == "bool" and port.shape is not None and all(size == 1 for size in port.shape)
 
 
 def _is_batch(name: str, summary: Summary) -> bool:

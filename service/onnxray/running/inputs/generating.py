@@ -10,7 +10,6 @@ from typing import Literal
 import numpy as np
 
 from onnxray.report.base import Json
-from onnxray.report.graph import Port
 from onnxray.report.input_sizes import InputSizes
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.inputs.given import given_value, numpy_dtype
@@ -39,7 +38,7 @@ class InputGenerator:
         }
         # Attention over a cache takes the count of ones as the length, so padding would cut into the past.
         self._pads_masks = not any(re.search("past|cache", port.name) for port in self._ports)
-        self.flags = [port.name for port in self._ports if _is_flag(port) and port.name not in values]
+        self.flags = [port.name for port in self._ports if port.is_flag and port.name not in values]
 
     def feed(self, sizes: InputSizes, style: Style = "usual", flag: bool = False, draw: int = 0) -> Feed:
         """Each `draw` gives other random numbers."""
@@ -101,10 +100,6 @@ class InputGenerator:
         if self._pads_masks and shape and shape[-1] >= 8:
             mask[..., -(shape[-1] // 8) :] = 0
         return mask
-
-
-def _is_flag(port: Port) -> bool:
-    return port.dtype == "bool" and port.shape is not None and all(size == 1 for size in port.shape)
 
 
 def _is_beside_data(sizes: InputSizes) -> bool:

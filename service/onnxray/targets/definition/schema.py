@@ -248,9 +248,9 @@ class _SupportSection(_Fields):
     types = Parsed(_entry_types)
     rules = Parsed(_rules)
     caveat = Parsed(lambda value: _text(value).rstrip("."))
-    unless = _misplaced("it belongs under `failures`. Under `ops`, add another entry.")
-    certain_for = _misplaced("it belongs directly in an entry under `failures`.")
-    doubt = _misplaced("it belongs directly in an entry under `failures`.")
+    unless = _misplaced("`unless` belongs under `failures`. Under `ops`, add another entry.")
+    certain_for = _misplaced("`certain_for` belongs directly in an entry under `failures`.")
+    doubt = _misplaced("`doubt` belongs directly in an entry under `failures`.")
 
 
 class _CertainSection(_SupportSection):
