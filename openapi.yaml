@@ -613,75 +613,6 @@ paths:
           - blocked
           - unknown
         required: false
-  /api/v1/models/{model}/preflight:
-    post:
-      responses:
-        '204':
-          description: Done.
-        '400':
-          $ref: '#/components/responses/BadRequest'
-        '401':
-          $ref: '#/components/responses/Unauthorized'
-        '403':
-          $ref: '#/components/responses/Forbidden'
-        '404':
-          $ref: '#/components/responses/NotFound'
-        '408':
-          $ref: '#/components/responses/Stalled'
-        '413':
-          $ref: '#/components/responses/TooLarge'
-        '422':
-          $ref: '#/components/responses/Invalid'
-        '429':
-          $ref: '#/components/responses/Busy'
-        '503':
-          $ref: '#/components/responses/Unavailable'
-      summary: Check before a long upload
-      description: Checks the token, the model's name and, if the body holds one, a policy. Stores nothing.
-      tags:
-      - versions
-      operationId: preflight
-      x-scope: write
-      requestBody:
-        required: false
-        content:
-          application/json:
-            schema:
-              type: object
-            example:
-              baseline: production
-              limits:
-                file_bytes:
-                  max: 100MB
-                  max_increase: 5%
-              targets:
-              - ort-cpu-1.20
-              forbid:
-              - breaking_change
-              - non_finite_weights
-          application/yaml:
-            schema:
-              type: object
-            example:
-              baseline: production
-              limits:
-                file_bytes:
-                  max: 100MB
-                  max_increase: 5%
-              targets:
-              - ort-cpu-1.20
-              forbid:
-              - breaking_change
-              - non_finite_weights
-    parameters:
-    - in: path
-      name: model
-      description: The model's name.
-      example: minilm
-      schema:
-        type: string
-        pattern: ^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$
-      required: true
   /api/v1/versions:
     get:
       responses:
@@ -1355,6 +1286,75 @@ paths:
       example: latest
       schema:
         type: string
+      required: true
+  /api/v1/models/{model}/preflight:
+    post:
+      responses:
+        '204':
+          description: Done.
+        '400':
+          $ref: '#/components/responses/BadRequest'
+        '401':
+          $ref: '#/components/responses/Unauthorized'
+        '403':
+          $ref: '#/components/responses/Forbidden'
+        '404':
+          $ref: '#/components/responses/NotFound'
+        '408':
+          $ref: '#/components/responses/Stalled'
+        '413':
+          $ref: '#/components/responses/TooLarge'
+        '422':
+          $ref: '#/components/responses/Invalid'
+        '429':
+          $ref: '#/components/responses/Busy'
+        '503':
+          $ref: '#/components/responses/Unavailable'
+      summary: Check before a long upload
+      description: Checks the token, the model's name and, if the body holds one, a policy. Stores nothing.
+      tags:
+      - versions
+      operationId: preflight
+      x-scope: write
+      requestBody:
+        required: false
+        content:
+          application/json:
+            schema:
+              type: object
+            example:
+              baseline: production
+              limits:
+                file_bytes:
+                  max: 100MB
+                  max_increase: 5%
+              targets:
+              - ort-cpu-1.20
+              forbid:
+              - breaking_change
+              - non_finite_weights
+          application/yaml:
+            schema:
+              type: object
+            example:
+              baseline: production
+              limits:
+                file_bytes:
+                  max: 100MB
+                  max_increase: 5%
+              targets:
+              - ort-cpu-1.20
+              forbid:
+              - breaking_change
+              - non_finite_weights
+    parameters:
+    - in: path
+      name: model
+      description: The model's name.
+      example: minilm
+      schema:
+        type: string
+        pattern: ^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$
       required: true
   /api/v1/models:
     get:
@@ -4846,67 +4846,6 @@ paths:
           examples:
           - main
         required: false
-  /api/v1/bundles/{bundle}/preflight:
-    post:
-      responses:
-        '204':
-          description: Done.
-        '400':
-          $ref: '#/components/responses/BadRequest'
-        '401':
-          $ref: '#/components/responses/Unauthorized'
-        '403':
-          $ref: '#/components/responses/Forbidden'
-        '404':
-          $ref: '#/components/responses/NotFound'
-        '408':
-          $ref: '#/components/responses/Stalled'
-        '413':
-          $ref: '#/components/responses/TooLarge'
-        '422':
-          $ref: '#/components/responses/Invalid'
-        '429':
-          $ref: '#/components/responses/Busy'
-        '503':
-          $ref: '#/components/responses/Unavailable'
-      summary: Check a bundle before uploading it
-      description: Checks the token, the bundle's name and, if the body holds one, a policy. Stores nothing.
-      tags:
-      - bundles
-      operationId: preflight_bundle
-      x-scope: write
-      requestBody:
-        required: false
-        content:
-          application/json:
-            schema:
-              type: object
-            example:
-              total:
-                file_bytes: 500MB
-              parts:
-                '*_int8':
-                  limits:
-                    file_bytes: 60MB
-          application/yaml:
-            schema:
-              type: object
-            example:
-              total:
-                file_bytes: 500MB
-              parts:
-                '*_int8':
-                  limits:
-                    file_bytes: 60MB
-    parameters:
-    - in: path
-      name: bundle
-      description: The bundle's name.
-      example: whisper
-      schema:
-        type: string
-        pattern: ^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$
-      required: true
   /api/v1/bundles:
     get:
       responses:
@@ -5096,6 +5035,67 @@ paths:
       - bundles
       operationId: delete_release
       x-scope: admin
+  /api/v1/bundles/{bundle}/preflight:
+    post:
+      responses:
+        '204':
+          description: Done.
+        '400':
+          $ref: '#/components/responses/BadRequest'
+        '401':
+          $ref: '#/components/responses/Unauthorized'
+        '403':
+          $ref: '#/components/responses/Forbidden'
+        '404':
+          $ref: '#/components/responses/NotFound'
+        '408':
+          $ref: '#/components/responses/Stalled'
+        '413':
+          $ref: '#/components/responses/TooLarge'
+        '422':
+          $ref: '#/components/responses/Invalid'
+        '429':
+          $ref: '#/components/responses/Busy'
+        '503':
+          $ref: '#/components/responses/Unavailable'
+      summary: Check before a long upload
+      description: Checks the token, the bundle's name and, if the body holds one, a policy. Stores nothing.
+      tags:
+      - bundles
+      operationId: preflight_bundle
+      x-scope: write
+      requestBody:
+        required: false
+        content:
+          application/json:
+            schema:
+              type: object
+            example:
+              total:
+                file_bytes: 500MB
+              parts:
+                '*_int8':
+                  limits:
+                    file_bytes: 60MB
+          application/yaml:
+            schema:
+              type: object
+            example:
+              total:
+                file_bytes: 500MB
+              parts:
+                '*_int8':
+                  limits:
+                    file_bytes: 60MB
+    parameters:
+    - in: path
+      name: bundle
+      description: The bundle's name.
+      example: whisper
+      schema:
+        type: string
+        pattern: ^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$
+      required: true
   /api/v1/bundles/{bundle}/aliases:
     get:
       responses:
@@ -5183,7 +5183,7 @@ paths:
           $ref: '#/components/responses/Busy'
         '503':
           $ref: '#/components/responses/Unavailable'
-      summary: Create or move an alias of a bundle
+      summary: Create or move an alias
       tags:
       - bundles
       operationId: set_bundle_alias
@@ -5229,620 +5229,11 @@ paths:
           $ref: '#/components/responses/Invalid'
         '503':
           $ref: '#/components/responses/Unavailable'
-      summary: Delete an alias of a bundle
+      summary: Delete an alias
       tags:
       - bundles
       operationId: delete_bundle_alias
       x-scope: write
-  /api/v1/bundles/{bundle}/policy:
-    get:
-      responses:
-        '200':
-          description: OK
-          content:
-            text/plain:
-              schema:
-                type: string
-            application/json:
-              schema:
-                $ref: '#/components/schemas/BundlePolicy'
-        '400':
-          $ref: '#/components/responses/BadRequest'
-        '401':
-          $ref: '#/components/responses/Unauthorized'
-        '403':
-          $ref: '#/components/responses/Forbidden'
-        '404':
-          $ref: '#/components/responses/NotFound'
-        '422':
-          $ref: '#/components/responses/Invalid'
-        '503':
-          $ref: '#/components/responses/Unavailable'
-      summary: Get a bundle's policy
-      description: Its ETag names this revision.
-      tags:
-      - bundle gates
-      operationId: get_bundle_policy
-      x-scope: read
-      parameters:
-      - in: query
-        name: format
-        description: JSON spells out every shorthand; text is what was stored.
-        schema:
-          type: string
-          default: json
-          enum:
-          - json
-          - text
-        required: false
-    parameters:
-    - in: path
-      name: bundle
-      description: The bundle's name.
-      example: whisper
-      schema:
-        type: string
-        pattern: ^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$
-      required: true
-    put:
-      responses:
-        '200':
-          description: OK
-          content:
-            application/json:
-              schema:
-                $ref: '#/components/schemas/BundlePolicy'
-        '400':
-          $ref: '#/components/responses/BadRequest'
-        '401':
-          $ref: '#/components/responses/Unauthorized'
-        '403':
-          $ref: '#/components/responses/Forbidden'
-        '404':
-          $ref: '#/components/responses/NotFound'
-        '408':
-          $ref: '#/components/responses/Stalled'
-        '412':
-          $ref: '#/components/responses/Changed'
-        '413':
-          $ref: '#/components/responses/TooLarge'
-        '422':
-          $ref: '#/components/responses/Invalid'
-        '429':
-          $ref: '#/components/responses/Busy'
-        '503':
-          $ref: '#/components/responses/Unavailable'
-      summary: Store a bundle's policy
-      description: 'It creates the bundle if need be. With If-Match, only that revision is replaced. If its baseline
-        does not exist
-
-        yet, the answer also has `warnings`.'
-      tags:
-      - bundle gates
-      operationId: set_bundle_policy
-      x-scope: write
-      requestBody:
-        required: true
-        content:
-          application/json:
-            schema:
-              type: object
-            example:
-              total:
-                file_bytes: 500MB
-              parts:
-                '*_int8':
-                  limits:
-                    file_bytes: 60MB
-          application/yaml:
-            schema:
-              type: object
-            example:
-              total:
-                file_bytes: 500MB
-              parts:
-                '*_int8':
-                  limits:
-                    file_bytes: 60MB
-    delete:
-      responses:
-        '204':
-          description: Done.
-        '400':
-          $ref: '#/components/responses/BadRequest'
-        '401':
-          $ref: '#/components/responses/Unauthorized'
-        '403':
-          $ref: '#/components/responses/Forbidden'
-        '404':
-          $ref: '#/components/responses/NotFound'
-        '412':
-          $ref: '#/components/responses/Changed'
-        '422':
-          $ref: '#/components/responses/Invalid'
-        '503':
-          $ref: '#/components/responses/Unavailable'
-      summary: Delete a bundle's policy
-      tags:
-      - bundle gates
-      operationId: delete_bundle_policy
-      x-scope: write
-  /api/v1/bundles/{bundle}/diff:
-    get:
-      responses:
-        '200':
-          description: OK
-          content:
-            text/markdown:
-              schema:
-                type: string
-            application/json:
-              schema:
-                $ref: '#/components/schemas/BundleDiff'
-        '400':
-          $ref: '#/components/responses/BadRequest'
-        '401':
-          $ref: '#/components/responses/Unauthorized'
-        '403':
-          $ref: '#/components/responses/Forbidden'
-        '404':
-          $ref: '#/components/responses/NotFound'
-        '409':
-          $ref: '#/components/responses/Conflict'
-        '422':
-          $ref: '#/components/responses/Invalid'
-        '429':
-          $ref: '#/components/responses/Busy'
-        '503':
-          $ref: '#/components/responses/Unavailable'
-      summary: Compare two versions of a bundle, part by part
-      tags:
-      - bundle gates
-      operationId: get_bundle_diff
-      x-scope: read
-      parameters:
-      - in: query
-        name: base
-        description: A label, an alias, or `latest`.
-        schema:
-          type: string
-          maxLength: 256
-          examples:
-          - latest
-        required: true
-      - in: query
-        name: head
-        description: Likewise.
-        schema:
-          type: string
-          default: latest
-          maxLength: 256
-          examples:
-          - latest
-        required: false
-      - in: query
-        name: format
-        description: Markdown gives it in words.
-        schema:
-          type: string
-          default: json
-          enum:
-          - json
-          - markdown
-        required: false
-    parameters:
-    - in: path
-      name: bundle
-      description: The bundle's name.
-      example: whisper
-      schema:
-        type: string
-        pattern: ^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$
-      required: true
-  /api/v1/bundles/{bundle}/versions/{ref}/check:
-    get:
-      responses:
-        '200':
-          description: The verdict, whether it passes or not.
-          content:
-            text/plain:
-              schema:
-                type: string
-            application/xml:
-              schema:
-                type: string
-            text/markdown:
-              schema:
-                type: string
-            application/json:
-              schema:
-                $ref: '#/components/schemas/BundleVerdict'
-        '400':
-          $ref: '#/components/responses/BadRequest'
-        '401':
-          $ref: '#/components/responses/Unauthorized'
-        '403':
-          $ref: '#/components/responses/Forbidden'
-        '404':
-          $ref: '#/components/responses/NotFound'
-        '409':
-          $ref: '#/components/responses/Conflict'
-        '422':
-          $ref: '#/components/responses/Invalid'
-        '429':
-          $ref: '#/components/responses/Busy'
-        '503':
-          $ref: '#/components/responses/Unavailable'
-      summary: Judge a bundle's version by the stored policy, as that stands now
-      tags:
-      - bundle gates
-      operationId: check_release
-      x-scope: read
-      parameters:
-      - in: query
-        name: format
-        description: The form of the verdict.
-        schema:
-          type: string
-          default: json
-          enum:
-          - json
-          - markdown
-          - junit
-          - comment
-          - text
-        required: false
-      - in: query
-        name: wait
-        description: Seconds to wait for the runs that the policy needs. After that the answer is 429 `run_pending`.
-        schema:
-          type: number
-          default: 240.0
-          minimum: 0.0
-        required: false
-    parameters:
-    - in: path
-      name: bundle
-      description: The bundle's name.
-      example: whisper
-      schema:
-        type: string
-        pattern: ^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$
-      required: true
-    - in: path
-      name: ref
-      description: A version's label, an alias, or `latest`.
-      example: latest
-      schema:
-        type: string
-      required: true
-    post:
-      responses:
-        '200':
-          description: The verdict, whether it passes or not.
-          content:
-            text/plain:
-              schema:
-                type: string
-            application/xml:
-              schema:
-                type: string
-            text/markdown:
-              schema:
-                type: string
-            application/json:
-              schema:
-                $ref: '#/components/schemas/BundleVerdict'
-        '400':
-          $ref: '#/components/responses/BadRequest'
-        '401':
-          $ref: '#/components/responses/Unauthorized'
-        '403':
-          $ref: '#/components/responses/Forbidden'
-        '404':
-          $ref: '#/components/responses/NotFound'
-        '408':
-          $ref: '#/components/responses/Stalled'
-        '409':
-          $ref: '#/components/responses/Conflict'
-        '413':
-          $ref: '#/components/responses/TooLarge'
-        '422':
-          $ref: '#/components/responses/Invalid'
-        '429':
-          $ref: '#/components/responses/Busy'
-        '503':
-          $ref: '#/components/responses/Unavailable'
-      summary: Judge a bundle's version by the policy in the body
-      tags:
-      - bundle gates
-      operationId: check_release_against
-      x-scope: read
-      parameters:
-      - in: query
-        name: format
-        description: The form of the verdict.
-        schema:
-          type: string
-          default: json
-          enum:
-          - json
-          - markdown
-          - junit
-          - comment
-          - text
-        required: false
-      - in: query
-        name: wait
-        description: Seconds to wait for the runs that the policy needs. After that the answer is 429 `run_pending`.
-        schema:
-          type: number
-          default: 240.0
-          minimum: 0.0
-        required: false
-      - in: query
-        name: record
-        description: Keep the verdict with the version, as its build's. Needs the write scope.
-        schema:
-          type: boolean
-          default: false
-        required: false
-      requestBody:
-        required: true
-        content:
-          application/json:
-            schema:
-              type: object
-            example:
-              total:
-                file_bytes: 500MB
-              parts:
-                '*_int8':
-                  limits:
-                    file_bytes: 60MB
-          application/yaml:
-            schema:
-              type: object
-            example:
-              total:
-                file_bytes: 500MB
-              parts:
-                '*_int8':
-                  limits:
-                    file_bytes: 60MB
-  /api/v1/bundles/{bundle}/versions/{ref}/verdict:
-    post:
-      responses:
-        '200':
-          description: The verdict, whether it passes or not.
-          content:
-            text/plain:
-              schema:
-                type: string
-            application/xml:
-              schema:
-                type: string
-            text/markdown:
-              schema:
-                type: string
-            application/json:
-              schema:
-                $ref: '#/components/schemas/BundleVerdict'
-        '400':
-          $ref: '#/components/responses/BadRequest'
-        '401':
-          $ref: '#/components/responses/Unauthorized'
-        '403':
-          $ref: '#/components/responses/Forbidden'
-        '404':
-          $ref: '#/components/responses/NotFound'
-        '409':
-          $ref: '#/components/responses/Conflict'
-        '422':
-          $ref: '#/components/responses/Invalid'
-        '429':
-          $ref: '#/components/responses/Busy'
-        '503':
-          $ref: '#/components/responses/Unavailable'
-      summary: Judge a bundle's version by the stored policy, and keep the verdict as its build's
-      tags:
-      - bundle gates
-      operationId: record_release_verdict
-      x-scope: write
-      parameters:
-      - in: query
-        name: format
-        description: The form of the verdict.
-        schema:
-          type: string
-          default: json
-          enum:
-          - json
-          - markdown
-          - junit
-          - comment
-          - text
-        required: false
-      - in: query
-        name: wait
-        description: Seconds to wait for the runs that the policy needs. After that the answer is 429 `run_pending`.
-        schema:
-          type: number
-          default: 240.0
-          minimum: 0.0
-        required: false
-    parameters:
-    - in: path
-      name: bundle
-      description: The bundle's name.
-      example: whisper
-      schema:
-        type: string
-        pattern: ^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$
-      required: true
-    - in: path
-      name: ref
-      description: A version's label, an alias, or `latest`.
-      example: latest
-      schema:
-        type: string
-      required: true
-    get:
-      responses:
-        '200':
-          description: The verdict, whether it passes or not.
-          content:
-            text/plain:
-              schema:
-                type: string
-            application/xml:
-              schema:
-                type: string
-            text/markdown:
-              schema:
-                type: string
-            application/json:
-              schema:
-                $ref: '#/components/schemas/BundleVerdict'
-        '400':
-          $ref: '#/components/responses/BadRequest'
-        '401':
-          $ref: '#/components/responses/Unauthorized'
-        '403':
-          $ref: '#/components/responses/Forbidden'
-        '404':
-          $ref: '#/components/responses/NotFound'
-        '409':
-          $ref: '#/components/responses/Conflict'
-        '422':
-          $ref: '#/components/responses/Invalid'
-        '429':
-          $ref: '#/components/responses/Busy'
-        '503':
-          $ref: '#/components/responses/Unavailable'
-      summary: Get the verdict that the build of a bundle's version was given
-      tags:
-      - bundle gates
-      operationId: get_release_verdict
-      x-scope: read
-      parameters:
-      - in: query
-        name: format
-        description: The form of the verdict.
-        schema:
-          type: string
-          default: json
-          enum:
-          - json
-          - markdown
-          - junit
-          - comment
-          - text
-        required: false
-  /api/v1/bundles/{bundle}/versions/{ref}/acceptances:
-    get:
-      responses:
-        '200':
-          description: OK
-          content:
-            application/json:
-              schema:
-                $ref: '#/components/schemas/AcceptedRegressionList'
-        '400':
-          $ref: '#/components/responses/BadRequest'
-        '401':
-          $ref: '#/components/responses/Unauthorized'
-        '403':
-          $ref: '#/components/responses/Forbidden'
-        '404':
-          $ref: '#/components/responses/NotFound'
-        '422':
-          $ref: '#/components/responses/Invalid'
-        '503':
-          $ref: '#/components/responses/Unavailable'
-      summary: List the regressions that were accepted for a bundle's version
-      tags:
-      - bundle gates
-      operationId: list_release_acceptances
-      x-scope: read
-      parameters:
-      - in: query
-        name: limit
-        description: How many items to give.
-        schema:
-          type: integer
-          default: 100
-          minimum: 1
-          maximum: 1000
-        required: false
-      - in: query
-        name: offset
-        description: How many items to skip.
-        schema:
-          type: integer
-          default: 0
-          minimum: 0
-          maximum: 2147483647
-        required: false
-    parameters:
-    - in: path
-      name: bundle
-      description: The bundle's name.
-      example: whisper
-      schema:
-        type: string
-        pattern: ^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$
-      required: true
-    - in: path
-      name: ref
-      description: A version's label, an alias, or `latest`.
-      example: latest
-      schema:
-        type: string
-      required: true
-    post:
-      responses:
-        '201':
-          description: Accepted.
-          content:
-            application/json:
-              schema:
-                $ref: '#/components/schemas/AcceptedRegression'
-        '400':
-          $ref: '#/components/responses/BadRequest'
-        '401':
-          $ref: '#/components/responses/Unauthorized'
-        '403':
-          $ref: '#/components/responses/Forbidden'
-        '404':
-          $ref: '#/components/responses/NotFound'
-        '408':
-          $ref: '#/components/responses/Stalled'
-        '409':
-          $ref: '#/components/responses/Conflict'
-        '413':
-          $ref: '#/components/responses/TooLarge'
-        '422':
-          $ref: '#/components/responses/Invalid'
-        '429':
-          $ref: '#/components/responses/Busy'
-        '503':
-          $ref: '#/components/responses/Unavailable'
-      summary: Let a bundle's version pass although some rules fail
-      tags:
-      - bundle gates
-      operationId: accept_release_regression
-      x-scope: write
-      requestBody:
-        required: true
-        content:
-          application/json:
-            schema:
-              $ref: '#/components/schemas/AcceptanceRequest'
-            example:
-              reason: A wider decoder.
-              rules:
-              - decoder:limits.macs.max
   /api/v1/targets:
     get:
       responses:
@@ -6308,6 +5699,619 @@ paths:
       schema:
         type: string
       required: true
+  /api/v1/bundles/{bundle}/diff:
+    get:
+      responses:
+        '200':
+          description: OK
+          content:
+            text/markdown:
+              schema:
+                type: string
+            application/json:
+              schema:
+                $ref: '#/components/schemas/BundleDiff'
+        '400':
+          $ref: '#/components/responses/BadRequest'
+        '401':
+          $ref: '#/components/responses/Unauthorized'
+        '403':
+          $ref: '#/components/responses/Forbidden'
+        '404':
+          $ref: '#/components/responses/NotFound'
+        '409':
+          $ref: '#/components/responses/Conflict'
+        '422':
+          $ref: '#/components/responses/Invalid'
+        '429':
+          $ref: '#/components/responses/Busy'
+        '503':
+          $ref: '#/components/responses/Unavailable'
+      summary: Compare two versions of a bundle, part by part
+      tags:
+      - bundle gates
+      operationId: get_bundle_diff
+      x-scope: read
+      parameters:
+      - in: query
+        name: base
+        description: A label, an alias, or `latest`.
+        schema:
+          type: string
+          maxLength: 256
+          examples:
+          - latest
+        required: true
+      - in: query
+        name: head
+        description: Likewise.
+        schema:
+          type: string
+          default: latest
+          maxLength: 256
+          examples:
+          - latest
+        required: false
+      - in: query
+        name: format
+        description: Markdown gives it in words.
+        schema:
+          type: string
+          default: json
+          enum:
+          - json
+          - markdown
+        required: false
+    parameters:
+    - in: path
+      name: bundle
+      description: The bundle's name.
+      example: whisper
+      schema:
+        type: string
+        pattern: ^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$
+      required: true
+  /api/v1/bundles/{bundle}/policy:
+    get:
+      responses:
+        '200':
+          description: OK
+          content:
+            text/plain:
+              schema:
+                type: string
+            application/json:
+              schema:
+                $ref: '#/components/schemas/BundlePolicy'
+        '400':
+          $ref: '#/components/responses/BadRequest'
+        '401':
+          $ref: '#/components/responses/Unauthorized'
+        '403':
+          $ref: '#/components/responses/Forbidden'
+        '404':
+          $ref: '#/components/responses/NotFound'
+        '422':
+          $ref: '#/components/responses/Invalid'
+        '503':
+          $ref: '#/components/responses/Unavailable'
+      summary: Get a bundle's policy
+      description: Its ETag names this revision.
+      tags:
+      - bundle gates
+      operationId: get_bundle_policy
+      x-scope: read
+      parameters:
+      - in: query
+        name: format
+        description: JSON spells out every shorthand; text is what was stored.
+        schema:
+          type: string
+          default: json
+          enum:
+          - json
+          - text
+        required: false
+    parameters:
+    - in: path
+      name: bundle
+      description: The bundle's name.
+      example: whisper
+      schema:
+        type: string
+        pattern: ^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$
+      required: true
+    put:
+      responses:
+        '200':
+          description: OK
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/BundlePolicy'
+        '400':
+          $ref: '#/components/responses/BadRequest'
+        '401':
+          $ref: '#/components/responses/Unauthorized'
+        '403':
+          $ref: '#/components/responses/Forbidden'
+        '404':
+          $ref: '#/components/responses/NotFound'
+        '408':
+          $ref: '#/components/responses/Stalled'
+        '412':
+          $ref: '#/components/responses/Changed'
+        '413':
+          $ref: '#/components/responses/TooLarge'
+        '422':
+          $ref: '#/components/responses/Invalid'
+        '429':
+          $ref: '#/components/responses/Busy'
+        '503':
+          $ref: '#/components/responses/Unavailable'
+      summary: Store a bundle's policy
+      description: 'YAML or JSON, whatever the Content-Type. With If-Match, only that revision is replaced; with
+        `If-None-Match: *`,
+
+        none is. If the policy names something that does not exist yet, the answer also has `warnings`.'
+      tags:
+      - bundle gates
+      operationId: set_bundle_policy
+      x-scope: write
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+            example:
+              total:
+                file_bytes: 500MB
+              parts:
+                '*_int8':
+                  limits:
+                    file_bytes: 60MB
+          application/yaml:
+            schema:
+              type: object
+            example:
+              total:
+                file_bytes: 500MB
+              parts:
+                '*_int8':
+                  limits:
+                    file_bytes: 60MB
+    delete:
+      responses:
+        '204':
+          description: Done.
+        '400':
+          $ref: '#/components/responses/BadRequest'
+        '401':
+          $ref: '#/components/responses/Unauthorized'
+        '403':
+          $ref: '#/components/responses/Forbidden'
+        '404':
+          $ref: '#/components/responses/NotFound'
+        '412':
+          $ref: '#/components/responses/Changed'
+        '422':
+          $ref: '#/components/responses/Invalid'
+        '503':
+          $ref: '#/components/responses/Unavailable'
+      summary: Delete a bundle's policy
+      tags:
+      - bundle gates
+      operationId: delete_bundle_policy
+      x-scope: write
+  /api/v1/bundles/{bundle}/versions/{ref}/check:
+    get:
+      responses:
+        '200':
+          description: The verdict, whether it passes or not.
+          content:
+            text/plain:
+              schema:
+                type: string
+            application/xml:
+              schema:
+                type: string
+            text/markdown:
+              schema:
+                type: string
+            application/json:
+              schema:
+                $ref: '#/components/schemas/BundleVerdict'
+        '400':
+          $ref: '#/components/responses/BadRequest'
+        '401':
+          $ref: '#/components/responses/Unauthorized'
+        '403':
+          $ref: '#/components/responses/Forbidden'
+        '404':
+          $ref: '#/components/responses/NotFound'
+        '409':
+          $ref: '#/components/responses/Conflict'
+        '422':
+          $ref: '#/components/responses/Invalid'
+        '429':
+          $ref: '#/components/responses/Busy'
+        '503':
+          $ref: '#/components/responses/Unavailable'
+      summary: Judge a version by the stored policy, as that stands now
+      description: With none stored, it passes and says that there are no rules. It starts any run that the policy
+        needs.
+      tags:
+      - bundle gates
+      operationId: check_release
+      x-scope: read
+      parameters:
+      - in: query
+        name: format
+        description: The form of the verdict.
+        schema:
+          type: string
+          default: json
+          enum:
+          - json
+          - markdown
+          - junit
+          - comment
+          - text
+        required: false
+      - in: query
+        name: wait
+        description: Seconds to wait for the runs that the policy needs. After that the answer is 429 `run_pending`.
+        schema:
+          type: number
+          default: 240.0
+          minimum: 0.0
+        required: false
+    parameters:
+    - in: path
+      name: bundle
+      description: The bundle's name.
+      example: whisper
+      schema:
+        type: string
+        pattern: ^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$
+      required: true
+    - in: path
+      name: ref
+      description: A version's label, an alias, or `latest`.
+      example: latest
+      schema:
+        type: string
+      required: true
+    post:
+      responses:
+        '200':
+          description: The verdict, whether it passes or not.
+          content:
+            text/plain:
+              schema:
+                type: string
+            application/xml:
+              schema:
+                type: string
+            text/markdown:
+              schema:
+                type: string
+            application/json:
+              schema:
+                $ref: '#/components/schemas/BundleVerdict'
+        '400':
+          $ref: '#/components/responses/BadRequest'
+        '401':
+          $ref: '#/components/responses/Unauthorized'
+        '403':
+          $ref: '#/components/responses/Forbidden'
+        '404':
+          $ref: '#/components/responses/NotFound'
+        '408':
+          $ref: '#/components/responses/Stalled'
+        '409':
+          $ref: '#/components/responses/Conflict'
+        '413':
+          $ref: '#/components/responses/TooLarge'
+        '422':
+          $ref: '#/components/responses/Invalid'
+        '429':
+          $ref: '#/components/responses/Busy'
+        '503':
+          $ref: '#/components/responses/Unavailable'
+      summary: Judge a version by the policy in the body
+      description: The policy is not stored.
+      tags:
+      - bundle gates
+      operationId: check_release_against
+      x-scope: read
+      parameters:
+      - in: query
+        name: format
+        description: The form of the verdict.
+        schema:
+          type: string
+          default: json
+          enum:
+          - json
+          - markdown
+          - junit
+          - comment
+          - text
+        required: false
+      - in: query
+        name: wait
+        description: Seconds to wait for the runs that the policy needs. After that the answer is 429 `run_pending`.
+        schema:
+          type: number
+          default: 240.0
+          minimum: 0.0
+        required: false
+      - in: query
+        name: record
+        description: Keep the verdict with the version, as its build's. Needs the write scope.
+        schema:
+          type: boolean
+          default: false
+        required: false
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+            example:
+              total:
+                file_bytes: 500MB
+              parts:
+                '*_int8':
+                  limits:
+                    file_bytes: 60MB
+          application/yaml:
+            schema:
+              type: object
+            example:
+              total:
+                file_bytes: 500MB
+              parts:
+                '*_int8':
+                  limits:
+                    file_bytes: 60MB
+  /api/v1/bundles/{bundle}/versions/{ref}/verdict:
+    post:
+      responses:
+        '200':
+          description: The verdict, whether it passes or not.
+          content:
+            text/plain:
+              schema:
+                type: string
+            application/xml:
+              schema:
+                type: string
+            text/markdown:
+              schema:
+                type: string
+            application/json:
+              schema:
+                $ref: '#/components/schemas/BundleVerdict'
+        '400':
+          $ref: '#/components/responses/BadRequest'
+        '401':
+          $ref: '#/components/responses/Unauthorized'
+        '403':
+          $ref: '#/components/responses/Forbidden'
+        '404':
+          $ref: '#/components/responses/NotFound'
+        '409':
+          $ref: '#/components/responses/Conflict'
+        '422':
+          $ref: '#/components/responses/Invalid'
+        '429':
+          $ref: '#/components/responses/Busy'
+        '503':
+          $ref: '#/components/responses/Unavailable'
+      summary: Judge a version by the stored policy, and keep the verdict as its build's
+      tags:
+      - bundle gates
+      operationId: record_release_verdict
+      x-scope: write
+      parameters:
+      - in: query
+        name: format
+        description: The form of the verdict.
+        schema:
+          type: string
+          default: json
+          enum:
+          - json
+          - markdown
+          - junit
+          - comment
+          - text
+        required: false
+      - in: query
+        name: wait
+        description: Seconds to wait for the runs that the policy needs. After that the answer is 429 `run_pending`.
+        schema:
+          type: number
+          default: 240.0
+          minimum: 0.0
+        required: false
+    parameters:
+    - in: path
+      name: bundle
+      description: The bundle's name.
+      example: whisper
+      schema:
+        type: string
+        pattern: ^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$
+      required: true
+    - in: path
+      name: ref
+      description: A version's label, an alias, or `latest`.
+      example: latest
+      schema:
+        type: string
+      required: true
+    get:
+      responses:
+        '200':
+          description: The verdict, whether it passes or not.
+          content:
+            text/plain:
+              schema:
+                type: string
+            application/xml:
+              schema:
+                type: string
+            text/markdown:
+              schema:
+                type: string
+            application/json:
+              schema:
+                $ref: '#/components/schemas/BundleVerdict'
+        '400':
+          $ref: '#/components/responses/BadRequest'
+        '401':
+          $ref: '#/components/responses/Unauthorized'
+        '403':
+          $ref: '#/components/responses/Forbidden'
+        '404':
+          $ref: '#/components/responses/NotFound'
+        '409':
+          $ref: '#/components/responses/Conflict'
+        '422':
+          $ref: '#/components/responses/Invalid'
+        '429':
+          $ref: '#/components/responses/Busy'
+        '503':
+          $ref: '#/components/responses/Unavailable'
+      summary: Get the verdict that a version's build was given
+      tags:
+      - bundle gates
+      operationId: get_release_verdict
+      x-scope: read
+      parameters:
+      - in: query
+        name: format
+        description: The form of the verdict.
+        schema:
+          type: string
+          default: json
+          enum:
+          - json
+          - markdown
+          - junit
+          - comment
+          - text
+        required: false
+  /api/v1/bundles/{bundle}/versions/{ref}/acceptances:
+    get:
+      responses:
+        '200':
+          description: OK
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/AcceptedRegressionList'
+        '400':
+          $ref: '#/components/responses/BadRequest'
+        '401':
+          $ref: '#/components/responses/Unauthorized'
+        '403':
+          $ref: '#/components/responses/Forbidden'
+        '404':
+          $ref: '#/components/responses/NotFound'
+        '422':
+          $ref: '#/components/responses/Invalid'
+        '503':
+          $ref: '#/components/responses/Unavailable'
+      summary: List the regressions that were accepted for a version
+      tags:
+      - bundle gates
+      operationId: list_release_acceptances
+      x-scope: read
+      parameters:
+      - in: query
+        name: limit
+        description: How many items to give.
+        schema:
+          type: integer
+          default: 100
+          minimum: 1
+          maximum: 1000
+        required: false
+      - in: query
+        name: offset
+        description: How many items to skip.
+        schema:
+          type: integer
+          default: 0
+          minimum: 0
+          maximum: 2147483647
+        required: false
+    parameters:
+    - in: path
+      name: bundle
+      description: The bundle's name.
+      example: whisper
+      schema:
+        type: string
+        pattern: ^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$
+      required: true
+    - in: path
+      name: ref
+      description: A version's label, an alias, or `latest`.
+      example: latest
+      schema:
+        type: string
+      required: true
+    post:
+      responses:
+        '201':
+          description: Accepted.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/AcceptedRegression'
+        '400':
+          $ref: '#/components/responses/BadRequest'
+        '401':
+          $ref: '#/components/responses/Unauthorized'
+        '403':
+          $ref: '#/components/responses/Forbidden'
+        '404':
+          $ref: '#/components/responses/NotFound'
+        '408':
+          $ref: '#/components/responses/Stalled'
+        '409':
+          $ref: '#/components/responses/Conflict'
+        '413':
+          $ref: '#/components/responses/TooLarge'
+        '422':
+          $ref: '#/components/responses/Invalid'
+        '429':
+          $ref: '#/components/responses/Busy'
+        '503':
+          $ref: '#/components/responses/Unavailable'
+      summary: Let a version pass although some rules fail
+      description: Its recorded verdict then says so too.
+      tags:
+      - bundle gates
+      operationId: accept_release_regression
+      x-scope: write
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/AcceptanceRequest'
+            example:
+              reason: A larger vocabulary.
+              rules:
+              - decoder:limits.macs.max
 tags:
 - name: versions
   description: Each upload is a version, and never changes.
@@ -6329,12 +6333,12 @@ tags:
   description: What changed, and whether the build may go on.
 - name: bundles
   description: Several models that are released together.
-- name: bundle gates
-  description: One policy and one verdict for a bundle's parts.
 - name: targets
   description: The runtimes that every version is checked against.
 - name: webhooks
   description: Signed requests that tell other systems of events.
+- name: bundle gates
+  description: One policy and one verdict for a bundle's parts.
 openapi: 3.1.0
 components:
   schemas:
@@ -10727,198 +10731,6 @@ components:
       - total
       - total_complete
       additionalProperties: true
-    PartRules:
-      type: object
-      properties:
-        limits:
-          type: object
-          additionalProperties:
-            $ref: '#/components/schemas/Limit'
-        targets:
-          type: array
-          items:
-            $ref: '#/components/schemas/RequiredTarget'
-        forbid:
-          type: array
-          items:
-            $ref: '#/components/schemas/Forbidden'
-        run:
-          type:
-          - array
-          - 'null'
-          items:
-            $ref: '#/components/schemas/RunRule'
-        scenarios:
-          type: object
-          additionalProperties:
-            $ref: '#/components/schemas/ScenarioRule'
-      additionalProperties: true
-    BundlePolicy:
-      type: object
-      properties:
-        baseline:
-          type: string
-        limits:
-          type: object
-          additionalProperties:
-            $ref: '#/components/schemas/Limit'
-        targets:
-          type: array
-          items:
-            $ref: '#/components/schemas/RequiredTarget'
-        forbid:
-          type: array
-          items:
-            $ref: '#/components/schemas/Forbidden'
-        run:
-          type: array
-          items:
-            $ref: '#/components/schemas/RunRule'
-        scenarios:
-          type: object
-          additionalProperties:
-            $ref: '#/components/schemas/ScenarioRule'
-        total:
-          type: object
-          additionalProperties:
-            $ref: '#/components/schemas/Limit'
-        parts:
-          type: object
-          additionalProperties:
-            $ref: '#/components/schemas/PartRules'
-        fit:
-          type: string
-          enum:
-          - fail
-          - 'off'
-          - warn
-      required:
-      - baseline
-      - fit
-      - forbid
-      - limits
-      - parts
-      - run
-      - scenarios
-      - targets
-      - total
-      additionalProperties: true
-    PartChange:
-      type: object
-      properties:
-        part:
-          type: string
-        change:
-          type: string
-          enum:
-          - added
-          - changed
-          - removed
-          - unchanged
-        headline:
-          type: string
-        file_bytes:
-          $ref: '#/components/schemas/FigureChange'
-      required:
-      - change
-      - file_bytes
-      - headline
-      - part
-      additionalProperties: true
-    BundleDiff:
-      type: object
-      properties:
-        base:
-          type: string
-        head:
-          type: string
-        identical:
-          type: boolean
-        headline:
-          type: string
-        file_bytes:
-          $ref: '#/components/schemas/FigureChange'
-        added:
-          type: array
-          items:
-            type: string
-        removed:
-          type: array
-          items:
-            type: string
-        breaking:
-          type: array
-          items:
-            type: string
-        parts:
-          type: array
-          items:
-            $ref: '#/components/schemas/PartChange'
-      required:
-      - added
-      - base
-      - breaking
-      - file_bytes
-      - head
-      - headline
-      - identical
-      - parts
-      - removed
-      additionalProperties: true
-    BundleVerdict:
-      type: object
-      properties:
-        passed:
-          type: boolean
-        baseline:
-          type:
-          - string
-          - 'null'
-        headline:
-          type: string
-        results:
-          type: array
-          items:
-            $ref: '#/components/schemas/RuleResult'
-        policy:
-          anyOf:
-          - $ref: '#/components/schemas/BundlePolicy'
-          - type: 'null'
-        baseline_commit:
-          type:
-          - string
-          - 'null'
-        baseline_branch:
-          type:
-          - string
-          - 'null'
-        findings:
-          type: array
-          items:
-            $ref: '#/components/schemas/Finding'
-        unchanged:
-          type: boolean
-        measurements:
-          type: array
-          items:
-            type: string
-        measured_parts:
-          type: array
-          items:
-            type: string
-      required:
-      - baseline
-      - baseline_branch
-      - baseline_commit
-      - findings
-      - headline
-      - measured_parts
-      - measurements
-      - passed
-      - policy
-      - results
-      - unchanged
-      additionalProperties: true
     TargetFacts:
       type: object
       properties:
@@ -11172,6 +10984,198 @@ components:
       - next
       - total
       - total_complete
+      additionalProperties: true
+    PartChange:
+      type: object
+      properties:
+        part:
+          type: string
+        change:
+          type: string
+          enum:
+          - added
+          - changed
+          - removed
+          - unchanged
+        headline:
+          type: string
+        file_bytes:
+          $ref: '#/components/schemas/FigureChange'
+      required:
+      - change
+      - file_bytes
+      - headline
+      - part
+      additionalProperties: true
+    BundleDiff:
+      type: object
+      properties:
+        base:
+          type: string
+        head:
+          type: string
+        identical:
+          type: boolean
+        headline:
+          type: string
+        file_bytes:
+          $ref: '#/components/schemas/FigureChange'
+        added:
+          type: array
+          items:
+            type: string
+        removed:
+          type: array
+          items:
+            type: string
+        breaking:
+          type: array
+          items:
+            type: string
+        parts:
+          type: array
+          items:
+            $ref: '#/components/schemas/PartChange'
+      required:
+      - added
+      - base
+      - breaking
+      - file_bytes
+      - head
+      - headline
+      - identical
+      - parts
+      - removed
+      additionalProperties: true
+    PartRules:
+      type: object
+      properties:
+        limits:
+          type: object
+          additionalProperties:
+            $ref: '#/components/schemas/Limit'
+        targets:
+          type: array
+          items:
+            $ref: '#/components/schemas/RequiredTarget'
+        forbid:
+          type: array
+          items:
+            $ref: '#/components/schemas/Forbidden'
+        run:
+          type:
+          - array
+          - 'null'
+          items:
+            $ref: '#/components/schemas/RunRule'
+        scenarios:
+          type: object
+          additionalProperties:
+            $ref: '#/components/schemas/ScenarioRule'
+      additionalProperties: true
+    BundlePolicy:
+      type: object
+      properties:
+        baseline:
+          type: string
+        limits:
+          type: object
+          additionalProperties:
+            $ref: '#/components/schemas/Limit'
+        targets:
+          type: array
+          items:
+            $ref: '#/components/schemas/RequiredTarget'
+        forbid:
+          type: array
+          items:
+            $ref: '#/components/schemas/Forbidden'
+        run:
+          type: array
+          items:
+            $ref: '#/components/schemas/RunRule'
+        scenarios:
+          type: object
+          additionalProperties:
+            $ref: '#/components/schemas/ScenarioRule'
+        total:
+          type: object
+          additionalProperties:
+            $ref: '#/components/schemas/Limit'
+        parts:
+          type: object
+          additionalProperties:
+            $ref: '#/components/schemas/PartRules'
+        fit:
+          type: string
+          enum:
+          - fail
+          - 'off'
+          - warn
+      required:
+      - baseline
+      - fit
+      - forbid
+      - limits
+      - parts
+      - run
+      - scenarios
+      - targets
+      - total
+      additionalProperties: true
+    BundleVerdict:
+      type: object
+      properties:
+        passed:
+          type: boolean
+        baseline:
+          type:
+          - string
+          - 'null'
+        headline:
+          type: string
+        results:
+          type: array
+          items:
+            $ref: '#/components/schemas/RuleResult'
+        policy:
+          anyOf:
+          - $ref: '#/components/schemas/BundlePolicy'
+          - type: 'null'
+        baseline_commit:
+          type:
+          - string
+          - 'null'
+        baseline_branch:
+          type:
+          - string
+          - 'null'
+        findings:
+          type: array
+          items:
+            $ref: '#/components/schemas/Finding'
+        unchanged:
+          type: boolean
+        measurements:
+          type: array
+          items:
+            type: string
+        measured_parts:
+          type: array
+          items:
+            type: string
+      required:
+      - baseline
+      - baseline_branch
+      - baseline_commit
+      - findings
+      - headline
+      - measured_parts
+      - measurements
+      - passed
+      - policy
+      - results
+      - unchanged
       additionalProperties: true
   responses:
     BadRequest:

@@ -8,6 +8,7 @@ from onnx import TensorProto
 from onnxray.analysis import analyze, analyze_files
 from onnxray.analysis.findings.registry import CHECKS
 from onnxray.report.findings import FINDING_SEVERITIES
+from tests.bundles.parts import reading
 from tests.compare.reports import report_of
 from tests.support.builders import parsed, tensor, varint, weight
 from tests.support.checked import codes, finding, places
@@ -117,14 +118,18 @@ def test_a_newer_model_is_said_to_be_so(report_of):
     assert codes(report) == {"newer_than_analyser"}
 
 
-def test_a_data_file_that_nothing_names(tmp_path):
-    (tmp_path / "model").write_bytes(with_body("y = Relu(x)").SerializeToString())
-    (tmp_path / "extra").write_bytes(bytes(10))
-    report = analyze_files(tmp_path / "model", {"old.data": tmp_path / "extra"}).report
+def test_a_data_file_counts_only_if_the_model_names_it(tmp_path):
+    content = reading("w.bin")  # Its one weight has 128 bytes.
+    files = {"model": content, "w.bin": bytes(128 + 2**21), "tokenizer.json": bytes(10)}
+    for name, written in files.items():
+        (tmp_path / name).write_bytes(written)
+    data = {name: tmp_path / name for name in ("w.bin", "tokenizer.json")}
+    report = analyze_files(tmp_path / "model", data).report
     assert (places(report, "unreferenced_data"), report.size.by_category["unreferenced"]) == (
-        ["old.data"],
-        10,
+        ["w.bin"],
+        2**21,
     )
+    assert report.summary.file_bytes == len(content) + 128 + 2**21
 
 
 def test_a_file_near_protobufs_limit(tmp_path):

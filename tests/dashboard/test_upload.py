@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from onnxray.registry.versions.edits import lock_or_create_model
+from onnxray.registry.history.kinds import MODELS
 from tests.dashboard.conftest import one_database
 from tests.dashboard.samples import classifier
 from tests.dashboard.steps import choose, submit_upload
@@ -121,7 +121,7 @@ def test_cancel_stores_nothing_and_is_not_offered_once_all_is_sent(page, stack, 
     assert stack.get("/models", q=name)["total"] == 0
 
     with stack.registry.database.write() as connection:  # The service waits here, with the whole body.
-        lock_or_create_model(connection, name)
+        MODELS.lock_or_create_owner(connection, name)
         submit_upload(page)
         expect(page.locator("#upload")).to_contain_text("too late to cancel")
         expect(page.get_by_role("button", name="Cancel")).to_be_disabled()

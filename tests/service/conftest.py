@@ -2,6 +2,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
+from tests.service.owners import KINDS, Owner
 from tests.service.rig import Rig
 from tests.support.servers import S3, Redis
 from tests.support.stack import unique
@@ -57,3 +58,14 @@ def service_with_runs(request, shared):
 @pytest.fixture
 def name():
     return unique()
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def owner(service, kind):
+    """A new model, and then a new bundle."""
+    return Owner(service, kind)

@@ -8,7 +8,7 @@ import zipfile
 
 from onnx.helper import make_node
 
-from tests.support.builders import external, graph, model, noise, value, weight
+from tests.support.builders import delimited, external, graph, model, noise, value, weight
 
 
 def dense(width=4, activation="Relu", note=None, domain=""):
@@ -21,6 +21,11 @@ def dense(width=4, activation="Relu", note=None, domain=""):
     proto = model(graph(nodes, *ports, [weight("w", 8, width)]), {"": 17} | ({domain: 1} if domain else {}))
     proto.doc_string = f"{note or ''} {uuid.uuid4().hex}"
     return proto.SerializeToString()
+
+
+def damaged():
+    """A model whose upload is accepted and whose analysis fails, since an opset import is no message."""
+    return dense() + delimited(8, b"\xff")
 
 
 def with_data(location="weights/w.bin"):

@@ -1,10 +1,11 @@
 """A week of pull requests: which version is the baseline, what is recorded, and what an acceptance covers.
 
-`dense(width)` has 8 * width parameters, so width 12 against 10 is 20% more.
+Each test runs on a model and on a bundle. `dense(width)` has 8 * width parameters, so width 12 against 10 is 20% more.
 """
 
 import pytest
 
+from tests.service.owners import Owner
 from tests.service.samples import dense
 from tests.support.stack import ok, refused, unique
 
@@ -15,18 +16,16 @@ def policy(baseline):
     return f"baseline: {baseline}\nlimits: {{parameter_count: {{max_increase: 5%}}}}\n"
 
 
-class Repository:
+class Repository(Owner):
     """Builds as a CI job makes them: an upload, then a recorded verdict."""
 
-    def __init__(self, service, baseline):
-        self.service, self.model, self.policy = service, unique(), policy(baseline)
-
-    def path(self, ref):
-        return f"/models/{self.model}/versions/{ref}"
+    def __init__(self, service, kind, baseline):
+        super().__init__(service, kind)
+        self.policy = policy(baseline)
 
     def build(self, content, **params):
         params = {"commit": unique("c")[2:], "branch": "main"} | params
-        self.last = self.service.upload(self.model, content, **params)
+        self.last = self.upload(content, **params)
         return self.judge(self.last["version"])
 
     def pull_request(self, content, number=1, **params):
@@ -46,13 +45,13 @@ class Repository:
         return self.service.get(f"{self.path(ref)}/verdict")
 
     def promote(self, ref):
-        alias = f"/models/{self.model}/aliases/production"
+        alias = f"{self.url}/aliases/production"
         ok(self.service.request("PUT", alias, json={"version": ref}), 200)
 
 
 @pytest.fixture(params=["auto", "branch:main"])
-def repository(request, service):
-    return Repository(service, request.param)
+def repository(request, service, kind):
+    return Repository(service, kind, request.param)
 
 
 def test_a_failed_version_of_main_is_no_baseline(repository):
@@ -75,7 +74,7 @@ def test_a_back_merge_leaves_the_verdict_of_its_commit_on_main(repository):
     content = dense(12)
     repository.build(dense(10), branch="release")
     repository.build(content, commit="abcdef1")
-    repository.accept("2", rules=[RULE])
+    repository.accept("2", rules=[repository.rule(RULE)])
     repository.pull_request(content, commit="abcdef1", branch="main", base_branch="release")
     assert repository.last["version"] == "3" and repository.recorded("2")["passed"]
 
@@ -86,8 +85,8 @@ def test_the_pull_request_that_adds_the_gate_passes_every_commit(repository):
     assert repository.pull_request(dense(30), 2) == (False, "3")
 
 
-def test_a_misspelt_branch_does_not_open_the_gate(service):
-    repository = Repository(service, "branch:mian")
+def test_a_misspelt_branch_does_not_open_the_gate(service, kind):
+    repository = Repository(service, kind, "branch:mian")
     repository.build(dense(10))
     assert repository.pull_request(dense(10)) == (False, None)
 
@@ -104,7 +103,7 @@ def test_a_fast_forward_merge_makes_a_pull_requests_version_the_baseline(reposit
 def test_a_build_that_never_got_its_verdict_is_no_baseline(repository, service):
     wider = dense(12)
     repository.build(dense(10), gated="true")
-    service.upload(repository.model, wider, branch="main", commit="cancelled", gated="true")
+    repository.upload(wider, branch="main", commit="cancelled", gated="true")
     assert repository.build(wider, gated="true") == (False, "1")
 
 
@@ -150,9 +149,9 @@ def test_a_labelled_version_joins_the_history_when_it_is_merged(repository):
 @pytest.mark.parametrize("label", [None, "abcdef1"])
 @pytest.mark.parametrize("pull_request_first", [True, False])
 def test_a_branch_and_its_pull_request_are_each_judged_against_their_own_line(
-    service, label, pull_request_first
+    service, kind, label, pull_request_first
 ):
-    repository = Repository(service, "auto")
+    repository = Repository(service, kind, "auto")
     repository.build(dense(20))
     repository.build(dense(21), branch="develop")
     content, same = dense(22), {"commit": "abcdef1", "version": label, "branch": "develop", "gated": "true"}
@@ -163,22 +162,22 @@ def test_a_branch_and_its_pull_request_are_each_judged_against_their_own_line(
     assert passed and service.get(repository.path(baseline))["commit"] == "abcdef1"
 
 
-def test_a_misspelt_rule_is_not_accepted(service):
-    repository = Repository(service, "auto")
+def test_a_misspelt_rule_is_not_accepted(service, kind):
+    repository = Repository(service, kind, "auto")
     repository.build(dense())
     assert "forbid.breaking_change" in refused(
-        repository.accept("1", rules=["forbid.breaking_chang"]), 422, "invalid_body"
+        repository.accept("1", rules=[repository.rule("forbid.breaking_chang")]), 422, "invalid_body"
     )
 
 
-def test_auto_outside_a_pull_request(service):
-    repository = Repository(service, "auto")
+def test_auto_outside_a_pull_request(service, kind):
+    repository = Repository(service, kind, "auto")
     repository.build(dense(10))
     repository.pull_request(dense(10))
     assert repository.build(dense(10), branch="release") == (True, "1")
     repository.build(dense(10))
     assert repository.build(dense(10), branch="release") == (True, "3")
-    ok(service.request("PUT", f"/models/{repository.model}/aliases/auto", json={"version": "2"}), 200)
+    ok(service.request("PUT", f"{repository.url}/aliases/auto", json={"version": "2"}), 200)
     assert repository.build(dense(10)) == (True, "2")
 
 
@@ -202,21 +201,25 @@ def test_a_plain_acceptance_covers_its_version_alone_and_shows_everywhere(reposi
     repository.pull_request(wider)
     assert service.get(repository.path("2"))["verdict"] == "failed"
     first, again = (ok(repository.accept("2"), 201) for _ in range(2))
-    assert first == again and (first["rules"], first["lasting"]) == ([RULE], False)
+    assert first == again and (first["rules"], first["lasting"]) == ([repository.rule(RULE)], False)
     assert repository.recorded("2")["passed"] and service.get(repository.path("2"))["verdict"] == "passed"
-    for page in ("", "/changes", "/gate"):
+    for page in ("", "/changes", "/gate") if repository.kind == "model" else ("",):
         assert (
             "Passed against baseline 1"
             in service.request("GET", service.url + repository.path("2") + page).text
         )
     assert repository.pull_request(wider) == (False, "1")
     refused(repository.accept("1"), 409, "nothing_to_accept")
-    refused(repository.accept("3", rules=["forbid.dead_node"], lasting=True), 409, "nothing_to_accept")
+    refused(
+        repository.accept("3", rules=[repository.rule("forbid.dead_node")], lasting=True),
+        409,
+        "nothing_to_accept",
+    )
 
 
 def test_sizes_carry_over_only_along_the_baselines_history(repository):
     def batch():
-        return repository.last["summary"]["dims"]["batch"]
+        return repository.summary(repository.last)["dims"]["batch"]
 
     repository.build(dense(), dim="batch=2")
     repository.pull_request(dense(), dim="batch=9")
@@ -231,9 +234,9 @@ def test_sizes_carry_over_only_along_the_baselines_history(repository):
 def test_a_size_that_went_unused_is_not_inherited(repository, service, unused):
     for sizes, codes in ((unused, ["unknown_dim"]), ({}, [])):
         repository.build(dense(), **sizes)
-        findings = service.items(repository.path("latest") + "/findings")
+        findings = service.items(f"/models/{repository.model}/versions/latest/findings")
         assert [each["code"] for each in findings if each["code"] == "unknown_dim"] == codes
-        assert repository.last["summary"]["dims"] == {"batch": 2}
+        assert repository.summary(repository.last)["dims"] == {"batch": 2}
 
 
 def test_an_acceptance_does_not_claim_to_last_without_its_baseline(repository, service):
@@ -244,22 +247,22 @@ def test_an_acceptance_does_not_claim_to_last_without_its_baseline(repository, s
     assert repository.recorded("2")["passed"]
 
 
-def test_the_first_build_is_not_judged_against_a_later_version(service):
-    repository = Repository(service, "production")
+def test_the_first_build_is_not_judged_against_a_later_version(service, kind):
+    repository = Repository(service, kind, "production")
     assert repository.build(dense(12)) == (True, None)
     repository.build(dense(10))
     repository.promote("2")
     assert repository.judge("1") == (True, None)
 
 
-def test_a_recorded_verdict_outlives_its_alias_and_its_policy(service):
-    repository = Repository(service, "production")
-    stored = f"/models/{repository.model}/policy"
-    service.upload(repository.model, dense(10), commit="aaaaaaa", branch="main")
+def test_a_recorded_verdict_outlives_its_alias_and_its_policy(service, kind):
+    repository = Repository(service, kind, "production")
+    stored = f"{repository.url}/policy"
+    repository.upload(dense(10), commit="aaaaaaa", branch="main")
     repository.promote("1")
     ok(service.request("PUT", stored, data=repository.policy), 200)
     for width in (12, 10, 5):
-        version = service.upload(repository.model, dense(width))["version"]
+        version = repository.upload(dense(width))["version"]
         ok(service.request("POST", f"{repository.path(version)}/verdict"), 200)
     before = [repository.recorded(ref) for ref in "23"]
     assert [(each["passed"], each["baseline_commit"]) for each in before] == [
@@ -274,41 +277,29 @@ def test_a_recorded_verdict_outlives_its_alias_and_its_policy(service):
     assert repository.judge("3") == (True, "1")
     ok(service.request("PUT", stored, data="forbid: [dead_node]"), 200)
     assert [repository.recorded(ref) for ref in "23"] == before
-    assert (
-        "Failed against baseline 1"
-        in service.request("GET", f"{service.url}{repository.path('2')}/changes").text
-    )
-    assert [each["verdict"] for each in service.items(f"/models/{repository.model}/versions")] == [
+    page = service.url + repository.path("2") + ("/changes" if kind == "model" else "")
+    assert "Failed against baseline 1" in service.request("GET", page).text
+    assert [each["verdict"] for each in service.items(f"{repository.url}/versions")] == [
         *("passed", "passed", "failed", None)
     ]
 
 
-def test_a_version_is_never_its_own_baseline(service):
-    repository = Repository(service, "production")
+def test_a_version_is_never_its_own_baseline(service, kind):
+    repository = Repository(service, kind, "production")
     for width in (10, 12):
-        service.upload(repository.model, dense(width))
+        repository.upload(dense(width))
     repository.promote("2")
     assert repository.judge("2") == (False, "1")
     repository.promote("1")
     assert repository.judge("1") == (True, None)
 
 
-def test_the_push_of_the_first_release_is_recorded_too(service, name):
-    for width in (10, 12):
-        service.upload(name, dense(width))
-    ok(service.request("PUT", f"/models/{name}/policy", data=policy("previous")), 200)
-    version = f"/models/{name}/versions/2"
-    service.get(f"{version}/check")
-    ok(
-        service.client("read").request("GET", f"{version}/check", headers={"User-Agent": "onnxray/0.1.0"}),
-        200,
-    )
-    assert service.get(version)["verdict"] is None
-    ok(service.request("GET", f"{version}/check", headers={"User-Agent": "onnxray/0.1.0"}), 200)
-    assert service.get(version)["verdict"] == "failed"
+def test_a_get_records_nothing(owner):
+    owner.upload(dense())
+    ok(owner.request("PUT", "/policy", data=policy("previous")), 200)
+    ok(owner.request("GET", "/versions/1/check", headers={"User-Agent": "onnxray/0.1.0"}), 200)
+    refused(owner.request("GET", "/versions/1/verdict"), 404, "verdict_not_found")
 
 
-def test_a_base_branch_needs_its_pull_request(service, name):
-    assert "pull_request" in refused(
-        service.send(name, dense(), base_branch="main"), 422, "invalid_parameter"
-    )
+def test_a_base_branch_needs_its_pull_request(owner):
+    assert "pull_request" in refused(owner.send(dense(), base_branch="main"), 422, "invalid_parameter")

@@ -179,15 +179,32 @@ def test_a_target_that_a_pattern_lists_cannot_be_deleted(service, name):
     ok(service.request("DELETE", f"/targets/{name}"), 204)
 
 
-def test_a_stored_policy_warns_of_a_baseline_that_does_not_exist(service, name):
-    def store(baseline):
-        return ok(service.request("PUT", f"/bundles/{name}/policy", data=f"baseline: {baseline}"), 200)
+def test_a_policy_warns_of_what_a_pattern_names_and_for_which_part(service, name):
+    def warnings():
+        text = "parts: {dec*: {run: {runner: absent-phone, samples: words}}}"
+        return ok(service.request("PUT", f"/bundles/{name}/policy", data=text), 200)["warnings"]
 
-    release(service, name, pair(), branch="main")
-    ok(service.request("PUT", f"/bundles/{name}/aliases/production", json={"version": "1"}), 200)
-    for baseline in ("auto", "production", "branch:main"):
-        assert "warnings" not in store(baseline)
-    assert "branch:main" in store("branch:mian")["warnings"][0]
-    answer = store("prodution")
-    assert "production" in answer["warnings"][0]
-    ok(service.request("PUT", f"/bundles/{name}/policy", json=answer), 200)
+    no_runner = 'run: there is no runner "absent-phone".'
+    assert warnings() == ['run: there is no sample set "words" yet.', no_runner]
+    release(service, name, pair())
+    assert warnings() == [f'run: there is no sample set "words" for {name}.decoder yet.', no_runner]
+
+
+def test_only_an_acceptance_of_the_release_passes_it(service):
+    repository = Repository(service, GROWTH)
+    repository.build(pair(10))
+    assert repository.build(pair(12), commit="wider") == ([RULE], "1")
+    part = f"/models/{repository.name}.decoder/versions/2"
+    body = {"reason": "More words", "rules": ["limits.parameter_count.max_increase"]}
+    assert "decoder:RULE" in refused(
+        service.request("POST", f"{part}/acceptances", json=body), 409, "part_of_bundle"
+    )
+
+    # A part can have a verdict of its own, and then its acceptance is about that alone.
+    assert not ok(service.request("POST", f"{part}/check?record=true", data=GROWTH), 200)["passed"]
+    ok(service.request("POST", f"{part}/acceptances", json=body), 201)
+    assert service.get(f"{part}/verdict")["passed"]
+    assert repository.build(pair(12), commit="wider") == ([RULE], "1")
+    ok(repository.accept(), 201)
+    assert repository.build(pair(12), commit="wider") == ([], "1")
+    assert [each["rules"] for each in service.items(f"{repository.last}/acceptances")] == [[RULE]]

@@ -53,6 +53,24 @@ def test_a_folder_becomes_versions_and_a_shared_file_counts_once(service, name):
     refused(send(service, name, pair(), version="1.0"), 409, "version_exists")
 
 
+def packed_in(folder, files):
+    return {folder + path: content for path, content in files.items()}
+
+
+@pytest.mark.parametrize("other", ["README.md", "docs/notes.txt", "w.bin", ".cache/old.onnx"])
+def test_a_file_beside_the_folder_renames_no_part(service, name, other):
+    files = packed_in("out/", {"a.onnx": reading("w.bin"), "w.bin": bytes(128), "int8/a.onnx": encoder()})
+    with_other = release(service, name, files | {other: b"beside"})
+    assert [part["part"] for part in with_other["parts"]] == ["a", "int8.a"]
+    assert ok(send(service, name, files), 200) == with_other
+
+
+def test_parts_keep_their_names_when_those_left_share_a_folder(service, name):
+    release(service, name, packed_in("out/", {"a.onnx": encoder(), "int8/a.onnx": encoder(5)}))
+    (part,) = release(service, name, {"out/int8/a.onnx": encoder(5)})["parts"]
+    assert (part["part"], part["path"]) == ("int8.a", "int8/a.onnx")
+
+
 def test_a_push_that_breaks_off_leaves_nothing_and_can_be_repeated(service, name):
     path, whole = f"/bundles/{name}/versions", tarred(pair())
     refused(service.request("POST", path, data=whole[:1700]), 422, "truncated")

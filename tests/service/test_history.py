@@ -6,7 +6,7 @@ import pytest
 from onnxray.registry import Access, Catalog
 from onnxray.registry.records import Window
 from onnxray.registry.search import queries as search
-from tests.service.samples import dense, digest
+from tests.service.samples import damaged, dense, digest, tarred, with_data
 from tests.support.servers import eventually
 from tests.support.stack import ok, refused, unique
 
@@ -131,34 +131,52 @@ def test_csv_holds_no_formula(service, name):
     assert (row["branch"], row["commit"]) == ('\'=HYPERLINK("x")', "a;'@SUM(1)\\n+1")
 
 
-def test_an_alias_moves_and_protects_its_version(service, name):
-    versions, alias = f"/models/{name}/versions", f"/models/{name}/aliases/production"
-    service.upload(name, dense())
-    service.upload(name, dense())
+def test_an_alias_moves_and_protects_its_version(service, owner):
+    versions, alias = f"{owner.url}/versions", f"{owner.url}/aliases/production"
+    owner.upload(dense())
+    owner.upload(dense())
     assert ok(service.request("PUT", alias, data='{"version": 1}'), 200)["version"] == "1"
     assert service.get(f"{versions}/production")["aliases"] == ["production"]
     assert "production" in refused(service.request("DELETE", f"{versions}/1"), 409, "version_has_alias")
     ok(service.request("PUT", alias, json={"version": "latest"}), 200)
-    assert service.get(f"/models/{name}")["aliases"] == {"production": "2"}
-    assert [each["version"] for each in service.items(f"/models/{name}/aliases")] == ["2"]
+    assert service.get(owner.url)["aliases"] == {"production": "2"}
+    assert [each["version"] for each in service.items(f"{owner.url}/aliases")] == ["2"]
     ok(service.request("DELETE", f"{versions}/1"), 204)
     ok(service.request("DELETE", alias), 204)
     refused(service.request("GET", f"{versions}/production"), 404, "version_not_found")
     refused(service.request("DELETE", alias), 404, "alias_not_found")
 
 
-def test_a_ref_is_never_ambiguous(service, name):
+def test_a_ref_is_never_ambiguous(service, owner):
     def put(alias, **body):
-        return service.request("PUT", f"/models/{name}/aliases/{alias}", json=body)
+        return service.request("PUT", f"{owner.url}/aliases/{alias}", json=body)
 
-    service.upload(name, dense())
-    service.upload(name, dense()[:-40])
+    owner.upload(dense())
+    owner.upload(damaged())
     ok(put("stable", version="1"), 200)
     refused(put("2", version="1"), 409, "name_taken")
     refused(put("latest", version="1"), 422, "invalid_name")
     refused(put("beta", version="2"), 409, "analysis_failed")
     refused(put("beta", label="1"), 422, "unknown_parameter")
-    refused(service.send(name, dense(), version="stable"), 409, "name_taken")
+    refused(owner.send(dense(), version="stable"), 409, "name_taken")
+
+
+def test_a_version_is_completed_under_its_label_and_keeps_its_details(owner):
+    content, data = with_data("w.bin")
+    owner.upload(content, version="1.0", commit="abcdef1", branch="main", tag="team=search")
+    ok(owner.request("PUT", "/aliases/production", json={"version": "1.0"}), 200)
+    whole = owner.upload(content, data, version="1.0")
+    assert owner.summary(whole)["file_bytes"] == len(content) + 8 * 4 * 4
+    details = [whole[key] for key in ("commit", "branch", "tags", "aliases")]
+    assert details == ["abcdef1", "main", {"team": "search"}, ["production"]]
+    refused(owner.send(dense(), version="1.0"), 409, "version_exists")
+
+
+def test_only_the_files_that_a_model_refers_to_count(owner):
+    content, data = with_data("w.bin")
+    packed = tarred({"net.onnx": content, **data, "tokenizer.json": bytes(500_000)})
+    version = ok(owner.request("POST", "/versions?wait=120", data=packed), 201)
+    assert owner.summary(version)["file_bytes"] == len(content) + 8 * 4 * 4
 
 
 def test_a_file_is_stored_once_and_goes_with_its_last_user(service, name):

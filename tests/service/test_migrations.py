@@ -1,10 +1,12 @@
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
+from alembic import command, config
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
@@ -17,6 +19,8 @@ from onnxray.db.migrate import SchemaError, check_schema, migrate, migrations_fo
 from onnxray.settings import Settings
 from tests.service.samples import dense
 from tests.support.stack import Stack
+
+WHEN = datetime(2026, 1, 31, tzinfo=UTC)
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
@@ -42,6 +46,70 @@ def test_migrations_give_the_declared_schema(database):
         for table in tables.metadata.sorted_tables:  # Which alembic does not compare.
             key = sa.inspect(connection).get_pk_constraint(table.name)["constrained_columns"]
             assert key == table.primary_key.columns.keys()
+
+
+def upgrade_to(database, revision):
+    with database.write() as connection:
+        options = config.Config(attributes={"connection": connection})
+        options.set_main_option("script_location", str(migrations_folder()))
+        command.upgrade(options, revision)
+
+
+def insert(connection, table, **values):
+    """Adds a row, with something of the right type in each required column that is not given."""
+    filler = {"sizes": {}, "tags": {}, "unused_sizes": [], "created_at": WHEN, "updated_at": WHEN}
+    for column in table.c:
+        if not column.nullable and column.name not in values:
+            values[column.name] = filler.get(column.name, "x" if isinstance(column.type, sa.Text) else 1)
+    connection.execute(table.insert().values(values))
+
+
+def test_every_policy_gets_a_text_and_a_real_baseline(database):
+    limit = {"max": 0, "min": None, "max_increase": "5%", "allow_partial": False, "level": "warn"}
+    forbid = [{"code": "dead_node", "op_type": None, "level": "fail"}]
+    first = {"baseline": "null", "limits": {"macs": limit}, "targets": [], "forbid": forbid}
+    policies = [
+        (first, None),
+        ({"baseline": "production"}, None),
+        ({"baseline": "auto"}, "# Mine\n"),
+        (None, None),
+    ]
+    upgrade_to(database, "0011")
+    with database.write() as connection:
+        for number, (policy, text) in enumerate(policies):
+            insert(connection, tables.models, id=number, name=str(number), policy=policy, policy_text=text)
+    migrate(database)
+    with database.read() as connection:
+        stored = connection.execute(
+            sa.select(*tables.models.c["policy", "policy_text"]).order_by(tables.models.c.id)
+        )
+        assert stored.all() == [
+            (
+                first | {"baseline": "previous"},
+                "limits:\n  macs: {max: 0, max_increase: 5%, level: warn}\nforbid:\n- {code: dead_node}\n",
+            ),
+            ({"baseline": "production"}, "{baseline: production}\n"),
+            *policies[2:],
+        ]
+
+
+def test_a_release_gets_the_acceptances_that_passed_its_parts(database):
+    upgrade_to(database, "0011")
+    with database.write() as connection:
+        for table in (tables.models, tables.bundles):
+            insert(connection, table)
+        insert(connection, tables.releases, id=7)
+        for number in (1, 2):
+            insert(connection, tables.versions, id=number, label=str(number))
+            accepted = {"reason": f"Reason {number}", "rules": ["limits.macs.max"], "accepted_by": "ci"}
+            insert(connection, tables.acceptances, id=number, version_id=number, **accepted)
+        insert(connection, tables.release_parts, release_id=7, name="decoder", version_id=2)
+    migrate(database)
+    with database.read() as connection:
+        columns = tables.release_acceptances.c["version_id", "reason", "rules", "accepted_by", "created_at"]
+        copied = connection.execute(sa.select(*columns)).all()
+        assert copied == [(7, "Reason 2", ["decoder:limits.macs.max"], "ci", WHEN)]
+        assert len(connection.execute(sa.select(tables.acceptances)).all()) == 2
 
 
 def test_an_old_sqlite_is_refused_before_anything_is_written(tmp_path, monkeypatch):

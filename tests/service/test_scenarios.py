@@ -7,7 +7,7 @@ import pytest
 import sqlalchemy as sa
 
 from onnxray.db import tables
-from onnxray.registry import lookup
+from onnxray.registry.history.kinds import MODELS
 from tests.service.samples import dense
 from tests.support.decoders import POSITIONS, WIDTH, decoder, decoder_macs, flagged, paired
 from tests.support.stack import ok, refused
@@ -47,7 +47,7 @@ def results(rig, model, policy, **params):
 def change_version(rig, model, label, table, **values):
     with rig.registry.database.write() as connection:
         model_id = connection.scalar(sa.select(tables.models.c.id).where(tables.models.c.name == model))
-        version_id = lookup.version_by_label(connection, model_id, label).id
+        version_id = MODELS.by_label(connection, model_id, label).id
         key = table.c.id if table is tables.versions else table.c.version_id
         connection.execute(sa.update(table).where(key == version_id).values(values))
 

@@ -1,3 +1,9 @@
+"""The stored policy of a model, and of a bundle."""
+
+import io
+import json
+
+import numpy as np
 import pytest
 
 from onnxray.db import tables
@@ -9,16 +15,16 @@ TYPED = "# Phones are small.\nlimits:\n  file_bytes: 100MB   # The store's limit
 
 
 @pytest.fixture
-def policy(service, name):
-    service.upload(name, dense(), branch="main")
-    return f"/models/{name}/policy"
+def policy(owner):
+    owner.upload(dense(), branch="main")
+    return f"{owner.url}/policy"
 
 
-def test_the_text_stays_as_it_was_typed(service, name, policy):
+def test_the_text_stays_as_it_was_typed(service, owner, policy):
     ok(service.request("PUT", policy, data=TYPED.encode("utf-16")), 200)
     assert service.request("GET", policy, params={"format": "text"}).text == TYPED
     assert service.get(policy)["limits"]["file_bytes"]["max"] == 100_000_000
-    assert "file_bytes: 100MB   # The store" in service.request("GET", f"{service.url}/models/{name}").text
+    assert "file_bytes: 100MB   # The store" in service.request("GET", f"{service.url}{owner.url}").text
 
 
 def test_a_second_editor_does_not_overwrite_the_first(service, policy):
@@ -43,6 +49,8 @@ def test_a_second_editor_does_not_overwrite_the_first(service, policy):
         ("baseline: prevous", "Did you mean previous?"),
         ("baseline: branch:mian", "Did you mean branch:main?"),
         ("run: {samples: photos}", '"photos"'),
+        ("scenarios: {long: {samples: essays, limits: {macs: 1G}}}", '"essays"'),
+        ("run: {runner: absent-phone}", '"absent-phone"'),
         ("run: {against: absent-model, outputs: {min_cosine: 0.9}}", '"absent-model"'),
     ],
 )
@@ -57,11 +65,22 @@ def test_a_sound_policy_gets_no_warning(service, policy, text):
     assert "warnings" not in ok(service.request("PUT", policy, data=text), 200)
 
 
-def test_a_target_stays_while_a_policy_lists_it(service, name, policy):
+def test_a_warning_ends_once_the_samples_and_the_alias_exist(service, owner, policy):
+    text = "baseline: production\nrun: {samples: ones}"
+    assert len(ok(service.request("PUT", policy, data=text), 200)["warnings"]) == 2
+    samples = io.BytesIO()
+    np.savez(samples, x=np.ones((1, 8), np.float32))
+    ok(service.request("PUT", f"/models/{owner.model}/samples/ones", data=samples.getvalue()), 200, 201)
+    ok(owner.request("PUT", "/aliases/production", json={"version": "1"}), 200)
+    assert "Did you mean production?" in service.request("PUT", policy, data="baseline: prodution").text
+    assert "warnings" not in ok(service.request("PUT", policy, data=text), 200)
+
+
+def test_a_target_stays_while_a_policy_lists_it(service, owner, policy):
     target = unique("npu")
     ok(service.request("PUT", f"/targets/{target}", data="ops: [MatMul, Relu]"), 201)
     ok(service.request("PUT", policy, data=f"targets: [{target}]"), 200)
-    assert name in refused(service.request("DELETE", f"/targets/{target}"), 409, "target_in_use")
+    assert owner.name in refused(service.request("DELETE", f"/targets/{target}"), 409, "target_in_use")
     ok(service.request("DELETE", policy), 204)
     ok(service.request("DELETE", f"/targets/{target}"), 204)
 
@@ -72,17 +91,23 @@ def test_a_policy_that_could_not_be_read_back_is_refused(service, policy, text):
     refused(service.request("GET", policy), 404, "policy_not_found")
 
 
-def test_such_a_policy_breaks_no_page_if_it_is_stored_already(service, name, policy):
-    service.upload(name, dense(8))
+def test_such_a_policy_breaks_no_page_if_it_is_stored_already(service, owner, policy):
+    owner.upload(dense(8))
     stored = {
         "baseline": "previous",
         "limits": {"macs": {"max_increase": f"{10**39}%"}},
         "targets": [],
         "forbid": [],
     }
+    table = tables.metadata.tables[f"{owner.kind}s"]
     with service.registry.database.write() as connection:
-        connection.execute(tables.models.update().where(tables.models.c.name == name).values(policy=stored))
-    assert service.get(f"/models/{name}/versions/2/check")["passed"]
+        connection.execute(
+            table.update()
+            .where(table.c.name == owner.name)
+            .values(policy=stored, policy_text=json.dumps(stored))
+        )
+    assert service.get(f"{owner.url}/versions/2/check")["passed"]
     assert service.get(policy)["limits"]["macs"]["max_increase"].endswith("0%")
-    for page in ("", "/versions/2", "/versions/2/changes", "/versions/2/gate"):
-        assert service.request("GET", f"{service.url}/models/{name}{page}").status_code == 200
+    tabs = ("/versions/2/changes", "/versions/2/gate") if owner.kind == "model" else ()
+    for page in ("", "/versions/2", *tabs):
+        assert service.request("GET", f"{service.url}{owner.url}{page}").status_code == 200

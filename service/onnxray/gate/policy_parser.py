@@ -6,7 +6,7 @@ import msgspec
 
 from onnxray.gate.language.fields import NOTHING
 from onnxray.gate.language.schema import PolicySection
-from onnxray.gate.policy import MAX_POLICY_BYTES, PREVIOUS, Policy, PolicyError
+from onnxray.gate.policy import MAX_POLICY_BYTES, Policy, PolicyError
 from onnxray.text.cleaning import clean_text
 from onnxray.text.schema import one_of, validate
 from onnxray.text.typed_files import DocumentError, load_document
@@ -36,10 +36,7 @@ def parse_policy(
 
 def load_stored_policy(stored: Mapping[str, object]) -> Policy:
     """Read the JSON form of a policy that some release accepted, without judging its values again."""
-    policy = msgspec.convert(stored, Policy)
-    if policy.baseline == "null":  # 0.1.0 stored this for " null", and then read it as the default.
-        policy.baseline = PREVIOUS
-    return policy
+    return msgspec.convert(stored, Policy)
 
 
 def check_target_names(policy: Policy, known: Collection[str]) -> None:

@@ -1,13 +1,13 @@
 """Sorts the files of a folder into the parts of a bundle, each with the data files that it refers to."""
 
 import posixpath
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from onnxray.modelfile.archives import Member, ModelFiles
 from onnxray.modelfile.input_names import InputNames, read_input_names
 from onnxray.modelfile.locations import match_locations, normalise_location
-from onnxray.modelfile.part_names import name_parts
+from onnxray.modelfile.part_names import is_part, name_parts
 from onnxray.modelfile.skeleton import read_skeleton
 from onnxray.report import ModelError
 
@@ -30,10 +30,21 @@ def split_into_parts(bundle: str, members: Sequence[Member], max_nodes: int) -> 
     return {name: _part(path, files, max_nodes) for name, path in name_parts(bundle, files).items()}
 
 
-def without_common_folder(members: Sequence[Member]) -> list[Member]:
-    """Removes the folder that holds all of an archive, so that the way of packing changes no name."""
-    common = posixpath.commonpath([posixpath.dirname(member.name) for member in members] or [""])
-    return [replace(member, name=member.name.removeprefix(f"{common}/")) for member in members]
+def without_outer_folder(members: Sequence[Member], earlier_paths: Collection[str] = ()) -> list[Member]:
+    """Returns an archive's files relative to the bundle's folder, so that the way of packing changes no name.
+
+    That is the folder that holds all the models. Where a folder above it gives them the paths that they had
+    in the bundle's previous release, it is that one. Other files have no say, and those outside it are left out.
+    """
+    named = [member.name for member in members if is_part(posixpath.basename(member.name))]
+    models = list(filter(is_part, named)) or named  # The packed folder itself may be a hidden one.
+    common = posixpath.commonpath([posixpath.dirname(path) for path in models] or [""])
+    steps = [f"{step}/" for step in common.split("/") if step]
+    folders = ["".join(steps[:depth]) for depth in range(len(steps) + 1)]  # The outermost first.
+    known = {each: sum(path.removeprefix(each) in earlier_paths for path in models) for each in folders}
+    folder = max(folders, key=known.__getitem__) if any(known.values()) else folders[-1]
+    inside = [member for member in members if member.name.startswith(folder)]
+    return [replace(member, name=member.name.removeprefix(folder)) for member in inside]
 
 
 def _part(path: str, files: Mapping[str, Member], max_nodes: int) -> PartFiles:

@@ -1,16 +1,17 @@
 """Everything that a caller can read, as far as its token lets it."""
 
-from collections import defaultdict
 from dataclasses import replace
 from typing import IO
 
 import sqlalchemy as sa
 
-from onnxray.db.tables import aliases, models, version_files, versions
+from onnxray.db.tables import models, version_files
 from onnxray.registry import lookup
 from onnxray.registry.access.rights import Access
 from onnxray.registry.core import Registry
 from onnxray.registry.errors import Conflict, Gone, Invalid, NotFound
+from onnxray.registry.history import aliases
+from onnxray.registry.history.kinds import MODELS, History
 from onnxray.registry.jobs import queue
 from onnxray.registry.records import Alias, HistoryPoint, Model, Page, UploadedFile, Version, Window
 from onnxray.registry.reports import analyses, team_targets, team_verdicts
@@ -33,11 +34,8 @@ class Catalog:
 
     def models(self, window: Window, q: str | None = None) -> Page[Model]:
         """`q` is part of the name, in any case."""
-        wanted = [self.access.visible(), *([models.c.name.icontains(q, autoescape=True)] if q else [])]
-        query = sa.select(models).where(*wanted).order_by(models.c.updated_at.desc(), models.c.id.desc())
         with self.registry.database.read() as connection:
-            total = connection.execute(sa.select(sa.func.count(models.c.id)).where(*wanted)).scalar_one()
-            rows = list(connection.execute(query.limit(window.limit).offset(window.offset)))
+            rows, total = search_owners(connection, self.access, MODELS, window, q)
             return Page(_models(connection, rows), total, window.following(total))
 
     def model(self, name: str) -> Model:
@@ -45,9 +43,7 @@ class Catalog:
             return _models(connection, [lookup.find_model(connection, self.access, name)])[0]
 
     def aliases(self, model: str) -> list[Alias]:
-        with self.registry.database.read() as connection:
-            model_id = lookup.find_model(connection, self.access, model).id
-            return _aliases(connection, [model_id])[model_id]
+        return aliases.list_aliases(self.registry, self.access, MODELS, model)
 
     def versions(self, model: str | None, query: VersionQuery, window: Window) -> Page[Version]:
         """Of one model, or of all."""
@@ -121,6 +117,17 @@ class Catalog:
         return team_verdicts.settle(self.registry, _SETTLE_SECONDS, target)
 
 
+def search_owners(
+    connection: sa.Connection, access: Access, history: History, window: Window, q: str | None
+) -> tuple[list[lookup.Row], int]:
+    """Returns a page of the models or bundles with `q` in their names, the newest upload first, and their count."""
+    columns = history.owners.c
+    wanted = [history.visible(access), *([columns.name.icontains(q, autoescape=True)] if q else [])]
+    total = connection.execute(sa.select(sa.func.count(columns.id)).where(*wanted)).scalar_one()
+    query = sa.select(history.owners).where(*wanted).order_by(columns.updated_at.desc(), columns.id.desc())
+    return list(connection.execute(query.limit(window.limit).offset(window.offset))), total
+
+
 def files_of(connection: sa.Connection, version_id: int) -> list[UploadedFile]:
     query = sa.select(version_files).where(version_files.c.version_id == version_id)
     rows = connection.execute(query.order_by(version_files.c.position))
@@ -135,9 +142,9 @@ def files_dropped() -> Gone:
 
 def _models(connection: sa.Connection, rows: list[lookup.Row]) -> list[Model]:
     ids = [row.id for row in rows]
-    newest = connection.scalars(sa.select(lookup.latest_id(models.c.id)).where(models.c.id.in_(ids))).all()
+    newest = connection.scalars(sa.select(MODELS.latest_id(models.c.id)).where(models.c.id.in_(ids))).all()
     latest = {version.model: version for version in lookup.load_versions(connection, newest)}
-    named = _aliases(connection, ids)
+    named = aliases.by_owner(connection, MODELS, ids)
     return [
         Model(
             name=row.name,
@@ -150,14 +157,6 @@ def _models(connection: sa.Connection, rows: list[lookup.Row]) -> list[Model]:
         )
         for row in rows
     ]
-
-
-def _aliases(connection: sa.Connection, model_ids: list[int]) -> dict[int, list[Alias]]:
-    query = sa.select(aliases, versions.c.label).join(versions).where(aliases.c.model_id.in_(model_ids))
-    found = defaultdict(list)
-    for row in connection.execute(query.order_by(aliases.c.name)):
-        found[row.model_id].append(Alias(row.name, row.label, row.updated_at))
-    return found
 
 
 def _point(version: Version) -> HistoryPoint:

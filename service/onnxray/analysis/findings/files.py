@@ -56,7 +56,7 @@ def unreferenced_data(facts: Facts) -> Iterator[Found]:
         name for name, count in spare.items() if count == sizes[name] or count > max(sizes[name] / 3, 1 << 20)
     ]
     size = format_bytes(sum(spare[name] for name in idle))
-    advice = "Leave out files that the model does not name, and delete a data file before exporting over it."
+    advice = "Delete a data file before exporting over it."
     yield from grouped(
         f"No tensor refers to {size} in {{}}", "data file", [Place(name) for name in idle], advice
     )

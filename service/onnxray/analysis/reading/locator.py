@@ -23,7 +23,8 @@ class Locator:
         self._cuts: dict[str, list[Piece]] = {str(index): cut for index, cut in enumerate(skeleton.payloads)}
         self._data = data
         self._names = match_locations(set(filter(None, map(normalise_location, skeleton.locations))), data)
-        self.file_sizes = {name: path.stat().st_size for name, path in data.items()}
+        # A file that the model does not name, such as a tokenizer's, is no part of it.
+        self.file_sizes = {name: data[name].stat().st_size for name in self._names.values()}
         self.external: list[Payload] = []
         self._spans: dict[str, list[tuple[int, int, Payload]]] = defaultdict(list)
 

@@ -1,52 +1,10 @@
-"""From names to the rows of bundles and releases. A bundle outside the token's pattern is absent."""
+"""Which versions are the parts of which release."""
 
 import sqlalchemy as sa
 
-from onnxray.db.tables import bundles, models, release_aliases, release_parts, releases, versions
-from onnxray.registry.access.rights import Access
-from onnxray.registry.errors import Conflict, NotFound, deleted
+from onnxray.db.tables import bundles, models, release_parts, releases, versions
+from onnxray.registry.errors import Conflict
 from onnxray.registry.lookup import Row
-from onnxray.registry.names import LATEST
-
-
-def find_bundle(connection: sa.Connection, access: Access, name: str, *, lock: bool = False) -> Row:
-    """Changes to a bundle's releases take turns by locking its row, and only then those of its parts."""
-    query = sa.select(bundles).where(bundles.c.name == name, access.visible_bundles())
-    row = connection.execute(query.with_for_update(key_share=True) if lock else query).first()
-    if row is None:
-        raise NotFound("bundle_not_found", f"There is no bundle {name[:200]!r}. Its first upload creates it.")
-    return row
-
-
-def locate(connection: sa.Connection, access: Access, name: str, ref: str, *, lock: bool = False) -> Row:
-    row = release_by_ref(connection, find_bundle(connection, access, name, lock=lock).id, ref)
-    if row is None:
-        raise NotFound(
-            "version_not_found",
-            f"{name} has no version {ref[:200]!r}. Give a version's label, an alias, or {LATEST}.",
-        )
-    return row
-
-
-def release_by_ref(connection: sa.Connection, bundle_id: int, ref: str) -> Row | None:
-    own = sa.select(releases).where(releases.c.bundle_id == bundle_id)
-    if ref == LATEST:
-        return connection.execute(own.order_by(releases.c.id.desc()).limit(1)).first()
-    aliased = own.join(release_aliases).where(release_aliases.c.name == ref)
-    return release_by_label(connection, bundle_id, ref) or connection.execute(aliased).first()
-
-
-def release_by_label(connection: sa.Connection, bundle_id: int, label: str) -> Row | None:
-    query = sa.select(releases).where(releases.c.bundle_id == bundle_id, releases.c.label == label)
-    return connection.execute(query).first()
-
-
-def release_by_id(connection: sa.Connection, release_id: int, *, lock: bool = False) -> Row:
-    query = sa.select(releases).where(releases.c.id == release_id)
-    row = connection.execute(query.with_for_update() if lock else query).first()
-    if row is None:
-        raise deleted()
-    return row
 
 
 def part_versions(connection: sa.Connection, release_id: int) -> dict[str, Row]:

@@ -1,60 +1,64 @@
 """Reads bundles and their releases, as far as the caller's token lets it."""
 
 import time
-from typing import Any
+from typing import cast
 
 import msgspec
 import sqlalchemy as sa
 
-from onnxray.db.tables import bundles, release_aliases, release_parts, releases
+from onnxray.compare import Diff
+from onnxray.db.tables import bundles, release_parts, releases
+from onnxray.gate.bundles.changes import BundleDiff, diff_bundles
 from onnxray.gate.bundles.contents import Contents
 from onnxray.registry.bundles import lookup
 from onnxray.registry.bundles.records import Bundle, BundlePart, Release
-from onnxray.registry.catalog import Catalog
+from onnxray.registry.catalog import Catalog, search_owners
 from onnxray.registry.errors import Conflict
-from onnxray.registry.gates.histories import BUNDLES
+from onnxray.registry.history import aliases
+from onnxray.registry.history.kinds import BUNDLES
 from onnxray.registry.lookup import Row, load_versions, locate
-from onnxray.registry.records import Alias, AnalysisStatus, Page, Version, Window
+from onnxray.registry.records import AnalysisStatus, Page, Version, Window
+from onnxray.registry.reports.diffs import StoredDiff
 
 
 def list_bundles(catalog: Catalog, window: Window, q: str | None) -> Page[Bundle]:
     """The one with the newest upload comes first. `q` is part of the name, in any case."""
-    query = sa.select(bundles).where(catalog.access.visible_bundles())
-    if q:
-        query = query.where(bundles.c.name.icontains(q, autoescape=True))
     with catalog.registry.database.read() as connection:
-        rows, total = _page(
-            connection, query.order_by(bundles.c.updated_at.desc(), bundles.c.id.desc()), window
-        )
+        rows, total = search_owners(connection, catalog.access, BUNDLES, window, q)
         return Page([_bundle(connection, row) for row in rows], total, window.following(total))
 
 
 def get_bundle(catalog: Catalog, name: str) -> Bundle:
     with catalog.registry.database.read() as connection:
-        return _bundle(connection, lookup.find_bundle(connection, catalog.access, name))
-
-
-def list_aliases(catalog: Catalog, name: str) -> list[Alias]:
-    with catalog.registry.database.read() as connection:
-        return _aliases(connection, lookup.find_bundle(connection, catalog.access, name).id)
+        return _bundle(connection, BUNDLES.find_owner(connection, catalog.access, name))
 
 
 def list_releases(catalog: Catalog, name: str, window: Window, branch: str | None) -> Page[Release]:
     """Newest first."""
     with catalog.registry.database.read() as connection:
-        bundle = lookup.find_bundle(connection, catalog.access, name)
+        bundle = BUNDLES.find_owner(connection, catalog.access, name)
         query = sa.select(releases).where(releases.c.bundle_id == bundle.id)
         if branch:
             query = query.where(
                 (releases.c.branch == branch) | releases.c.id.in_(BUNDLES.pushed_again(branch))
             )
-        rows, total = _page(connection, query.order_by(releases.c.id.desc()), window)
+        total = connection.execute(sa.select(sa.func.count()).select_from(query.subquery())).scalar_one()
+        query = query.order_by(releases.c.id.desc()).limit(window.limit).offset(window.offset)
+        rows = connection.execute(query).all()
         return Page([load_release(connection, name, row) for row in rows], total, window.following(total))
 
 
 def get_release(catalog: Catalog, name: str, ref: str) -> Release:
     with catalog.registry.database.read() as connection:
-        return load_release(connection, name, lookup.locate(connection, catalog.access, name, ref))
+        return load_release(connection, name, BUNDLES.locate(connection, catalog.access, name, ref))
+
+
+def latest_paths(catalog: Catalog, name: str) -> set[str]:
+    """Returns the paths of the newest release's parts. The bundle need not exist."""
+    bundle_id = sa.select(bundles.c.id).where(bundles.c.name == name).scalar_subquery()
+    query = sa.select(release_parts.c.path).where(release_parts.c.release_id == BUNDLES.latest_id(bundle_id))
+    with catalog.registry.database.read() as connection:
+        return set(connection.scalars(query))
 
 
 def bundle_of(catalog: Catalog, version: Version) -> str | None:
@@ -79,10 +83,23 @@ def wait(catalog: Catalog, release: Release, seconds: float) -> Release:
     return msgspec.structs.replace(ended, replaced=release.replaced)
 
 
+def diff_releases(catalog: Catalog, bundle: str, base_ref: str, head_ref: str) -> BundleDiff:
+    """Returns the diff of two releases, made from the stored diffs of their parts."""
+    with catalog.registry.database.read() as connection:
+        rows = [BUNDLES.locate(connection, catalog.access, bundle, ref) for ref in (base_ref, head_ref)]
+        base, head = (load_contents(connection, bundle, row) for row in rows)
+        before, after = (lookup.part_versions(connection, row.id) for row in rows)
+    diffs = {}
+    for part, version in after.items():
+        if part in before and before[part].fingerprint != version.fingerprint:
+            reports = (catalog.report(f"{bundle}.{part}", side.label) for side in (base, head))
+            diffs[part] = cast(Diff, StoredDiff(*reports).digest())  # No nodes or weights are listed.
+    return diff_bundles(base, head, diffs)
+
+
 def load_release(connection: sa.Connection, name: str, row: Row) -> Release:
     parts = _parts(connection, name, row)
     contents = _contents(row, parts)
-    named = sa.select(release_aliases.c.name).where(release_aliases.c.version_id == row.id)
     return Release(
         bundle=name,
         version=row.label,
@@ -96,7 +113,7 @@ def load_release(connection: sa.Connection, name: str, row: Row) -> Release:
         base_branch=row.base_branch,
         build_url=row.build_url,
         tags=row.tags,
-        aliases=sorted(connection.scalars(named)),
+        aliases=[alias.name for alias in aliases.pointing_at(connection, BUNDLES, row)],
         verdict=None if row.passed is None else "passed" if row.passed else "failed",
         created_at=row.created_at,
         replaced=None,
@@ -150,19 +167,10 @@ def _bundle(connection: sa.Connection, row: Row) -> Bundle:
         name=row.name,
         version_count=connection.execute(sa.select(sa.func.count(releases.c.id)).where(own)).scalar_one(),
         latest=connection.scalar(newest),
-        aliases={alias.alias: alias.version for alias in _aliases(connection, row.id)},
+        aliases={
+            alias.alias: alias.version for alias in aliases.by_owner(connection, BUNDLES, [row.id])[row.id]
+        },
         has_policy=row.policy is not None,
         created_at=row.created_at,
         updated_at=row.updated_at,
     )
-
-
-def _aliases(connection: sa.Connection, bundle_id: int) -> list[Alias]:
-    query = sa.select(release_aliases, releases.c.label).join(releases)
-    rows = connection.execute(query.where(releases.c.bundle_id == bundle_id).order_by(release_aliases.c.name))
-    return [Alias(row.name, row.label, row.updated_at) for row in rows]
-
-
-def _page(connection: sa.Connection, query: sa.Select[Any], window: Window) -> tuple[list[Row], int]:
-    total = connection.execute(sa.select(sa.func.count()).select_from(query.subquery())).scalar_one()
-    return list(connection.execute(query.limit(window.limit).offset(window.offset))), total

@@ -1,86 +1,51 @@
-"""Judges a release by a policy, keeps what its build was told, and accepts regressions."""
+"""Judges a release by a policy: each of its parts, and then the whole."""
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from functools import partial
-from typing import cast
 
-from onnxray.gate import Verdict, apply_acceptances
-from onnxray.gate.bundles.checking import BundleVerdict, check_bundle
-from onnxray.gate.bundles.policy import BundlePolicy, check_bundle_rule_name
+from onnxray.gate import Policy, Verdict
+from onnxray.gate.bundles.checking import check_bundle
+from onnxray.gate.bundles.policy import BundlePolicy
 from onnxray.gate.bundles.scenarios import with_own_scenarios, without_other_steps
-from onnxray.registry.bundles import lookup, policies, reading
-from onnxray.registry.catalog import Catalog
+from onnxray.registry.bundles import lookup, reading
 from onnxray.registry.evidence import RunsPending
-from onnxray.registry.gates import acceptances, verdicts
-from onnxray.registry.gates.baselines import Baselines, same_part
-from onnxray.registry.gates.histories import BUNDLES
-from onnxray.registry.gates.recording import Recorder, check_rule_names
-from onnxray.registry.jobs.results import LONGEST_WAIT_SECONDS
+from onnxray.registry.history.baselines import FoundBaseline, same_part
+from onnxray.registry.history.gate import Gate
+from onnxray.registry.history.kinds import BUNDLES
 from onnxray.registry.lookup import Row
-from onnxray.registry.records import AcceptedRegression
-from onnxray.registry.webhooks import events
+from onnxray.registry.versions.verdicts import check_version
 
 
-class ReleaseGate:
-    """The verdicts of one release. Making it raises NotFound if there is no such release."""
+class ReleaseGate(Gate):
+    history = BUNDLES
 
-    def __init__(self, catalog: Catalog, bundle: str, ref: str) -> None:
-        self._catalog = catalog
-        self._database = catalog.registry.database
-        with self._database.read() as connection:
-            self._release = lookup.locate(connection, catalog.access, bundle, ref)
-        self.bundle = bundle
-        self.label: str = self._release.label
-        announce = partial(events.release_verdict_recorded, bundle)
-        self._recorder = Recorder(catalog, BUNDLES, self._release.id, BundleVerdict, announce)
+    def require_reports(self) -> None:
+        with self.catalog.registry.database.read() as connection:
+            if not BUNDLES.where(connection, (BUNDLES.versions.c.id == self.version.id) & BUNDLES.analysed):
+                reading.load_contents(connection, self.name, self.version)
 
-    def judge(self, policy: BundlePolicy | None, wait: float) -> BundleVerdict:
-        """Returns the verdict of this policy, or else of the bundle's own.
-
-        It starts the runs that the policy needs, and raises Busy unless they end within `wait` seconds.
-        """
-        catalog, release = self._catalog, self._release
-        with self._database.read() as connection:
-            policy = policy or policies.policy_of(lookup.find_bundle(connection, catalog.access, self.bundle))
-            rules = policy or BundlePolicy()
-            head = reading.load_contents(connection, self.bundle, release)
-            # Settled once, so that an alias which moves meanwhile cannot give the parts different baselines.
-            found = Baselines(connection, BUNDLES).find(release, rules.baseline)
-            base = reading.load_contents(connection, self.bundle, found.version) if found.version else None
-            part_baselines = {part: same_part(connection, found, part) for part in head.parts}
-            steps = {part: _steps(row) for part, row in lookup.part_versions(connection, release.id).items()}
-        all_steps = {step for own in steps.values() for step in own}
+    def _check(self, policy: Policy | None, baseline: FoundBaseline, wait: float | None) -> Verdict:
+        assert policy is None or isinstance(policy, BundlePolicy)
+        rules = policy or BundlePolicy()
+        with self.catalog.registry.database.read() as connection:
+            head = reading.load_contents(connection, self.name, self.version)
+            base = (
+                reading.load_contents(connection, self.name, baseline.version) if baseline.version else None
+            )
+            parts = lookup.part_versions(connection, self.version.id)
+            part_baselines = {part: same_part(connection, baseline, part) for part in parts}
+        all_steps = {step for version in parts.values() for step in _steps(version)}
 
         def judge_part(part: str, seconds: float) -> Verdict:
-            stored = catalog.report(f"{self.bundle}.{part}", self.label)
+            found = part_baselines[part]
             own = with_own_scenarios(rules.for_part(part), head.parts[part], head.parts.values())
             # A step that the part served in the baseline still counts, so that losing it does not go unseen.
-            own = without_other_steps(own, steps[part] | _steps(part_baselines[part].version), all_steps)
-            return verdicts.judge(catalog, stored, own, seconds, part_baselines[part])
+            own = without_other_steps(own, _steps(parts[part]) | _steps(found.version), all_steps)
+            return check_version(self.catalog, parts[part].id, own, found, None if wait is None else seconds)
 
-        part_verdicts = _judge_all(head.parts, judge_part, wait)
-        verdict = check_bundle(policy, head, base, part_verdicts, first_version=found.none_yet)
-        with self._database.read() as connection:
-            covering = acceptances.covering(connection, release, found.version, BUNDLES)
-        return cast(BundleVerdict, apply_acceptances(verdict, covering))
-
-    def record(self, verdict: BundleVerdict) -> BundleVerdict:
-        return self._recorder.record(verdict)
-
-    def recorded(self) -> BundleVerdict | None:
-        return self._recorder.recorded()
-
-    def acceptances(self) -> list[AcceptedRegression]:
-        with self._database.read() as connection:
-            return acceptances.made_for(connection, self._release.id, BUNDLES)
-
-    def accept(self, reason: str, rules: Sequence[str], *, lasting: bool) -> AcceptedRegression:
-        check_rule_names(rules, check_bundle_rule_name)
-        return self._recorder.accept(
-            reason, rules, lasting, judge=lambda: self.judge(None, LONGEST_WAIT_SECONDS)
-        )
+        part_verdicts = _judge_all(head.parts, judge_part, wait or 0)
+        return check_bundle(policy, head, base, part_verdicts, first_version=baseline.none_yet)
 
 
 def _steps(version: Row | None) -> set[str]:

@@ -10,6 +10,7 @@ from onnxray.db.tables import fixes, jobs
 from onnxray.registry import lookup, names
 from onnxray.registry.catalog import Catalog, files_dropped
 from onnxray.registry.errors import Invalid, NotFound, deleted
+from onnxray.registry.history.kinds import MODELS
 from onnxray.registry.jobs import queue
 from onnxray.registry.jobs.records import Job
 from onnxray.registry.records import Page, Window
@@ -17,7 +18,6 @@ from onnxray.registry.reports.team_targets import find_target
 from onnxray.registry.runs import sample_sets
 from onnxray.registry.runs.requests import usual_request
 from onnxray.registry.runs.version_runs import check_runner
-from onnxray.registry.versions.uploads import check_names
 from onnxray.report.base import Record
 from onnxray.report.fixes import Fix, FixOptions
 from onnxray.report.runs import LOCAL_RUNNER
@@ -79,7 +79,7 @@ class VersionFixes:
     def start(self, order: FixOrder) -> int:
         """Queues a fix, and returns its id."""
         store_as = order.store_as or f"{self.version.model}-fixed"
-        check_names(self._catalog.access, store_as)
+        MODELS.check_names(self._catalog.access, store_as)
         check_runner(self._registry.settings, LOCAL_RUNNER)  # A fix is verified by running it.
         interface = self._catalog.report(self.version.model, self.version.version).version.summary
         assert interface is not None

@@ -13,7 +13,7 @@ from onnxray.modelfile.archives import Member, ModelFiles
 from onnxray.registry import lookup
 from onnxray.registry.core import Registry
 from onnxray.registry.fixes.requests import StoredRequest
-from onnxray.registry.gates.pushes import Origin
+from onnxray.registry.history.pushes import Origin
 from onnxray.registry.records import Failure
 from onnxray.registry.versions import files
 from onnxray.registry.versions.uploads import Upload, add_version

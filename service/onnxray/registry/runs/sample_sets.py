@@ -12,7 +12,8 @@ from onnxray.modelfile.archives import Member
 from onnxray.registry import lookup, names
 from onnxray.registry.catalog import Catalog
 from onnxray.registry.errors import Gone, Invalid, NotFound
-from onnxray.registry.versions import edits, files
+from onnxray.registry.history.kinds import MODELS
+from onnxray.registry.versions import files
 from onnxray.report.base import Record
 from onnxray.report.structure import Summary
 from onnxray.samples import SamplesError, SampleSummary, check_fit, describe_samples
@@ -77,7 +78,7 @@ def put_set(catalog: Catalog, model: str, name: str, file: Member, *, must_fit: 
     if must_fit:
         _fit_newest(catalog, model, summary)
     with files.stored(catalog.registry, [file]) as holder, catalog.registry.database.write() as connection:
-        model_id = edits.lock_or_create_model(connection, model).id
+        model_id = MODELS.lock_or_create_owner(connection, model).id
         earlier = find_set(connection, model_id, name)
         # Other content gets a new id, by which a gate tells that an earlier run no longer counts.
         if earlier is None or earlier.sha256 != file.sha256:
@@ -114,8 +115,7 @@ def require_set(connection: sa.Connection, model_id: int, name: str) -> lookup.R
 
 
 def check_name(catalog: Catalog, model: str, name: str) -> None:
-    names.check_model_name(model)
-    catalog.access.require_model(model)
+    MODELS.check_names(catalog.access, model)
     names.check_label(name, "A sample set's name")
 
 

@@ -9,7 +9,7 @@ from onnxray.db.tables import models, runs
 from onnxray.registry import lookup, names
 from onnxray.registry.catalog import Catalog, files_dropped
 from onnxray.registry.errors import Conflict, NotFound, deleted
-from onnxray.registry.gates import baselines
+from onnxray.registry.history import baselines
 from onnxray.registry.jobs import queue
 from onnxray.registry.records import Page, Window
 from onnxray.registry.reports import packing

@@ -1,45 +1,27 @@
-"""Changes to what has been uploaded: aliases, deletion and analysing again."""
-
-from typing import Any
+"""Changes to what has been uploaded: deletion and analysing again."""
 
 import sqlalchemy as sa
 
-from onnxray.db.engine import now, upsert
 from onnxray.db.tables import models, sample_sets, versions
-from onnxray.registry import lookup, names
+from onnxray.registry import lookup
 from onnxray.registry.access.rights import Access
 from onnxray.registry.bundles.lookup import refuse_if_part
 from onnxray.registry.catalog import files_dropped
 from onnxray.registry.core import Registry
 from onnxray.registry.errors import Conflict
-from onnxray.registry.gates.histories import MODELS
+from onnxray.registry.history.aliases import refuse_if_aliased
+from onnxray.registry.history.kinds import MODELS
 from onnxray.registry.jobs import queue
-from onnxray.registry.records import Alias, Version
+from onnxray.registry.records import Version
 from onnxray.registry.reports.analyses import enqueue_analysis
-from onnxray.registry.versions import files, labels
-from onnxray.registry.webhooks import events
+from onnxray.registry.versions import files
 from onnxray.report.input_sizes import InputSizes
-
-
-def set_alias(registry: Registry, access: Access, name: str, alias: str, ref: str) -> Alias:
-    names.check_label(alias, "An alias")
-    with registry.write() as connection:
-        version = lookup.locate(connection, access, name, ref, lock=True)
-        labels.check_alias(connection, MODELS, name, version, alias, has_failed=version.outcome == "failed")
-        events.alias_moving(connection, alias, version)
-        return labels.point_alias(connection, MODELS, version, alias)
-
-
-def delete_alias(registry: Registry, access: Access, name: str, alias: str) -> None:
-    with registry.database.write() as connection:
-        model = lookup.find_model(connection, access, name, lock=True)
-        labels.remove_alias(connection, MODELS, model, alias)
 
 
 def delete_version(registry: Registry, access: Access, name: str, ref: str) -> None:
     with registry.database.write() as connection:
         version = lookup.locate(connection, access, name, ref, lock=True)
-        _refuse_if_aliased(connection, name, version)
+        refuse_if_aliased(connection, MODELS, name, version)
         remove_version(connection, version)
     files.collect_now(registry)
 
@@ -53,18 +35,13 @@ def discard_version(registry: Registry, access: Access, name: str, ref: str) -> 
                 "not_failed",
                 f"{name}@{version.label} has not failed, so it cannot be discarded. An admin can delete it.",
             )
-        _refuse_if_aliased(connection, name, version)
+        refuse_if_aliased(connection, MODELS, name, version)
         remove_version(connection, version)
         has_samples = sa.exists().where(sample_sets.c.model_id == models.c.id)
         model = lookup.find_model(connection, access, name)
         if not model.version_count and model.policy is None:
             connection.execute(sa.delete(models).where(models.c.id == model.id, ~has_samples))
     files.collect_now(registry)
-
-
-def _refuse_if_aliased(connection: sa.Connection, name: str, version: lookup.Row) -> None:
-    if pointing := lookup.load_version(connection, version.id).aliases:
-        raise labels.has_alias(f"{name}@{version.label}", ", ".join(pointing))
 
 
 def delete_model(registry: Registry, access: Access, name: str) -> None:
@@ -99,7 +76,9 @@ def reanalyze(registry: Registry, access: Access, name: str, ref: str, sizes: In
 
 
 def requeue(connection: sa.Connection, version: lookup.Row, sizes: InputSizes) -> None:
-    update_version(connection, version.id, sizes=sizes, outcome=None, error_code=None, error_message=None)
+    MODELS.update_version(
+        connection, version.id, sizes=sizes, outcome=None, error_code=None, error_message=None
+    )
     enqueue_analysis(connection, version.id)
 
 
@@ -107,24 +86,8 @@ def remove_version(connection: sa.Connection, version: lookup.Row) -> None:
     refuse_if_part(connection, versions.c.id == version.id)
     files.let_go_of_versions(connection, versions.c.id == version.id)
     connection.execute(sa.delete(versions).where(versions.c.id == version.id))
-    update_model(connection, version.model_id, version_count=models.c.version_count - 1)
+    MODELS.update_owner(connection, version.model_id, version_count=models.c.version_count - 1)
 
 
-def lock_or_create_model(connection: sa.Connection, name: str) -> lookup.Row:
-    time = now(connection)
-    insert = upsert(connection, models).values(
-        name=name, next_number=1, version_count=0, sizes=InputSizes(), created_at=time, updated_at=time
-    )
-    # It changes nothing, and names no key, so that it takes the same lock as `lookup.find_model`.
-    locking = insert.on_conflict_do_update(
-        index_elements=["name"], set_={"next_number": models.c.next_number}
-    )
-    return connection.execute(locking.returning(models)).one()
-
-
-def update_model(connection: sa.Connection, model_id: int, **values: Any) -> None:
-    connection.execute(sa.update(models).where(models.c.id == model_id).values(values))
-
-
-def update_version(connection: sa.Connection, version_id: int, **values: Any) -> None:
-    connection.execute(sa.update(versions).where(versions.c.id == version_id).values(values))
+def update_version(connection: sa.Connection, version_id: int, **values: object) -> None:
+    MODELS.update_version(connection, version_id, **values)

@@ -9,12 +9,11 @@ from flask_smorest import Api
 from onnxray import __version__
 from onnxray.web import csrf
 from onnxray.web.api import (
-    bundle_gates,
     bundles,
+    diffs,
     fixes,
-    gates,
+    history,
     models,
-    policies,
     reports,
     runners,
     runs,
@@ -39,7 +38,7 @@ def register(app: Flask) -> None:
     api.spec.components.security_scheme("token", {"type": "http", "scheme": "bearer"})
     session = {"type": "apiKey", "in": "cookie", "name": csrf.COOKIE}
     api.spec.components.security_scheme("session", session | {"description": f"Writes need {csrf.HEADER}."})
-    for module in (
+    modules = (
         versions,
         models,
         reports,
@@ -47,14 +46,14 @@ def register(app: Flask) -> None:
         runners,
         fixes,
         scenarios,
-        policies,
-        gates,
+        history,
+        diffs,
         bundles,
-        bundle_gates,
         targets,
         webhooks,
-    ):
-        api.register_blueprint(module.routes, url_prefix=PREFIX)
+    )
+    for routes in (*(module.routes for module in modules), diffs.bundle_routes):
+        api.register_blueprint(routes, url_prefix=PREFIX)
     app.extensions["onnxray.openapi"] = api.spec.to_dict()
     app.add_url_rule("/openapi.json", "openapi", _openapi)
 

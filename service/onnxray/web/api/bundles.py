@@ -1,26 +1,23 @@
-"""Bundles: uploading, listing, naming and deleting their versions."""
+"""Bundles: uploading, listing and deleting their versions."""
 
 from typing import Any
 
 import msgspec
-from flask import request
-from werkzeug.datastructures import MultiDict
 
-from onnxray.modelfile.parts import split_into_parts
-from onnxray.registry.bundles import edits, policies, reading, records, uploads
+from onnxray.modelfile.parts import split_into_parts, without_outer_folder
+from onnxray.registry.bundles import edits, reading, records, uploads
 from onnxray.registry.bundles.records import Bundle
+from onnxray.registry.history.kinds import BUNDLES
 from onnxray.registry.jobs import queue
-from onnxray.registry.records import Alias, Window, page_of
+from onnxray.registry.records import Window
 from onnxray.report.base import Record
-from onnxray.web.api import bodies, examples
 from onnxray.web.api.answers import VersionLinks, links_under, list_of, listing, version_links
-from onnxray.web.api.models import AliasTarget
-from onnxray.web.api.parameters import Paged, Text, load_query
+from onnxray.web.api.parameters import Paged, Text
 from onnxray.web.api.queries import ModelSearch
-from onnxray.web.api.receiving_bundles import receive_folder
-from onnxray.web.api.routes import BINARY, BUNDLE, NOTHING, RELEASE, Answer, Body, Routes, json_body
+from onnxray.web.api.receiving import receive_folder
+from onnxray.web.api.routes import BINARY, BUNDLE, NOTHING, RELEASE, Answer, Body, Routes
 from onnxray.web.api.upload_folder import upload_folder
-from onnxray.web.api.versions import UploadParameters, Waiting, check_digest, origin_of
+from onnxray.web.api.versions import UploadParameters, Waiting, check_digest, push_fields, with_form_fields
 from onnxray.web.context import current_access, current_catalog, current_registry
 
 routes = Routes("bundles", __name__, description="Several models that are released together.")
@@ -83,41 +80,21 @@ def upload_release(options: dict[str, Any], bundle: str) -> tuple[Release, int, 
     version of the model BUNDLE.PART. Either all are stored or none is, and retries are safe.
     """
     registry, access = current_registry(), current_access()
-    uploads.check_names(access, bundle, options.get("version"))
+    BUNDLES.check_names(access, bundle, options.get("version"))
     queue.check_room(registry, "analyses")
     with upload_folder() as folder:
         received = receive_folder(folder, registry.settings)
-        given = MultiDict([*request.args.items(multi=True), *received.fields.items(multi=True)])
-        options = load_query(ReleaseParameters(), given)
+        options = with_form_fields(ReleaseParameters(), received.fields)
         check_digest(options.get("sha256"), received.sent_sha256)
-        upload = uploads.ReleaseUpload(
-            bundle,
-            split_into_parts(bundle, received.members, registry.settings.max_nodes),
-            label=options.get("version"),
-            commit=options.get("commit"),
-            origin=origin_of(options),
-            build_url=options.get("build_url"),
-            tags=options["tags"],
-            sizes=options["sizes"],
-            run=options["run"],
-        )
+        members = received.members
+        if received.is_archive:
+            members = without_outer_folder(members, reading.latest_paths(current_catalog(), bundle))
+        parts = split_into_parts(bundle, members, registry.settings.max_nodes)
+        upload = uploads.ReleaseUpload(bundle, parts, **push_fields(options))
         release, created = uploads.accept(registry, access, upload)
     linked = _linked(reading.wait(current_catalog(), release, options["wait"]))
     status = 202 if linked.pending else 201
     return linked, status if created else 200, {"Location": linked.links.self}
-
-
-@routes.operation(
-    f"POST {BUNDLE}/preflight", NOTHING, scope="write", body=Body(examples.BUNDLE_POLICY_BODY, required=False)
-)
-def preflight_bundle(bundle: str) -> None:
-    """Check a bundle before uploading it
-
-    Checks the token, the bundle's name and, if the body holds one, a policy. Stores nothing.
-    """
-    uploads.check_names(current_access(), bundle)
-    if policy := bodies.document():
-        policies.read_policy(current_catalog(), policy)
 
 
 @routes.operation("GET /bundles", list_of(Bundle), query=ModelSearch)
@@ -168,31 +145,6 @@ def delete_release(bundle: str, ref: str) -> None:
     With its parts. One that has an alias is refused.
     """
     edits.delete_release(current_registry(), current_access(), bundle, ref)
-
-
-@routes.operation(f"GET {BUNDLE}/aliases", list_of(Alias), query=Paged)
-def list_bundle_aliases(paging: tuple[Window, object], bundle: str) -> object:
-    """List a bundle's aliases"""
-    return listing(page_of(reading.list_aliases(current_catalog(), bundle), paging[0]))
-
-
-@routes.operation(
-    f"PUT {BUNDLE}/aliases/<alias>",
-    Alias,
-    scope="write",
-    body=json_body(AliasTarget, {"version": "latest"}),
-    errors=(409,),
-)
-def set_bundle_alias(bundle: str, alias: str) -> Alias:
-    """Create or move an alias of a bundle"""
-    ref = bodies.json_document(AliasTarget())["version"]
-    return edits.set_alias(current_registry(), current_access(), bundle, alias, ref)
-
-
-@routes.operation(f"DELETE {BUNDLE}/aliases/<alias>", NOTHING, scope="write")
-def delete_bundle_alias(bundle: str, alias: str) -> None:
-    """Delete an alias of a bundle"""
-    edits.delete_alias(current_registry(), current_access(), bundle, alias)
 
 
 def _linked(release: records.Release) -> Release:

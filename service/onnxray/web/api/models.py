@@ -1,37 +1,25 @@
-"""Models, their aliases, and their figures over time."""
+"""Models, and their figures over time."""
 
 import csv
 import io
-from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
-import marshmallow as ma
 import msgspec
 from flask import Response
 
-from onnxray.registry.records import Alias, HistoryPoint, Page, Window, page_of
+from onnxray.registry.records import HistoryPoint, Page, Window
 from onnxray.registry.scenarios.history import scenario_history
 from onnxray.registry.search.queries import VersionQuery
 from onnxray.registry.versions import edits
 from onnxray.report.input_sizes import format_settings
 from onnxray.text.cleaning import printable
-from onnxray.web.api import bodies
 from onnxray.web.api.answers import Model, linked_model, list_of, listing, next_url
-from onnxray.web.api.parameters import Paged, Text
 from onnxray.web.api.queries import HistorySearch, ModelSearch
-from onnxray.web.api.routes import NOTHING, TEXT, Answer, Routes, json_body
+from onnxray.web.api.routes import NOTHING, TEXT, Answer, Routes
 from onnxray.web.context import current_access, current_catalog, current_registry
 
 routes = Routes("models", __name__, description="A model is a name, created by its first upload.")
-
-
-class AliasTarget(ma.Schema):
-    version = Text("A label, another alias, or `latest`.", required=True)
-
-    @ma.pre_load
-    def _number_as_label(self, values: Mapping[str, Any], **_: Any) -> Mapping[str, Any]:
-        return {"version": str(values["version"])} if type(values.get("version")) is int else values
 
 
 @routes.operation("GET /models", list_of(Model), query=ModelSearch)
@@ -74,31 +62,6 @@ def get_history(search: tuple[Window, tuple[dict[str, Any], VersionQuery]], mode
     else:
         page = scenario_history(current_catalog(), model, options["scenario"], query, window, options["wait"])
     return _as_csv(page, model) if options["format"] == "csv" else listing(page)
-
-
-@routes.operation("GET /models/<model>/aliases", list_of(Alias), query=Paged)
-def list_aliases(paging: tuple[Window, object], model: str) -> object:
-    """List a model's aliases"""
-    return listing(page_of(current_catalog().aliases(model), paging[0]))
-
-
-@routes.operation(
-    "PUT /models/<model>/aliases/<alias>",
-    Alias,
-    scope="write",
-    body=json_body(AliasTarget, {"version": "latest"}),
-    errors=(409,),
-)
-def set_alias(model: str, alias: str) -> Alias:
-    """Create or move an alias"""
-    ref = bodies.json_document(AliasTarget())["version"]
-    return edits.set_alias(current_registry(), current_access(), model, alias, ref)
-
-
-@routes.operation("DELETE /models/<model>/aliases/<alias>", NOTHING, scope="write")
-def delete_alias(model: str, alias: str) -> None:
-    """Delete an alias"""
-    edits.delete_alias(current_registry(), current_access(), model, alias)
 
 
 def _as_csv(page: Page[HistoryPoint], model: str) -> Response:

@@ -1,4 +1,4 @@
-"""Stream an upload, in any of its forms, into a scratch folder. Each byte is written and hashed once."""
+"""Streams the upload of a model or a bundle into a scratch folder. Each byte is written and hashed once."""
 
 import itertools
 import posixpath
@@ -23,12 +23,24 @@ _LONGEST_FIELD, _MOST_FIELDS = 8192, 1000
 _FORM = (
     "Send one part named model and any number named data: curl -F model=@model.onnx -F data=@model.onnx.data"
 )
+_BUNDLE_FORM = (
+    "Send a zip or a tar of the folder, or a form with a `model` part for each model: "
+    "curl -F model=@encoder.onnx -F 'model=@int8/encoder.onnx;filename=int8/encoder.onnx'"
+)
 
 
 @dataclass(frozen=True)
 class Received:
     content: ModelFiles
     sent_sha256: str  # Of the model as it was sent, which may be an archive.
+    fields: MultiDict[str, str]
+
+
+@dataclass(frozen=True)
+class ReceivedFolder:
+    members: list[Member]
+    is_archive: bool  # An archive's names may start with the folder that was packed.
+    sent_sha256: str  # Of the archive, or of the form's first file.
     fields: MultiDict[str, str]
 
 
@@ -39,7 +51,14 @@ def receive(folder: Path, settings: Settings) -> Received:
         return receiver.result()
 
 
-def refuse_repeated_names(members: list[Member]) -> None:
+def receive_folder(folder: Path, settings: Settings) -> ReceivedFolder:
+    receiver = _FolderReceiver(folder, ArchiveLimits(settings.max_unpacked_bytes, settings.max_files))
+    with disk_errors():
+        receiver.read_request(settings)
+        return receiver.folder_result()
+
+
+def _refuse_repeated_names(members: list[Member]) -> None:
     name, count = Counter(member.name for member in members).most_common(1)[0]
     if count > 1:
         raise Invalid(
@@ -107,7 +126,7 @@ class Receiver:
         )
         content = ModelFiles(inner.model, inner.data + self.data)
         self.limits.check(len(content.files), sum(member.size for member in content.files))
-        refuse_repeated_names(content.files)
+        _refuse_repeated_names(content.files)
         return Received(content, self.model.sha256, MultiDict(self.fields))
 
     def _read_field(self, name: str, content: Iterator[bytes]) -> None:
@@ -119,6 +138,34 @@ class Receiver:
         if len(self.fields) >= _MOST_FIELDS:
             raise Invalid("invalid_body", f"The form has more than {_MOST_FIELDS:,} fields.")
         self.fields.append((name, value.decode(errors="backslashreplace")))
+
+
+class _FolderReceiver(Receiver):
+    """Keeps every file in `data`. Their names say which are models."""
+
+    usage = _BUNDLE_FORM
+
+    def read_model(self, name: str, content: Iterator[bytes]) -> None:
+        super().read_model(name, content)
+        if not self.packed or self.model is None:
+            raise Invalid("invalid_body", f"The body is one model, and this takes a bundle. {_BUNDLE_FORM}")
+        self.data.append(self.model)
+
+    def read_file(self, field_name: str, filename: str, content: Iterator[bytes]) -> None:
+        super().read_file("data" if field_name == "model" else field_name, filename, content)
+
+    def folder_result(self) -> ReceivedFolder:
+        if not self.data:
+            raise Invalid("invalid_body", f"The form has no model. {_BUNDLE_FORM}")
+        with self.data[0].path.open("rb") as file:
+            is_archive = len(self.data) == 1 and archives.is_archive(file.read(sniff.HEAD_BYTES))
+        members = (
+            archives.unpack_all(self.data[0].path, self.folder, self.limits) if is_archive else self.data
+        )
+        if not is_archive:
+            self.limits.check(len(members), sum(member.size for member in members))
+            _refuse_repeated_names(members)
+        return ReceivedFolder(members, is_archive, self.data[0].sha256, MultiDict(self.fields))
 
 
 def _form_events(boundary: str, body: Iterator[bytes]) -> Iterator[object]:

@@ -5,17 +5,20 @@ from contextlib import suppress
 from typing import cast
 
 from flask import Response, request, url_for
+from msgspec.structs import replace
 
 from onnxray.compare import Diff
 from onnxray.gate import Verdict, is_worth_a_comment, verdict_comment, verdict_junit, verdict_markdown
+from onnxray.gate.bundles.changes import brief_outline
+from onnxray.gate.bundles.checking import BundleVerdict, troubled_parts
 from onnxray.gate.formats import verdict_outline
+from onnxray.registry.bundles.reading import diff_releases
 from onnxray.registry.errors import Conflict, NotFound
+from onnxray.registry.history.gate import Gate
 from onnxray.registry.reports.diffs import StoredDiff
-from onnxray.registry.reports.stored import StoredReport
+from onnxray.text.blocks import Block
 from onnxray.text.plain import to_text
-from onnxray.web.api.answers import linked_version
 from onnxray.web.api.routes import TEXT
-from onnxray.web.context import current_catalog
 
 MARKDOWN, JUNIT, PLAIN = "text/markdown", "application/xml", "text/plain"
 FORMATS = ("json", "markdown", "junit", "comment", "text")
@@ -23,40 +26,68 @@ MEDIA_TYPES = {MARKDOWN: TEXT, JUNIT: TEXT, PLAIN: TEXT}
 
 # On a comment: "false" if it would tell a reviewer nothing, as for an unchanged model that passes.
 NOTABLE_HEADER = "Onnxray-Notable"
+_MOST_PRINTED_RULES = 12  # Of a release.
 
 
-def answer(verdict: Verdict, stored: StoredReport, form: str) -> Verdict | Response:
-    return _comment(verdict, stored) if form == "comment" else worded(verdict, stored.version.subject, form)
-
-
-def worded(verdict: Verdict, subject: str, form: str) -> Verdict | Response:
-    """Returns the verdict in any form but the comment, which also needs the diff."""
+def answer(verdict: Verdict, gate: Gate, form: str) -> Verdict | Response:
+    if form == "comment":
+        return _comment(verdict, gate)
     if form == "markdown":
-        return Response(verdict_markdown(verdict, subject), mimetype=MARKDOWN)
+        return Response(verdict_markdown(verdict, gate.subject), mimetype=MARKDOWN)
     if form == "junit":
-        return Response(verdict_junit(verdict, subject), mimetype=JUNIT)
+        return Response(verdict_junit(verdict, gate.subject), mimetype=JUNIT)
     if form == "text":
-        return Response(to_text(verdict_outline(verdict, subject)), mimetype=PLAIN)
+        if isinstance(verdict, BundleVerdict) and len(verdict.results) > _MOST_PRINTED_RULES:
+            # Plain text cannot fold a table, and the headline counts the others.
+            notable = [result for result in verdict.results if result.status not in ("passed", "skipped")]
+            verdict = replace(verdict, results=notable)
+        return Response(to_text(verdict_outline(verdict, gate.subject)), mimetype=PLAIN)
     return verdict
 
 
-def _comment(verdict: Verdict, head: StoredReport) -> Response:
-    changes, diff_url = None, None
-    if verdict.baseline is not None:
-        with suppress(NotFound, Conflict):  # The baseline may have been deleted since.
-            base = current_catalog().report(head.version.model, verdict.baseline)
-            changes = cast(Diff, StoredDiff(base, head).digest())  # A comment lists no nodes or weights.
-            diff_url = url_for(
-                "dashboard.changes.comparison",
-                _external=True,
-                base=base.version.subject,
-                head=head.version.subject,
-            )
-    report_url = linked_version(head.version).links.dashboard
-    subject, service = head.version.subject, request.url_root.rstrip("/")
-    accept = f'onnxray accept {shlex.quote(subject)} "reason" --url {shlex.quote(service)}'
+def _comment(verdict: Verdict, gate: Gate) -> Response:
+    service = request.url_root.rstrip("/")
+    diff: Diff | None = None
+    details: list[Block] = []
+    diff_url = None
+    with suppress(NotFound, Conflict):  # The baseline may have been deleted since.
+        if isinstance(verdict, BundleVerdict):
+            details, diff_url = _changed_parts(verdict, gate)
+        elif verdict.baseline is not None:
+            base, head = (gate.catalog.report(gate.name, label) for label in (verdict.baseline, gate.label))
+            diff = cast(Diff, StoredDiff(base, head).digest())  # A comment lists no nodes or weights.
+            diff_url = _diff_url(gate.name, verdict.baseline, gate.label)
+    flag = ""
+    if isinstance(verdict, BundleVerdict):
+        troubled = troubled_parts(verdict)
+        measured = [sentence for sentence in verdict.measurements if sentence.partition(":")[0] in troubled]
+        verdict, flag = replace(verdict, measurements=measured), " --bundle"
     text = verdict_comment(
-        verdict, subject, diff=changes, report_url=report_url, diff_url=diff_url, accept_command=accept
+        verdict,
+        gate.subject,
+        diff=diff,
+        report_url=f"{service}/{gate.history.noun}s/{gate.name}/versions/{gate.label}",
+        diff_url=diff_url,
+        accept_command=f'onnxray accept {shlex.quote(gate.subject)} "reason"{flag} --url {shlex.quote(service)}',
+        details=details,
     )
-    notable = is_worth_a_comment(verdict, changes)
+    notable = is_worth_a_comment(verdict, diff)
     return Response(text, mimetype=MARKDOWN, headers={NOTABLE_HEADER: str(notable).lower()})
+
+
+def _changed_parts(verdict: BundleVerdict, gate: Gate) -> tuple[list[Block], str | None]:
+    """Returns an outline of the release's changes, and a link to those of the first part that breaks a rule."""
+    if verdict.baseline is None or verdict.unchanged:
+        return [], None
+    troubled = troubled_parts(verdict)
+    changes = diff_releases(gate.catalog, gate.name, verdict.baseline, gate.label)
+    blamed = [each.part for each in changes.parts if each.part in troubled and each.change == "changed"]
+    url = _diff_url(f"{gate.name}.{blamed[0]}", changes.base, changes.head) if blamed else None
+    said = [result.message for result in verdict.results if not result.passed]
+    return brief_outline(changes, troubled, " ".join(said)), url
+
+
+def _diff_url(model: str, base: str, head: str) -> str:
+    return url_for(
+        "dashboard.changes.comparison", _external=True, base=f"{model}@{base}", head=f"{model}@{head}"
+    )

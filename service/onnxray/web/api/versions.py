@@ -9,14 +9,14 @@ from werkzeug.datastructures import MultiDict
 
 from onnxray.registry import records
 from onnxray.registry.errors import Invalid
-from onnxray.registry.gates import policies
-from onnxray.registry.gates.pushes import Origin
+from onnxray.registry.history.kinds import MODELS
+from onnxray.registry.history.pushes import Origin
 from onnxray.registry.jobs import queue
 from onnxray.registry.records import Window
 from onnxray.registry.search.queries import VersionQuery
 from onnxray.registry.versions import edits, uploads
 from onnxray.report.input_sizes import InputSizes, parse_dims, parse_shapes, parse_values
-from onnxray.web.api import bodies, examples
+from onnxray.web.api import bodies
 from onnxray.web.api.answers import Version, linked_version, list_of, listing
 from onnxray.web.api.parameters import Parameters, Text, checked_by, load_query, repeated, wait_field
 from onnxray.web.api.queries import VersionSearch
@@ -105,44 +105,19 @@ def upload_version(options: dict[str, Any], model: str) -> _Created:
     A version that failed gives up its label. One that lacks data gives it to the same model with that data.
     """
     registry, access = current_registry(), current_access()
-    uploads.check_names(access, model, options.get("version"))
+    MODELS.check_names(access, model, options.get("version"))
     queue.check_room(registry, "analyses")
     with upload_folder() as folder:
         received = receive(folder, registry.settings)
-        given = MultiDict([*request.args.items(multi=True), *received.fields.items(multi=True)])
-        options = load_query(UploadParameters(), given)
+        options = with_form_fields(UploadParameters(), received.fields)
         check_digest(options.get("sha256"), received.sent_sha256, received.content.model.sha256)
-        upload = uploads.Upload(
-            model,
-            received.content,
-            label=options.get("version"),
-            commit=options.get("commit"),
-            origin=origin_of(options),
-            build_url=options.get("build_url"),
-            tags=options["tags"],
-            sizes=options["sizes"],
-            samples=options.get("samples"),
-            run=options["run"],
-        )
+        upload = uploads.Upload(model, received.content, options.get("samples"), **push_fields(options))
         version, created, replaced = uploads.accept(registry, access, upload)
     answer, status, headers = _after_waiting(
         version, options["wait"], pending=202 if created else 200, ended=201 if created else 200
     )
     answer.replaced = replaced
     return answer, status, headers
-
-
-@routes.operation(
-    "POST /models/<model>/preflight", NOTHING, scope="write", body=Body(examples.POLICY_BODY, required=False)
-)
-def preflight(model: str) -> None:
-    """Check before a long upload
-
-    Checks the token, the model's name and, if the body holds one, a policy. Stores nothing.
-    """
-    uploads.check_names(current_access(), model)
-    if policy := bodies.document():
-        policies.read_policy(current_catalog(), policy)
 
 
 @routes.operation("GET /versions", list_of(Version), query=VersionSearch)
@@ -217,12 +192,20 @@ def _after_waiting(version: records.Version, seconds: float, *, pending: int, en
     return linked, pending if linked.pending else ended, {"Location": linked.links.self}
 
 
-def origin_of(options: dict[str, Any]) -> Origin:
+def with_form_fields(schema: UploadParameters, fields: MultiDict[str, str]) -> Any:
+    """Loads the parameters of the query together with those of the form."""
+    return load_query(schema, MultiDict([*request.args.items(multi=True), *fields.items(multi=True)]))
+
+
+def push_fields(options: dict[str, Any]) -> dict[str, Any]:
+    """Returns the fields of a `Push`, given an upload's parameters."""
     if "base_branch" in options and "pull_request" not in options:
         raise Invalid("invalid_parameter", "base_branch belongs to a pull request. Give pull_request too.")
-    return Origin(
+    origin = Origin(
         options.get("branch"), options.get("pull_request"), options.get("base_branch"), options["gated"]
     )
+    same_name = {name: options.get(name) for name in ("commit", "build_url", "tags", "sizes", "run")}
+    return {"label": options.get("version"), "origin": origin, **same_name}
 
 
 def check_digest(wanted: str | None, sent: str, unpacked: str | None = None) -> None:

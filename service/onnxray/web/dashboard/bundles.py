@@ -6,11 +6,12 @@ from flask import Blueprint, render_template
 
 from onnxray.gate import STARTER_POLICY
 from onnxray.gate.bundles.changes import BundleDiff
-from onnxray.registry.bundles import policies, reading
-from onnxray.registry.bundles.diffs import diff_releases
+from onnxray.registry.bundles import reading
 from onnxray.registry.bundles.records import Bundle, Release
 from onnxray.registry.bundles.verdicts import ReleaseGate
 from onnxray.registry.errors import Conflict, NotFound
+from onnxray.registry.history import policies
+from onnxray.registry.history.kinds import BUNDLES
 from onnxray.web.api.bundles import ReleaseSearch
 from onnxray.web.api.queries import ModelSearch
 from onnxray.web.context import current_catalog
@@ -38,14 +39,14 @@ def listing() -> str:
 def history(bundle: str) -> str:
     catalog = current_catalog()
     window, filters = read_parameters(ReleaseSearch(), limit=_ROWS)
-    stored = policies.find_policy(catalog, bundle)
+    stored = policies.find_policy(catalog, BUNDLES, bundle)
     return render_template(
         "bundles/history.html",
         bundle=reading.get_bundle(catalog, bundle),
         page=reading.list_releases(catalog, bundle, window, filters.get("branch", "").strip()),
         window=window,
         policy=stored,
-        policy_doubts=policies.doubts_about(catalog, bundle, stored.policy) if stored else [],
+        policy_doubts=policies.warnings_about(catalog, BUNDLES, bundle, stored.policy) if stored else [],
         starter_policy=_STARTER_POLICY,
     )
 
@@ -72,5 +73,9 @@ def _latest_release(bundle: Bundle) -> Release | None:
 
 def _changes_since(baseline: str | None, head: Release) -> BundleDiff | None:
     with suppress(NotFound, Conflict):  # The baseline may have been deleted since.
-        return diff_releases(current_catalog(), head.bundle, baseline, head.version) if baseline else None
+        return (
+            reading.diff_releases(current_catalog(), head.bundle, baseline, head.version)
+            if baseline
+            else None
+        )
     return None

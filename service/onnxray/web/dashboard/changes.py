@@ -10,12 +10,12 @@ from onnxray.compare import Diff
 from onnxray.compare.records import ModuleChange
 from onnxray.compare.render.formats import weight_note
 from onnxray.registry.errors import Conflict, Invalid, NotFound
-from onnxray.registry.gates import verdicts
 from onnxray.registry.names import split_address
 from onnxray.registry.records import Version, Window
 from onnxray.registry.reports.diffs import DiffDigest, StoredDiff
 from onnxray.registry.reports.stored import StoredReport
 from onnxray.registry.search.queries import VersionQuery
+from onnxray.registry.versions import verdicts
 from onnxray.report.module_paths import lineage
 from onnxray.web.api.parameters import Parameters, Text, choice
 from onnxray.web.context import current_catalog

@@ -6,9 +6,11 @@ import msgspec
 
 from onnxray.gate import Verdict
 from onnxray.registry.evidence import RunsPending
-from onnxray.registry.gates import policies, recording, verdicts
+from onnxray.registry.history import policies
+from onnxray.registry.history.kinds import MODELS
 from onnxray.registry.records import Version
 from onnxray.registry.reports.stored import StoredReport
+from onnxray.registry.versions.verdicts import VersionGate
 from onnxray.web.context import current_catalog
 
 
@@ -20,7 +22,7 @@ class Gate:
 
 def recorded_gate(version: Version) -> Gate | None:
     """Decodes no report. A build that had no rules to check counts as none."""
-    verdict = recording.recorded_verdict(current_catalog(), version.model, version.version)
+    verdict = VersionGate(current_catalog(), version.model, version.version).recorded()
     return Gate(verdict, recorded=True) if verdict and verdict.results else None
 
 
@@ -31,11 +33,14 @@ def find_gate(stored: StoredReport, baseline: str | None = None) -> Gate | None:
     """
     if gate := recorded_gate(stored.version):
         return gate
-    own = policies.find_policy(current_catalog(), stored.version.model)
+    own = policies.find_policy(current_catalog(), MODELS, stored.version.model)
     if own is None:
         return None
     policy = msgspec.structs.replace(own.policy, baseline=baseline or own.policy.baseline)
     try:
-        return Gate(verdicts.judge(current_catalog(), stored, policy, wait=None), recorded=False)
+        verdict = VersionGate(current_catalog(), stored.version.model, stored.version.version).judge(
+            policy, wait=None
+        )
+        return Gate(verdict, recorded=False)
     except RunsPending:
         return None

@@ -6,7 +6,8 @@ from flask import Blueprint, render_template
 
 from onnxray.compare.figures import FIGURES
 from onnxray.gate import STARTER_POLICY
-from onnxray.registry.gates import policies
+from onnxray.registry.history import policies
+from onnxray.registry.history.kinds import MODELS
 from onnxray.registry.records import Window
 from onnxray.registry.runs.current import current_runs
 from onnxray.web.api.queries import VersionSearch
@@ -29,7 +30,7 @@ def page(model: str) -> str:
     charted = catalog.versions(model, query, Window(_CHART_VERSIONS, cursor=window.cursor)).items
     analysed = [version for version in reversed(charted) if version.summary]
     runs = current_runs(catalog, model, [version.version for version in analysed])
-    stored = policies.find_policy(catalog, model)
+    stored = policies.find_policy(catalog, MODELS, model)
     return render_template(
         "model.html",
         model=catalog.model(model),
@@ -41,6 +42,6 @@ def page(model: str) -> str:
         runner_charts=runner_charts(analysed, runs),
         charts=[chart(FIGURES[name], charted) for name in TRACKED_FIGURES],
         policy=stored,
-        policy_doubts=policies.doubts_about(catalog, model, stored.policy) if stored else [],
+        policy_doubts=policies.warnings_about(catalog, MODELS, model, stored.policy) if stored else [],
         starter_policy=STARTER_POLICY,
     )

@@ -4,12 +4,10 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from onnxray.gate import load_stored_policy
 from onnxray.gate.policy import AUTO, BRANCH_PREFIX, PREVIOUS
 from onnxray.registry.bundles.lookup import part_versions, release_of
-from onnxray.registry.gates.histories import BUNDLES, MODELS, Condition, History
-from onnxray.registry.gates.pushes import Origin, last_origin, later_branch
-from onnxray.registry.lookup import Row
+from onnxray.registry.history.kinds import BUNDLES, MODELS, Condition, History, Row
+from onnxray.registry.history.pushes import Origin, last_origin, later_branch
 from onnxray.text.cleaning import clean_text
 
 
@@ -20,14 +18,14 @@ class FoundBaseline:
     none_yet: bool = True
 
 
-def find_baseline(connection: sa.Connection, version: Row, baseline: str) -> FoundBaseline:
+def find_baseline(connection: sa.Connection, history: History, version: Row, baseline: str) -> FoundBaseline:
     """Returns what a policy's `baseline` means for this version, which is never the version itself.
 
     For a part of a bundle, it is the same part of its release's baseline.
     """
-    if release := release_of(connection, version.id):
+    if history is MODELS and (release := release_of(connection, version.id)):
         return same_part(connection, Baselines(connection, BUNDLES).find(release, baseline), release.part)
-    return Baselines(connection, MODELS).find(version, baseline)
+    return Baselines(connection, history).find(version, baseline)
 
 
 def same_part(connection: sa.Connection, release: FoundBaseline, part: str) -> FoundBaseline:
@@ -43,11 +41,7 @@ def usual_baseline(connection: sa.Connection, version: Row) -> Row | None:
         baseline = Baselines(connection, BUNDLES).stored(release.bundle_id)
     else:
         baseline = Baselines(connection, MODELS).stored(version.model_id)
-    return find_baseline(connection, version, baseline).version
-
-
-def predecessor(connection: sa.Connection, model_id: int, origin: Origin) -> Row | None:
-    return Baselines(connection, MODELS).predecessor(model_id, origin)
+    return find_baseline(connection, MODELS, version, baseline).version
 
 
 class Baselines:
@@ -97,9 +91,8 @@ class Baselines:
 
     def stored(self, owner_id: int) -> str:
         """Returns the `baseline` of the stored policy, or else `auto`."""
-        owners = self._history.owners
-        stored = self._connection.scalar(sa.select(owners.c.policy).where(owners.c.id == owner_id))
-        return AUTO if stored is None else clean_text(load_stored_policy(stored).baseline)
+        policy = self._history.stored_policy(self._connection, owner_id)
+        return AUTO if policy is None else clean_text(policy.baseline)
 
     def _automatic(self, candidates: Condition, origin: Origin) -> Row | None:
         if origin.line is not None:
@@ -134,13 +127,12 @@ class Baselines:
     def _recorded(self, version: Row, baseline: str, is_first: bool) -> FoundBaseline | None:
         """Returns the baseline of the version's recorded verdict, if that was asked for by the same name."""
         history = self._history
-        own = history.verdicts.c.version_id == version.id
-        verdict = self._connection.scalar(sa.select(history.verdicts.c.verdict).where(own))
-        if verdict is None or (verdict.get("policy") or {}).get("baseline", baseline) != baseline:
+        verdict = history.recorded_verdict(self._connection, version.id)
+        if verdict is None or (verdict.policy and verdict.policy.baseline != baseline):
             return None
-        if verdict["baseline"] in (None, version.label):
+        if verdict.baseline is None or verdict.baseline == version.label:
             return FoundBaseline(None) if is_first else None
-        found = history.by_label(self._connection, history.owner_of(version), verdict["baseline"])
+        found = history.by_label(self._connection, history.owner_of(version), verdict.baseline)
         analysed = self._if_analysed(found)
         return None if analysed is None else FoundBaseline(analysed)
 
@@ -150,5 +142,4 @@ class Baselines:
         return self._newest((self._columns.id == version.id) & self._history.analysed)
 
     def _newest(self, condition: Condition, by: str = "id") -> Row | None:
-        query = sa.select(self._history.versions).where(condition).order_by(self._columns[by].desc())
-        return self._connection.execute(query.limit(1)).first()
+        return self._history.newest(self._connection, condition, by)

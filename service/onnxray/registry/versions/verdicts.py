@@ -1,12 +1,19 @@
-"""Judges a version by a policy, and keeps what its build was told."""
+"""Judges a model's version by a policy."""
+
+from collections.abc import Sequence
 
 import msgspec
 import sqlalchemy as sa
 
-from onnxray.gate import Baseline, Evidence, Policy, Verdict, apply_acceptances, check
+from onnxray.gate import Baseline, Evidence, Policy, Verdict, check
 from onnxray.registry import evidence, lookup
+from onnxray.registry.bundles.lookup import release_of
 from onnxray.registry.catalog import Catalog
-from onnxray.registry.gates import acceptances, baselines, policies
+from onnxray.registry.errors import Conflict
+from onnxray.registry.history import baselines
+from onnxray.registry.history.gate import Gate
+from onnxray.registry.history.kinds import MODELS
+from onnxray.registry.records import AcceptedRegression
 from onnxray.registry.reports.computing import Computation
 from onnxray.registry.reports.stored import StoredReport
 from onnxray.registry.runs import results
@@ -52,32 +59,41 @@ def _check(question: Question, report: Report, base: Report | None) -> dict[str,
 VERDICT = Computation("verdict", Question, _check)
 
 
-def judge(
-    catalog: Catalog,
-    stored: StoredReport,
-    policy: Policy | None,
-    wait: float | None,
-    found: baselines.FoundBaseline | None = None,
-) -> Verdict:
-    """Returns the verdict of this policy, or else of the model's own.
+class VersionGate(Gate):
+    history = MODELS
 
-    It starts the runs and scenarios that the policy needs, and raises RunsPending unless they end within `wait`
-    seconds. With None, it starts no run. `found` is the baseline, if the caller has settled that already.
-    """
-    if policy is None:
-        own = policies.find_policy(catalog, stored.version.model)
-        policy = own.policy if own else Policy()
+    def require_reports(self) -> None:
+        if self.version.analysed_at is None:
+            self.catalog.report(self.name, self.label)
+
+    def _check(self, policy: Policy | None, baseline: baselines.FoundBaseline, wait: float | None) -> Verdict:
+        return check_version(self.catalog, self.version.id, policy or Policy(), baseline, wait)
+
+    def accept(self, reason: str, rules: Sequence[str], *, lasting: bool) -> AcceptedRegression:
+        """Refuses a part that has no verdict of its own, since a part's acceptance does not count for its release."""
+        with self.catalog.registry.database.read() as connection:
+            release = release_of(connection, self.version.id)
+            policy = MODELS.stored_policy(connection, self.version.model_id)
+        if release is not None and policy is None and self.recorded() is None:
+            raise Conflict(
+                "part_of_bundle",
+                f"{self.subject} is judged as a part of its bundle. Accept the rule for that version of the bundle, "
+                f"where it is named {release.part}:RULE.",
+            )
+        return super().accept(reason, rules, lasting=lasting)
+
+
+def check_version(
+    catalog: Catalog, version_id: int, policy: Policy, found: baselines.FoundBaseline, wait: float | None
+) -> Verdict:
+    """Returns the verdict on an analysed version, before any acceptance. `wait` is as for `Gate.judge`."""
+    base = found.version
     with catalog.registry.database.read() as connection:
-        version = lookup.version_by_id(connection, stored.id)
-        found = found or baselines.find_baseline(connection, version, policy.baseline)
-        base = found.version
+        version = lookup.version_by_id(connection, version_id)
         facts = None if base is None else _facts(connection, version, base)
     question = Question(policy, facts, found.none_yet, evidence.gather(catalog, version, base, policy, wait))
     result = VERDICT.obtain(catalog.registry, catalog.waiter, question, version.id, base.id if base else None)
-    with catalog.registry.database.read() as connection:
-        return apply_acceptances(
-            result.decode("verdict", Verdict), acceptances.covering(connection, version, base)
-        )
+    return result.decode("verdict", Verdict)
 
 
 def usual_baseline_label(catalog: Catalog, stored: StoredReport) -> str | None:

@@ -5,36 +5,25 @@ import sqlalchemy as sa
 
 from onnxray.db.engine import now
 from onnxray.gate import Acceptance, Breach, Verdict, breaches_of
-from onnxray.registry import lookup
-from onnxray.registry.catalog import Catalog
 from onnxray.registry.errors import Conflict
-from onnxray.registry.gates.histories import MODELS, History
-from onnxray.registry.lookup import Row
+from onnxray.registry.history.kinds import History, Row
 from onnxray.registry.records import AcceptedRegression
 
 _NO_BASELINE = ""
 
 
-def list_acceptances(catalog: Catalog, model: str, ref: str) -> list[AcceptedRegression]:
-    """Returns those that were made for this version, oldest first."""
-    with catalog.registry.database.read() as connection:
-        return made_for(connection, lookup.locate(connection, catalog.access, model, ref).id)
-
-
-def made_for(
-    connection: sa.Connection, version_id: int, history: History = MODELS
-) -> list[AcceptedRegression]:
-    return [_shown(row) for row in _rows(connection, version_id, history)]
+def made_for(connection: sa.Connection, history: History, version_id: int) -> list[AcceptedRegression]:
+    return [_shown(row) for row in _rows(connection, history, version_id)]
 
 
 def add(
     connection: sa.Connection,
+    history: History,
     version: Row,
     reason: str,
     rules: list[str],
     by: str | None,
     lasting_for: Verdict | None,
-    history: History = MODELS,
 ) -> AcceptedRegression:
     """Stores an acceptance, unless it repeats one. Given a verdict, it lasts for breaches up to that verdict's."""
     values: dict[str, object] = {
@@ -45,14 +34,14 @@ def add(
     }
     if lasting_for is not None:
         values["breaches"] = msgspec.to_builtins(breaches_of(lasting_for, rules))
-        values["baseline_fingerprint"] = _fingerprint(connection, version, lasting_for.baseline, history)
+        values["baseline_fingerprint"] = _fingerprint(connection, history, version, lasting_for.baseline)
         if not values["breaches"]:
             raise Conflict(
                 "nothing_to_accept",
                 "This version's verdict does not say by how much these rules are broken, so an acceptance could "
                 "not last. Check the rules' names, or run its build again.",
             )
-    for earlier in _rows(connection, version.id, history):
+    for earlier in _rows(connection, history, version.id):
         if all(getattr(earlier, name) == value for name, value in values.items()):
             return _shown(earlier)
     insert = sa.insert(history.acceptances).values(
@@ -61,14 +50,14 @@ def add(
     return _shown(connection.execute(insert.returning(history.acceptances)).one())
 
 
-def own(connection: sa.Connection, version_id: int, history: History = MODELS) -> list[Acceptance]:
+def own(connection: sa.Connection, history: History, version_id: int) -> list[Acceptance]:
     """Returns those that were made for this version. They cover their rules however badly those are broken."""
-    rows = _rows(connection, version_id, history)
+    rows = _rows(connection, history, version_id)
     return [Acceptance(row.reason, row.rules, row.accepted_by) for row in rows]
 
 
 def covering(
-    connection: sa.Connection, version: Row, baseline: Row | None, history: History = MODELS
+    connection: sa.Connection, history: History, version: Row, baseline: Row | None
 ) -> list[Acceptance]:
     """Returns the lasting acceptances of earlier versions against the same baseline, then the version's own.
 
@@ -84,11 +73,11 @@ def covering(
         Acceptance(row.reason, row.rules, row.accepted_by, msgspec.convert(row.breaches, dict[str, Breach]))
         for row in connection.execute(query.order_by(acceptances.c.id))
     ]
-    return lasting + own(connection, version.id, history)
+    return lasting + own(connection, history, version.id)
 
 
 def _fingerprint(
-    connection: sa.Connection, version: Row, baseline: str | None, history: History
+    connection: sa.Connection, history: History, version: Row, baseline: str | None
 ) -> str | None:
     """Returns None for a baseline that has been deleted, which nothing can be compared with again."""
     if baseline is None:
@@ -97,7 +86,7 @@ def _fingerprint(
     return None if row is None else str(row.fingerprint)
 
 
-def _rows(connection: sa.Connection, version_id: int, history: History) -> list[Row]:
+def _rows(connection: sa.Connection, history: History, version_id: int) -> list[Row]:
     acceptances = history.acceptances
     query = sa.select(acceptances).where(acceptances.c.version_id == version_id)
     return list(connection.execute(query.order_by(acceptances.c.id)))

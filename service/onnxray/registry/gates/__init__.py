@@ -1,1 +1,0 @@
-"""Stored policies, baselines, verdicts and acceptances."""
