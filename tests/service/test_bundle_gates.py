@@ -114,6 +114,8 @@ def test_totals_patterns_and_parts_that_come_and_go(service):
         ("decoder_q4", 80),
         ("decoder", 4),
     ]
+    comment = repository.worded("comment").text
+    assert comment.count("The part was removed") == 1 and "Breaking changes" not in comment
     assert ok(repository.accept(rules=failed), 201)["rules"] == failed
 
     diff = service.get(f"{repository.path}/diff", base="1", head="2")

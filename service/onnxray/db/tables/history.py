@@ -62,7 +62,7 @@ def _aliases(name: str, noun: str, of: Table) -> Table:
 
 def _verdicts(name: str, of: Table) -> Table:
     """Returns a table of the verdicts returned to CI, each with a copy of its policy."""
-    verdict = Column("verdict", Json(dict[str, Any]), nullable=False)
+    verdict: Column[Any] = Column("verdict", Json(dict[str, Any]), nullable=False)
     return Table(name, metadata, _version_id(of, primary_key=True), verdict)
 
 

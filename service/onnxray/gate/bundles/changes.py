@@ -1,14 +1,15 @@
 """What changed from one release to another, part by part."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Literal
 
 from onnxray.compare.figures import FIGURES
 from onnxray.compare.records import Diff, FigureChange
-from onnxray.gate.bundles.checking import removal_message
+from onnxray.gate.bundles.checking import removal_message, troubled_parts
 from onnxray.gate.bundles.contents import Contents
 from onnxray.gate.formats import capped
 from onnxray.gate.rules.limits import movement
+from onnxray.gate.verdict import Verdict
 from onnxray.report.base import Record
 from onnxray.text.blocks import Block, Bullets, Paragraph, Table, Title, one_line
 from onnxray.text.units import format_bytes, plural
@@ -67,10 +68,11 @@ def diff_outline(diff: BundleDiff, bundle: str) -> list[Block]:
     return [*blocks, Table(_COLUMNS, list(map(_row, diff.parts)))]
 
 
-def brief_outline(diff: BundleDiff, first: Collection[str], said: str) -> list[Block]:
-    """Returns a few lines for a comment, with the parts `first` on top and without what it has `said`."""
+def brief_outline(diff: BundleDiff, verdict: Verdict) -> list[Block]:
+    """Returns a few lines for a comment, with the parts that break a rule on top, and without what the rules say."""
+    first, broken = troubled_parts(verdict), [result for result in verdict.results if not result.passed]
     blocks: list[Block] = [Paragraph(diff.headline, "Changes")]
-    if breaking := [each for each in diff.breaking if each.partition(": ")[2] not in said]:
+    if breaking := [each for each in diff.breaking if not any(result.says(each) for result in broken)]:
         blocks.append(Bullets("Breaking changes", capped(breaking, _LISTED_BREAKS)))
     changed = [part for part in diff.parts if part.change != "unchanged"]
     rows = [_row(part) for part in sorted(changed, key=lambda part: part.part not in first)]

@@ -10,7 +10,6 @@ from onnxray.gate.language.fields import NOTHING, ByName
 from onnxray.gate.language.schema import PolicySection, limits_section
 from onnxray.gate.policy import Forbidden, Limit, Policy, RequiredTarget, RunRule, ScenarioRule
 from onnxray.gate.policy_parser import check_target_names, parse_policy
-from onnxray.gate.rule_names import check_bundle_rule_name as check_bundle_rule_name
 from onnxray.report.base import Record
 from onnxray.text.schema import Subsection, Value, one_of
 

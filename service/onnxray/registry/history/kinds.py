@@ -11,8 +11,8 @@ from onnxray.db import tables
 from onnxray.db.engine import now, upsert
 from onnxray.gate import Policy, Verdict, parse_policy
 from onnxray.gate.bundles.checking import BundleVerdict
-from onnxray.gate.bundles.policy import BundlePolicy, check_bundle_rule_name, parse_bundle_policy
-from onnxray.gate.rule_names import check_rule_name
+from onnxray.gate.bundles.policy import BundlePolicy, parse_bundle_policy
+from onnxray.gate.rule_names import check_bundle_rule_name, check_rule_name
 from onnxray.registry import names
 from onnxray.registry.access.rights import Access
 from onnxray.registry.errors import NotFound, deleted

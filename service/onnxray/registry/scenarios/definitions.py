@@ -9,11 +9,11 @@ from onnxray.db.tables import models, recorded_verdicts
 from onnxray.gate import load_stored_policy
 from onnxray.gate.evidence import Missing, scenario_sizes
 from onnxray.registry import lookup
+from onnxray.registry.history.kinds import MODELS
 from onnxray.registry.lookup import Row
 from onnxray.registry.runs.requests import samples_meant
 from onnxray.registry.runs.sample_sets import find_set
 from onnxray.registry.scenarios import figures
-from onnxray.registry.versions import edits
 from onnxray.report.scenarios import Scenario
 from onnxray.samples import SampleSummary
 
@@ -52,7 +52,7 @@ def stored_samples(connection: sa.Connection, version: Row, name: str) -> Sample
 
 def follow_report(connection: sa.Connection, version_id: int, automatic: dict[str, Scenario]) -> None:
     """Queues the figures of a version's scenarios, in the transaction that stores its report."""
-    edits.update_version(connection, version_id, automatic_scenarios=automatic)
+    MODELS.update_version(connection, version_id, automatic_scenarios=automatic)
     figures.refresh(connection, version_id)
     version = lookup.version_by_id(connection, version_id)
     for name, definition in definitions_of(connection, version).items():

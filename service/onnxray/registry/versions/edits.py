@@ -87,7 +87,3 @@ def remove_version(connection: sa.Connection, version: lookup.Row) -> None:
     files.let_go_of_versions(connection, versions.c.id == version.id)
     connection.execute(sa.delete(versions).where(versions.c.id == version.id))
     MODELS.update_owner(connection, version.model_id, version_count=models.c.version_count - 1)
-
-
-def update_version(connection: sa.Connection, version_id: int, **values: object) -> None:
-    MODELS.update_version(connection, version_id, **values)

@@ -59,9 +59,10 @@ def _comment(verdict: Verdict, gate: Gate) -> Response:
             diff_url = _diff_url(gate.name, verdict.baseline, gate.label)
     flag = ""
     if isinstance(verdict, BundleVerdict):
-        troubled = troubled_parts(verdict)
-        measured = [sentence for sentence in verdict.measurements if sentence.partition(":")[0] in troubled]
-        verdict, flag = replace(verdict, measurements=measured), " --bundle"
+        verdict, flag = (
+            replace(verdict, measurements=verdict.measurements_of(troubled_parts(verdict))),
+            " --bundle",
+        )
     text = verdict_comment(
         verdict,
         gate.subject,
@@ -83,8 +84,7 @@ def _changed_parts(verdict: BundleVerdict, gate: Gate) -> tuple[list[Block], str
     changes = diff_releases(gate.catalog, gate.name, verdict.baseline, gate.label)
     blamed = [each.part for each in changes.parts if each.part in troubled and each.change == "changed"]
     url = _diff_url(f"{gate.name}.{blamed[0]}", changes.base, changes.head) if blamed else None
-    said = [result.message for result in verdict.results if not result.passed]
-    return brief_outline(changes, troubled, " ".join(said)), url
+    return brief_outline(changes, verdict), url
 
 
 def _diff_url(model: str, base: str, head: str) -> str:
