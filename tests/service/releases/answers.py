@@ -11,7 +11,11 @@ from tests.support.servers import eventually
 from tests.support.stack import Client, ok
 
 # Answers that differ from a release's on purpose: a pattern for the start of the difference, and the reason.
-DELIBERATE_CHANGES = {}
+DELIBERATE_CHANGES = {
+    r"/bundles/speech/versions/3/acceptances body (total was 0 and is 1$|items was \[\] .*On the part alone)": (
+        "An acceptance on a part passed its release unlisted. Schema 0012 copies it to the release."
+    ),
+}
 
 _JOB_FILE = "/runners/{name}/jobs/{job}/files/{sha256}"
 # A parameter takes its values from this field of the list above it, as {model} does from `name` in /models.
