@@ -1,7 +1,7 @@
 import msgspec
 import pytest
 
-from onnxray.gate import Acceptance, Baseline, check, parse_policy
+from onnxray.gate import Acceptance, Baseline, apply_acceptances, check, parse_policy
 from onnxray.report.compatibility import Compatibility
 from tests.compare.reports import report_of
 
@@ -134,8 +134,8 @@ def test_a_forbidden_breaking_change_is_named(report):
 
 def test_an_acceptance_covers_only_its_rules(report):
     policy = parse_policy("limits: {file_bytes: 1, node_count: 0}")
-    verdict = check(
-        policy, report, acceptances=[Acceptance("A larger vocabulary", ["limits.file_bytes.max"])]
+    verdict = apply_acceptances(
+        check(policy, report), [Acceptance("A larger vocabulary", ["limits.file_bytes.max"])]
     )
     assert not verdict.passed
     assert [(result.status, result.accepted_because) for result in verdict.results] == [

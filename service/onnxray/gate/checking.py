@@ -9,10 +9,8 @@ from onnxray.gate.rules import forbidden, limits, runs, scenarios, targets
 from onnxray.gate.rules.base import Case
 from onnxray.gate.rules.measurements import describe_run
 from onnxray.gate.verdict import (
-    Acceptance,
     Baseline,
     Verdict,
-    apply_acceptances,
     headline,
     passes,
 )
@@ -29,7 +27,6 @@ def check(
     baseline: Baseline | None = None,
     *,
     first_version: bool = False,
-    acceptances: Sequence[Acceptance] = (),
     runs: Sequence[Run | Missing] = (),
     scenarios: Mapping[str, ScenarioEvidence] | None = None,
 ) -> Verdict:
@@ -44,7 +41,7 @@ def check(
     results = [judged.result() for judge in _JUDGES for judged in judge(case)]
     label = baseline.label if baseline else None
     ran = [run for run in runs if isinstance(run, Run) and run.outcome == "ran"]
-    verdict = Verdict(
+    return Verdict(
         passed=passes(results),
         baseline=label,
         headline=headline(results, label),
@@ -56,7 +53,6 @@ def check(
         unchanged=baseline is not None and baseline.same_files,
         measurements=list(dict.fromkeys(map(describe_run, ran))),
     )
-    return apply_acceptances(verdict, acceptances)
 
 
 def _notable_findings(case: Case) -> list[Finding]:

@@ -18,8 +18,7 @@ from onnxray.registry.runners.absence import absence_of_runner
 from onnxray.registry.runs import requests, results, sample_sets, version_runs
 from onnxray.registry.runs.requests import RunRequest
 from onnxray.registry.scenarios import figures
-from onnxray.registry.scenarios.definitions import stored_samples
-from onnxray.registry.scenarios.version_scenarios import pending_text
+from onnxray.registry.scenarios.version_scenarios import pending_text, stored_samples
 from onnxray.report.runs import LOCAL_RUNNER, Run
 from onnxray.report.scenarios import Scenario, ScenarioFigures
 from onnxray.samples import SampleSummary

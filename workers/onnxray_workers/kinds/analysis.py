@@ -10,7 +10,7 @@ from onnxray.registry.records import Failure
 from onnxray.registry.reports import analyses
 from onnxray.registry.reports.packing import PackedReport, pack
 from onnxray.registry.runs.version_runs import run_on_arrival
-from onnxray.registry.scenarios.definitions import follow_report
+from onnxray.registry.scenarios.version_scenarios import follow_report
 from onnxray.registry.webhooks import events
 from onnxray.report import ModelError
 from onnxray.report.base import Record

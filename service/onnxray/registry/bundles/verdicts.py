@@ -6,8 +6,7 @@ from contextlib import suppress
 
 from onnxray.gate import Policy, Verdict
 from onnxray.gate.bundles.checking import check_bundle
-from onnxray.gate.bundles.policy import BundlePolicy
-from onnxray.gate.bundles.scenarios import with_own_scenarios, without_other_steps
+from onnxray.gate.bundles.policy import BundlePolicy, with_own_scenarios, without_other_steps
 from onnxray.registry.bundles import lookup, reading
 from onnxray.registry.evidence import RunsPending
 from onnxray.registry.history.baselines import FoundBaseline, same_part

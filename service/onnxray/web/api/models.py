@@ -9,7 +9,7 @@ import msgspec
 from flask import Response
 
 from onnxray.registry.records import HistoryPoint, Page, Window
-from onnxray.registry.scenarios.history import scenario_history
+from onnxray.registry.scenarios.version_scenarios import scenario_history
 from onnxray.registry.search.queries import VersionQuery
 from onnxray.registry.versions import edits
 from onnxray.report.input_sizes import format_settings

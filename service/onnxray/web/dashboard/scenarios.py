@@ -5,8 +5,7 @@ from flask import Blueprint, render_template
 from onnxray.gate.verdict import RuleResult
 from onnxray.registry.records import Version
 from onnxray.registry.reports.stored import StoredReport
-from onnxray.registry.scenarios.limits import scenario_limits
-from onnxray.registry.scenarios.version_scenarios import VersionScenario, list_scenarios
+from onnxray.registry.scenarios.version_scenarios import VersionScenario, list_scenarios, scenario_limits
 from onnxray.report.runs import Run
 from onnxray.web.context import current_catalog
 from onnxray.web.dashboard.gate import Gate, find_gate, recorded_gate
