@@ -1,6 +1,7 @@
 """Turns the received parts into a release. One transaction stores it with all of them, so none is ever half there."""
 
 import hashlib
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -13,11 +14,11 @@ from onnxray.db.tables import (
     releases,
     versions,
 )
+from onnxray.modelfile.input_names import InputNames
 from onnxray.modelfile.parts import PartFiles
 from onnxray.registry.access.rights import Access
 from onnxray.registry.bundles import edits, lookup, reading
 from onnxray.registry.bundles.records import Release
-from onnxray.registry.bundles.sizes import sizes_for_part, unused_names
 from onnxray.registry.core import Registry
 from onnxray.registry.errors import Conflict
 from onnxray.registry.history import aliases, pushes
@@ -47,7 +48,13 @@ class ReleaseUpload(Push):
         return sum(by_path.values())
 
     def unused(self, sizes: InputSizes) -> list[str]:
-        return unused_names(sizes, [part.input_names for part in self.parts.values()])
+        """Returns the names of the sizes that no part has."""
+        parts = [part.input_names for part in self.parts.values()]
+        dims = [name for name in sizes.dims if not any(part.has_dim(name) for part in parts)]
+        inputs = [
+            name for name in sizes.shapes | sizes.values if not any(name in part.inputs for part in parts)
+        ]
+        return dims + inputs
 
 
 def accept(registry: Registry, access: Access, upload: ReleaseUpload) -> tuple[Release, bool]:
@@ -137,7 +144,7 @@ def _names(sizes: InputSizes) -> set[str]:
 def _add_part(connection: sa.Connection, release: Row, upload: ReleaseUpload, name: str) -> None:
     """Stores a part as a version with the release's label, or repeats its upload."""
     part = upload.parts[name]
-    sizes = sizes_for_part(release.sizes, part.input_names, release.unused_sizes)
+    sizes = _sizes_for_part(release.sizes, part.input_names, release.unused_sizes)
     own_upload = uploads.Upload(
         f"{upload.bundle}.{name}",
         part.content,
@@ -155,6 +162,19 @@ def _add_part(connection: sa.Connection, release: Row, upload: ReleaseUpload, na
         version_edits.requeue(connection, version, sizes)
     row = {"release_id": release.id, "name": name, "path": part.path, "version_id": version_id}
     connection.execute(upsert(connection, release_parts).values(row).on_conflict_do_nothing())
+
+
+def _sizes_for_part(sizes: InputSizes, part: InputNames, unused: Collection[str]) -> InputSizes:
+    """Returns the part's own sizes, and the unused ones.
+
+    One that no part has is misspelt. Each part's report then says so, and no limit passes at an assumed size.
+    """
+    inputs = part.inputs.union(unused)
+    return InputSizes(
+        dims={name: size for name, size in sizes.dims.items() if part.has_dim(name) or name in unused},
+        shapes={name: shape for name, shape in sizes.shapes.items() if name in inputs},
+        values={name: value for name, value in sizes.values.items() if name in inputs},
+    )
 
 
 def _completes(connection: sa.Connection, release: Row, upload: ReleaseUpload) -> bool:
