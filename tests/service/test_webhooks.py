@@ -7,6 +7,7 @@ import sqlalchemy as sa
 from standardwebhooks import Webhook, WebhookVerificationError
 
 from onnxray.db import tables
+from onnxray.registry.history.kinds import MODELS
 from onnxray.registry.webhooks import events
 from tests.service.conftest import WAYS, running
 from tests.service.receiver import Receiver, answer, trickle
@@ -194,7 +195,7 @@ def test_each_event_arrives_signed_with_its_facts(rig, receiver, hook):
 def test_an_event_is_undone_with_its_transaction(rig, hook):
     newest = sa.select(tables.versions).order_by(tables.versions.c.id.desc())
     with pytest.raises(InterruptedError), rig.registry.write() as connection:
-        events.alias_moving(connection, "staging", connection.execute(newest).first())
+        events.alias_moved(connection, MODELS, connection.execute(newest).first().id, "staging", None)
         assert connection.scalar(sa.select(sa.func.count()).where(tables.jobs.c.kind == "delivery")) == 1
         raise InterruptedError
     assert hook.log() == []
