@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 
-from onnxray.compare import diff, diff_markdown
+from onnxray.compare import diff
+from onnxray.compare.render.formats import diff_markdown
 from onnxray.report import decode_report, encode_report
 from tests.compare.reports import diff_of, report_of
 from tests.support.builders import graph, value

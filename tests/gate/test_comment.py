@@ -4,18 +4,9 @@ from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
 from onnxray.compare import diff
-from onnxray.gate import (
-    Baseline,
-    Cause,
-    Policy,
-    Verdict,
-    check,
-    is_worth_a_comment,
-    parse_policy,
-    verdict_comment,
-    verdict_junit,
-    verdict_markdown,
-)
+from onnxray.gate import Baseline, Cause, Policy, Verdict, check, parse_policy
+from onnxray.gate.comment import is_worth_a_comment, verdict_comment
+from onnxray.gate.formats import verdict_junit, verdict_markdown
 from onnxray.gate.verdict import RuleResult
 from tests.compare.reports import report_of
 from tests.gate.runs import finding, sound_run

@@ -4,6 +4,5 @@ from onnxray.compare.comparison import diff
 from onnxray.compare.matching.models import match_nodes
 from onnxray.compare.matching.ports import pair_ports
 from onnxray.compare.records import Diff
-from onnxray.compare.render.formats import diff_markdown
 
-__all__ = ["Diff", "diff", "diff_markdown", "match_nodes", "pair_ports"]
+__all__ = ["Diff", "diff", "match_nodes", "pair_ports"]

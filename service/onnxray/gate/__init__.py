@@ -1,9 +1,7 @@
 """Report, runs and policy -> verdict. Nothing here opens a model."""
 
 from onnxray.gate.checking import check
-from onnxray.gate.comment import is_worth_a_comment, verdict_comment
 from onnxray.gate.evidence import Evidence, Missing, Plan, Why, plan
-from onnxray.gate.formats import verdict_junit, verdict_markdown
 from onnxray.gate.policy import STARTER_POLICY, Policy, PolicyError, RunRule
 from onnxray.gate.policy_parser import load_stored_policy, parse_policy
 from onnxray.gate.rule_names import RuleName
@@ -27,11 +25,7 @@ __all__ = [
     "apply_acceptances",
     "breaches_of",
     "check",
-    "is_worth_a_comment",
     "load_stored_policy",
     "parse_policy",
     "plan",
-    "verdict_comment",
-    "verdict_junit",
-    "verdict_markdown",
 ]

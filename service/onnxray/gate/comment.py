@@ -5,9 +5,20 @@ from collections.abc import Iterator, Sequence
 
 from onnxray.compare.figures import FIGURES
 from onnxray.compare.records import Diff
-from onnxray.gate.formats import accepted_note, capped, finding_blocks, further_causes, unsaid, worst_first
+from onnxray.gate.formats import accepted_note, finding_blocks, further_causes, unsaid, worst_first
 from onnxray.gate.verdict import RuleResult, Verdict, tally
-from onnxray.text.blocks import Block, Bullets, Command, Links, Paragraph, Table, Title, one_line, to_markdown
+from onnxray.text.blocks import (
+    Block,
+    Bullets,
+    Command,
+    Links,
+    Paragraph,
+    Table,
+    Title,
+    capped,
+    one_line,
+    to_markdown,
+)
 from onnxray.text.units import format_percent
 
 MAX_COMMENT_LENGTH = 60_000  # GitHub takes 65,536 characters.

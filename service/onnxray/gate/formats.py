@@ -6,7 +6,8 @@ from xml.etree import ElementTree
 
 from onnxray.gate.verdict import WORST_FIRST, RuleResult, Verdict
 from onnxray.report.findings import Finding
-from onnxray.text.blocks import Block, Bullets, Paragraph, Table, Title, one_line, to_markdown
+from onnxray.text.blocks import Block, Bullets, Paragraph, Table, Title, capped, one_line, to_markdown
+from onnxray.text.remedies import plain_advice
 
 _LISTED_FINDINGS = 10
 _UNFOLDED_PASSES = 3
@@ -108,21 +109,12 @@ def unsaid(messages: Sequence[str], shown: Sequence[RuleResult]) -> list[str]:
     return [message for message in messages if not any(result.says(message) for result in shown)]
 
 
-def capped(lines: list[str], most: int) -> list[str]:
-    return lines if len(lines) <= most else [*lines[:most], f"and {len(lines) - most:,} more"]
-
-
 def accepted_note(result: RuleResult) -> str:
     """Returns why and by whom a rule was accepted, to go before its message; "" if it was not."""
     if result.accepted_because is None:
         return ""
     by_whom = f" (by {result.accepted_by})" if result.accepted_by else ""
     return f'"{result.accepted_because[:_LONGEST_REASON]}"{by_whom}. '
-
-
-def plain_advice(advice: str) -> str:
-    """Returns the advice with quotes for its code marks, which a verdict's Markdown would show as they are."""
-    return re.sub(r"`([^`]+)`", r'"\1"', advice)
 
 
 def _finding_line(finding: Finding) -> str:

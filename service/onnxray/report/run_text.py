@@ -7,13 +7,20 @@ from onnxray.report.runs import (
     Comparison,
     OutputComparison,
     Profile,
-    Ratio,
     Run,
     RunOutput,
     VersionComparison,
 )
 from onnxray.text.blocks import Block, Bullets, Paragraph, Table, Title
-from onnxray.text.units import format_bytes, format_count, format_shape, plural
+from onnxray.text.units import (
+    format_bytes,
+    format_cosine,
+    format_count,
+    format_milliseconds,
+    format_shape,
+    format_share,
+    plural,
+)
 
 _LISTED_OUTPUTS = 6
 _LISTED_SUSPECTS = 5
@@ -48,32 +55,6 @@ def run_blocks(run: Run, subject: str, profile: Profile | None = None) -> list[B
         blocks += _against(run.against)
     findings = [f"{each.severity} {each.code}: {each.message} {each.advice}".strip() for each in run.findings]
     return [*blocks, Bullets("Findings", findings) if findings else Paragraph("none", "Findings")]
-
-
-def format_milliseconds(milliseconds: float) -> str:
-    if milliseconds >= 999.5:
-        return f"{milliseconds / 1000:,.2f} s"
-    return f"{milliseconds:.3g} ms" if milliseconds >= 0.001 else "under 0.001 ms"
-
-
-def format_cosine(cosine: float | None) -> str:
-    """Shows as many decimals as it takes to tell the figure from 1, up to 7."""
-    if cosine is None:
-        return "unknown"
-    decimals = next((count for count in (4, 5, 6) if 1 - cosine >= 10 ** (1 - count)), 7)
-    return "1" if cosine == 1 else f"{min(cosine, 0.9999999):.{decimals}f}"
-
-
-def format_share(share: float | None) -> str:
-    if share is None:
-        return "unknown"
-    if 0 < share < 1e-6:
-        return "under 0.0001%"
-    return f"{100 * share:,.0f}%" if share >= 0.9995 else f"{100 * share:.3g}%"
-
-
-def format_ratio(ratio: Ratio) -> str:
-    return f"{ratio.value:.2f}× ({ratio.low:.2f} to {ratio.high:.2f})"
 
 
 def _facts(run: Run, profile: Profile | None) -> Iterator[str]:
@@ -112,9 +93,7 @@ def _against(against: VersionComparison) -> Iterator[Block]:
         yield Paragraph("the files are the same", label)
         return
     ratio = against.latency_ratio
-    yield Paragraph(
-        comparison_in_words(against) + (f"; latency {format_ratio(ratio)}" if ratio else ""), label
-    )
+    yield Paragraph(comparison_in_words(against) + (f"; latency {ratio.in_words}" if ratio else ""), label)
     yield from _outputs(against)
     if against.suspects:
         rows = [

@@ -128,6 +128,10 @@ class Ratio(Record):
     low: float
     high: float
 
+    @property
+    def in_words(self) -> str:
+        return f"{self.value:.2f}× ({self.low:.2f} to {self.high:.2f})"
+
 
 class Suspect(Record):
     node_id: int

@@ -109,3 +109,7 @@ def _escape_token(match: re.Match[str]) -> str:
         return match[0]
     word = match[0].rstrip(".:")
     return f"`{word}`{match[0][len(word) :]}"
+
+
+def capped(lines: list[str], most: int) -> list[str]:
+    return lines if len(lines) <= most else [*lines[:most], f"and {len(lines) - most:,} more"]

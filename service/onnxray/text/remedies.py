@@ -1,4 +1,6 @@
-"""Advice that offers several remedies, any one of which will do."""
+"""Advice in words."""
+
+import re
 
 
 def either(*remedies: str | None) -> str:
@@ -6,3 +8,8 @@ def either(*remedies: str | None) -> str:
     given = [remedy for remedy in remedies if remedy]
     later = [f"Or {remedy[0].lower()}{remedy[1:]}" for remedy in given[1:]]
     return " ".join(given[:1] + later)
+
+
+def plain_advice(advice: str) -> str:
+    """Returns the advice with quotes for its code marks, which a verdict's Markdown would show as they are."""
+    return re.sub(r"`([^`]+)`", r'"\1"', advice)

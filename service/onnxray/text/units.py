@@ -44,3 +44,25 @@ def _scaled(count: float | None, units: tuple[str, ...]) -> str:
         step += 1
     digits = 0 if step == 0 or abs(count) >= 99.95 else 1 if abs(count) >= 9.995 else 2
     return f"{count:.{digits}f}{units[step]}"
+
+
+def format_milliseconds(milliseconds: float) -> str:
+    if milliseconds >= 999.5:
+        return f"{milliseconds / 1000:,.2f} s"
+    return f"{milliseconds:.3g} ms" if milliseconds >= 0.001 else "under 0.001 ms"
+
+
+def format_cosine(cosine: float | None) -> str:
+    """Shows as many decimals as it takes to tell the figure from 1, up to 7."""
+    if cosine is None:
+        return "unknown"
+    decimals = next((count for count in (4, 5, 6) if 1 - cosine >= 10 ** (1 - count)), 7)
+    return "1" if cosine == 1 else f"{min(cosine, 0.9999999):.{decimals}f}"
+
+
+def format_share(share: float | None) -> str:
+    if share is None:
+        return "unknown"
+    if 0 < share < 1e-6:
+        return "under 0.0001%"
+    return f"{100 * share:,.0f}%" if share >= 0.9995 else f"{100 * share:.3g}%"

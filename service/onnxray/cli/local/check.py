@@ -22,11 +22,9 @@ from onnxray.gate import (
     check,
     parse_policy,
     plan,
-    verdict_comment,
-    verdict_junit,
-    verdict_markdown,
 )
-from onnxray.gate.formats import verdict_outline
+from onnxray.gate.comment import verdict_comment
+from onnxray.gate.formats import verdict_junit, verdict_markdown, verdict_outline
 from onnxray.gate.policy import MAX_POLICY_BYTES
 from onnxray.gate.verdict import RuleResult
 from onnxray.report.input_sizes import InputSizes

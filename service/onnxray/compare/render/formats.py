@@ -1,26 +1,21 @@
 """A diff for people: one screen, with what matters first. The JSON holds the rest."""
 
-import json
 import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from onnxray.compare.changes.estimators import TREE_NODES
 from onnxray.compare.changes.nodes import node_label
+from onnxray.compare.changes.notes import attribute_note, change_note, weight_note
 from onnxray.compare.figures import FIGURES, Figure
-from onnxray.compare.records import Change, ChangedNode, ChangedWeight, Diff, FigureChange, LoneNode, Weight
+from onnxray.compare.records import ChangedNode, ChangedWeight, Diff, FigureChange, LoneNode, Weight
 from onnxray.compare.render.module_table import module_table
-from onnxray.report.base import Json
-from onnxray.report.dtypes import DTYPES_BY_CODE
 from onnxray.text.blocks import Block, Bullets, Paragraph, Table, Title, to_markdown
 from onnxray.text.units import format_bytes, format_percent, format_shape
 
 T = TypeVar("T")
 
 BRIEF = 6  # Entries in a list, for a diff that fits one screen.
-_LONGEST_VALUE = 80
-_LONGEST_LIST = 16
 _NOT_IN_EVERY_REPORT = ("working_memory_bytes", "kv_cache_bytes_per_token", "tree_count", "tree_node_count")
 
 
@@ -50,7 +45,9 @@ def diff_outline(diff: Diff, base_label: str, head_label: str, limit: int = BRIE
         blocks += _bullets("Weights", list(_weight_lines(diff)), str, limit)
     else:
         blocks.append(Paragraph(_weight_digest(diff), "Weights"))
-    blocks += _line("Metadata", [f"{key} {_arrow(change)}" for key, change in diff.metadata.items()], limit)
+    blocks += _line(
+        "Metadata", [f"{key} {change_note(change)}" for key, change in diff.metadata.items()], limit
+    )
     return blocks
 
 
@@ -143,17 +140,6 @@ def _changed_weight(change: ChangedWeight) -> str:
     return f'Changed "{change.name}"{where}: {weight_note(change)}'
 
 
-def weight_note(change: ChangedWeight) -> str:
-    details = []
-    if "dtype" in change.aspects:
-        details.append(f"{change.base.dtype} → {change.head.dtype}")
-    if "shape" in change.aspects:
-        details.append(f"{format_shape(change.base.shape)} → {format_shape(change.head.shape)}")
-    if change.distance:
-        details.append(f"moved by about {format_percent(change.distance)}")
-    return ", ".join(details) or "other values"
-
-
 def _weight_digest(diff: Diff) -> str:
     weights = diff.weights
     words = {"values": "with other values", "dtype": "retyped", "shape": "reshaped"}
@@ -175,39 +161,3 @@ def _weight_digest(diff: Diff) -> str:
         furthest = f'"{moved[-1][1]}" furthest, by about {format_percent(moved[-1][0])}'
         digest += f" The median one moved by about {median}; {furthest}."
     return digest
-
-
-def attribute_note(op_type: str, name: str, change: Change, show: Callable[[Json], str] | None = None) -> str:
-    """`show` spells a whole value; by default it is shortened."""
-    base, head = change.base, change.head
-    if (op_type, name) == ("Cast", "to") and all(code in list(DTYPES_BY_CODE) for code in (base, head)):
-        return f"{DTYPES_BY_CODE[base].name} → {DTYPES_BY_CODE[head].name}"
-    if op_type.startswith("TreeEnsemble") and name == TREE_NODES:
-        return f"{base:,} → {head:,}" if base != head else f"still {base:,}, with other splits or values"
-    lengths = [each.get("length") if isinstance(each, dict) else None for each in (base, head)]
-    if lengths[0] is not None and lengths[0] == lengths[1]:
-        return f"differs within its {lengths[0]:,} elements"
-    if isinstance(base, list) and isinstance(head, list) and len(base) == len(head) > _LONGEST_LIST:
-        places = [index for index, pair in enumerate(zip(base, head, strict=True)) if pair[0] != pair[1]]
-        if places:
-            first = _arrow(Change(base[places[0]], head[places[0]]))
-            return f"differs in {len(places):,} of {len(base):,} elements, first at {places[0]:,}: {first}"
-    return f"{show(base)} → {show(head)}" if show else _arrow(change)
-
-
-def _arrow(change: Change) -> str:
-    return f"{_value(change.base)} → {_value(change.head)}"
-
-
-def _value(value: Json) -> str:
-    if isinstance(value, dict) and "shape" in value:
-        content = _value(value["value"]) if value.get("value") is not None else (value.get("hash") or "?")[:8]
-        return f"{content} ({value.get('dtype')} {format_shape(value['shape'])})"
-    if isinstance(value, dict) and "length" in value:
-        return f"{value['length']:,} elements"
-    if isinstance(value, list) and len(value) > _LONGEST_LIST:
-        return f"{_value(value[:3])[:-1]}, …] ({len(value):,} elements)"
-    if isinstance(value, float):
-        return f"{value:.8g}"
-    text = "unset" if value is None else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= _LONGEST_VALUE else text[:_LONGEST_VALUE] + "…"

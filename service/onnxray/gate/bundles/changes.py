@@ -7,11 +7,10 @@ from onnxray.compare.figures import FIGURES
 from onnxray.compare.records import Diff, FigureChange
 from onnxray.gate.bundles.checking import removal_message, troubled_parts
 from onnxray.gate.bundles.contents import Contents
-from onnxray.gate.formats import capped
 from onnxray.gate.rules.limits import movement
 from onnxray.gate.verdict import Verdict
 from onnxray.report.base import Record
-from onnxray.text.blocks import Block, Bullets, Paragraph, Table, Title, one_line
+from onnxray.text.blocks import Block, Bullets, Paragraph, Table, Title, capped, one_line
 from onnxray.text.units import format_bytes, plural
 
 _COLUMNS = ["Part", "Size", "Change"]

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from onnxray.compare.changes.notes import attribute_note
 from onnxray.compare.matching.models import match_nodes
-from onnxray.compare.render.formats import attribute_note
 from onnxray.gate.causes.naming import Change, model_cause, module_cause, node_cause, value_at_peak
 from onnxray.gate.verdict import Cause
 from onnxray.report import Report

@@ -6,13 +6,13 @@ from functools import cached_property
 
 from onnxray.compare.comparison import diff
 from onnxray.compare.records import BreakingChange, Diff
-from onnxray.gate.formats import plain_advice
 from onnxray.gate.verdict import Cause, names_place
 from onnxray.report import Report
 from onnxray.report.compatibility import Issue
 from onnxray.report.findings import Finding
 from onnxray.report.runs import Suspect
 from onnxray.report.structure import LiveTensor
+from onnxray.text.remedies import plain_advice
 from onnxray.text.units import format_percent, format_shape
 
 MOST_CAUSES = 5

@@ -11,9 +11,8 @@ from typing import Any, Literal
 from onnxray.gate.causes.naming import suspect_causes
 from onnxray.gate.rules.base import Outcome, broken, doubtful, holds, unchecked
 from onnxray.gate.verdict import Breach, Cause
-from onnxray.report.run_text import format_cosine, format_milliseconds, format_ratio
 from onnxray.report.runs import LOCAL_RUNNER, Comparison, OutputComparison, Run
-from onnxray.text.units import format_bytes, format_percent
+from onnxray.text.units import format_bytes, format_cosine, format_milliseconds, format_percent
 
 # Processors round differently, so the same model's error may be this much larger in a later run.
 _ERROR_DRIFT = 1.05
@@ -155,8 +154,7 @@ def _max_slowdown(run: Run, bound: str) -> Outcome:
         return unchecked("Latency: the ratio was not measured, so the limit cannot be checked.")
     limit = 1 + float(bound.removesuffix("%")) / 100
     message = (
-        f"Latency: {format_ratio(ratio)} that of {run.against.version}; "
-        f"the largest allowed increase is {bound}."
+        f"Latency: {ratio.in_words} that of {run.against.version}; the largest allowed increase is {bound}."
     )
     if ratio.value <= limit:
         return holds(message)
@@ -214,7 +212,7 @@ def describe_run(run: Run) -> str:
     if run.against is not None and not run.against.same_files:
         figures = _closeness(run.against)
         if run.against.latency_ratio is not None:
-            figures.append(f"latency {format_ratio(run.against.latency_ratio)}")
+            figures.append(f"latency {run.against.latency_ratio.in_words}")
         if figures:
             sentences.append(f"Against {run.against.version}: {', '.join(figures)}.")
     if run.expected is not None and (figures := _closeness(run.expected)):

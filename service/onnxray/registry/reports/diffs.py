@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from onnxray.compare import Diff, diff, diff_markdown
+from onnxray.compare import Diff, diff
 from onnxray.compare.records import (
     BreakingChange,
     FindingChanges,
@@ -10,6 +10,7 @@ from onnxray.compare.records import (
     SummaryChanges,
     TargetChange,
 )
+from onnxray.compare.render.formats import diff_markdown
 from onnxray.registry.reports.computing import Computation
 from onnxray.registry.reports.stored import StoredReport
 from onnxray.report import Report

@@ -11,7 +11,6 @@ from contextlib import suppress
 from functools import cached_property
 
 from onnxray.report.findings import Finding, Place
-from onnxray.report.run_text import format_share
 from onnxray.report.runs import Comparison, OutputComparison, Run
 from onnxray.running.checking.numbers import computes_in_float16
 from onnxray.running.comparing.baseline import Baseline, NotComparableError
@@ -22,6 +21,7 @@ from onnxray.running.inputs.trials import Trial
 from onnxray.running.measuring.latency import thread_count
 from onnxray.running.runtimes.base import Feed, LoadOptions, RuntimeFailure
 from onnxray.running.staging import StagedModel
+from onnxray.text.units import format_share
 
 # The relative error that rounding may cause in float32, in float16, and in a quantized model.
 _FLOAT32, _FLOAT16, _QUANTIZED = 0.01, 0.05, 0.25

@@ -8,10 +8,11 @@ from flask import Response, request, url_for
 from msgspec.structs import replace
 
 from onnxray.compare import Diff
-from onnxray.gate import Verdict, is_worth_a_comment, verdict_comment, verdict_junit, verdict_markdown
+from onnxray.gate import Verdict
 from onnxray.gate.bundles.changes import brief_outline
 from onnxray.gate.bundles.checking import BundleVerdict, troubled_parts
-from onnxray.gate.formats import verdict_outline
+from onnxray.gate.comment import is_worth_a_comment, verdict_comment
+from onnxray.gate.formats import verdict_junit, verdict_markdown, verdict_outline
 from onnxray.registry.bundles.reading import diff_releases
 from onnxray.registry.errors import Conflict, NotFound
 from onnxray.registry.history.gate import Gate

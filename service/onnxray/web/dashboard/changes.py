@@ -7,8 +7,8 @@ from typing import get_args
 from flask import Blueprint, render_template
 
 from onnxray.compare import Diff
+from onnxray.compare.changes.notes import weight_note
 from onnxray.compare.records import ModuleChange
-from onnxray.compare.render.formats import weight_note
 from onnxray.registry.errors import Conflict, Invalid, NotFound
 from onnxray.registry.names import split_address
 from onnxray.registry.records import Version, Window

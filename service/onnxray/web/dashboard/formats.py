@@ -10,9 +10,17 @@ from onnxray.compare.figures import FIGURES
 from onnxray.registry.access.rights import Scope
 from onnxray.report.base import Json
 from onnxray.report.input_sizes import InputSizes
-from onnxray.report.run_text import comparison_in_words, format_cosine, format_milliseconds, format_share
+from onnxray.report.run_text import comparison_in_words
 from onnxray.report.shape_text import ShapeText
-from onnxray.text.units import format_bytes, format_count, format_shape, plural
+from onnxray.text.units import (
+    format_bytes,
+    format_cosine,
+    format_count,
+    format_milliseconds,
+    format_shape,
+    format_share,
+    plural,
+)
 from onnxray.web.dashboard import addresses, assets
 from onnxray.web.dashboard.deltas import delta_between, delta_of, why_incomparable
 from onnxray.web.dashboard.run_standing import has_moved, run_standing, worst_first

@@ -3,8 +3,8 @@
 from typing import Literal
 
 from onnxray.compare import Diff
+from onnxray.compare.changes.notes import attribute_note, weight_note
 from onnxray.compare.records import ChangedNode
-from onnxray.compare.render.formats import attribute_note, weight_note
 from onnxray.report.base import Record
 from onnxray.web.dashboard.formats import literal
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxray.registry.records import Version
-from onnxray.report.run_text import format_milliseconds, format_share
 from onnxray.report.runs import LOCAL_RUNNER, Comparison, Run
+from onnxray.text.units import format_milliseconds, format_share
 from onnxray.web.dashboard.charts import across, axis_top, down
 
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from onnxray.report.run_text import format_share
 from onnxray.report.runs import Comparison, OutputComparison, Run
+from onnxray.text.units import format_share
 
 # Below this relative error, outputs differ only by the order of a sum. A run names no suspects there either.
 _ROUNDING_ERROR = 1e-4
