@@ -20,7 +20,7 @@ from onnxray.fixing.targeting.bodies import first_opset_with_body
 from onnxray.report.fixes import FixOptions
 from onnxray.running import RuntimeProcess, open_model
 from onnxray.targets import load_target
-from onnxray.targets.explaining.rewrites import REWRITES
+from onnxray.targets.rewrites import REWRITES
 from tests.fixing.models import run
 from tests.support.node_cases import as_array, node_cases
 

@@ -11,8 +11,7 @@ from onnx import numpy_helper
 from benchmarks.harness import Row, model_path, scratch
 from benchmarks.runs_models import analysed, resnet50, resnet50_samples
 from onnxray.report.runs import Suspect
-from onnxray.running import Model, RunLimits, run_model
-from onnxray.running.measuring import latency
+from onnxray.running import Model, RunLimits, run_model, timing
 
 _TRIALS = 20
 _FACTORS = (2, 0.5, 4, 0.25, 10)
@@ -20,7 +19,7 @@ _LIMITS = RunLimits(seconds=900)
 
 
 def rows() -> Iterator[Row]:
-    latency._LATENCY_SECONDS = latency._RATIO_SECONDS = 0  # No time is read here.
+    timing._LATENCY_SECONDS = timing._RATIO_SECONDS = 0  # No time is read here.
     yield from _calibration()
     minilm, resnet = model_path("minilm-int8"), resnet50("qdq")
     yield _trials("int8 MiniLM, a weight's scale", minilm, model_path("minilm"), weights=True)

@@ -11,7 +11,7 @@ import requests
 
 from benchmarks.harness import Row, model_path, scratch, timed
 from benchmarks.synthetic import chain_model
-from onnxray.registry.search.terms import term, upload_terms
+from onnxray.registry.search import hash_term, upload_terms
 from tests.support.servers import Postgres, Redis
 from tests.support.stack import Stack
 
@@ -90,7 +90,7 @@ def fill(database_url: str, count: int) -> None:
         )
         with database.cursor().copy("COPY search_terms (term, version_id, from_report) FROM STDIN") as copy:
             for number, model, commit, branch in _uploads(count):
-                rare = {term("op_type", "GridSample")} if number % (count // 5) == 0 else set()
+                rare = {hash_term("op_type", "GridSample")} if number % (count // 5) == 0 else set()
                 for each in upload_terms(f"model-{model}", str(number), commit, branch, {}) | rare:
                     copy.write_row((each, number, False))
         database.execute("VACUUM ANALYZE")

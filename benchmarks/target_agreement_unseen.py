@@ -17,9 +17,8 @@ from pathlib import Path
 from onnx import ModelProto
 
 from benchmarks.harness import model_path
-from onnxray.probing.cache import CachedLoader, UndecidedError
-from onnxray.probing.runtime import RuntimeLoader
-from onnxray.running.process.client import RuntimeProcess
+from onnxray.probing.runtime import CachedLoader, RuntimeLoader, UndecidedError
+from onnxray.running.session.client import RuntimeProcess
 from scripts.generate_probed_target import CACHE, PROBED
 from tests.targets.agreement import Outcome
 from tests.targets.unseen import held_out_models, outcomes, probes_with_stored_inputs

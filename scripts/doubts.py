@@ -5,12 +5,11 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 from onnx import ModelProto, TensorProto
 
-from onnxray.probing.cache import CachedLoader
-from onnxray.probing.observing import observe
 from onnxray.probing.probes import operator_of, probes_of
+from onnxray.probing.runtime import CachedLoader, observe
 from onnxray.probing.seeds import Seed
-from onnxray.report.operator_uses import OperatorUse
-from onnxray.targets.judging.failures import failure_miss
+from onnxray.report.compatibility import OperatorUse
+from onnxray.targets.judging.rules import failure_miss
 from onnxray.targets.spec import Entry, Target, operator_key
 
 DEPENDS_ON_THE_CPU = "it depends on the CPU, as one refused such a node and another loaded it"

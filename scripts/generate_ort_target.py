@@ -19,7 +19,7 @@ import onnx
 from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.report.dtypes import canonical_type
 from onnxray.targets.catalog import DATA, OPERATOR_TABLE
-from onnxray.targets.definition.writing import one_per_line
+from onnxray.targets.definition.parsing import one_per_line
 from onnxray.targets.spec import ORT_CPU_PREFIX
 from scripts.ort_failures import FAILURES
 from scripts.ort_wheels import Wheel

@@ -17,14 +17,13 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from onnxray.modelfile.editing import all_nodes
-from onnxray.probing.cache import CachedLoader
-from onnxray.probing.runtime import RuntimeLoader
+from onnxray.probing.runtime import CachedLoader, RuntimeLoader
 from onnxray.probing.seeds import Seed, all_seeds
 from onnxray.probing.target import probe_target
 from onnxray.report.base import DEFAULT_DOMAIN
-from onnxray.running.process.client import RuntimeProcess
+from onnxray.running.session.client import RuntimeProcess
 from onnxray.targets.catalog import DATA, builtin_targets
-from onnxray.targets.definition.writing import as_definition, one_per_line
+from onnxray.targets.definition.parsing import as_definition, one_per_line
 from onnxray.targets.spec import Entry, Source, Target, operator_key, short_name
 from scripts.doubts import with_cpu_doubts, with_doubts_of
 from scripts.held_out import family, held_out_families

@@ -6,7 +6,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 from onnxray.compare import diff
-from onnxray.compare.render.formats import diff_markdown
+from onnxray.render.diff import diff_markdown
 from onnxray.report import decode_report, encode_report
 from tests.compare.reports import diff_of, report_of
 from tests.support.builders import graph, value

@@ -7,7 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from onnxray.analysis import analyze
 from onnxray.compare import diff
-from onnxray.compare.matching.fingerprints import fingerprints
+from onnxray.compare.matching.growth import fingerprints
 from onnxray.compare.matching.side import Side
 from onnxray.compare.records import Change
 from tests.compare.reports import diff_of, model_of, node_edits, report_of, weight_edits

@@ -8,10 +8,10 @@ from markdown_it import MarkdownIt
 from onnxray.cli.local.common import print_outline
 from onnxray.compare.changes.notes import attribute_note
 from onnxray.compare.records import Change
-from onnxray.compare.render.formats import diff_markdown
 from onnxray.gate import Verdict
-from onnxray.gate.formats import verdict_junit, verdict_markdown, verdict_outline
 from onnxray.gate.verdict import RuleResult
+from onnxray.render.diff import diff_markdown
+from onnxray.render.verdict import verdict_junit, verdict_markdown, verdict_outline
 from tests.compare.reports import diff_of, model_of
 
 NAMES = [

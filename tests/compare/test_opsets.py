@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxray.compare.opsets.revisions import REVISIONS
+from onnxray.compare.opsets import REVISIONS
 from onnxray.compare.records import Change
 from tests.compare.reports import diff_of, model_of, node_edits, weight_edits
 from tests.support.runtime import run_everything

@@ -4,7 +4,7 @@ import numpy as np
 from onnx import helper
 
 from onnxray.compare import diff
-from onnxray.compare.render.formats import diff_markdown
+from onnxray.render.diff import diff_markdown
 from tests.compare.reports import diff_of, report_of
 from tests.support.builders import graph, model, parsed, tensor, value, weight
 from tests.support.checked import codes, finding

@@ -9,7 +9,7 @@ import pytest
 from onnxray.analysis import analyze
 from onnxray.compare import diff
 from onnxray.compare.records import Change
-from onnxray.compare.render.formats import diff_markdown
+from onnxray.render.diff import diff_markdown
 from tests.compare import edits
 from tests.compare.reports import node_edits, report_of, weight_edits
 from tests.support.real_models import real_model

@@ -7,7 +7,7 @@ from onnx import numpy_helper
 from onnx.helper import make_node
 from playwright.sync_api import expect
 
-from onnxray.registry.runs.node_figures import node_errors
+from onnxray.registry.runs.version_runs import node_errors
 from onnxray.report.runs import Run, Suspect, VersionComparison
 from tests.support.browser import signed_in
 from tests.support.builders import graph, model, noise, value

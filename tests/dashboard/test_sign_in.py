@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from onnxray.registry.access import tokens
+from onnxray.registry import access
 from tests.dashboard.samples import classifier
 from tests.dashboard.steps import choose, sign_in, submit_upload
 from tests.support.browser import visit
@@ -33,8 +33,8 @@ def leave(tab):
 
 def test_after_a_token_is_revoked_one_signs_out_and_in_again(tabs, stack):
     tab, name = tabs[0], unique("token")
-    enter(tab, tokens.create_token(stack.registry, name, "read"))
-    tokens.revoke_token(stack.registry, name)
+    enter(tab, access.create_token(stack.registry, name, "read"))
+    access.revoke_token(stack.registry, name)
     leave(tab)
     enter(tab, stack.token("read"))
 
@@ -46,16 +46,16 @@ def test_either_of_two_tabs_signs_in_and_out(tabs, stack):
         enter(tab, stack.token("read"))
         sessions.append(tab.context.cookies()[0]["value"])
     leave(first)  # Its page is of the session before.
-    assert [tokens.session_access(stack.registry, session) for session in sessions] == [None, None]
+    assert [access.session_access(stack.registry, session) for session in sessions] == [None, None]
     leave(second)  # And by now there is no session at all.
 
 
 def test_an_upload_outlasts_the_end_of_its_sign_in(tabs, stack):
     first, second = tabs
     name, model = unique("token"), unique()
-    enter(first, tokens.create_token(stack.registry, name, "write"))
+    enter(first, access.create_token(stack.registry, name, "write"))
     choose(first, {f"{model}.onnx": classifier()})
-    tokens.revoke_token(stack.registry, name)
+    access.revoke_token(stack.registry, name)
     submit_upload(first)
     expect(first.get_by_role("alert")).to_have_text(
         "Your sign-in has ended. Sign in again in another tab, then try again here."
@@ -67,8 +67,8 @@ def test_an_upload_outlasts_the_end_of_its_sign_in(tabs, stack):
 
 @pytest.mark.parametrize("origin", [None, "null", "http://127.0.0.1:1"])
 def test_only_our_own_pages_sign_out(stack, origin):
-    session = tokens.start_session(stack.registry, stack.token("read"))
+    session = access.start_session(stack.registry, stack.token("read"))
     headers = {"Authorization": None, "Origin": origin, "Cookie": f"onnxray_session={session}"}
     answer = stack.request("POST", f"{stack.url}/sign-out", headers=headers)
     assert (answer.status_code, answer.headers.get("Set-Cookie")) == (403, None)
-    assert tokens.session_access(stack.registry, session) is not None
+    assert access.session_access(stack.registry, session) is not None

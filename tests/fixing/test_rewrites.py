@@ -5,7 +5,7 @@ import pytest
 
 from onnxray.analysis import analyze
 from onnxray.targets import check_targets, parse_target
-from onnxray.targets.explaining.rewrites import REWRITES
+from onnxray.targets.rewrites import REWRITES
 from tests.fixing.models import assert_same, lacking, operators, parsed, reasons, run, unseen_inputs
 
 MICROSOFT = {"imports": ', "com.microsoft": 1'}

@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxray.fixing.verifying import reference, slices
+from onnxray.fixing.verify import reference, slices
 from onnxray.running import open_model
-from onnxray.running.staging import StagedModel
+from onnxray.running.session.staging import StagedModel
 from tests.fixing.models import assert_same, parsed, run, unseen_inputs
 
 WEIGHT_BYTES = 32 * 32 * 4

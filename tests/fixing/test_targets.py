@@ -90,7 +90,7 @@ def test_an_approximation_is_held_to_the_least_cosine(fix):
 
 
 def test_a_replacement_that_is_wrong_at_another_size_is_not_written(fix, monkeypatch):
-    from onnxray.targets.explaining.rewrites import REWRITES
+    from onnxray.targets.rewrites import REWRITES
 
     def mean_over_batch(site):
         return site.op("ReduceMean", site.op("Mul", site.inputs[0], -1), axes=[0])

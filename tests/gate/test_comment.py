@@ -5,9 +5,9 @@ from msgspec.structs import replace
 
 from onnxray.compare import diff
 from onnxray.gate import Baseline, Cause, Policy, Verdict, check, parse_policy
-from onnxray.gate.comment import is_worth_a_comment, verdict_comment
-from onnxray.gate.formats import verdict_junit, verdict_markdown
 from onnxray.gate.verdict import RuleResult
+from onnxray.render.comment import is_worth_a_comment, verdict_comment
+from onnxray.render.verdict import verdict_junit, verdict_markdown
 from tests.compare.reports import report_of
 from tests.gate.runs import finding, sound_run
 from tests.gate.test_causes import network

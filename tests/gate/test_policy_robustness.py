@@ -6,9 +6,9 @@ import msgspec
 import pytest
 
 from onnxray.gate import Baseline, Policy, PolicyError, Verdict, check, load_stored_policy, parse_policy, plan
-from onnxray.gate.comment import verdict_comment
-from onnxray.gate.formats import verdict_junit, verdict_markdown
 from onnxray.gate.rule_names import check_rule_name
+from onnxray.render.comment import verdict_comment
+from onnxray.render.verdict import verdict_junit, verdict_markdown
 from tests.compare.reports import report_of
 from tests.gate.runs import compared_run
 

@@ -7,8 +7,7 @@ import pytest
 
 from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import Run
-from onnxray.running import RuntimeProcess, open_model, run_model
-from onnxray.running.measuring import latency
+from onnxray.running import RuntimeProcess, open_model, run_model, timing
 
 
 @pytest.fixture(scope="session")
@@ -20,7 +19,7 @@ def process():
 
 @pytest.fixture(autouse=True)
 def brief_timing(monkeypatch):
-    monkeypatch.setattr(latency, "_RATIO_SECONDS", 0.05)
+    monkeypatch.setattr(timing, "_RATIO_SECONDS", 0.05)
 
 
 @pytest.fixture

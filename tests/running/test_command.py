@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from onnxray.cli.main import cli
-from onnxray.report.run_text import run_blocks
+from onnxray.render.run import run_blocks
 from onnxray.report.runs import RUN_FINDING_SEVERITIES, Run, RunError
 from onnxray.text.blocks import to_markdown
 from onnxray.text.units import format_cosine, format_share

@@ -12,7 +12,7 @@ import pytest
 from onnxray.analysis import analyze_files
 from onnxray.running import Model, RunLimits, RuntimeProcess
 from onnxray.running.runtimes.base import LoadOptions
-from onnxray.running.staging import StagedModel
+from onnxray.running.session.staging import StagedModel
 from tests.running.models import alarms, ints, layer_weight, layers, model
 from tests.support.builders import external, noise, parsed
 from tests.support.servers import eventually
@@ -24,7 +24,7 @@ ENDLESS = model("""(float[1] x) => (float[1] y) <bool go = {1}> {
 
 
 def runtimes_of(parent):
-    return {child.pid for child in parent.children() if "onnxray.running.process.host" in child.cmdline()}
+    return {child.pid for child in parent.children() if "onnxray.running.session.host" in child.cmdline()}
 
 
 def test_a_hang_ends_at_the_limit(run_of):

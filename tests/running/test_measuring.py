@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from onnxray.running.measuring.latency import median_interval, needed_width
+from onnxray.running.timing import median_interval, needed_width
 from tests.running.models import ints, layers, model
 
 

@@ -13,11 +13,11 @@ from click.testing import CliRunner
 
 from onnxray.cli.main import cli
 from onnxray.running import RUNTIMES, RuntimeProcess, open_model
-from onnxray.running.checking.placement import fallback_finding, provider_nodes
-from onnxray.running.process.client import RemoteSession
+from onnxray.running.checks.outputs import fallback_finding, provider_nodes
 from onnxray.running.runtimes import open_backend
 from onnxray.running.runtimes.base import PlacedNode, RuntimeFailure
-from onnxray.running.staging import StagedModel
+from onnxray.running.session.client import RemoteSession
+from onnxray.running.session.staging import StagedModel
 from tests.running.models import alarms, finding, ints, layer_weight, layers, model
 from tests.support.builders import noise
 from tests.support.runtimes import require_runtime

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from onnxray.db import tables
-from onnxray.registry.reports.snapshot import SMALL_LIST_RECORDS
+from onnxray.registry.reports.computing import SMALL_LIST_RECORDS
 from tests.service.conftest import WAYS, running
 from tests.service.samples import chain
 from tests.support.servers import eventually

@@ -3,9 +3,8 @@ import io
 
 import pytest
 
-from onnxray.registry import Access, Catalog
+from onnxray.registry import Access, Catalog, search
 from onnxray.registry.records import Window
-from onnxray.registry.search import queries as search
 from tests.service.samples import damaged, dense, digest, tarred, with_data
 from tests.support.servers import eventually
 from tests.support.stack import ok, refused, unique

@@ -7,7 +7,7 @@ import pytest
 import sqlalchemy as sa
 
 from onnxray.db import tables
-from onnxray.registry.reports import packing
+from onnxray.registry.reports.parts import compress, expand
 from onnxray.report import decode_report, document
 from onnxray.web.app import create_app
 from tests.service.samples import dense
@@ -71,12 +71,10 @@ def test_a_verdict_of_0_2_0_offers_its_fixes_whatever_its_advice_says(stack, cli
     parts = tables.report_parts
     own = (parts.c.name == "compatibility") & (parts.c.version_id == 3)
     with stack.registry.database.write() as connection:
-        entries = msgspec.json.decode(packing.expand(connection.scalar(sa.select(parts.c.body).where(own))))
+        entries = msgspec.json.decode(expand(connection.scalar(sa.select(parts.c.body).where(own))))
         for issue in (issue for entry in entries for issue in entry["issues"]):
             del issue["fix"]
             issue["advice"] = "Reworded."
-        connection.execute(
-            parts.update().where(own).values(body=packing.compress(msgspec.json.encode(entries)))
-        )
+        connection.execute(parts.update().where(own).values(body=compress(msgspec.json.encode(entries))))
     text = client.get(page).text
     assert "Reworded." in text and button.findall(text) == [link]

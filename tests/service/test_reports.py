@@ -5,7 +5,7 @@ from onnx.helper import make_function, make_node, make_opsetid
 
 from onnxray.analysis import analyze
 from onnxray.registry import Access, Catalog
-from onnxray.registry.reports.snapshot import take_snapshot
+from onnxray.registry.reports.computing import take_snapshot
 from onnxray.report import Report
 from tests.service.samples import chain, dense
 from tests.support.builders import graph, model, value

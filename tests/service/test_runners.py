@@ -11,7 +11,7 @@ import pytest
 import requests
 
 from onnxray.db import tables
-from onnxray.registry.access import tokens
+from onnxray.registry import access
 from onnxray.registry.jobs import queue
 from onnxray.running import RUNTIMES
 from tests.service.conftest import WAYS, running
@@ -221,7 +221,7 @@ def test_a_runners_token_reads_nothing_else(rig, name):
     public = {"health.healthz", "health.readyz", "sessions.sign_in", "client_file.download"}
     others = {each for each in opened - public if not each.endswith((".static", ".assets.file"))}
     assert len(others) == 6 and all(each == "runners.register_runner" or "_job" in each for each in others)
-    assert tokens.start_session(rig.registry, token) is None
+    assert access.start_session(rig.registry, token) is None
     refused(rig.client("write").request("PUT", "/runners/mine", json={}), 403, "insufficient_scope")
     assert requests.get(f"{rig.url}/api/v1/runners", timeout=60).status_code == 401
 
@@ -261,9 +261,9 @@ def test_a_runner_gets_no_model_outside_its_pattern(rig, name):
     ask_for_run(rig, name, runner.name)
     held = runner.claim()
     path = ask_for_run(rig, name, runner.name)
-    owner = tokens.token_access(rig.registry, runner.headers["Authorization"].split()[1]).name
-    tokens.revoke_token(rig.registry, owner)
-    runner.headers = Client(rig.url, tokens.create_token(rig.registry, owner, "runner", "nothing")).headers
+    owner = access.token_access(rig.registry, runner.headers["Authorization"].split()[1]).name
+    access.revoke_token(rig.registry, owner)
+    runner.headers = Client(rig.url, access.create_token(rig.registry, owner, "runner", "nothing")).headers
     refused(runner.on(held, "GET", f"files/{digest(content)}"), 403, "model_not_allowed")
     assert runner.claim() is None and rig.get(path)["outcome"] == "not_tried"
 

@@ -16,7 +16,7 @@ from onnxray.db import tables
 from onnxray.db.migrate import migrate
 from onnxray.modelfile.archives import ModelFiles, write_member
 from onnxray.registry import Registry
-from onnxray.registry.access.rights import Access
+from onnxray.registry.access import Access
 from onnxray.registry.versions import edits, files, uploads
 from onnxray.settings import Settings
 from onnxray.storage import StorageError

@@ -12,7 +12,8 @@ from contextlib import closing
 import pytest
 
 from onnxray.settings import Settings
-from onnxray.storage import MissingFileError, StorageError, open_storage, s3_retries
+from onnxray.storage import MissingFileError, StorageError, open_storage
+from onnxray.storage import s3 as s3_storage
 from onnxray.storage.scratch import Scratch
 from tests.service.samples import digest
 from tests.support.s3_proxy import S3Proxy
@@ -37,7 +38,7 @@ def storage(request, tmp_path):
 def proxy(s3, s3_settings, monkeypatch):
     with S3Proxy(s3) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.environment["AWS_ENDPOINT_URL"])
-        monkeypatch.setattr(s3_retries, "_PAUSES", [0.01 for _ in s3_retries._PAUSES])
+        monkeypatch.setattr(s3_storage, "_PAUSES", [0.01 for _ in s3_storage._PAUSES])
         yield proxy
 
 

@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from onnxray.registry.errors import Invalid
-from onnxray.registry.webhooks.addresses import Address, allowed_address
-from onnxray.registry.webhooks.sending import Reply, post
+from onnxray.registry.webhooks.attempts import Reply, post
+from onnxray.registry.webhooks.subscriptions import Address, allowed_address
 from onnxray.settings import Settings, SettingsError
 from tests.service.receiver import Receiver, answer, endless
 from tests.support.servers import program

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from onnxray.registry.access import tokens
+from onnxray.registry import access
 from onnxray.web import csrf
 
 PATIENCE_MS = 90_000
@@ -67,7 +67,7 @@ def visit(browser, root, *, expected_errors=(), **options):
 @contextmanager
 def signed_in(browser, stack, scope="admin", models=None, **options):
     """A `visit` to the stack, signed in with a new token of this scope and pattern of models."""
-    session = tokens.start_session(stack.registry, stack.token(scope, models))
+    session = access.start_session(stack.registry, stack.token(scope, models))
     with visit(browser, stack.url, **options) as page:
         page.context.add_cookies(
             [{"name": csrf.COOKIE, "value": session, "url": stack.url, "httpOnly": True}]

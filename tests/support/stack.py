@@ -11,8 +11,7 @@ from pathlib import Path
 
 import requests
 
-from onnxray.registry import Registry
-from onnxray.registry.access import tokens
+from onnxray.registry import Registry, access
 from onnxray.settings import Settings
 from tests.support.servers import eventually, free_ports, kill_tree
 
@@ -134,7 +133,7 @@ class Stack(Client):
         return Registry(Settings.from_environment(self.environment))
 
     def token(self, scope="admin", models=None):
-        return tokens.create_token(self.registry, unique("token"), scope, models)
+        return access.create_token(self.registry, unique("token"), scope, models)
 
     def client(self, scope, models=None):
         return Client(self.url, self.token(scope, models))

@@ -3,8 +3,8 @@
 import pytest
 
 from onnxray.probing.runtime import RuntimeLoader
-from onnxray.running.process.client import RuntimeProcess
 from onnxray.running.runtimes.base import RuntimeFailure
+from onnxray.running.session.client import RuntimeProcess
 from tests.targets.models import judge, write
 
 

@@ -3,11 +3,11 @@
 import onnx
 import pytest
 
-from onnxray.probing.cache import CachedLoader
+from onnxray.probing.runtime import CachedLoader
 from onnxray.probing.seeds import Seed
 from onnxray.probing.target import probe_target
 from onnxray.targets import Target, TargetError, parse_target
-from onnxray.targets.definition.writing import as_definition, one_per_line
+from onnxray.targets.definition.parsing import as_definition, one_per_line
 from scripts.doubts import with_cpu_doubts, with_doubts_of
 from tests.targets.models import judge, write
 

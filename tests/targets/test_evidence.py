@@ -5,19 +5,17 @@ import onnx
 import pytest
 from onnx.numpy_helper import from_array, to_array
 
-from onnxray.probing.cache import CachedLoader
-from onnxray.probing.contrib_seeds import CONTRIB_SEEDS
 from onnxray.probing.edits import with_constants
-from onnxray.probing.evidence import with_certainty
+from onnxray.probing.learning import with_certainty
 from onnxray.probing.probes import operator_of, probes_of
-from onnxray.probing.seeds import all_seeds
+from onnxray.probing.runtime import CachedLoader
+from onnxray.probing.seeds import CONTRIB_SEEDS, all_seeds
 from onnxray.probing.target import probe_target
-from onnxray.report.operator_uses import Operand, OperatorUse
+from onnxray.report.compatibility import Operand, OperatorUse
 from onnxray.targets import Target, TargetError, parse_target
-from onnxray.targets.definition.writing import as_definition, one_per_line
-from onnxray.targets.explaining.rewrites.choosing import takes
-from onnxray.targets.judging.failures import known_failure
-from onnxray.targets.judging.rules import Miss
+from onnxray.targets.definition.parsing import as_definition, one_per_line
+from onnxray.targets.judging.rules import Miss, known_failure
+from onnxray.targets.rewrites.choosing import takes
 from onnxray.targets.spec import Entry, Rule
 from tests.fixing.models import run
 from tests.targets.models import judge, write

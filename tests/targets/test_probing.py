@@ -8,15 +8,14 @@ import pytest
 from click.testing import CliRunner
 
 from onnxray.cli.main import cli
-from onnxray.probing.cache import CachedLoader, UndecidedError
 from onnxray.probing.probes import operator_of
-from onnxray.probing.runtime import RuntimeLoader
+from onnxray.probing.runtime import CachedLoader, RuntimeLoader, UndecidedError
 from onnxray.probing.seeds import all_seeds
 from onnxray.probing.target import ProbeError, probe_target
-from onnxray.running.process.client import RuntimeProcess
 from onnxray.running.runtimes.base import RuntimeFailure
+from onnxray.running.session.client import RuntimeProcess
 from onnxray.targets import Target, builtin_targets, parse_target
-from onnxray.targets.definition.writing import as_definition, one_per_line
+from onnxray.targets.definition.parsing import as_definition, one_per_line
 from scripts.held_out import family, held_out_families
 from tests.targets.models import judge, write
 from tests.targets.unseen import held_out_models, outcomes

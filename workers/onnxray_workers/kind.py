@@ -14,7 +14,7 @@ from onnxray.registry.errors import deleted
 from onnxray.registry.jobs import results
 from onnxray.registry.jobs.records import MOST_CRASHES, Claim
 from onnxray.registry.records import Failure
-from onnxray.registry.reports.snapshot import take_snapshot
+from onnxray.registry.reports.computing import take_snapshot
 from onnxray.registry.runs import sample_sets
 from onnxray.running import Model
 from onnxray.settings import Settings

@@ -4,11 +4,10 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from onnxray.analysis.decoders.suggestions import suggested_scenarios
-from onnxray.analysis.engine import Analysis, run_analysis
+from onnxray.analysis.decoders import suggested_scenarios
+from onnxray.analysis.engine import Analysis, run_analysis, warm_up
 from onnxray.analysis.limits import Limits
 from onnxray.analysis.scenarios import analyze_scenarios
-from onnxray.analysis.warming import warm_up
 from onnxray.modelfile.archives import is_archive, unpack
 from onnxray.modelfile.locations import files_beside, local_data_files
 from onnxray.modelfile.skeleton import read_skeleton, skeleton_of

@@ -1,26 +1,33 @@
 """The stages of an analysis, in order."""
 
+import ctypes
+import sys
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 from onnxray import __version__
 from onnxray.analysis.facts import Facts
 from onnxray.analysis.figures.cost import count_macs
 from onnxray.analysis.figures.memory import measure_memory
 from onnxray.analysis.figures.modules import assign_modules
-from onnxray.analysis.figures.operator_defaults import attribute_defaults, input_names
-from onnxray.analysis.figures.savings import find_savings
-from onnxray.analysis.figures.size import measure_size
-from onnxray.analysis.figures.structure import describe_structure
-from onnxray.analysis.figures.summary import at_sizes, summarise
+from onnxray.analysis.figures.size import find_savings, measure_size
+from onnxray.analysis.figures.structure import (
+    at_sizes,
+    attribute_defaults,
+    describe_structure,
+    input_names,
+    summarise,
+)
 from onnxray.analysis.figures.usage import attribute_weights, mark_dead_nodes
 from onnxray.analysis.findings import find_problems
-from onnxray.analysis.heap import return_freed_memory
 from onnxray.analysis.limits import Limits
 from onnxray.analysis.onnx_checker import first_objection
+from onnxray.analysis.operators.schemas import revisions
 from onnxray.analysis.reading.dtypes import Array
 from onnxray.analysis.reading.locator import Locator
 from onnxray.analysis.reading.payloads import PayloadReader
@@ -30,15 +37,26 @@ from onnxray.analysis.tracing.memo import Memo
 from onnxray.analysis.tracing.pinning import Pin, find_pins
 from onnxray.analysis.tracing.trace import Trace, release
 from onnxray.analysis.tracing.tracer import Tracer
+from onnxray.analysis.uses.schema_facts import revision_facts
 from onnxray.analysis.uses.table import describe_operators
-from onnxray.analysis.weights.duplicates import find_duplicates
-from onnxray.analysis.weights.scan import listed_sample, scan_weights
+from onnxray.analysis.weights import find_duplicates, listed_sample, scan_weights
 from onnxray.garbage import without_garbage_collection
-from onnxray.modelfile.skeleton import Skeleton
+from onnxray.modelfile.skeleton import Skeleton, read_skeleton
 from onnxray.report import FORMAT_VERSION, Report
+from onnxray.report.compatibility import OperatorUses
 from onnxray.report.input_sizes import InputSizes
-from onnxray.report.operator_uses import OperatorUses
 from onnxray.targets import builtin_targets, check_targets
+from onnxray.targets.catalog import operator_table
+
+# Only glibc has it. It would keep what protobuf and onnx.checker free, which Python's own objects cannot reuse.
+_MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+_LEAST_GRAPH_BYTES = 1 << 20
+
+
+def return_freed_memory(graph_bytes: int) -> None:
+    """Do so after work on a graph of this size, unless it is too small to matter."""
+    if _MALLOC_TRIM and graph_bytes >= _LEAST_GRAPH_BYTES:
+        _MALLOC_TRIM(0)
 
 
 @dataclass(frozen=True)
@@ -138,3 +156,38 @@ def _trace(tracer: Tracer) -> tuple[Binding, Trace, list[Pin], OperatorUses]:
         trace = tracer.run()
     mark_dead_nodes(trace)
     return binding, trace, pins, describe_operators(tracer, trace)
+
+
+# What a process does once before it forks, so that no child does it again for each model.
+
+
+# Passes through most of the code: a free dimension, shape arithmetic, and nodes that some targets refuse.
+_SMALL_MODEL = """<ir_version: 10, opset_import: ["" : 18]>
+g (float[n, 8, 4, 4] x) => (float[n, 128] y) <int64[1] rest = {-1}, float low = {0}, float high = {6}> {
+    ["/block.0/conv/Conv"] convolved = Conv<pads = [1, 1, 1, 1]>(x, kernel)
+    ["/block.0/act/Clip"] clipped = Clip(convolved, low, high)
+    ["/block.1/Erf"] curved = Erf(clipped)
+    ["/block.1/Add"] summed = Add(curved, x)
+    batch = Shape<end = 1>(x)
+    flat_shape = Concat<axis = 0>(batch, rest)
+    flat = Reshape(summed, flat_shape)
+    y = Softmax(flat)
+}"""
+
+
+def warm_up() -> None:
+    """Load now what an analysis would load on first use, so that forked processes inherit it."""
+    from onnx.reference.ops import load_op
+
+    load_op("", "Add", 13)
+    for operator in operator_table():
+        domain, _, op_type = operator.partition("::")
+        for schema in revisions(domain, op_type):
+            revision_facts(schema)
+    model = onnx.parser.parse_model(_SMALL_MODEL)
+    kernel = np.random.default_rng(0).standard_normal((8, 8, 3, 3), np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(kernel, "kernel"))
+    with tempfile.TemporaryDirectory(prefix="onnxray-") as folder:
+        path = Path(folder, "model.onnx")
+        path.write_bytes(model.SerializeToString())
+        run_analysis(path, read_skeleton(path), {}, InputSizes(), Limits())

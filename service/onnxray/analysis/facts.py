@@ -5,17 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from onnxray.analysis.operators.roles import PREPARING, Role
+from onnxray.analysis.operators.roles import PREPARING, OperandSlot
 from onnxray.analysis.reading.source import SourceModel
 from onnxray.analysis.tracing.binding import Binding
 from onnxray.analysis.tracing.pinning import Pin
 from onnxray.analysis.tracing.trace import Origin, Step, Trace
-from onnxray.analysis.weights.duplicates import Duplicate
+from onnxray.analysis.weights import Duplicate
 from onnxray.modelfile.skeleton import Skeleton
-from onnxray.report import saving_rules
+from onnxray.report import size
+from onnxray.report.graph import StoredTensor
 from onnxray.report.size import Size
 from onnxray.report.structure import Structure
-from onnxray.report.tensors import StoredTensor
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Facts:
             steps[step.node.domain, step.node.op_type].append(step)
         return dict(steps)
 
-    def roles(self, constant: Origin) -> list[Role]:
+    def roles(self, constant: Origin) -> list[OperandSlot]:
         """Return each real use of a constant, looking through casts, reshapes and function calls."""
         roles = []
         pending = list(self._readers_of_constants.get(constant, ()))
@@ -50,7 +50,7 @@ class Facts:
             if step.node.op_type in PREPARING and position == 0:
                 pending += self._readers_of_constants.get(step, ())
             elif not step.graphs:
-                roles.append(Role(step.node.domain, step.node.op_type, position))
+                roles.append(OperandSlot(step.node.domain, step.node.op_type, position))
         return roles
 
     @cached_property
@@ -64,4 +64,4 @@ class Facts:
 
     @cached_property
     def unused_tensors(self) -> list[StoredTensor]:
-        return saving_rules.unread(self.tensors, (graph.record for graph in self.trace.graphs))
+        return size.unread(self.tensors, (graph.record for graph in self.trace.graphs))

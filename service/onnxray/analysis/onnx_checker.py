@@ -8,8 +8,8 @@ from onnx import ModelProto, TensorProto
 
 from onnxray.analysis.operators.schemas import find_schema
 from onnxray.analysis.operators.shapes.microsoft import MICROSOFT, RUNTIME_ONLY_OPERATORS
+from onnxray.analysis.reading.reader import is_newer_than_onnx
 from onnxray.analysis.reading.source import SourceGraph, SourceModel
-from onnxray.analysis.reading.versions import is_newer_than_onnx
 from onnxray.modelfile.editing import with_nested
 from onnxray.modelfile.skeleton import OMITTED_LOCATION
 from onnxray.report.base import DEFAULT_DOMAIN

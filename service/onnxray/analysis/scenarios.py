@@ -8,7 +8,7 @@ import numpy as np
 from onnxray.analysis.facts import Facts
 from onnxray.analysis.figures.cost import count_macs
 from onnxray.analysis.figures.memory import measure_memory
-from onnxray.analysis.figures.summary import at_sizes
+from onnxray.analysis.figures.structure import at_sizes
 from onnxray.analysis.findings import find_problems
 from onnxray.analysis.limits import Limits
 from onnxray.analysis.reading.locator import Locator

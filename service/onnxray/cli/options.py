@@ -12,9 +12,9 @@ import click
 from onnxray.client.arguments import service_token
 from onnxray.report.input_sizes import parse_sizes
 from onnxray.report.runs import Runtime
-from onnxray.running.process.client import RuntimeProcess
 from onnxray.running.runtimes import DEFAULT_RUNTIME, RUNTIMES
 from onnxray.running.runtimes.base import RuntimeFailure
+from onnxray.running.session.client import RuntimeProcess
 from onnxray.text.cleaning import printable
 from onnxray.text.quantities import parse_amount
 

@@ -51,9 +51,9 @@ def command(host: str, port: int, data_dir: Path) -> None:
                 f"It needs a token: onnxray token create NAME --data-dir {settings.data_dir}", err=True
             )
         common = ("--data-dir", str(settings.data_dir))
-        web = Role(("web", *common, "--socket-fd", str(listener.fileno())), (listener.fileno(),))
-        workers = [Role(("worker", *common, "--queues", queues)) for queues in _worker_queues(settings)]
-        Supervisor([web, *workers, Role(("sweeper", *common))], settings.shutdown_seconds + 5).run()
+        web = ChildRole(("web", *common, "--socket-fd", str(listener.fileno())), (listener.fileno(),))
+        workers = [ChildRole(("worker", *common, "--queues", queues)) for queues in _worker_queues(settings)]
+        Supervisor([web, *workers, ChildRole(("sweeper", *common))], settings.shutdown_seconds + 5).run()
 
 
 def _worker_queues(settings: Settings) -> list[str]:
@@ -80,7 +80,7 @@ def _default(variable: str, value: str) -> None:
 
 
 @dataclass
-class Role:
+class ChildRole:
     arguments: tuple[str, ...]
     descriptors: tuple[int, ...] = ()
     process: subprocess.Popen[bytes] | None = None
@@ -121,7 +121,7 @@ class Role:
 
 
 class Supervisor:
-    def __init__(self, roles: list[Role], grace_seconds: float) -> None:
+    def __init__(self, roles: list[ChildRole], grace_seconds: float) -> None:
         self._roles = roles
         self._grace_seconds = grace_seconds
         self._stop_requests: list[float] = []

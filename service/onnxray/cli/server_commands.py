@@ -20,7 +20,7 @@ from onnxray.settings import Settings, SettingsError, misspelt_variables
 
 if TYPE_CHECKING:
     from onnxray.registry import Registry
-    from onnxray.registry.access.rights import Scope
+    from onnxray.registry.access import Scope
 
 _log = logging.getLogger(__name__)
 
@@ -168,7 +168,7 @@ def token() -> None:
 @data_dir_option
 def create(name: str, scope: "Scope", models: tuple[str, ...], data_dir: Path) -> None:
     """Print a new token. It cannot be shown again."""
-    from onnxray.registry.access.tokens import create_token
+    from onnxray.registry.access import create_token
 
     with open_registry(data_dir, "token") as registry:
         click.echo(create_token(registry, name, scope, ",".join(models) if models else None))
@@ -178,7 +178,7 @@ def create(name: str, scope: "Scope", models: tuple[str, ...], data_dir: Path) -
 @data_dir_option
 def list_all(data_dir: Path) -> None:
     """List tokens, without their secrets."""
-    from onnxray.registry.access.tokens import list_tokens
+    from onnxray.registry.access import list_tokens
 
     rows = [("NAME", "SCOPE", "MODELS", "CREATED")]
     with open_registry(data_dir, "token") as registry:
@@ -195,7 +195,7 @@ def list_all(data_dir: Path) -> None:
 @data_dir_option
 def revoke(name: str, data_dir: Path) -> None:
     """End a token and its browser sessions, at once."""
-    from onnxray.registry.access.tokens import revoke_token
+    from onnxray.registry.access import revoke_token
 
     with open_registry(data_dir, "token") as registry:
         revoke_token(registry, name)

@@ -116,7 +116,7 @@ def run(options: Namespace) -> int:
     return PASSED if verdict["passed"] else POLICY_FAILED
 
 
-def _comment(push: Push, build: BuildInfo) -> None:
+def _comment(push: ModelPush, build: BuildInfo) -> None:
     try:
         comment = push.rendered_verdict("comment")
     except RequestError as error:
@@ -126,12 +126,12 @@ def _comment(push: Push, build: BuildInfo) -> None:
         comments.publish(push.comment_key, comment.text, build, notable=notable)
 
 
-def _push(options: Namespace) -> Push:
+def _push(options: Namespace) -> ModelPush:
     if bool(options.model) == bool(options.bundle):
         raise BadUsage("Give either --model NAME for one model, or --bundle NAME for a folder of them.")
     client = Client(options.url, options.token, options.retries)
     if options.model:
-        return Push(client, options.model, options.file)
+        return ModelPush(client, options.model, options.file)
     if options.samples:
         raise BadUsage(
             "Samples belong to one model, so --samples does not go with --bundle. "
@@ -150,7 +150,7 @@ def _build(options: Namespace) -> BuildInfo:
     return build
 
 
-def _upload(push: Push, build: BuildInfo, options: Namespace) -> None:
+def _upload(push: ModelPush, build: BuildInfo, options: Namespace) -> None:
     samples = store_samples(push.client, push.model, options.samples) if options.samples else None
     single = {"version": options.version, "samples": samples, "gated": "true", **asdict(build)}
     parameters = [(name, value) for name, value in single.items() if value]
@@ -159,7 +159,7 @@ def _upload(push: Push, build: BuildInfo, options: Namespace) -> None:
     push.upload(parameters)
 
 
-def _judge(push: Push, policy: Body | None, options: Namespace) -> Json:
+def _judge(push: ModelPush, policy: Body | None, options: Namespace) -> Json:
     wait = Wait(options.timeout)
     push.await_analysis(wait)
     push.log_problems()
@@ -169,7 +169,7 @@ def _judge(push: Push, policy: Body | None, options: Namespace) -> Json:
     return push.accept_failures(verdict, reason) if reason and not verdict["passed"] else verdict
 
 
-def _report(push: Push, verdict: Json, options: Namespace) -> None:
+def _report(push: ModelPush, verdict: Json, options: Namespace) -> None:
     text = "" if options.json else push.rendered_verdict("text").text
     ending: list[Block] = []
     diff_markdown = ""
@@ -229,7 +229,7 @@ def _error_junit(subject: str, error: CommandError) -> str:
 
 
 @dataclass
-class Push:
+class ModelPush:
     """One file on its way to becoming a version. Each step raises a CommandError if it cannot go on."""
 
     kind = "model"
@@ -373,7 +373,7 @@ class Push:
 
 
 @dataclass
-class BundlePush(Push):
+class BundlePush(ModelPush):
     """`model` is the bundle's name, and `file` its folder or archive."""
 
     kind = "bundle"

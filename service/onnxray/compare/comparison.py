@@ -2,12 +2,12 @@
 
 from collections import Counter
 
-from onnxray.compare.changes.interface import interface_changes
+from onnxray.compare.changes.interface import interface_changes, predates_pins, reported_pins
 from onnxray.compare.changes.modules import module_changes
 from onnxray.compare.changes.nodes import node_changes, rewired_outputs
-from onnxray.compare.changes.pinned import predates_pins, reported_pins
 from onnxray.compare.changes.weights import weight_changes
 from onnxray.compare.figures import FIGURES, size_mismatch
+from onnxray.compare.headline import headline
 from onnxray.compare.matching.models import match_models
 from onnxray.compare.matching.pairing import Pairing
 from onnxray.compare.records import (
@@ -21,7 +21,6 @@ from onnxray.compare.records import (
     TargetChange,
     WeightChanges,
 )
-from onnxray.compare.render.headline import headline
 from onnxray.garbage import without_garbage_collection
 from onnxray.report import Report
 from onnxray.report.base import Json

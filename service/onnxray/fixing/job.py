@@ -10,18 +10,23 @@ from pathlib import Path
 import numpy as np
 
 from onnxray.analysis.tracing.binding import Binding
-from onnxray.fixing.cleaning.declarations import freeze_initializers, mend_declarations
-from onnxray.fixing.cleaning.dimensions import declare_outputs, fix_inputs, given_sizes
-from onnxray.fixing.cleaning.steps import clean, inline_functions
-from onnxray.fixing.delivering import check_destination, deliver
-from onnxray.fixing.editing.draft import Draft
+from onnxray.fixing.cleanup.steps import (
+    clean,
+    declare_outputs,
+    fix_inputs,
+    freeze_initializers,
+    given_sizes,
+    inline_functions,
+    mend_declarations,
+)
+from onnxray.fixing.draft.model import Draft
 from onnxray.fixing.errors import CannotFixError, OptionsError
+from onnxray.fixing.output import check_destination, deliver
 from onnxray.fixing.precision.search import lower_precision
 from onnxray.fixing.targeting.opsets import raise_opset
 from onnxray.fixing.targeting.search import fit_to_target
-from onnxray.fixing.verifying.checks import check_is_sound, figures_of, verify
-from onnxray.fixing.verifying.inputs import fitting_samples
-from onnxray.fixing.verifying.reference import Reference, explain
+from onnxray.fixing.verify.checks import check_is_sound, figures_of, verify
+from onnxray.fixing.verify.reference import Original, explain, fitting_samples
 from onnxray.report import ModelError
 from onnxray.report.fixes import Fix, FixOptions, Obstacle, check_options
 from onnxray.report.runs import Runtime
@@ -132,9 +137,9 @@ class _Job:
         verify(self._fix, draft, result, reference, target)
         return result
 
-    def _reference(self, draft: Draft, cases: list[Trial]) -> Reference:
+    def _reference(self, draft: Draft, cases: list[Trial]) -> Original:
         """If a runtime refuses the original for what it declares, the same nodes under mended declarations serve."""
-        original = Reference(self._model, self._scratch / "original", self._process)
+        original = Original(self._model, self._scratch / "original", self._process)
         try:
             original.record(cases, self._fix.options)
             return original
@@ -143,9 +148,7 @@ class _Job:
             refusal = CannotFixError(explain(what, original.staged, failure))
             if failure.cause != "model":
                 raise refusal from None
-        mended = Reference(
-            draft.write(self._scratch / "mended.onnx"), self._scratch / "mended", self._process
-        )
+        mended = Original(draft.write(self._scratch / "mended.onnx"), self._scratch / "mended", self._process)
         try:
             mended.record(cases, self._fix.options)
         except RuntimeFailure:

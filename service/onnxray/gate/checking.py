@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from onnxray.gate.evidence import Missing, ScenarioEvidence, Why
 from onnxray.gate.policy import Policy, needed_runs
 from onnxray.gate.rules import forbidden, limits, runs, scenarios, targets
-from onnxray.gate.rules.base import Case
+from onnxray.gate.rules.base import Candidate
 from onnxray.gate.rules.measurements import describe_run
 from onnxray.gate.verdict import (
     Baseline,
@@ -37,7 +37,7 @@ def check(
     for their findings and measurements.
     """
     not_given = [Missing(Why.GAP, "no run was given")] * (len(needed_runs(policy)) - len(runs))
-    case = Case(policy, report, baseline, first_version, [*runs, *not_given], scenarios or {})
+    case = Candidate(policy, report, baseline, first_version, [*runs, *not_given], scenarios or {})
     results = [judged.result() for judge in _JUDGES for judged in judge(case)]
     label = baseline.label if baseline else None
     ran = [run for run in runs if isinstance(run, Run) and run.outcome == "ran"]
@@ -55,7 +55,7 @@ def check(
     )
 
 
-def _notable_findings(case: Case) -> list[Finding]:
+def _notable_findings(case: Candidate) -> list[Finding]:
     """Returns every error, and then the warnings that the baseline lacked or had in fewer places."""
     findings = _findings(case.report, case.runs)
     errors = [finding for finding in findings if finding.severity == "error"]

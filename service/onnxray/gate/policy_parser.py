@@ -4,8 +4,7 @@ from collections.abc import Collection, Mapping
 
 import msgspec
 
-from onnxray.gate.language.fields import NOTHING
-from onnxray.gate.language.schema import PolicySection
+from onnxray.gate.language.schema import NOTHING, PolicySection
 from onnxray.gate.policy import MAX_POLICY_BYTES, Policy, PolicyError
 from onnxray.text.cleaning import clean_text
 from onnxray.text.schema import one_of, validate

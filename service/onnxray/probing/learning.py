@@ -3,21 +3,240 @@
 A false alarm costs more than a miss, so no rule may match any use that loaded.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
+from onnx import defs
 
-from onnxray.probing.conditions import (
-    Condition,
-    as_entry,
-    conditions_of,
-    matches,
-    revision_of,
-    shown_to_matter,
-)
-from onnxray.probing.evidence import with_certainty
-from onnxray.report.operator_uses import OperatorUse
-from onnxray.targets.spec import Entry
+from onnxray.probing.edits import TYPE_ATTRIBUTES
+from onnxray.report.base import DEFAULT_DOMAIN, Json
+from onnxray.report.compatibility import Operand, OperatorUse
+from onnxray.targets.catalog import Signature, operator_table
+from onnxray.targets.judging.rules import attribute_value, failure_miss
+from onnxray.targets.spec import Entry, OpsetRange, Rule, Target
+
+ANY_PROBED_RUNTIME = Target("probe", "probe", probes=1)
+
+_CONTROL_FLOW = ("If", "Loop", "Scan")
+_LIST_NEUTRALS = {"dilations": 1, "strides": 1, "pads": 0, "output_padding": 0}
+_LIKELY, _POSSIBLE, _UNLIKELY = 1, 2, 4
+
+
+class Condition(NamedTuple):
+    """One part of a failure. Of two that explain as much, the one with the lower `cost` is the likelier cause."""
+
+    cost: int
+    opsets: OpsetRange | None = None
+    binding: tuple[str, str] | None = None  # A type parameter and its type.
+    rules: tuple[Rule, ...] = ()
+    unless: tuple[Rule, ...] = ()
+
+
+def as_entry(conditions: Iterable[Condition]) -> Entry:
+    parts = sorted(conditions, key=lambda each: (each.cost, repr(each)))
+    ranges = [each.opsets for each in parts if each.opsets]
+    low = max((low for low, _ in ranges if low), default=None)
+    high = min((high for _, high in ranges if high), default=None)
+    types = {each.binding[0]: frozenset([each.binding[1]]) for each in parts if each.binding}
+    return Entry(
+        opsets=(low, high) if ranges else None,
+        types=types or None,
+        rules=tuple(dict.fromkeys(rule for each in parts for rule in each.rules)),
+        unless=tuple(rule for each in parts for rule in each.unless),
+    )
+
+
+def matches(use: OperatorUse, failure: Entry) -> bool:
+    return failure_miss(use, failure, ANY_PROBED_RUNTIME) is not None
+
+
+def conditions_of(use: OperatorUse, input_count: int, attributes: Iterable[str]) -> Iterator[Condition]:
+    """Yields what is so of a use. The other arguments span all the uses of its operator."""
+    for parameter, dtype in use.types.items():
+        if dtype is not None:
+            # Nearly every seed is float32, so that type goes with a failure without causing it.
+            yield Condition(_UNLIKELY if dtype == "float32" else _LIKELY, binding=(parameter, dtype))
+    if revision := revision_of(use):
+        low, high = revision
+        yield Condition(_POSSIBLE, opsets=(low, None))
+        if high is not None:
+            yield Condition(_POSSIBLE, opsets=(None, high))
+    for position in range(input_count):
+        yield from _of_input(position, use.inputs[position] if position < len(use.inputs) else None)
+    for name in attributes:
+        if name not in TYPE_ATTRIBUTES:  # Those repeat a type that the type parameters hold.
+            yield from _of_attribute(name, use)
+    if use.untyped_body:
+        yield Condition(_LIKELY, unless=(Rule(typed_body=True),))
+    if use.has_value_info:
+        yield Condition(_POSSIBLE, unless=(Rule(no_value_info=True),))
+    if use.op_type in _CONTROL_FLOW:
+        return  # Its refusal may be the fault of any node inside it, which a count would only stand in for.
+    for count in range(1, min(use.output_count, 4)):
+        yield Condition(_POSSIBLE, unless=(Rule(max_outputs=count),))
+    yield Condition(_UNLIKELY, rules=(Rule(max_outputs=use.output_count),))
+
+
+def form_of(use: OperatorUse) -> str:
+    """Returns what two uses share if they differ only in which inputs are stored."""
+    inputs = [operand and (operand.dtype, operand.rank, operand.empty) for operand in use.inputs]
+    return repr((use.opset, inputs, use.output_count, use.types, use.attributes))
+
+
+def shown_to_matter(loaded: Iterable[OperatorUse], refused: Iterable[OperatorUse]) -> Iterator[Condition]:
+    """Yields that an input is stored, as a likely cause, where a refused use loads once it is not."""
+    loading = defaultdict(list)
+    for use in loaded:
+        loading[form_of(use)].append(use)
+    for use in refused:
+        for twin in loading[form_of(use)]:
+            for position, (ours, theirs) in enumerate(zip(use.inputs, twin.inputs, strict=True)):
+                if ours and theirs and (ours.constant, theirs.constant) == ("always", "never"):
+                    yield _is_stored(position, _LIKELY)
+
+
+def _is_stored(position: int, cost: int) -> Condition:
+    rules = Rule(input=position, must_be="present"), Rule(input=position, must_be="constant")
+    return Condition(cost, rules=rules)
+
+
+def revision_of(use: OperatorUse) -> tuple[int, int | None] | None:
+    """Returns the opsets over which a standard operator is defined as it is for this use."""
+    if use.opset is None or not use.operator.startswith(f"{DEFAULT_DOMAIN}::"):
+        return None
+    if not defs.has(use.op_type, use.opset):
+        return None
+    since = defs.get_schema(use.op_type, use.opset).since_version
+    later = range(use.opset, defs.onnx_opset_version() + 1)
+    revised = next((each for each in later if defs.get_schema(use.op_type, each).since_version > since), None)
+    return since, None if revised is None else revised - 1
+
+
+def _of_input(position: int, operand: Operand | None) -> Iterator[Condition]:
+    present = Rule(input=position, must_be="present")
+    if operand is None:
+        yield Condition(_POSSIBLE, unless=(present,))
+        return
+    yield Condition(_POSSIBLE, unless=(Rule(input=position, must_be="absent"),))
+    constant = Rule(input=position, must_be="constant")
+    if operand.constant == "never":
+        yield Condition(_LIKELY if position else _POSSIBLE, unless=(constant,))
+    elif operand.constant == "always":
+        yield _is_stored(position, _UNLIKELY)
+    if operand.empty:
+        yield Condition(_LIKELY, unless=(Rule(input=position, must_be="non_empty"),))
+    else:
+        yield Condition(_POSSIBLE, rules=(present, Rule(input=position, must_be="non_empty")))
+    if operand.free_axes:
+        yield Condition(_LIKELY, unless=(Rule(input=position, max_free_axes=1),))
+    if operand.rank is not None:
+        yield Condition(_POSSIBLE + 1, rules=(present, Rule(input=position, rank=(operand.rank,))))
+        for highest in range(operand.rank):
+            yield Condition(_POSSIBLE, unless=(Rule(input=position, rank=tuple(range(highest + 1))),))
+
+
+def _of_attribute(name: str, use: OperatorUse) -> Iterator[Condition]:
+    present = Rule(attribute=name, must_be="present")
+    value, default = attribute_value(use, name), use.defaults.get(name)
+    if name not in use.defaults:
+        way_out = Rule(attribute=name, must_be="absent") if name in use.attributes else present
+        yield Condition(_POSSIBLE, unless=(way_out,))
+    if isinstance(value, list):
+        if name in _LIST_NEUTRALS and any(each != _LIST_NEUTRALS[name] for each in value):
+            yield Condition(_POSSIBLE, unless=(Rule(attribute=name, all_equal=_LIST_NEUTRALS[name]),))
+    elif isinstance(value, int | float | str):
+        if value != default and isinstance(default, int | float):
+            yield Condition(
+                _attribute_cost(name, value) + 1, unless=(Rule(attribute=name, one_of=(default,)),)
+            )
+        if not isinstance(value, float):
+            equal = Rule(attribute=name, one_of=(value,))
+            if value == default:
+                yield Condition(_UNLIKELY, rules=(equal,))
+            else:
+                yield Condition(_attribute_cost(name, value), rules=(present, equal))
+
+
+def _attribute_cost(name: str, value: Json) -> int:
+    """A word or a flag picks a path through a runtime's code, which an axis or a size seldom does."""
+    is_choice = isinstance(value, str) or (value in (0, 1) and "axis" not in name)
+    return _LIKELY if is_choice else _UNLIKELY
+
+
+# Keeps a learnt failure from blocking nodes that its probes say too little about.
+
+
+# With this many refusals or fewer, anything that they share may be the cause. In cross-validation, a higher
+# count turned about five true blocks into `unknown` for each false one.
+_FEW = 2
+
+
+def with_certainty(failure: Entry, loaded: Sequence[OperatorUse], refused: Sequence[OperatorUse]) -> Entry:
+    """Returns the failure with `certain_for` set, if the refused uses do not show it for all that it matches."""
+    evidence = [use for use in refused if matches(use, failure)]
+    if not evidence:
+        return failure
+    uses = [*loaded, *refused]
+    if _independent_count(evidence, failure) <= _FEW:
+        return replace(failure, certain_for=_in_common(evidence, uses))
+    # An empty input has no values to compute, so a runtime that needs a constant may still take it.
+    doubts = [
+        Rule(input=rule.input, must_be="non_empty") for rule in failure.unless if rule.must_be == "constant"
+    ]
+    # Another input may stand in for an omitted one, as STFT's frame length does for its window.
+    omitted = [rule.input for rule in failure.unless if rule.must_be == "present" and rule.input is not None]
+    if omitted:
+        others = [position for position in range(_input_count(uses)) if position not in omitted]
+        doubts += [Rule(input=position, must_be="absent") for position in others]
+    shared = tuple(rule for rule in doubts if all(matches(use, Entry(rules=(rule,))) for use in evidence))
+    # The node tests have many empty inputs, and real models few.
+    non_empty = (Rule(input=position, must_be="non_empty") for position in range(_input_count(uses)))
+    empty = tuple(
+        rule
+        for rule in non_empty
+        if rule not in failure.unless and all(matches(use, Entry(unless=(rule,))) for use in evidence)
+    )
+    return replace(failure, certain_for=Entry(rules=shared, unless=empty)) if shared or empty else failure
+
+
+def _independent_count(evidence: Sequence[OperatorUse], failure: Entry) -> int:
+    """One node that is refused with its inputs stored and without counts once, unless the failure is about that."""
+    if any(rule.must_be == "constant" for rule in (*failure.rules, *failure.unless)):
+        return len(evidence)
+    return len(set(map(form_of, evidence)))
+
+
+def _input_count(uses: Sequence[OperatorUse]) -> int:
+    """Counts the inputs that the operator can have, and not only those that a probe gave it."""
+    signature = operator_table().get(uses[0].operator, Signature())
+    return max(len(signature.inputs), *(len(use.inputs) for use in uses))
+
+
+def _in_common(evidence: Sequence[OperatorUse], uses: Sequence[OperatorUse]) -> Entry:
+    """Returns an entry of all the conditions that the evidence shares. `uses` are all those of the operator."""
+    signature = operator_table().get(uses[0].operator, Signature())
+    attributes = sorted({*signature.attributes, *(name for use in uses for name in use.attributes)})
+    common = as_entry(
+        condition
+        for condition in conditions_of(evidence[0], _input_count(uses), attributes)
+        if all(matches(use, as_entry([condition])) for use in evidence)
+    )
+    return replace(
+        common, unless=tuple(rule for rule in common.unless if not _is_implied(rule, common.rules))
+    )
+
+
+def _is_implied(exception: Rule, rules: Sequence[Rule]) -> bool:
+    """Whether `rules` already exclude this exception, which makes it redundant."""
+    if exception.input is None:
+        return False
+    of_input = [rule for rule in rules if rule.input == exception.input]
+    if exception.rank is not None:
+        return any(rule.rank is not None for rule in of_input)
+    return exception.must_be == "absent" and bool(of_input)
+
 
 _MOST_CONDITIONS = 4
 _HIGHEST_COST = 5  # A rule that costs more fits its probes by chance, and blocks other models falsely.

@@ -9,15 +9,12 @@ from msgspec.structs import replace
 from onnx import IR_VERSION, ModelProto, defs, parser
 
 from onnxray.probing import edits
-from onnxray.probing.cache import CachedLoader, UndecidedError
-from onnxray.probing.crossings import crossings
-from onnxray.probing.evidence import with_certainty
-from onnxray.probing.learning import failures_of
-from onnxray.probing.observing import Observation, first_failure, observe
+from onnxray.probing.learning import failures_of, with_certainty
 from onnxray.probing.probes import OLDEST_OPSET, operator_of, probes_of
-from onnxray.probing.second_looks import second_looks
+from onnxray.probing.refinement import crossings, second_looks
+from onnxray.probing.runtime import CachedLoader, Observation, UndecidedError, first_failure, observe
 from onnxray.probing.seeds import Seed
-from onnxray.report.operator_uses import OperatorUse
+from onnxray.report.compatibility import OperatorUse
 from onnxray.targets.catalog import builtin_targets
 from onnxray.targets.judging.kernels import by_own_kernel
 from onnxray.targets.spec import Entry, Target

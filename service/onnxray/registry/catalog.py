@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from onnxray.db.tables import models, version_files
 from onnxray.registry import lookup
-from onnxray.registry.access.rights import Access
+from onnxray.registry.access import Access
 from onnxray.registry.core import Registry
 from onnxray.registry.errors import Conflict, Gone, Invalid, NotFound
 from onnxray.registry.history import aliases
@@ -16,7 +16,7 @@ from onnxray.registry.jobs import queue
 from onnxray.registry.records import Alias, HistoryPoint, Model, Page, UploadedFile, Version, Window
 from onnxray.registry.reports import analyses, team_targets, team_verdicts
 from onnxray.registry.reports.stored import StoredReport
-from onnxray.registry.search.queries import VersionQuery, find_version_ids
+from onnxray.registry.search import VersionQuery, find_version_ids
 from onnxray.registry.waiting import Waiter, wait_until
 from onnxray.storage import MissingFileError
 from onnxray.targets import builtin_targets

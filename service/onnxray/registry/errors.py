@@ -16,7 +16,7 @@ class Unauthorized(Refusal):
     status = 401
 
 
-class Forbidden(Refusal):
+class NotAllowed(Refusal):
     status = 403
 
 

@@ -14,7 +14,7 @@ from onnxray.registry.errors import Busy, NotFound, Refusal, deleted
 from onnxray.registry.jobs import queue
 from onnxray.registry.lookup import Row
 from onnxray.registry.records import Failure
-from onnxray.registry.runners.absence import absence_of_runner
+from onnxray.registry.runners.roster import absence_of_runner
 from onnxray.registry.runs import requests, results, sample_sets, version_runs
 from onnxray.registry.runs.requests import RunRequest
 from onnxray.registry.scenarios import figures

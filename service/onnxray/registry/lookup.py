@@ -7,12 +7,12 @@ import msgspec
 import sqlalchemy as sa
 
 from onnxray.db.tables import aliases, jobs, models, search_terms, versions
+from onnxray.registry import search
 from onnxray.registry.errors import deleted
 from onnxray.registry.history.kinds import MODELS
 from onnxray.registry.history.kinds import Row as Row
 from onnxray.registry.jobs.records import ANALYSIS
 from onnxray.registry.records import AnalysisStatus, Failure, Version
-from onnxray.registry.search import terms
 from onnxray.report.document import check_format
 from onnxray.report.structure import Summary
 
@@ -22,7 +22,7 @@ locate = MODELS.locate
 version_by_id = MODELS.by_id
 
 _LACKS_DATA = sa.exists().where(
-    search_terms.c.term == terms.term("finding", "missing_external_data"),
+    search_terms.c.term == search.hash_term("finding", "missing_external_data"),
     search_terms.c.version_id == versions.c.id,
 )
 

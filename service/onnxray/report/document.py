@@ -5,13 +5,11 @@ from typing import Any
 import msgspec
 
 from onnxray.report.base import Json, Record
-from onnxray.report.compatibility import Compatibility
+from onnxray.report.compatibility import Compatibility, OperatorUses
 from onnxray.report.findings import Finding
-from onnxray.report.graph import Graph, Node
-from onnxray.report.operator_uses import OperatorUses
+from onnxray.report.graph import Graph, Node, StoredTensor
 from onnxray.report.size import Size
 from onnxray.report.structure import Structure, Summary
-from onnxray.report.tensors import StoredTensor
 
 # A new field, here or in a record below, needs only a default. Any other change raises the format.
 FORMAT_VERSION = 1

@@ -1,8 +1,9 @@
-"""What is wrong with a model."""
+"""What is wrong with a model, and which of it `onnxray fix` can mend."""
 
 from typing import Literal
 
 from onnxray.report.base import Record
+from onnxray.text.remedies import either
 
 Severity = Literal["error", "warning", "info"]
 
@@ -58,3 +59,33 @@ class Finding(Record, omit_defaults=True):
     places: list[Place]
     # Only for `shape_mismatch`: the declared and the inferred element type at the first place.
     dtypes: tuple[str | None, str | None] | None = None
+
+
+# The codes of the findings and savings that the clean-up of every fix takes care of.
+CLEANED_UP = (
+    "dead_node",
+    "duplicate_node_name",
+    "duplicate_weights",
+    "initializer_as_input",
+    "shape_mismatch",
+    "strippable_metadata",
+    "transposed_weights",
+    "unreferenced_data",
+    "unsorted_graph",
+    "unused_initializer",
+    "unused_weights",
+    "wasteful_encoding",
+)
+# By the code of a saving, the precision to which a fix must convert the model to make it.
+PRECISIONS = {"float16": "float16", "int8": "int8", "float_in_quantized_model": "int8"}
+
+
+def fix_command(options: str = "") -> str:
+    return f"`onnxray fix MODEL -o OUT {options}`" if options else "`onnxray fix MODEL -o OUT`"
+
+
+def with_fix_command(code: str, advice: str) -> str:
+    """Returns the advice, followed by the command that carries it out if there is one."""
+    if code in PRECISIONS:
+        return either(advice, f"Run {fix_command(f'--{PRECISIONS[code]}')}.")
+    return either(advice, f"Run {fix_command()}.") if code in CLEANED_UP else advice

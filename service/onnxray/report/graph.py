@@ -1,4 +1,4 @@
-"""Nodes, the values between them, and the graphs that hold them."""
+"""Nodes, the values between them, the graphs that hold them, and stored tensors."""
 
 from typing import Literal
 
@@ -88,3 +88,52 @@ class Graph(Record):
     inputs: list[Value]
     outputs: list[Value]
     nodes: list[int]  # Ids of its own nodes, in execution order.
+
+
+# Stored tensors: initializers, sparse initializers and the values of Constant nodes.
+
+
+Encoding = Literal["raw", "typed", "external", "sparse"]
+
+
+class Statistics(Record):
+    """Minimum, maximum, mean and standard deviation are over the finite elements; None if there are none."""
+
+    min: float | None
+    max: float | None
+    mean: float | None
+    std: float | None
+    zero_share: float
+    nan_count: int
+    inf_count: int
+
+
+class StoredTensor(Record):
+    id: int
+    name: str
+    kind: Literal["initializer", "constant"]
+    dtype: str | None
+    shape: list[int]
+    parameters: int
+    bytes: int  # In memory.
+    disk_bytes: int
+    encoding: Encoding
+    location: str | None  # The data file that holds it.
+    users: list[int]  # Ids of the nodes that read it.
+    # The node that it counts towards: its first user, looking through casts and dequantization.
+    owner: int | None = None
+    module: str = ""
+    # Of the elements alone, so equal values hash equal in any encoding. None if they could not be read.
+    hash: str | None = None
+    statistics: Statistics | None = None
+    # Elements at positions that depend only on the element count (None where not finite).
+    sample: list[float | None] = []
+
+
+# Paths in a model's module tree, such as `encoder/layer.0/attention`. The root's path is empty.
+
+
+def lineage(path: str) -> list[str]:
+    """Return the paths from the root down to this one: `a/b` gives `["", "a", "a/b"]`."""
+    names = path.split("/") if path else []
+    return ["/".join(names[:depth]) for depth in range(len(names) + 1)]

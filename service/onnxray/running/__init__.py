@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from onnxray.running.inputs.given import check_values
     from onnxray.running.job import open_model, run_model
     from onnxray.running.options import Model, RunLimits, RunResult
-    from onnxray.running.process.client import RuntimeProcess
     from onnxray.running.runtimes import RUNTIMES
+    from onnxray.running.session.client import RuntimeProcess
 
 __all__ = [
     "RUNTIMES",
@@ -31,7 +31,7 @@ _MODULES = {
     "Model": "options",
     "RunLimits": "options",
     "RunResult": "options",
-    "RuntimeProcess": "process.client",
+    "RuntimeProcess": "session.client",
     "check_values": "inputs.given",
     "open_model": "job",
     "run_model": "job",

@@ -18,26 +18,33 @@ from onnxray.analysis import analyze_files, model_files
 from onnxray.report import ModelError
 from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import Latency, Profile, Run, RunError
-from onnxray.running.checking import failures, outputs, placement
-from onnxray.running.checking.judging import NumberJudge
-from onnxray.running.comparing.baseline import Baseline, NotComparableError
-from onnxray.running.comparing.outputs import summarise
-from onnxray.running.comparing.reference import Reference, ReferenceCheck
-from onnxray.running.comparing.versions import VersionComparer, same_files_comparison
+from onnxray.running.checks import failures, outputs
+from onnxray.running.checks.non_finite import NumberJudge
+from onnxray.running.compare.outputs import summarise
+from onnxray.running.compare.reference import CpuReference, ReferenceCheck
+from onnxray.running.compare.versions import (
+    ComparedModel,
+    NotComparableError,
+    VersionComparer,
+    same_files_comparison,
+)
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.findings import as_sentence, bounded, run_finding
 from onnxray.running.inputs.given import UnfitInputError
-from onnxray.running.inputs.source import InputSource
-from onnxray.running.machine import this_machine
-from onnxray.running.measuring.latency import least_idle_milliseconds, measure_latency, thread_count
-from onnxray.running.measuring.macs import count_macs
-from onnxray.running.measuring.profile import build_profile
+from onnxray.running.inputs.trials import InputSource
 from onnxray.running.observing import Observations
-from onnxray.running.options import Model, RunLimits, RunResult
-from onnxray.running.process.client import RemoteSession, RuntimeProcess
+from onnxray.running.options import Model, RunLimits, RunResult, this_machine
 from onnxray.running.runtimes import DEFAULT_RUNTIME
 from onnxray.running.runtimes.base import LoadOptions, RuntimeFailure
-from onnxray.running.staging import StagedModel
+from onnxray.running.session.client import RemoteSession, RuntimeProcess
+from onnxray.running.session.staging import StagedModel
+from onnxray.running.timing import (
+    build_profile,
+    count_macs,
+    least_idle_milliseconds,
+    measure_latency,
+    thread_count,
+)
 from onnxray.samples import SamplesError
 from onnxray.text.cleaning import clean_text
 
@@ -86,7 +93,7 @@ def run_model(
         seconds = process.limits.seconds
         process.deadline = started + seconds - min(seconds / 10, 2)  # The rest is for tidying up.
         head = StagedModel(model, folder / "head", process)
-        base = Baseline(StagedModel(against, folder / "base", process), model) if against else None
+        base = ComparedModel(StagedModel(against, folder / "base", process), model) if against else None
         job = _Job(run, head, base)
         job.perform(samples, sizes or InputSizes())
     run.runtime = process.identity
@@ -97,12 +104,12 @@ def run_model(
 
 
 class _Job:
-    def __init__(self, run: Run, head: StagedModel, base: Baseline | None) -> None:
+    def __init__(self, run: Run, head: StagedModel, base: ComparedModel | None) -> None:
         self.profile: Profile | None = None
         self._run = run
         self._head = head
         self._base = base
-        self._reference = None if head.process.is_reference else Reference(head)
+        self._reference = None if head.process.is_reference else CpuReference(head)
         # If one of these does well on the same inputs, the inputs are not to blame.
         self._bases = [each for each in (base, self._reference) if each]
         self._flow = Dataflow(head.report)
@@ -165,7 +172,7 @@ class _Job:
         if run.latency_ms and run.latency_ms.machine_busy:
             self._allow_for_other_work(run.latency_ms)
         if self._reference:
-            run.findings.append(placement.limits_finding(self._head.process.identify(), bool(self.profile)))
+            run.findings.append(outputs.limits_finding(self._head.process.identify(), bool(self.profile)))
 
     def _load(self) -> RemoteSession | None:
         try:
@@ -187,8 +194,8 @@ class _Job:
         facts, provider = session.facts(), self._head.process.identify().provider
         self._run.precision = facts.precision
         if provider and facts.placed is not None:
-            self._run.provider_nodes = placement.provider_nodes(facts.placed, self._head.names)
-            if finding := placement.fallback_finding(provider, self._run.provider_nodes, self._head):
+            self._run.provider_nodes = outputs.provider_nodes(facts.placed, self._head.names)
+            if finding := outputs.fallback_finding(provider, self._run.provider_nodes, self._head):
                 self._run.findings.append(finding)
 
     def _observe(self, session: RemoteSession, source: InputSource, judge: NumberJudge) -> None:
@@ -283,7 +290,7 @@ class _Job:
         )
         return fault
 
-    def _compare(self, base: Baseline, source: InputSource) -> None:
+    def _compare(self, base: ComparedModel, source: InputSource) -> None:
         run = self._run
         try:
             if base.has_same_files:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from onnxray.running.comparing.outputs import Distance
+from onnxray.running.compare.outputs import Distance
 from onnxray.running.inputs.trials import Attempt, Trial
 from onnxray.running.items import count_non_finite
 from onnxray.running.runtimes.base import Feed

@@ -1,11 +1,14 @@
-"""What a caller gives to a run, and gets back."""
+"""What a caller gives to a run and gets back, and the machine that the run is on."""
 
+import contextlib
+import os
+import platform
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from onnxray.report import Report
-from onnxray.report.runs import Profile, Run
+from onnxray.report.runs import Machine, Profile, Run
 
 
 @dataclass(frozen=True)
@@ -28,3 +31,16 @@ class RunLimits:
 class RunResult:
     run: Run
     profile: Profile | None
+
+
+def this_machine() -> Machine:
+    memory_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return Machine(platform.system(), platform.machine(), _processor(), os.cpu_count(), memory_bytes)
+
+
+def _processor() -> str | None:
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return None

@@ -16,8 +16,8 @@ import numpy as np
 
 from onnxray.modelfile.archives import ArchiveLimits, TooLargeError, is_archive, member_streams
 from onnxray.report import ModelError
-from onnxray.samples import npy
-from onnxray.samples.protos import read_proto
+from onnxray.samples import arrays
+from onnxray.samples.arrays import read_proto
 from onnxray.samples.records import (
     MAX_ARRAYS,
     MAX_CASES,
@@ -119,7 +119,7 @@ def _files(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
 def _archive_files(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
     with path.open("rb") as file:
         head = file.read(tarfile.BLOCKSIZE)
-    if head.startswith(npy.MAGIC):
+    if head.startswith(arrays.MAGIC):
         raise SamplesError("This is one array with no name. Save it with np.savez(file, INPUT_NAME=array).")
     if not is_archive(head):
         raise SamplesError(f"This file holds no samples. {_FORMS}")
@@ -138,10 +138,10 @@ def _entries(files: Iterator[tuple[str, IO[bytes]]], allowance: Allowance) -> It
     unpacked = 0
     for raw_name, stream in files:
         name = clean_text(raw_name)[:_LONGEST_NAME]
-        head = stream.read(len(npy.MAGIC))
+        head = stream.read(len(arrays.MAGIC))
         stream.seek(0)
         folder, _, base_name = name.rpartition("/")
-        if head == npy.MAGIC:
+        if head == arrays.MAGIC:
             yield _npy_entry("", name, stream, allowance)
         elif _HIDDEN.search(name):
             continue
@@ -167,7 +167,7 @@ def _entries(files: Iterator[tuple[str, IO[bytes]]], allowance: Allowance) -> It
 
 def _npy_entry(case: str, file_name: str, stream: IO[bytes], allowance: Allowance) -> _Entry:
     key = file_name.removesuffix(".npy")
-    array = npy.read_npy(stream, f'"{key}" in {case}' if case else f'"{key}"', allowance)
+    array = arrays.read_npy(stream, f'"{key}" in {case}' if case else f'"{key}"', allowance)
     return _Entry(case, _summarise(key, array), array)
 
 

@@ -7,7 +7,7 @@ from onnxray.targets.catalog import builtin_targets
 from onnxray.targets.check import check_targets, oldest_ort_version, ort_versions
 from onnxray.targets.correction import correct_by_run
 from onnxray.targets.definition.parsing import load_target, parse_target, read_definition
-from onnxray.targets.explaining.messages import placement_text
+from onnxray.targets.explaining.issues import placement_text
 from onnxray.targets.spec import Target, TargetError, describe_target
 
 __all__ = [

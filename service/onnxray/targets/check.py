@@ -7,10 +7,9 @@ from onnxray.report import Report
 from onnxray.report.compatibility import Compatibility, Effect, Placement, TargetVerdict
 from onnxray.targets.catalog import builtin_targets, ort_cpu_targets
 from onnxray.targets.explaining.fixable import with_fix_command
-from onnxray.targets.explaining.messages import general_caveats, verdict_message
-from onnxray.targets.explaining.node_issues import all_issues
+from onnxray.targets.explaining.issues import all_issues, general_caveats, verdict_message
 from onnxray.targets.judging.census import Census, View
-from onnxray.targets.judging.judgement import Judgement, judge_delegate, judge_runtime
+from onnxray.targets.judging.kernels import Judgement, judge_delegate, judge_runtime
 from onnxray.targets.judging.rules import Miss
 from onnxray.targets.spec import Target
 

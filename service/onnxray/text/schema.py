@@ -63,7 +63,7 @@ class Parsed(ma.fields.Field[Any]):
             return self.parse(value)
 
 
-class Value(Parsed):
+class ParsedField(Parsed):
     """One value, whose text `parse` reads."""
 
     def __init__(self, parse: Callable[[str], object]) -> None:

@@ -9,7 +9,7 @@ import hmac
 
 from flask import g, request
 
-from onnxray.registry.errors import Forbidden
+from onnxray.registry.errors import NotAllowed
 
 COOKIE = "onnxray_session"
 HEADER = "X-CSRF-Token"
@@ -25,7 +25,9 @@ def csrf_token() -> str:
 
 def check() -> None:
     if not is_from_our_page():
-        raise Forbidden("csrf_failed", "This request did not come from a current page. Reload and try again.")
+        raise NotAllowed(
+            "csrf_failed", "This request did not come from a current page. Reload and try again."
+        )
 
 
 def is_from_our_page() -> bool:

@@ -8,9 +8,8 @@ from flask import Flask, current_app, g, redirect, request, url_for
 from werkzeug import Response
 
 from onnxray.registry import Access
-from onnxray.registry.access import tokens
-from onnxray.registry.access.rights import Scope
-from onnxray.registry.errors import Forbidden, NotFound, Unauthorized
+from onnxray.registry.access import Scope, session_access, token_access
+from onnxray.registry.errors import NotAllowed, NotFound, Unauthorized
 from onnxray.web import csrf
 from onnxray.web.context import current_registry
 from onnxray.web.problems import wants_page
@@ -87,13 +86,13 @@ def _identify() -> Access | None:
         return Access()
     kind, _, secret = request.headers.get("Authorization", "").partition(" ")
     if kind.lower() == "bearer":
-        if access := tokens.token_access(registry, secret.strip()):
+        if access := token_access(registry, secret.strip()):
             return access
         raise Unauthorized(
             "invalid_token", "This token is unknown or revoked. Check that it was copied whole."
         )
     cookie = request.cookies.get(csrf.COOKIE)
-    access = tokens.session_access(registry, cookie) if cookie else None
+    access = session_access(registry, cookie) if cookie else None
     if access is not None and request.method not in _SAFE_METHODS:
         csrf.check()
     return access
@@ -105,7 +104,7 @@ def _check_host() -> None:
     host = request.host.lower()
     name = host if host.endswith("]") else host.rsplit(":", 1)[0]
     if allowed and name not in allowed and host not in allowed:
-        raise Forbidden(
+        raise NotAllowed(
             "host_not_allowed",
             f"This service answers only as {', '.join(allowed)}. ONNXRAY_ALLOWED_HOSTS sets the names.",
         )
@@ -119,7 +118,7 @@ def _check_origin() -> None:
     except ValueError:
         own = False
     if not own:
-        raise Forbidden(
+        raise NotAllowed(
             "origin_not_allowed",
             "A page of another site may not call this service. Behind a proxy, set ONNXRAY_PUBLIC_URL.",
         )

@@ -7,7 +7,7 @@ from datetime import timedelta
 from flask import Blueprint, Flask, g, make_response, redirect, render_template, request, url_for
 from werkzeug import Response
 
-from onnxray.registry.access import tokens
+from onnxray.registry import access
 from onnxray.web import csrf
 from onnxray.web.context import current_registry
 from onnxray.web.guard import public
@@ -35,7 +35,7 @@ def sign_in() -> Response:
         return _form()
     if not csrf.is_from_our_page():
         return _form("This form was out of date. Enter the token again.", 403)
-    secret = tokens.start_session(current_registry(), _given_token())
+    secret = access.start_session(current_registry(), _given_token())
     if secret is None:
         return _form("This token is unknown or revoked, or is a runner's.", 401)
     _end_session()
@@ -62,7 +62,7 @@ def _given_token() -> str:
 
 def _end_session() -> None:
     if secret := request.cookies.get(csrf.COOKIE):
-        tokens.end_session(current_registry(), secret)
+        access.end_session(current_registry(), secret)
 
 
 def _form(error: str | None = None, status: int = 200) -> Response:

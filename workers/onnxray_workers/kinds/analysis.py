@@ -8,7 +8,7 @@ from onnxray.registry import Registry, lookup
 from onnxray.registry.jobs.records import ANALYSIS, Claim
 from onnxray.registry.records import Failure
 from onnxray.registry.reports import analyses
-from onnxray.registry.reports.packing import PackedReport, pack
+from onnxray.registry.reports.parts import PackedReport, pack
 from onnxray.registry.runs.version_runs import run_on_arrival
 from onnxray.registry.scenarios.version_scenarios import follow_report
 from onnxray.registry.webhooks import events

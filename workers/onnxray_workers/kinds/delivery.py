@@ -6,8 +6,8 @@ from onnxray.registry import Registry
 from onnxray.registry.jobs.records import Claim
 from onnxray.registry.records import Failure
 from onnxray.registry.webhooks import attempts
+from onnxray.registry.webhooks.attempts import Reply, post
 from onnxray.registry.webhooks.schedule import DELIVERY
-from onnxray.registry.webhooks.sending import Reply, post
 from onnxray.settings import Settings
 from onnxray_workers.kind import Context, JobLimits, Kind, Task, register
 

@@ -6,8 +6,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from onnxray.registry import Registry
-from onnxray.registry.fixes.requests import FIX, request_of
-from onnxray.registry.fixes.results import FinishedFix, WrittenFile, in_storage, store_fix
+from onnxray.registry.fixes import FIX, FinishedFix, WrittenFile, in_storage, request_of, store_fix
 from onnxray.registry.jobs.records import Claim
 from onnxray.registry.records import Failure
 from onnxray.registry.reports.team_targets import find_target

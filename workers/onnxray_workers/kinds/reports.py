@@ -7,7 +7,7 @@ from onnxray.registry.jobs.results import Result
 from onnxray.registry.reports.computing import Computation
 from onnxray.registry.reports.diffs import DIFF
 from onnxray.registry.reports.graph_outline import GRAPH_OUTLINE
-from onnxray.registry.reports.saving_tensors import SAVING_TENSORS
+from onnxray.registry.reports.stored import SAVING_TENSORS
 from onnxray.registry.reports.team_verdicts import TEAM_VERDICTS
 from onnxray.registry.versions.verdicts import VERDICT
 from onnxray_workers.kind import Context, Kind, Task, register

@@ -6,7 +6,7 @@ from onnxray.analysis import Limits, analyze_scenarios
 from onnxray.registry import Registry
 from onnxray.registry.jobs.records import SCENARIO, Claim
 from onnxray.registry.records import Failure
-from onnxray.registry.reports.snapshot import take_snapshot
+from onnxray.registry.reports.computing import take_snapshot
 from onnxray.registry.scenarios import figures
 from onnxray.report import ModelError
 from onnxray.report.scenarios import ScenarioFigures

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from onnxray.analysis.operators.costs import COST_RULES, has_uncounted_work
 from onnxray.analysis.operators.known import BROKEN_NODE_ERRORS, InvalidNodeError
-from onnxray.analysis.reading.numbers import bounded
+from onnxray.analysis.reading.attributes import bounded
 from onnxray.analysis.tracing.trace import Repeats, Step, Trace, TracedGraph
 
 

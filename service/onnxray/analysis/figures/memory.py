@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from onnxray.analysis.operators.known import ALWAYS, Known
-from onnxray.analysis.reading.numbers import bounded
+from onnxray.analysis.reading.attributes import bounded
 from onnxray.analysis.tracing.trace import Repeats, Step, Trace, TracedGraph
 from onnxray.report.dtypes import DTYPES
 from onnxray.report.graph import Value

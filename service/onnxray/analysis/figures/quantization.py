@@ -4,11 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 from onnxray.analysis.operators.costs import WEIGHT_INPUT
-from onnxray.analysis.reading.numbers import bounded
+from onnxray.analysis.reading.attributes import bounded
 from onnxray.analysis.tracing.trace import Step, Trace
-from onnxray.report.graph import Value
+from onnxray.report.graph import StoredTensor, Value
 from onnxray.report.structure import PrecisionShare, Quantization, QuantizationScheme
-from onnxray.report.tensors import StoredTensor
 
 _PACKED = frozenset({"MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"})
 _DYNAMIC = frozenset({"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"})

@@ -1,16 +1,20 @@
-"""Attribute every byte of an upload."""
+"""Attribute every byte of an upload, and find the ways to make it smaller."""
 
 import heapq
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from onnxray.analysis.facts import Facts
 from onnxray.analysis.reading.source import SourceModel
 from onnxray.modelfile.skeleton import Skeleton
-from onnxray.report.graph import Node
-from onnxray.report.size import FileSize, LargeTensor, ModuleSize, Size
+from onnxray.report import size
+from onnxray.report.base import DEFAULT_DOMAIN
+from onnxray.report.findings import with_fix_command
+from onnxray.report.graph import Node, StoredTensor
+from onnxray.report.size import FileSize, LargeTensor, ModuleSize, Saving, Size
 from onnxray.report.structure import Module
-from onnxray.report.tensors import StoredTensor
 from onnxray.text.cleaning import clean_text
+from onnxray.text.units import format_bytes, plural
 
 _LARGEST = 20
 _UNUSED = "(unused)"
@@ -75,3 +79,103 @@ def _module_size(module: Module, own_bytes: Counter[str]) -> ModuleSize:
     children = [size for child in module.children if (size := _module_size(child, own_bytes)).bytes]
     children.sort(key=lambda child: -child.bytes)
     return ModuleSize(module.name, own_bytes[module.path] + sum(child.bytes for child in children), children)
+
+
+_NEARLY_ALL = 0.9
+
+
+def find_savings(facts: Facts) -> list[Saving]:
+    """Exact ones before estimates, each kind largest first."""
+    exact = list(_exact(facts))
+    for saving in exact:
+        saving.message = with_fix_command(saving.code, saving.message)
+    savings = [saving for saving in (*exact, *_estimates(facts)) if saving.bytes > 0]
+    return sorted(savings, key=lambda saving: (saving.estimate, -saving.bytes))
+
+
+def _exact(facts: Facts) -> Iterator[Saving]:
+    copies = [each.copy for each in facts.duplicates if not each.transposed]
+    yield _saving("duplicate_weights", copies, "Share the original of {} stored twice.")
+
+    # A reader of the report cannot find these again, so they are all listed.
+    mirrored = [each.copy for each in facts.duplicates if each.transposed]
+    message = "Replace {} with a Transpose of the tensor that holds the same values."
+    yield _saving("transposed_weights", mirrored, message, most_listed=len(mirrored))
+
+    dead = size.read_by_dead_nodes(facts.tensors, lambda user: facts.trace.steps[user].node)
+    yield _saving("unused_weights", facts.unused_tensors + dead, "Remove {} that no output depends on.")
+
+    wasteful = size.wastefully_encoded(facts.tensors)
+    message = "Store {} as raw_data, not in a typed field."
+    yield _saving("wasteful_encoding", wasteful, message, lambda each: each.disk_bytes - each.bytes)
+
+    categories = facts.size.by_category
+    strippable = categories["doc_strings"] + categories["metadata"] + categories["value_info"]
+    message = (
+        "Strip doc strings, metadata and value_info, keeping any properties that your application reads."
+    )
+    yield Saving("strippable_metadata", strippable, False, message, [])
+    message = "Drop the files, or parts of data files, that no tensor refers to."
+    yield Saving("unreferenced_data", categories["unreferenced"], False, message, [])
+
+
+def _estimates(facts: Facts) -> Iterator[Saving]:
+    wide = size.wider_than_float16(facts.tensors)
+    fixable = [each for each in wide if each.dtype == "float32"]
+    yield _estimate("float16", wide, fixable, "Convert {} to float16.", width=2)
+
+    if facts.structure.quantization.scheme is None:
+        code, message = "int8", "Quantize {} to int8, leaving biases and small tensors in float."
+        matrices = size.float_matrices(facts.tensors)
+    else:
+        code, message = "float_in_quantized_model", "Quantize {} of 64 KiB or more still in float to int8."
+        matrices = size.large_float_matrices(facts.tensors)
+    fixable = [each for each in matrices if _is_quantized_by_a_fix(each, facts)]
+    yield _estimate(code, matrices, fixable, message, width=1)
+
+
+def _estimate(
+    code: str, tensors: Sequence[StoredTensor], fixable: Sequence[StoredTensor], message: str, width: int
+) -> Saving:
+    """Names the fix only if that converts some of the tensors, and says so if it leaves many."""
+
+    def saved(tensor: StoredTensor) -> int:
+        return max(0, tensor.disk_bytes - tensor.parameters * width)
+
+    saving = _saving(code, tensors, message, saved, estimate=True)
+    if delivered := sum(map(saved, fixable)):
+        saving.message = with_fix_command(code, saving.message)
+        if delivered < _NEARLY_ALL * saving.bytes:
+            saving.message += f" The command saves about {format_bytes(delivered)} of this."
+    return saving
+
+
+def _is_quantized_by_a_fix(tensor: StoredTensor, facts: Facts) -> bool:
+    def reads_as_weight(node: Node) -> bool:
+        if node.domain != DEFAULT_DOMAIN:
+            return False
+        slot = size.WEIGHT_SLOTS.get(node.op_type)
+        if slot is None:  # A fix folds these away, and then sees their readers.
+            return node.op_type in ("Identity", "Transpose")
+        is_in_slot = any(value.tensor == tensor.id for value in node.inputs[slot : slot + 1])
+        axis = node.attributes.get("axis", 0)
+        return is_in_slot and size.is_quantizable(node.op_type, len(tensor.shape), axis)
+
+    return tensor.dtype == "float32" and any(
+        reads_as_weight(facts.trace.steps[user].node) for user in tensor.users
+    )
+
+
+def _saving(
+    code: str,
+    tensors: Sequence[StoredTensor],
+    message: str,
+    saved: Callable[[StoredTensor], int] = lambda tensor: tensor.disk_bytes,
+    *,
+    estimate: bool = False,
+    most_listed: int = size.LISTED_TENSORS,
+) -> Saving:
+    listed = [tensor.id for tensor in heapq.nlargest(most_listed, tensors, key=saved)]
+    return Saving(
+        code, sum(map(saved, tensors)), estimate, message.format(plural(len(tensors), "tensor")), listed
+    )

@@ -1,15 +1,25 @@
-"""Gather what is known of a model's build into the report's `structure`."""
+"""Gather a report's `structure` and its `summary`."""
 
 from collections import Counter
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
+from onnxray.analysis.decoders import bytes_per_token, find_decoder
+from onnxray.analysis.facts import Facts
+from onnxray.analysis.figures.cost import Total
 from onnxray.analysis.figures.estimators import find_estimators
-from onnxray.analysis.figures.module_tree import module_tree, repeated_blocks
+from onnxray.analysis.figures.memory import Memory
+from onnxray.analysis.figures.modules import module_tree, repeated_blocks
 from onnxray.analysis.figures.quantization import describe_quantization
-from onnxray.analysis.reading.numbers import bounded
+from onnxray.analysis.reading.attributes import bounded
 from onnxray.analysis.reading.source import SourceModel
+from onnxray.analysis.tracing.binding import Binding
+from onnxray.analysis.tracing.pinning import Pin
 from onnxray.analysis.tracing.trace import Trace
-from onnxray.report.graph import Node
+from onnxray.analysis.uses.schema_facts import SchemaFacts, schema_facts
+from onnxray.report.base import DEFAULT_DOMAIN, Json
+from onnxray.report.graph import Node, StoredTensor
 from onnxray.report.structure import (
     Function,
     Metadata,
@@ -19,8 +29,8 @@ from onnxray.report.structure import (
     ShapeGap,
     Structure,
     Subgraph,
+    Summary,
 )
-from onnxray.report.tensors import StoredTensor
 from onnxray.text.cleaning import clean_text
 
 _LISTED_GAPS = 100
@@ -110,3 +120,72 @@ def _coverage(trace: Trace) -> ShapeCoverage:
     ]
     known = sum(count for each, count in outputs.items() if each.complete)
     return ShapeCoverage(known, outputs.total(), gaps[:_LISTED_GAPS])
+
+
+# What ONNX's schemas say of the operators in a model, kept in the report for readers that have no onnx.
+
+
+def attribute_defaults(facts: Facts) -> dict[str, dict[str, Json]]:
+    return {name: dict(schema.defaults) for name, schema in _schemas(facts).items() if schema.defaults}
+
+
+def input_names(facts: Facts) -> dict[str, list[str]]:
+    return {name: list(schema.input_names) for name, schema in _schemas(facts).items()}
+
+
+def _schemas(facts: Facts) -> dict[str, SchemaFacts]:
+    return {
+        f"{domain}::{op_type}": schema_facts(domain, op_type, steps[0].node.opset)
+        for (domain, op_type), steps in facts.steps_by_operator.items()
+        if steps[0].schema
+    }
+
+
+# The report's headline figures.
+
+
+def summarise(model: SourceModel, pins: list[Pin], structure: Structure, file_bytes: int) -> Summary:
+    """Return the figures that hold at any input size. `at_sizes` fills in the others."""
+    metadata, totals = structure.metadata, structure.modules
+    forests = [estimator.trees for estimator in structure.estimators if estimator.trees]
+    return Summary(
+        file_bytes=file_bytes,
+        ir_version=metadata.ir_version,
+        opset=model.opsets.get(DEFAULT_DOMAIN),
+        producer=" ".join(filter(None, (metadata.producer_name, metadata.producer_version))) or None,
+        inputs=model.inputs,
+        outputs=model.outputs,
+        node_count=totals.node_count,
+        parameter_count=totals.parameter_count,
+        weight_bytes=totals.weight_bytes,
+        macs=None,
+        macs_complete=False,
+        peak_activation_bytes=None,
+        peak_activation_complete=False,
+        dims={},
+        assumed_dims=[],
+        pinned_dims={pin.dim: pin.size for pin in pins},
+        attribute_parameter_count=bounded(sum(estimator.parameters for estimator in structure.estimators)),
+        tree_count=sum(trees.count for trees in forests) if forests else None,
+        tree_node_count=sum(trees.nodes for trees in forests) if forests else None,
+    )
+
+
+def at_sizes(summary: Summary, binding: Binding, trace: Trace, macs: Total, memory: Memory) -> Summary:
+    """Return the summary with the figures of this trace."""
+    assumed = binding.assumed_or_resting_on_assumed()
+    decoder = find_decoder(summary.inputs, summary.outputs)
+    return replace(
+        summary,
+        macs=macs.macs if macs.macs or macs.complete else None,
+        macs_complete=macs.complete,
+        peak_activation_bytes=memory.peak.bytes,
+        peak_activation_complete=memory.peak.complete,
+        working_memory_bytes=memory.working_bytes,
+        working_memory_complete=memory.peak.complete,
+        kv_cache_bytes_per_token=bytes_per_token(decoder, trace.graphs[0].record, assumed),
+        dims=binding.dims,
+        assumed_dims=assumed,
+        implied_dims=[name for name in binding.implied if name not in assumed],
+        values=binding.values,
+    )

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from operator import attrgetter
 
 from onnxray.analysis.operators.roles import PREPARING
-from onnxray.analysis.reading.numbers import bounded
-from onnxray.analysis.reading.stored import Stored
+from onnxray.analysis.reading.attributes import bounded
+from onnxray.analysis.reading.payloads import Stored
 from onnxray.analysis.tracing.trace import Step, Trace
 
 _PRODUCER_OF = attrgetter("producer")

@@ -3,10 +3,9 @@
 from collections.abc import Collection
 
 from onnxray.analysis.facts import Facts
-from onnxray.analysis.findings import checker, checksums, files, graph, non_finite, shapes, weights  # noqa: F401 - they register checks
+from onnxray.analysis.findings import files, graph, shapes, weights  # noqa: F401 - they register checks
 from onnxray.analysis.findings.registry import CHECKS
-from onnxray.report.findings import FINDING_SEVERITIES, Finding
-from onnxray.report.fix_commands import with_fix_command
+from onnxray.report.findings import FINDING_SEVERITIES, Finding, with_fix_command
 
 _LISTED_PLACES = 100
 _ORDER = ("error", "warning", "info")

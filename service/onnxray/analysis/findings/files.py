@@ -1,16 +1,103 @@
-"""Checks of the files as a whole."""
+"""Checks of the files as a whole: their form, their checksums, and what `onnx.checker` objects to."""
 
+import hashlib
 import re
 from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
 
 from onnxray.analysis.facts import Facts
-from onnxray.analysis.findings.registry import Found, at_node, check, grouped
-from onnxray.analysis.reading.versions import NEWEST_IR, NEWEST_OPSET, is_newer_than_onnx
+from onnxray.analysis.findings.registry import Found, at_node, check, grouped, listed, shortened
+from onnxray.analysis.reading.payloads import CHUNK_BYTES
+from onnxray.analysis.reading.reader import NEWEST_IR, NEWEST_OPSET, is_newer_than_onnx
+from onnxray.modelfile.locations import normalise_location
 from onnxray.report.findings import Place
 from onnxray.text.cleaning import clean_text, clean_texts
 from onnxray.text.units import format_bytes
+
+# Objections that have a finding of their own.
+_REPORTED_OTHERWISE = re.compile(r"topologically sorted|is not an output of any node")
+
+
+@check("checker_error")
+def checker_error(facts: Facts) -> Iterator[Found]:
+    yield from _backslashes(facts)
+    yield from _objection(facts)
+
+
+def _backslashes(facts: Facts) -> Iterator[Found]:
+    """The checker would refuse these on Linux, but is not shown the data files."""
+    locations = {
+        clean_text(location): None
+        for location in sorted(facts.skeleton.locations, key=clean_text)
+        if (b"\\" in location if isinstance(location, bytes) else "\\" in location)
+        and normalise_location(location)
+    }
+    if locations:
+        yield Found(
+            f"The data file {listed(locations)} is named with a backslash, which separates folders only on "
+            "Windows. On Linux, Android and macOS a runtime does not find the file.",
+            'ONNX asks for "/" in a location. Save the model again with that.',
+            [Place(location) for location in locations],
+        )
+
+
+def _objection(facts: Facts) -> Iterator[Found]:
+    text = facts.checker_objection
+    if text is None or _REPORTED_OTHERWISE.search(text):
+        return
+    named = re.search(r"Name: (.+?) OpType:", text)
+    steps = [step for step in facts.trace.steps if named and step.node.name == named[1]]
+    yield Found(
+        f"onnx.checker objects: {shortened(' '.join(text.split()), 500)}",
+        "The file breaks the ONNX specification, so a runtime may refuse it. Mend it or export it again.",
+        [at_node(step) for step in steps[:1]],
+    )
+
+
+# Check data files against the checksums that their tensors state.
+
+
+# The specification asks for SHA-1. A digest of another length is checked by the algorithm that it suggests.
+_OTHER_ALGORITHMS = {32: "md5", 64: "sha256"}
+
+
+@check("checksum_mismatch")
+def checksum_mismatch(facts: Facts) -> Iterator[Found]:
+    """The checksum is that of the whole file. One of the tensor's own bytes is accepted too."""
+    digest = cache(_digest)
+    damaged: dict[str, None] = {}
+    for payload in facts.model.external_payloads:
+        entries = {entry.key: entry.value for entry in payload.proto.external_data}
+        stated = clean_text(entries.get("checksum", "")).strip().lower()
+        location = payload.location or ""
+        if not stated or payload.path is None or location in damaged:
+            continue
+        algorithm, own = _OTHER_ALGORITHMS.get(len(stated), "sha1"), payload.pieces[0]
+        spans = (0, payload.path.stat().st_size), (own.start, own.end)
+        if all(digest(payload.path, algorithm, *span) != stated for span in spans):
+            damaged[location] = None
+    yield from grouped(
+        "The checksum that the model states does not match {}",
+        "data file",
+        [Place(location) for location in damaged],
+        "The file is damaged or belongs to another export, and ONNX Runtime would load it without a word.",
+    )
+
+
+def _digest(path: Path, algorithm: str, start: int, end: int) -> str:
+    digest = hashlib.new(algorithm, usedforsecurity=False)
+    with path.open("rb") as file:
+        file.seek(start)
+        for offset in range(start, end, CHUNK_BYTES):
+            digest.update(file.read(min(CHUNK_BYTES, end - offset)))
+    return digest.hexdigest()
+
+
+# Checks of the files as a whole.
+
 
 Described = ModelProto | GraphProto | FunctionProto | NodeProto
 

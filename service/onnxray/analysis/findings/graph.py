@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from onnxray.analysis.facts import Facts
-from onnxray.analysis.figures.odd_nodes import find_odd_nodes
+from onnxray.analysis.figures.modules import find_odd_nodes
 from onnxray.analysis.findings.registry import Found, at_node, at_tensor, check, grouped, listed
 from onnxray.analysis.operators.shapes.microsoft import MICROSOFT, RUNTIME_ONLY_OPERATORS
+from onnxray.analysis.reading.reader import is_newer_than_onnx
 from onnxray.analysis.reading.source import SourceNode
-from onnxray.analysis.reading.versions import is_newer_than_onnx
 from onnxray.analysis.tracing.trace import Step
 from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.report.findings import Place

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from onnxray.analysis.facts import Facts
 from onnxray.analysis.tracing.trace import Step
 from onnxray.report.findings import Place
-from onnxray.report.tensors import StoredTensor
+from onnxray.report.graph import StoredTensor
 from onnxray.text.units import plural
 
 

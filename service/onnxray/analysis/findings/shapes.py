@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from onnxray.analysis.facts import Facts
 from onnxray.analysis.findings.registry import Found, at_node, check, grouped, listed
-from onnxray.analysis.operators.agreements import agreements
-from onnxray.analysis.operators.roles import Role
+from onnxray.analysis.operators.checks import agreements
+from onnxray.analysis.operators.roles import OperandSlot
 from onnxray.analysis.reading.dtypes import describe_type
 from onnxray.analysis.tracing.pinning import Pin
 from onnxray.analysis.tracing.trace import Repeats, Step
@@ -95,7 +95,7 @@ def _is_width_of_weights(pin: Pin, step: Step) -> bool:
     if node.op_type == "GroupQueryAttention":  # The size of a head, which onnxruntime-genai names.
         return True
     has_weights = any(
-        value.constant == "always" and Role(node.domain, node.op_type, position).is_matrix_operand
+        value.constant == "always" and OperandSlot(node.domain, node.op_type, position).is_matrix_operand
         for position, value in enumerate(node.inputs)
     )
     if not has_weights or pin.agreement != 0:  # A matrix operator's first agreement is on its width.

@@ -5,10 +5,9 @@ from collections.abc import Callable
 
 from onnxray.analysis.operators.known import Call, Known, add, divide, multiply
 from onnxray.analysis.operators.shapes.attention import attention_sizes
-from onnxray.analysis.operators.shapes.blocked_layout import NCHWC
-from onnxray.analysis.operators.shapes.microsoft import MICROSOFT
+from onnxray.analysis.operators.shapes.microsoft import MICROSOFT, NCHWC
 from onnxray.analysis.operators.shapes.stricter import einsum_operands
-from onnxray.analysis.reading.numbers import element_count
+from onnxray.analysis.reading.attributes import element_count
 from onnxray.report.base import DEFAULT_DOMAIN
 
 # A rule takes the call and its first output, and gives None if a size that it needs is unknown.

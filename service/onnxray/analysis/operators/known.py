@@ -6,8 +6,8 @@ from msgspec import Struct
 from onnx import TypeProto, helper
 from onnx.defs import OpSchema
 
+from onnxray.analysis.reading.attributes import element_count, plain_elements
 from onnxray.analysis.reading.dtypes import Array, describe_type
-from onnxray.analysis.reading.numbers import element_count, plain_elements
 from onnxray.analysis.reading.source import Attribute, Opsets
 from onnxray.report.base import Json, Shape
 from onnxray.report.dtypes import DTYPES

@@ -52,7 +52,7 @@ _ZERO_POINT_INPUTS = {
 }
 
 
-class Role(NamedTuple):
+class OperandSlot(NamedTuple):
     """One input of one operator."""
 
     domain: str

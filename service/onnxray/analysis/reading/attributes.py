@@ -1,13 +1,73 @@
-"""Node attributes as plain data, in the forms that `report.graph.Node` describes."""
+"""Node attributes and numbers as the plain data that a report may hold."""
+
+import math
+from collections.abc import Iterable
 
 import numpy as np
 import xxhash
+from msgspec import Struct
 from onnx import AttributeProto
 
-from onnxray.analysis.reading.dtypes import describe_type
-from onnxray.analysis.reading.numbers import plain_elements, plain_float
+from onnxray.analysis.reading.dtypes import Array, describe_type
 from onnxray.report.base import Json
 from onnxray.text.cleaning import clean_text
+
+# Numbers as a report may hold them: finite floats and 64-bit integers.
+
+
+LARGEST_INTEGER = 2**63 - 1
+
+
+def bounded(count: int) -> int:
+    """Only a shape that no machine could hold reaches the bound."""
+    return count if count < LARGEST_INTEGER else LARGEST_INTEGER
+
+
+def element_count(shape: Iterable[int | str | None] | None) -> int | None:
+    """None unless every size is known."""
+    if shape is None:
+        return None
+    count = 1
+    for size in shape:
+        if type(size) is not int:
+            return None
+        count *= size
+        if count > LARGEST_INTEGER:
+            count = LARGEST_INTEGER
+    return count
+
+
+def finite(number: float) -> float | None:
+    return number if math.isfinite(number) else None
+
+
+def plain_float(number: float) -> float | str:
+    if math.isfinite(number):
+        return number
+    return "NaN" if math.isnan(number) else "Infinity" if number > 0 else "-Infinity"
+
+
+def plain_elements(array: Array) -> list[Json]:
+    """The flattened elements. A float32 keeps its shortest spelling: 1e-05, not 9.99999974e-06."""
+    flat = array.ravel()
+    kind = flat.dtype.kind
+    if kind in "ib":
+        return flat.tolist()
+    if kind == "u":
+        return [number if number <= LARGEST_INTEGER else str(number) for number in flat.tolist()]
+    if kind in "OUSc":
+        return [clean_text(item if isinstance(item, bytes) else str(item)) for item in flat.tolist()]
+    if flat.dtype.type is np.float32:
+        numbers = list(map(float, map(str, flat)))
+    elif "int" in flat.dtype.name:
+        return [int(number) for number in flat]
+    else:
+        numbers = list(map(float, flat))
+    return numbers if all(map(math.isfinite, numbers)) else [plain_float(number) for number in numbers]
+
+
+# Node attributes as plain data, in the forms that `report.graph.Node` describes.
+
 
 _LONGEST_KEPT = 4096
 _FIRST = 16
@@ -69,3 +129,31 @@ def _text(encoded: bytes) -> Json:
 
 def _abridged(length: int, content: bytes, first: Json) -> Json:
     return {"length": length, "hash": xxhash.xxh3_128_hexdigest(content), "first": first}
+
+
+# What NaN and infinity a tensor or an attribute holds.
+
+
+class NonFinite(Struct, gc=False):
+    elements: int  # All of them, finite or not.
+    has_nan: bool
+    has_infinity: bool
+    has_positive_infinity: bool
+    rest_is_zero: bool  # No finite element is other than 0.
+
+
+def non_finite_floats(attribute: AttributeProto) -> NonFinite | None:
+    """Describe an attribute's float or list of floats. Returns None if they are all finite."""
+    if not attribute.floats and math.isfinite(attribute.f):
+        return None
+    numbers = np.array(attribute.floats or [attribute.f], np.float32)
+    finite = numbers[np.isfinite(numbers)]
+    if len(finite) == len(numbers):
+        return None
+    return NonFinite(
+        elements=len(numbers),
+        has_nan=bool(np.isnan(numbers).any()),
+        has_infinity=bool(np.isinf(numbers).any()),
+        has_positive_infinity=bool(np.isposinf(numbers).any()),
+        rest_is_zero=not finite.any(),
+    )

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from onnx import TensorProto
 
+from onnxray.analysis.reading.attributes import element_count
 from onnxray.analysis.reading.dtypes import typed_field
-from onnxray.analysis.reading.numbers import element_count
 from onnxray.analysis.reading.payloads import RAW_DATA, Payload
 from onnxray.modelfile import wire
 from onnxray.modelfile.locations import match_locations, normalise_location

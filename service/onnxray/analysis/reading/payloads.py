@@ -1,7 +1,4 @@
-"""The elements of a stored tensor, streamed in chunks whatever their encoding.
-
-This is the only place where weights are read from disk.
-"""
+"""The model's stored tensors, dense and sparse, streamed in chunks whatever their encoding."""
 
 import os
 from collections.abc import Iterator
@@ -14,12 +11,18 @@ from google.protobuf.message import DecodeError
 from msgspec import Struct
 from onnx import TensorProto
 
+from onnxray.analysis.reading.attributes import NonFinite, bounded, element_count
 from onnxray.analysis.reading.dtypes import Array, aligned_empty, typed_field
 from onnxray.modelfile import wire
 from onnxray.modelfile.packed_bits import unpack_bits
 from onnxray.modelfile.skeleton import Piece
 from onnxray.report.dtypes import Dtype
-from onnxray.report.tensors import Encoding
+from onnxray.report.graph import Encoding, StoredTensor
+
+# The elements of a stored tensor, streamed in chunks whatever their encoding.
+#
+# This is the only place where weights are read from disk.
+
 
 # Stays in a processor's cache, and is a whole number of elements of every type.
 CHUNK_BYTES = 384 * 1024
@@ -183,3 +186,70 @@ def _from_bytes(block: Array, dtype: Dtype) -> Array:
     if dtype.bits > 8:
         raise UnreadableError(f"its data is not a whole number of {dtype.name} elements")
     return (block != 0) if dtype.name == "bool" else block.view(dtype.numpy)
+
+
+_DENSE_CHUNK_ELEMENTS = 64 * 1024
+
+
+class Stored(Struct, gc=False):
+    """A tensor's entry in the report, with the way to its data."""
+
+    record: StoredTensor
+    values: Payload
+    indices: Payload | None = None  # Only a sparse tensor has them.
+    problem: str | None = None  # Why its data does not fit its type and shape.
+    non_finite: NonFinite | None = None
+    sample: Array | None = None  # Goes into the record last, as a list takes many times the room.
+
+    @property
+    def elements(self) -> int:
+        """Of the dense tensor."""
+        return self.values.elements if self.indices is None else element_count(self.record.shape) or 0
+
+    @property
+    def payloads(self) -> list[Payload]:
+        return [self.values] if self.indices is None else [self.values, self.indices]
+
+    def memory_bytes(self) -> int:
+        """For strings this is right only once the scan has measured them."""
+        if self.indices is None and self.values.dtype:
+            return bounded(self.values.dtype.bytes_for(self.values.elements))
+        return bounded(
+            sum(
+                payload.dtype.bytes_for(payload.elements) if payload.dtype else payload.disk_bytes
+                for payload in self.payloads
+            )
+        )
+
+    def chunks(self, reader: PayloadReader) -> Iterator[Array]:
+        """The dense elements, flat. Raises UnreadableError."""
+        return reader.chunks(self.values) if self.indices is None else self._densified(reader, self.indices)
+
+    def array(self, reader: PayloadReader) -> Array | None:
+        """The whole tensor, or None if it cannot be read."""
+        try:
+            if self.indices is None:
+                return reader.array(self.values)
+            return np.concatenate(list(self.chunks(reader))).reshape(self.record.shape)
+        except (UnreadableError, ValueError):
+            return None
+
+    def _densified(self, reader: PayloadReader, indices: Payload) -> Iterator[Array]:
+        values, where = reader.array(self.values).ravel(), reader.array(indices)
+        try:
+            shape = self.record.shape
+            flat = np.ravel_multi_index(tuple(where.T), shape) if where.ndim == 2 else where.ravel()
+        except (ValueError, TypeError):
+            raise UnreadableError("its indices do not fit its shape") from None
+        total = self.elements
+        if flat.dtype.kind != "i" or len(flat) != len(values) or ((flat < 0) | (flat >= total)).any():
+            raise UnreadableError("its indices do not fit its values and shape")
+        order = np.argsort(flat, kind="stable")
+        flat, values = flat[order].astype(np.int64), values[order]
+        for start in range(0, total, _DENSE_CHUNK_ELEMENTS):
+            chunk = np.zeros(min(_DENSE_CHUNK_ELEMENTS, total - start), values.dtype)
+            if values.dtype == object:
+                chunk[:] = b""
+            first, last = np.searchsorted(flat, [start, start + len(chunk)])
+            chunk[flat[first:last] - start] = values[first:last]
+            yield chunk

@@ -1,9 +1,12 @@
 """Turn a model's skeleton into a SourceModel."""
 
+import heapq
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
+import onnx
 from google.protobuf.message import DecodeError
 from msgspec.structs import replace
 from onnx import (
@@ -18,13 +21,16 @@ from onnx import (
     ValueInfoProto,
 )
 
-from onnxray.analysis.reading.attributes import attribute_type, plain_attribute
+from onnxray.analysis.reading.attributes import (
+    NonFinite,
+    attribute_type,
+    non_finite_floats,
+    plain_attribute,
+    plain_elements,
+)
 from onnxray.analysis.reading.dtypes import describe_type, item_dims
 from onnxray.analysis.reading.locator import Locator
-from onnxray.analysis.reading.non_finite import NonFinite, non_finite_floats
-from onnxray.analysis.reading.numbers import plain_elements
-from onnxray.analysis.reading.ordering import order_nodes
-from onnxray.analysis.reading.payloads import Payload, PayloadReader, UnreadableError
+from onnxray.analysis.reading.payloads import Payload, PayloadReader, Stored, UnreadableError
 from onnxray.analysis.reading.source import (
     Attribute,
     Opsets,
@@ -33,14 +39,56 @@ from onnxray.analysis.reading.source import (
     SourceModel,
     SourceNode,
 )
-from onnxray.analysis.reading.stored import Stored
-from onnxray.analysis.weights.scan import scan_chunks
+from onnxray.analysis.weights import scan_chunks
 from onnxray.modelfile import sniff
 from onnxray.modelfile.skeleton import too_deep
 from onnxray.report.base import DEFAULT_DOMAIN, Json
-from onnxray.report.graph import MAX_LISTED_ELEMENTS, Port
-from onnxray.report.tensors import StoredTensor
+from onnxray.report.graph import MAX_LISTED_ELEMENTS, Port, StoredTensor
 from onnxray.text.cleaning import clean_text, clean_texts
+
+
+class Ordering(NamedTuple):
+    nodes: list[SourceNode]
+    unsorted: list[SourceNode]
+    cyclic: list[SourceNode]  # In or behind a cycle; they come last in `nodes`.
+    free_names: tuple[str, ...]
+
+
+def order_nodes(nodes: list[SourceNode], given: set[str], outputs: list[str]) -> Ordering:
+    """Keeps the file's order as far as it is valid. `given` are the graph's inputs and initializers."""
+    defined = given | {""}
+    early: list[tuple[SourceNode, str]] = []
+    for node in nodes:
+        if not defined.issuperset(node.inputs) or node.captured:
+            early += [(node, name) for name in (*node.inputs, *node.captured) if name not in defined]
+        defined.update(node.outputs)
+    read = [*(name for _, name in early), *outputs]
+    free_names = tuple(dict.fromkeys(name for name in read if name not in defined))
+    unsorted = list({id(node): node for node, name in early if name in defined}.values())
+    if not unsorted:
+        return Ordering(nodes, [], [], free_names)
+
+    produced = defined - given - {""}
+    readers = defaultdict(list)
+    waiting = []
+    for index, node in enumerate(nodes):
+        needs = produced.intersection((*node.inputs, *node.captured))
+        waiting.append(len(needs))
+        for name in needs:
+            readers[name].append(index)
+    ready = [index for index, count in enumerate(waiting) if not count]
+    ordered = []
+    while ready:
+        node = nodes[heapq.heappop(ready)]
+        ordered.append(node)
+        for name in node.outputs:
+            for reader in readers.pop(name, ()):
+                waiting[reader] -= 1
+                if not waiting[reader]:
+                    heapq.heappush(ready, reader)
+    cyclic = [node for node, count in zip(nodes, waiting, strict=True) if count]
+    return Ordering(ordered + cyclic, [] if cyclic else unsorted, cyclic, free_names)
+
 
 _TENSOR_TYPES = (AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR)
 _TENSOR_LIST_TYPES = (AttributeProto.TENSORS, AttributeProto.SPARSE_TENSORS)
@@ -247,3 +295,14 @@ class SourceReader:
 
 def _port(proto: ValueInfoProto) -> Port:
     return Port(clean_text(proto.name), *describe_type(proto.type))
+
+
+# Whether a model is newer than the installed onnx package.
+
+
+NEWEST_IR: int = onnx.IR_VERSION
+NEWEST_OPSET: int = onnx.defs.onnx_opset_version()
+
+
+def is_newer_than_onnx(model: SourceModel) -> bool:
+    return model.proto.ir_version > NEWEST_IR or model.opsets.get(DEFAULT_DOMAIN, 0) > NEWEST_OPSET

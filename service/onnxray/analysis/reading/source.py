@@ -10,9 +10,8 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, TypeProto, ValueInfoProto
 
-from onnxray.analysis.reading.non_finite import NonFinite
-from onnxray.analysis.reading.payloads import Payload
-from onnxray.analysis.reading.stored import Stored
+from onnxray.analysis.reading.attributes import NonFinite
+from onnxray.analysis.reading.payloads import Payload, Stored
 from onnxray.report.base import Json
 from onnxray.report.graph import Port
 

@@ -1,23 +1,112 @@
-"""What If, Loop and Scan yield, and how often their subgraphs run."""
+"""Trace the subgraphs of If, Loop and Scan: what they yield, and how often they run."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
 
+from onnxray.analysis.operators.inference import Gap
 from onnxray.analysis.operators.known import (
     ALWAYS,
+    NEVER,
+    WHEN_FIXED,
     Call,
+    Interner,
     Known,
+    from_type,
     merge,
     tensor,
+    without_shapes,
 )
-from onnxray.analysis.reading.numbers import LARGEST_INTEGER
-from onnxray.analysis.tracing.carried import settle_carried
+from onnxray.analysis.reading.attributes import LARGEST_INTEGER
+from onnxray.analysis.reading.source import SourceGraph
 from onnxray.analysis.tracing.counters import counted_trips, scalar
-from onnxray.analysis.tracing.trace import Repeats, TracedGraph
-from onnxray.report.base import DEFAULT_DOMAIN
+from onnxray.analysis.tracing.trace import Repeats, Step, TracedGraph
+from onnxray.report.base import DEFAULT_DOMAIN, Json
+
+# A change can pass from one carried value to the next on each trip, so following it would take a round for
+# each value. After this many rounds, all that it can reach lose their sizes at once; after twice as many, their ranks.
+_EXACT_ROUNDS = 4
+
+
+def settle_carried(
+    trace_body: Callable[[list[Known]], TracedGraph],
+    initial: list[Known],
+    first_input: int,
+    first_output: int,
+) -> tuple[TracedGraph, list[Known]]:
+    """Trace the body until the carried shapes stop changing, and return its last trace and those values.
+
+    The carried values start at `first_input` among the body's inputs and at `first_output` among its outputs.
+    """
+    state = [_with_static(_loosened(known), known.static) for known in initial]
+    rounds = 0
+    while True:
+        body = trace_body(state)
+        rounds += 1
+        results = [edge.known for edge in body.outputs[first_output:]] + [Known()] * len(state)
+        widened = [_widened(before, after) for before, after in zip(state, results, strict=False)]
+        changed = [index for index, known in enumerate(state) if known.shape != widened[index].shape]
+        if not changed:
+            return body, state
+        if rounds >= _EXACT_ROUNDS:
+            for index in _affected(body.source, changed, first_input, first_output):
+                if index < len(widened):
+                    widened[index] = _without_sizes(widened[index], keep_rank=rounds < 2 * _EXACT_ROUNDS)
+        state = widened
+
+
+def _with_static(known: Known, static: int) -> Known:
+    known.static = static if known.complete else NEVER
+    return known
+
+
+def _loosened(known: Known) -> Known:
+    """A carried value's elements change between iterations, and so do a sequence's items."""
+    if known.container is None:
+        return tensor(known.dtype, known.shape)
+    return from_type(without_shapes(known.container))
+
+
+def _widened(before: Known, after: Known) -> Known:
+    if before.container is not None:
+        return before
+    return _with_static(merge([before, after.without_data()]), WHEN_FIXED)
+
+
+def _without_sizes(known: Known, *, keep_rank: bool) -> Known:
+    if known.container is not None or known.shape is None:
+        return known
+    shape = [None] * len(known.shape) if keep_rank else None
+    return _with_static(tensor(known.dtype, shape), WHEN_FIXED)
+
+
+def _affected(body: SourceGraph, changed: list[int], first_input: int, first_output: int) -> set[int]:
+    """Return the positions of the carried values that depend on the changed ones, after any number of trips."""
+    inputs, outputs = body.input_names[first_input:], body.output_names[first_output:]
+    # Each name leads to the nodes that read it, by their positions, and each node to the names that it makes.
+    leads_to: dict[str | int, list[str | int]] = defaultdict(list)
+    for position, node in enumerate(body.nodes):
+        for name in filter(None, (*node.inputs, *node.captured)):
+            leads_to[name].append(position)
+        leads_to[position] += node.outputs
+    for output, next_input in zip(outputs, inputs, strict=False):
+        leads_to[output].append(next_input)
+
+    reached: set[str | int] = set()
+    pending: list[str | int] = [inputs[index] for index in changed if index < len(inputs)]
+    while pending:
+        current = pending.pop()
+        if current not in reached:
+            reached.add(current)
+            pending += leads_to[current]
+    return {*changed, *(index for index, name in enumerate(outputs) if name in reached)}
+
+
+# What If, Loop and Scan yield, and how often their subgraphs run.
+
 
 UNKNOWN_REPEATS = Repeats(0, exact=False)
 _COUNTER = Known("int64", (), static=ALWAYS)
@@ -131,3 +220,87 @@ _RULES: dict[str, tuple[Callable[[Call, Subgraphs], list[Known] | None], list[st
     "Loop": (_loop, ["body"]),
     "Scan": (_scan, ["body"]),
 }
+
+
+# Trace the subgraphs that one node holds in its attributes, and work out the node's outputs from them.
+
+
+# Traces a subgraph, given the name of the attribute that holds it and its inputs.
+TraceSubgraph = Callable[[SourceGraph, str, Sequence[Known]], TracedGraph]
+
+
+class NodeSubgraphs:
+    """`rewind` takes back everything that has been traced for this node."""
+
+    def __init__(self, step: Step, trace_subgraph: TraceSubgraph, rewind: Callable[[], None]) -> None:
+        self._step = step
+        self._trace_subgraph = trace_subgraph
+        self._rewind = rewind
+        self._traced: dict[tuple[str, int], TracedGraph] = {}
+
+    def infer_outputs(self, intern: Interner) -> list[Known]:
+        """Trace the subgraphs and return the node's outputs: none if its operator is unknown."""
+        step = self._step
+        results = infer_control_flow(step.call(), self)
+        if results is None:
+            self.trace_as_declared()
+            step.gap = Gap("unknown_operator")
+            return []
+        self._record_in_step()
+        inner = [edge.known for graph in self._traced.values() for edge in graph.outputs]
+        if problem := self._every_branch_fails():
+            step.gap = Gap("invalid", problem)
+        elif all(known.complete for known in inner) and not all(known.complete for known in results):
+            step.gap = Gap("data_dependent")
+
+        used = [edge.known for edge in step.inputs if edge] + inner
+        constant = min([known.constant for known in used], default=NEVER)
+        # A trip count or a condition that is known only at these dims or values makes the shapes so too.
+        rests_on_dims = any(WHEN_FIXED in (known.static, known.constant) for known in used)
+        rests_on_dims |= any(known.constant == NEVER and known.data is not None for known in used)
+        static = WHEN_FIXED if rests_on_dims else ALWAYS
+        return [intern(known, constant, static if known.complete else NEVER) for known in results]
+
+    def trace(self, attribute: str, inputs: Sequence[Known]) -> TracedGraph:
+        """Trace the subgraph of an If, Loop or Scan. Tracing the same one again replaces the earlier result."""
+        if (attribute, 0) in self._traced:
+            self._rewind()
+        source = next(
+            each.graphs[0] for each in self._step.attributes if each.name == attribute and each.graphs
+        )
+        self._traced[attribute, 0] = self._trace_subgraph(source, attribute, inputs)
+        return self._traced[attribute, 0]
+
+    def trace_as_declared(self) -> None:
+        """Trace every subgraph at the input types that it declares."""
+        counts: Counter[str] = Counter()
+        for attribute in self._step.attributes:
+            for source in attribute.graphs:
+                inputs = [from_type(port.type) for port in source.inputs]
+                graph = self._trace_subgraph(source, attribute.name, inputs)
+                graph.repeats = UNKNOWN_REPEATS
+                self._traced[attribute.name, counts[attribute.name]] = graph
+                counts[attribute.name] += 1
+        self._record_in_step()
+
+    def _every_branch_fails(self) -> str | None:
+        """Return why an If cannot run whichever branch it takes. A branch that is known to run speaks for itself."""
+        branches = list(self._traced.values())
+        if self._step.node.op_type != "If" or any(
+            each.repeats.exact or not each.failure for each in branches
+        ):
+            return None
+        failure = branches[0].failure
+        assert failure is not None
+        assert failure.gap is not None
+        return f"neither branch can run, the first because {failure.gap.detail}"[:400]
+
+    def _record_in_step(self) -> None:
+        step = self._step
+        step.graphs = tuple(graph.record.id for graph in self._traced.values())
+        references: dict[str, list[Json]] = defaultdict(list)
+        for (name, _), graph in self._traced.items():
+            references[name].append({"graph": graph.record.id})
+        step.node.attributes = {attribute.name: attribute.value for attribute in step.attributes}
+        for name, listed in references.items():
+            step.node.attributes[name] = listed[0] if len(listed) == 1 else listed

@@ -7,8 +7,7 @@ from msgspec.structs import replace
 from onnx.defs import OpSchema
 
 from onnxray.analysis.operators.checks import GATHERING, index_problem
-from onnxray.analysis.operators.fixity import constant_level, has_free_rank, static_level
-from onnxray.analysis.operators.inference import Gap, infer
+from onnxray.analysis.operators.inference import Gap, constant_level, has_free_rank, infer, static_level
 from onnxray.analysis.operators.known import (
     ALWAYS,
     CARRIED_ELEMENTS,
@@ -19,8 +18,7 @@ from onnxray.analysis.operators.known import (
     Known,
 )
 from onnxray.analysis.operators.schemas import find_schema
-from onnxray.analysis.reading.payloads import PayloadReader
-from onnxray.analysis.reading.stored import Stored
+from onnxray.analysis.reading.payloads import PayloadReader, Stored
 from onnxray.analysis.tracing.folding import Folder
 from onnxray.analysis.tracing.trace import Step
 from onnxray.report.base import DEFAULT_DOMAIN, Json

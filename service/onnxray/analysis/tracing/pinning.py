@@ -8,7 +8,7 @@ has one size that fits. Sizes that must be multiples, stay under a bound or matc
 from contextlib import suppress
 from typing import NamedTuple
 
-from onnxray.analysis.tracing.probing import Failure, OutOfBudgetError, Prober
+from onnxray.analysis.tracing.probing import FailingNode, OutOfBudgetError, Prober
 from onnxray.analysis.tracing.trace import Trace
 from onnxray.analysis.tracing.tracer import Tracer
 from onnxray.report.input_sizes import LARGEST_DIM
@@ -76,7 +76,7 @@ class _Search:
         others = {1, pin.size + offset, pin.size + 1, 2 * pin.size, pin.size + _COMMON_PERIOD} - {pin.size}
         return all(self._prober.first_failure(working | {pin.dim: size}) for size in sorted(others))
 
-    def _explain(self, failure: Failure, sizes: dict[str, int]) -> Pin | None:
+    def _explain(self, failure: FailingNode, sizes: dict[str, int]) -> Pin | None:
         """Return the one dimension, and its size, that mends the failing node."""
         index = next((index for index, each in enumerate(failure.agreements) if each.is_broken), None)
         if index is None:

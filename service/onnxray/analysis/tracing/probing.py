@@ -3,11 +3,53 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from onnxray.analysis.operators.agreements import Agreement, agreements
-from onnxray.analysis.tracing.replay import surely_runs
+from onnxray.analysis.operators.checks import GATHERING, Agreement, agreements
+from onnxray.analysis.operators.known import Known
+from onnxray.analysis.tracing.memo import Memo
 from onnxray.analysis.tracing.trace import Step, Trace, release
 from onnxray.analysis.tracing.tracer import Tracer
 from onnxray.report import ModelError
+
+# Check cheaply that a traced model also runs at other input sizes.
+#
+# A trace makes several records for each node. This only passes shapes along the nodes of an earlier trace, and
+# gives up at anything that needs more: a subgraph, a shape that it cannot work out, or a node that fails.
+
+
+def surely_runs(trace: Trace, inputs: dict[str, Known], memo: Memo) -> bool:
+    """Return True if no node fails with these inputs to the model, and False if only a whole trace can tell."""
+    if len(trace.graphs) > 1:
+        return False
+    # Initializers are left out: they stay the same, and a step's signature covers them.
+    values = dict(inputs)
+    outputs_by_call: dict[object, list[Known]] = {}
+    for step in trace.steps:
+        source = step.source
+        call = (step.signature, *map(values.get, source.inputs))
+        outputs = outputs_by_call.get(call)
+        if outputs is None or source.op_type in GATHERING:  # Long lists of indices are in no signature.
+            outputs = _outputs(step, values, memo)
+            if outputs is None:
+                return False
+            outputs_by_call[call] = outputs
+        for slot, name in enumerate(source.outputs):
+            values[name] = outputs[slot]
+    return True
+
+
+def _outputs(step: Step, values: dict[str, Known], memo: Memo) -> list[Known] | None:
+    inputs = [
+        values.get(name, edge.known) if edge else None
+        for name, edge in zip(step.source.inputs, step.inputs, strict=True)
+    ]
+    inferred = memo.infer_at(step, inputs)
+    if inferred.gap:
+        return None
+    for name, known in zip(step.source.outputs, inferred.outputs, strict=True):
+        if name and not known.complete:
+            return None
+    return inferred.outputs
+
 
 Sizes = Mapping[str, int | None]  # By dimension; None leaves it unknown.
 
@@ -21,7 +63,7 @@ class OutOfBudgetError(Exception):
     """Enough has been traced for one analysis."""
 
 
-class Failure(NamedTuple):
+class FailingNode(NamedTuple):
     """The first node that cannot run."""
 
     node_id: int
@@ -38,11 +80,11 @@ class Prober:
         self._work_to_start = _WORK_TO_START + len(graph.inputs) + len(graph.initializers)
         one_trace = self._work_to_start + len(trace.steps)
         self._work_left = max(_LEAST_WORK, min(_FULL_TRACES * one_trace, one_trace + _MOST_EXTRA_WORK))
-        self._failures: dict[frozenset[tuple[str, int | None]], Failure | None] = {}
+        self._failures: dict[frozenset[tuple[str, int | None]], FailingNode | None] = {}
         if not tracer.binding.values:  # A size that fails at given values may work at others.
             self._failures[_key(tracer.binding.independent_dims)] = _failure(trace.graphs[0].failure)
 
-    def first_failure(self, sizes: Sizes) -> Failure | None:
+    def first_failure(self, sizes: Sizes) -> FailingNode | None:
         """Return where the model first fails at these sizes, or None if no node is known to fail."""
         if _key(sizes) not in self._failures:
             self._trace_at(sizes, None)
@@ -82,5 +124,5 @@ def _key(sizes: Sizes) -> frozenset[tuple[str, int | None]]:
     return frozenset(sizes.items())
 
 
-def _failure(step: Step | None) -> Failure | None:
-    return None if step is None else Failure(step.node.id, agreements(step.call()))
+def _failure(step: Step | None) -> FailingNode | None:
+    return None if step is None else FailingNode(step.node.id, agreements(step.call()))

@@ -10,8 +10,14 @@ from onnx.defs import OpSchema
 
 from onnxray.analysis.operators.inference import Gap
 from onnxray.analysis.operators.known import Call, Known
-from onnxray.analysis.reading.source import Attribute, Opsets, SourceGraph, SourceNode
-from onnxray.analysis.reading.stored import Stored
+from onnxray.analysis.reading.payloads import Stored
+from onnxray.analysis.reading.source import (
+    Attribute,
+    FunctionKey,
+    Opsets,
+    SourceGraph,
+    SourceNode,
+)
 from onnxray.report.graph import Graph, Node, Value
 
 
@@ -108,3 +114,18 @@ def release(steps: Iterable[Step]) -> None:
     """Part steps from their outputs, which refer back to them, so that they are freed without a garbage collection."""
     for step in steps:
         step.outputs = ()
+
+
+Scope = dict[str, Edge | None]  # None for a function's input that its caller omits.
+
+OMITTED = Value("")
+
+
+@dataclass(frozen=True)
+class Frame:
+    """What a graph inherits from where it stands."""
+
+    opsets: Opsets
+    arguments: dict[str, Attribute] = field(default_factory=dict)
+    functions: tuple[FunctionKey, ...] = ()  # Those being expanded, outermost first.
+    depth: int = 0

@@ -26,16 +26,50 @@ from onnxray.analysis.reading.source import (
     SourceFunction,
     SourceGraph,
     SourceModel,
+    SourceNode,
 )
-from onnxray.analysis.tracing.binding import Binding
-from onnxray.analysis.tracing.expansion import DEEPEST_NESTING, expanded_nodes, function_key, listed_nodes
+from onnxray.analysis.tracing.binding import Binding, with_value
+from onnxray.analysis.tracing.control_flow import NodeSubgraphs
 from onnxray.analysis.tracing.memo import Memo
-from onnxray.analysis.tracing.scope import OMITTED, Frame, Scope
-from onnxray.analysis.tracing.subgraphs import NodeSubgraphs
-from onnxray.analysis.tracing.trace import Edge, Step, Trace, TracedGraph, release
-from onnxray.analysis.tracing.values import with_value
+from onnxray.analysis.tracing.trace import OMITTED, Edge, Frame, Scope, Step, Trace, TracedGraph, release
 from onnxray.modelfile.skeleton import too_deep, too_many_nodes
 from onnxray.report.graph import Graph, Node, Value
+
+# Count a model's nodes before tracing it, so that one which expands without bound is refused quickly.
+
+
+# Of subgraphs and function calls together. Each level takes a few Python stack frames.
+DEEPEST_NESTING = 100
+
+
+def function_key(node: SourceNode) -> FunctionKey:
+    return node.domain, node.op_type, node.proto.overload
+
+
+def listed_nodes(graph: SourceGraph) -> int:
+    """The graph's nodes and those of its subgraphs."""
+    nested = (each for node in graph.nodes for attribute in node.attributes for each in attribute.graphs)
+    return len(graph.nodes) + sum(map(listed_nodes, nested))
+
+
+def expanded_nodes(model: SourceModel) -> int:
+    sizes: dict[FunctionKey, int] = {}
+
+    def count(graph: SourceGraph, depth: int) -> int:
+        if depth > DEEPEST_NESTING:
+            raise too_deep(DEEPEST_NESTING)
+        total = len(graph.nodes)
+        for node in graph.nodes:
+            total += sum(count(each, depth + 1) for attribute in node.attributes for each in attribute.graphs)
+            if (key := function_key(node)) in model.functions:
+                if key not in sizes:
+                    sizes[key] = 0  # A function that calls itself is not expanded again.
+                    sizes[key] = count(model.functions[key].body, depth + 1)
+                total += sizes[key]
+        return total
+
+    return count(model.graph, 0)
+
 
 _GRAPHS_OF = attrgetter("graphs")
 # Loop bodies are traced again until their shapes settle, which nested loops multiply.

@@ -5,19 +5,109 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from onnxray.analysis.operators.known import FIXITY_NAMES, from_type
-from onnxray.analysis.tracing.trace import Step, Trace, TracedGraph
+from onnxray.analysis.operators.known import ALWAYS, FIXITY_NAMES, InvalidNodeError, Known, from_type
+from onnxray.analysis.operators.shapes.standard import infer_standard
+from onnxray.analysis.tracing.trace import Step, Trace, TracedGraph, release
 from onnxray.analysis.tracing.tracer import Tracer
-from onnxray.analysis.uses.free_axes import count_free_axes
-from onnxray.analysis.uses.misfits import first_misfit
+from onnxray.report import ModelError
 from onnxray.report.base import DEFAULT_DOMAIN
+from onnxray.report.compatibility import COUNTING_FREE_AXES, FUSABLE_OPERATORS, NOTING_VALUE_INFO
 from onnxray.report.graph import Fixity, Node, Value
-from onnxray.report.operator_uses import COUNTING_FREE_AXES, FUSABLE_OPERATORS, NOTING_VALUE_INFO
+
+# The node whose shapes ONNX Runtime finds unfit as it loads a model.
+#
+# It knows less than the trace does: only what ONNX's own inference makes of the declared inputs.
+
+
+# The operators whose misfits every release refuses. Older ones load a Gemm of unequal widths, for one.
+_ALWAYS_CHECKED = frozenset(
+    {"Add", "Sub", "Mul", "Div", "Pow", "Sum", "Max", "Min", "Where", "Equal", "Less", "Greater", "And", "Or"}
+    | {"MatMul", "Concat", "Expand", "Flatten", "Softmax", "Squeeze", "Transpose", "ReduceMean"}
+)
+
+
+def first_misfit(graph: TracedGraph) -> tuple[int, str] | None:
+    """Returns the id of the first node that is refused whatever sizes the free dimensions take, and why."""
+    invalid = [index for index, step in enumerate(graph.steps) if step.gap and step.is_invalid]
+    if not invalid:
+        return None
+    known = {port.name: from_type(port.type) for port in graph.source.inputs}
+    for step in graph.steps[: invalid[0] + 1]:
+        try:
+            outputs = _inferred(step, known)
+        except InvalidNodeError as error:
+            # `bind_types` judges types.
+            is_about_shapes = "unsupported type" not in str(error)
+            is_certain = step.is_invalid and is_about_shapes and step.node.op_type in _ALWAYS_CHECKED
+            return (step.node.id, str(error)) if is_certain else None
+        for name, output in zip(step.source.outputs, outputs, strict=False):
+            declared = graph.source.declared.get(name)
+            # Where a declared shape says otherwise, the runtime trusts neither.
+            is_disputed = declared is not None and _disagree(from_type(declared), output)
+            known[name] = Known(output.dtype) if is_disputed else output
+    return None
+
+
+def _inferred(step: Step, known: dict[str, Known]) -> list[Known]:
+    if step.schema is None or step.graphs:
+        return []
+    call = step.call()
+    call.inputs = [
+        traced if traced is None or traced.constant == ALWAYS else known.get(name, Known(traced.dtype))
+        for name, traced in zip(step.source.inputs, call.inputs, strict=False)
+    ]
+    return infer_standard(call, step.schema)
+
+
+def _disagree(declared: Known, inferred: Known) -> bool:
+    if declared.shape is None or inferred.shape is None:
+        return False
+    if len(declared.shape) != len(inferred.shape):
+        return True
+    pairs = zip(declared.shape, inferred.shape, strict=True)
+    return any(first != second and None not in (first, second) for first, second in pairs)
+
+
+# Which nodes read a tensor with several axes that change with the model's free dimensions.
+
+
+def count_free_axes(tracer: Tracer, nodes: Sequence[Node]) -> dict[int, int]:
+    """Returns by node id how many axes of the first input are free, for the nodes where that is more than one.
+
+    The model is traced again at larger sizes, up to the last of these nodes. An axis that changes is surely free,
+    but a free one may happen to stay, so a count is never too high. Only nodes of the main graph are counted.
+    """
+    sizes = tracer.binding.independent_dims
+    free = [
+        node for node in nodes if node.graph == 0 and node.inputs and node.inputs[0].static == "when_fixed"
+    ]
+    if len(sizes) < 2 or not free:
+        return {}
+    larger = tracer.at(tracer.binding.resized({name: max(1, 2 * size) for name, size in sizes.items()}))
+    try:
+        steps, _ = larger.run_until_failure(max(node.id for node in free))
+    except ModelError:  # Loops can take more rounds at these sizes, and pass the limit on nodes.
+        return {}
+    release(steps)
+    counts = {}
+    for node in free:
+        if node.id < len(steps) and steps[node.id].node.id == node.id:
+            count = _changed_axes(node.inputs[0].shape, steps[node.id].node.inputs[0].shape)
+            if count > 1:
+                counts[node.id] = count
+    return counts
+
+
+def _changed_axes(before: Sequence[object] | None, after: Sequence[object] | None) -> int:
+    if before is None or after is None or len(before) != len(after):
+        return 0
+    return sum(None not in (old, new) and old != new for old, new in zip(before, after, strict=True))
+
 
 _DEQUANTIZE, _QUANTIZE = "DequantizeLinear", "QuantizeLinear"
 
 
-class Context(NamedTuple):
+class Surroundings(NamedTuple):
     vanishes: Fixity = "never"
     top_level: Fixity = "always"
     dead: bool = False
@@ -32,10 +122,10 @@ class Context(NamedTuple):
     dequantized: tuple[int, ...] = ()  # The positions of inputs that are constant behind a DequantizeLinear.
 
 
-PLAIN = Context()
+PLAIN = Surroundings()
 
 
-def node_contexts(tracer: Tracer, trace: Trace) -> dict[int, Context]:
+def node_contexts(tracer: Tracer, trace: Trace) -> dict[int, Surroundings]:
     """By node id, for the nodes whose context is not plain."""
     return _Surroundings(trace).contexts(tracer)
 
@@ -45,13 +135,13 @@ class _Surroundings:
         self._trace = trace
         self._nodes = [step.node for step in trace.steps]
         self._by_type: dict[str, list[Node]] = defaultdict(list)
-        self._contexts: dict[int, Context] = {}
+        self._contexts: dict[int, Surroundings] = {}
         for node in self._nodes:
             self._by_type[node.op_type].append(node)
             if node.dead:
-                self._contexts[node.id] = Context(dead=True)
+                self._contexts[node.id] = Surroundings(dead=True)
 
-    def contexts(self, tracer: Tracer) -> dict[int, Context]:
+    def contexts(self, tracer: Tracer) -> dict[int, Surroundings]:
         self._mark_first_misfit()
         self._mark_copies()
         self._mark_fusions()
@@ -65,7 +155,7 @@ class _Surroundings:
         self._mark_free_axes(tracer)
         return self._contexts
 
-    def _get(self, node_id: int) -> Context:
+    def _get(self, node_id: int) -> Surroundings:
         return self._contexts.get(node_id, PLAIN)
 
     def _standard(self, *op_types: str) -> list[Node]:

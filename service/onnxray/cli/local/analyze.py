@@ -6,8 +6,8 @@ import click
 import msgspec
 
 from onnxray.cli.local.common import MODEL_FILE, analyze_or_exit, print_outline
-from onnxray.cli.local.report_text import report_outline
 from onnxray.cli.options import size_options
+from onnxray.render.report import report_outline
 from onnxray.report import encode_report
 from onnxray.report.input_sizes import InputSizes
 from onnxray.targets import TargetError, check_targets, load_target

@@ -23,10 +23,10 @@ from onnxray.gate import (
     parse_policy,
     plan,
 )
-from onnxray.gate.comment import verdict_comment
-from onnxray.gate.formats import verdict_junit, verdict_markdown, verdict_outline
 from onnxray.gate.policy import MAX_POLICY_BYTES
 from onnxray.gate.verdict import RuleResult
+from onnxray.render.comment import verdict_comment
+from onnxray.render.verdict import verdict_junit, verdict_markdown, verdict_outline
 from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import Run
 from onnxray.running import RunLimits

@@ -8,7 +8,7 @@ import click
 from onnxray.cli.local.common import MODEL_FILE, analyze_or_exit, print_json, print_outline
 from onnxray.cli.options import size_options
 from onnxray.compare import diff
-from onnxray.compare.render.formats import BRIEF, diff_markdown, diff_outline
+from onnxray.render.diff import BRIEF, diff_markdown, diff_outline
 from onnxray.report.input_sizes import InputSizes
 
 

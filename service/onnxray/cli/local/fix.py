@@ -13,7 +13,7 @@ import click
 from onnxray.cli.local.common import MODEL_FILE, exit_if_not_a_model, print_json, print_outline
 from onnxray.cli.options import limit_options, samples_option
 from onnxray.fixing import DEFAULT_LIMITS, OptionsError, fix_model
-from onnxray.report.fix_text import fix_blocks
+from onnxray.render.fix import fix_blocks
 from onnxray.report.fixes import FixOptions, check_options
 from onnxray.report.input_sizes import parse_dims, parse_shapes
 from onnxray.running import RunLimits, open_model

@@ -11,15 +11,14 @@ from onnxray.client.arguments import service_url
 from onnxray.client.errors import RequestError
 from onnxray.client.service import Client
 from onnxray.client.transport import json_body
-from onnxray.probing.cache import CachedLoader
 from onnxray.probing.probes import operator_of
-from onnxray.probing.runtime import RuntimeLoader
+from onnxray.probing.runtime import CachedLoader, RuntimeLoader
 from onnxray.probing.seeds import Seed, all_seeds
 from onnxray.probing.target import ProbeError, probe_target
-from onnxray.running.process.client import RuntimeProcess
 from onnxray.running.runtimes.base import RuntimeFailure
+from onnxray.running.session.client import RuntimeProcess
 from onnxray.targets import Target, TargetError, parse_target
-from onnxray.targets.definition.writing import as_definition, one_per_line
+from onnxray.targets.definition.parsing import as_definition, one_per_line
 from onnxray.text.cleaning import printable
 from onnxray.text.suggestions import nearest_hint
 from onnxray.text.units import plural

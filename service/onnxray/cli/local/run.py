@@ -10,9 +10,9 @@ import click
 
 from onnxray.cli.local.common import MODEL_FILE, exit_if_not_a_model, print_json, print_outline
 from onnxray.cli.options import identify_or_exit, limit_options, runtime_options, samples_option, size_options
+from onnxray.render.run import run_blocks
 from onnxray.report.base import Json
 from onnxray.report.input_sizes import InputSizes
-from onnxray.report.run_text import run_blocks
 from onnxray.running import Model, RunLimits, RuntimeProcess, check_values, open_model, run_model
 from onnxray.samples import SamplesError, check_fit, describe_samples
 from onnxray.text.cleaning import clean_text, printable

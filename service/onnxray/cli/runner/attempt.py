@@ -32,7 +32,7 @@ class _CutShortError(Exception):
     """The attempt ended early for a reason that may not recur, so the job is handed back."""
 
 
-class Attempt:
+class JobAttempt:
     def __init__(
         self, connection: Connection, cache: FileCache, job: RunnerJob, runtime: Runtime, memory_bytes: int
     ) -> None:

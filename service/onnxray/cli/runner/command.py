@@ -21,7 +21,7 @@ from onnxray.cli.options import (
     runtime_options,
     token_option,
 )
-from onnxray.cli.runner.attempt import Attempt
+from onnxray.cli.runner.attempt import JobAttempt
 from onnxray.cli.runner.cache import CacheError, FileCache
 from onnxray.cli.runner.connection import Connection, until_answered
 from onnxray.client.arguments import service_url
@@ -29,7 +29,7 @@ from onnxray.client.errors import RequestError
 from onnxray.client.service import pause_after
 from onnxray.report.runners import RunnerDescription
 from onnxray.report.runs import Runtime
-from onnxray.running.machine import this_machine
+from onnxray.running.options import this_machine
 from onnxray.settings import Settings, SettingsError
 from onnxray.text.cleaning import printable
 from onnxray.text.names import LABEL
@@ -101,7 +101,7 @@ def _serve(connection: Connection, cache: FileCache, runtime: Runtime, memory_by
             if offer.job:
                 logs.context.set({"run": offer.job.run, "version": offer.job.head.name})
                 _log.info("Took a job")
-                Attempt(connection, cache, offer.job, runtime, memory_bytes).run()
+                JobAttempt(connection, cache, offer.job, runtime, memory_bytes).run()
             elif not offer.ask_again:
                 pause_after(asked_at)
         except RequestError as error:

@@ -1,17 +1,139 @@
 """Changes to a model's inputs and outputs, and which of them would break a caller."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping
 from typing import Literal
 
-from onnxray.compare.changes.pinned import knows_its_pins, reported_pins, working_shape
-from onnxray.compare.changes.vocabularies import category_changes, label_changes
 from onnxray.compare.figures import size_mismatch
 from onnxray.compare.matching.ports import pair_ports
 from onnxray.compare.records import BreakingChange, InterfaceChange
 from onnxray.report import Report
-from onnxray.report.base import Shape
+from onnxray.report.base import Json, Shape
 from onnxray.report.graph import Port
+from onnxray.report.vocabularies import Column, Vocabulary, input_categories, output_labels
 from onnxray.text.units import format_shape
+
+
+def reported_pins(report: Report) -> dict[str, int]:
+    """Returns the size of each dimension that a `pinned_dimension` finding names.
+
+    The summary also lists those that nobody expects to vary, such as an image's channels.
+    """
+    findings = [finding for finding in report.findings if finding.code == "pinned_dimension"]
+    named = {place.name for finding in findings for place in finding.places}
+    return {name: size for name, size in report.summary.pinned_dims.items() if name in named}
+
+
+def working_shape(port: Port, pins: Mapping[str, int]) -> Shape:
+    """Returns an input's declared shape, with each pinned dimension replaced by its one size."""
+    if port.shape is None:
+        return None
+    shape = list(port.shape)
+    for axis, declared in enumerate(port.shape):
+        # An axis without a name of its own is called INPUT[AXIS].
+        for name in (declared, f"{port.name}[{axis}]"):
+            if isinstance(name, str) and name in pins:
+                shape[axis] = pins[name]
+    return shape
+
+
+def knows_its_pins(report: Report) -> bool:
+    """Whether a dimension that the report does not list as pinned can be taken as free."""
+    # In a model that works at no size, no dimension shows as pinned.
+    is_broken = any(finding.code == "shape_error" for finding in report.findings)
+    return not predates_pins(report) and (bool(report.summary.pinned_dims) or not is_broken)
+
+
+def predates_pins(report: Report) -> bool:
+    """Whether the report is from the release that did not look for pinned dimensions."""
+    return report.analyser_version == "0.1.0"
+
+
+# Changes to the class labels of outputs and to the categories of inputs.
+
+
+_LISTED_WORDS = 5
+
+
+def label_changes(base: Report, head: Report) -> Iterator[BreakingChange]:
+    """Yields each change of labels once, for the first output that shows it."""
+    before, after = output_labels(base), output_labels(head)
+    if not before or not after:
+        return
+    pairs = pair_ports(base.summary.outputs, head.summary.outputs)
+    reported = set()
+    for name, old in before.items():
+        new = after.get(pairs.get(name, ""))
+        if new is None:
+            continue
+        difference = _difference(old.vocabulary, new.vocabulary)
+        if not difference and old.by_position and new.by_position and old.vocabulary != new.vocabulary:
+            difference = "they come in another order"
+        if difference and difference not in reported:
+            reported.add(difference)
+            message = f'The class labels of output "{name}" changed: {difference}.'
+            yield BreakingChange("labels_changed", name, message)
+
+
+def category_changes(base: Report, head: Report) -> Iterator[BreakingChange | InterfaceChange]:
+    """Yields the columns whose categories changed. One breaks if the model now fails on a value that it took."""
+    before = input_categories(base)
+    if not before:
+        return
+    after = input_categories(head)
+    pairs = pair_ports(base.summary.inputs, head.summary.inputs)
+    for column, old in before.items():
+        new = after.get(Column(pairs.get(column.input, ""), column.position))
+        if new is None:
+            continue
+        name, place = column.input, _place(base, column)
+        difference = _difference(old.vocabulary, new.vocabulary)
+        if new.strict and _lost_some(old.vocabulary, new.vocabulary):
+            message = f"The categories of {place} changed: {difference}. A run fails on one that is gone."
+            yield BreakingChange("input_narrowed", name, message)
+        elif new.strict and not old.strict:
+            message = f"A run now fails on an unknown category in {place}, which the base accepted."
+            yield BreakingChange("input_narrowed", name, message)
+        elif difference:
+            message = f"The categories of {place} changed: {difference}."
+            yield InterfaceChange("categories_changed", name, message)
+
+
+def _place(report: Report, column: Column) -> str:
+    shape = next((port.shape for port in report.summary.inputs if port.name == column.input), None)
+    has_columns = column.position != 0 or (shape is not None and len(shape) > 1 and shape[-1] != 1)
+    return f'column {column.position} of input "{column.input}"' if has_columns else f'input "{column.input}"'
+
+
+def _only_in(first: Vocabulary, second: Vocabulary) -> list[str]:
+    others = set(map(_spelled, second.words or ()))
+    return [word for word in map(_spelled, first.words or ()) if word not in others]
+
+
+def _spelled(word: Json) -> str:
+    return json.dumps(word, ensure_ascii=False)
+
+
+def _lost_some(old: Vocabulary, new: Vocabulary) -> bool:
+    if old.words is None or new.words is None:
+        return new.size < old.size
+    return bool(_only_in(old, new))
+
+
+def _difference(old: Vocabulary, new: Vocabulary) -> str | None:
+    """Says which words are gone and which are new. Of a list too long for a report, only the size is known."""
+    if old.words is None or new.words is None:
+        if old.size != new.size:
+            return f"{old.size:,} became {new.size:,}"
+        return f"some of the {old.size:,} differ" if old.hash and new.hash and old.hash != new.hash else None
+    groups = {"removed": _only_in(old, new), "added": _only_in(new, old)}
+    return "; ".join(f"{_listed(words)} {what}" for what, words in groups.items() if words) or None
+
+
+def _listed(words: list[str]) -> str:
+    shown = ", ".join(word[:80] for word in words[:_LISTED_WORDS])
+    return shown if len(words) <= _LISTED_WORDS else f"{shown} and {len(words) - _LISTED_WORDS:,} more"
+
 
 PortChange = BreakingChange | InterfaceChange
 

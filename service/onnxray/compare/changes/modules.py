@@ -7,7 +7,7 @@ the head's unless the base's says much more, and a matched node stands where its
 from collections import Counter
 from collections.abc import Callable
 
-from onnxray.compare.changes.packed import as_used
+from onnxray.compare.changes.weights import as_used
 from onnxray.compare.matching.pairing import Pairing, unmatched
 from onnxray.compare.matching.side import Side
 from onnxray.compare.records import Change, FigureChange, ModuleChange, NodeChanges, WeightChanges

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 
-from onnxray.compare.changes.estimators import TREE_NODES
+from onnxray.compare.changes.nodes import TREE_NODES
 from onnxray.compare.records import Change, ChangedWeight
 from onnxray.report.base import Json
 from onnxray.report.dtypes import DTYPES_BY_CODE

@@ -6,11 +6,177 @@ from collections.abc import Hashable, Iterable, Sequence
 from itertools import product
 from typing import NamedTuple
 
-from onnxray.compare.matching.fingerprints import BothFingerprints, Neighbourhoods
-from onnxray.compare.matching.likeness import Likeness
+import numpy as np
+
+from onnxray.compare.figures import size_mismatch
 from onnxray.compare.matching.pairing import MAX_DETOUR, Pair, Pairing, unique_pairs
-from onnxray.compare.matching.side import Edge, Side, Slot, Vertex
+from onnxray.compare.matching.side import Integers, Side, Slot, Vertex, VertexEdge, integers, mixed
 from onnxray.report.base import Record
+from onnxray.report.graph import Value
+
+# Hashes of what surrounds a vertex. They only suggest matches, so a collision cannot hide a change.
+
+
+_LONGEST_REACH = 4
+
+
+class Fingerprints(NamedTuple):
+    """For each vertex, `above` covers all that it depends on, `below` all that depends on it, and `whole` both.
+
+    An edit spoils `above` for what follows it and `below` for what leads to it, so every other vertex
+    keeps at least one.
+    """
+
+    above: Integers
+    below: Integers
+    whole: Integers
+
+
+class BothFingerprints(NamedTuple):
+    base: Fingerprints
+    head: Fingerprints
+
+
+def fingerprints(side: Side, labels: list[int]) -> Fingerprints:
+    """Returns the fingerprints that follow from each vertex's hash of itself."""
+    edges = side.edges
+    ports = mixed(mixed(edges.slots) + edges.outputs)
+    above = _passed_along(labels, edges.sources, edges.users, ports)
+
+    # A holder depends on the vertices in its subgraphs, as if it read them all.
+    sources = np.concatenate([edges.sources, integers(side.holders)])
+    users = np.concatenate([edges.users, integers(side.holders.values())])
+    ports = np.pad(ports, (0, len(side.holders)))
+    last_first = np.argsort(-sources, kind="stable")
+    below = _passed_along(labels, users[last_first], sources[last_first], ports[last_first])
+    return Fingerprints(above, below, mixed(above) + below)
+
+
+def _passed_along(labels: list[int], starts: Integers, ends: Integers, ports: Integers) -> Integers:
+    """Takes the edges in turn, and adds what each one's start has gathered so far to its end."""
+    hashes = labels.copy()
+    for start, end, port in zip(starts.data, ends.data, ports.data, strict=True):
+        hashes[end] += hash((hashes[start] ^ port,))  # A tuple's hash mixes the bits; an integer's does not.
+    return np.fromiter(map(hash, hashes), np.int64, len(hashes))
+
+
+class Neighbourhoods:
+    """Hashes of the operators within a few steps of each vertex.
+
+    `above[2][index]` covers two steps from that vertex towards the inputs, and `below` goes towards the outputs.
+    """
+
+    def __init__(self, side: Side) -> None:
+        own = integers([vertex.operator.hash for vertex in side.vertices])
+        slots = mixed(side.edges.slots)
+        self.above = _by_reach(own, side.edges.sources, side.edges.users, slots)
+        self.below = _by_reach(own, side.edges.users, side.edges.sources, slots)
+
+
+def _by_reach(own: Integers, starts: Integers, ends: Integers, slots: Integers) -> list[memoryview]:
+    """Each round adds the last round's hash at the start of every edge to the vertex at its end."""
+    rounds = [own]
+    for _ in range(_LONGEST_REACH):
+        hashes = own.copy()
+        np.add.at(hashes, ends, mixed(rounds[-1][starts] + slots))
+        rounds.append(hashes)
+    return [hashes.data for hashes in rounds]  # A memoryview gives plain integers, which compare faster.
+
+
+# How strongly the evidence says that a vertex of the base and one of the head are the same.
+
+
+_REACHES = (1, 3)
+_COMPARED_SHAPES = 3
+_SAME_RANK = 0.875  # Just short of an equal shape, which still wins a tie.
+
+
+class Likeness:
+    def __init__(
+        self,
+        pairing: Pairing,
+        prints: Sequence[BothFingerprints],
+        around_base: Neighbourhoods,
+        around_head: Neighbourhoods,
+    ) -> None:
+        self._pairing = pairing
+        self._base, self._head = pairing.base.vertices, pairing.head.vertices
+        self._own_scores: dict[Pair, float] = {}  # A pair is scored several times.
+        # What equal hashes are worth, with each side's hashes by vertex.
+        self._clues: list[tuple[float, Sequence[int], Sequence[int]]] = []
+        for base, head in prints:
+            # Unequal weights, so that a run of look-alikes is followed from one end rather than from both.
+            self._clues += [(2, base.above.data, head.above.data), (1.5, base.below.data, head.below.data)]
+        for reach in _REACHES:
+            self._clues.append((1, around_base.above[reach], around_head.above[reach]))
+            self._clues.append((1, around_base.below[reach], around_head.below[reach]))
+        self._at_other_sizes = size_mismatch(pairing.base.report, pairing.head.report) is not None
+
+    def score(self, old: int, new: int) -> float:
+        """Returns the score of a pair. It changes as the pair's neighbours are matched."""
+        own = self._own_scores.get((old, new))
+        if own is None:
+            own = self._own_scores[old, new] = self._own_score(old, new)
+        return own + self._neighbours_score(old, new)
+
+    def _own_score(self, old: int, new: int) -> float:
+        """Returns the part of the score that no other pair changes."""
+        before, after = self._base[old], self._head[new]
+        score = _operand_likeness(before, after, self._at_other_sizes)
+        if before.operator.attributes == after.operator.attributes:
+            score += 1
+        if before.form == after.form:
+            score += 2
+        for worth, base_hashes, head_hashes in self._clues:
+            if base_hashes[old] == head_hashes[new]:
+                score += worth
+        if before.node and after.node and before.node.name and before.node.name == after.node.name:
+            score += 0.25
+        return score
+
+    def _neighbours_score(self, old: int, new: int) -> int:
+        """Returns what the pairs made so far say for and against this one."""
+        before, after = self._base[old], self._head[new]
+        in_head, in_base = self._pairing.in_head, self._pairing.in_base
+        score = 0
+        for edge in before.reads.values():
+            if edge.source in in_head and (other := after.reads.get(edge.slot)) and other.source in in_base:
+                score += 3 if in_head[edge.source] == other.source else -3
+        for edge in before.uses[:MAX_DETOUR]:
+            if edge.user in in_head:
+                other = self._head[in_head[edge.user]].reads.get(edge.slot)
+                if other and other.source == new:
+                    score += 3
+        if before.holder in in_head and in_head[before.holder] != after.holder:
+            score -= 3
+        return score
+
+
+def _operand_likeness(before: Vertex, after: Vertex, at_other_sizes: bool) -> float:
+    """Counts equal shapes and constants. Shapes outlast a quantization, which changes all else."""
+    score = 0.0
+    if before.node and after.node:
+        for olds, news in (
+            (before.node.inputs, after.node.inputs),
+            (before.node.outputs, after.node.outputs),
+        ):
+            for old, new in zip(olds[:_COMPARED_SHAPES], news, strict=False):
+                score += _shape_likeness(old, new, at_other_sizes)
+    for slot, constant in before.constants.items():
+        if other := after.constants.get(slot):
+            score += constant.same_as(other)
+    return score
+
+
+def _shape_likeness(old: Value, new: Value, at_other_sizes: bool) -> float:
+    if old.shape is None or new.shape is None:
+        return 0
+    if old.shape == new.shape:
+        return 1
+    # Where the two sides were analysed at different input sizes, an activation keeps only its rank.
+    follows_the_inputs = at_other_sizes and "always" not in (old.constant, new.constant)
+    return _SAME_RANK if follows_the_inputs and len(old.shape) == len(new.shape) else 0
+
 
 _MAX_GAP = 6  # Steps through unmatched vertices; a quantized MatMul takes five.
 _MAX_RIVALS = 64  # Pairs that are weighed against each other at one place.
@@ -195,7 +361,9 @@ class Growth:
         )
 
 
-def _sole_users(vertices: list[Vertex], matched: dict[int, int], uses: list[Edge]) -> dict[Hashable, int]:
+def _sole_users(
+    vertices: list[Vertex], matched: dict[int, int], uses: list[VertexEdge]
+) -> dict[Hashable, int]:
     """Returns the unmatched users by their form and by how they read the vertex, or _SEVERAL for look-alikes."""
     users: dict[Hashable, int] = {}
     for edge in uses:

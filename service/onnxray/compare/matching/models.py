@@ -4,7 +4,7 @@ from onnxray.compare.matching.anchors import match_graphs
 from onnxray.compare.matching.pairing import Pairing
 from onnxray.compare.matching.ports import pair_ports
 from onnxray.compare.matching.side import Side
-from onnxray.compare.opsets.restating import revisions_between
+from onnxray.compare.opsets import revisions_between
 from onnxray.garbage import without_garbage_collection
 from onnxray.report import Report
 

@@ -5,8 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from onnxray.compare.matching.columns import Integers, integers
-from onnxray.compare.matching.side import Edge, Side, Slot
+from onnxray.compare.matching.side import Integers, Side, Slot, VertexEdge, integers
 
 T = TypeVar("T")
 Pair = tuple[int, int]
@@ -86,7 +85,7 @@ class Pairing:
                 slots.append(slot)
         return slots
 
-    def _is_detour(self, was: Edge | None, now: Edge | None) -> bool:
+    def _is_detour(self, was: VertexEdge | None, now: VertexEdge | None) -> bool:
         """Whether an operand still comes from the same place, only through added or removed nodes."""
         if was and now and self.are_free(was.source, now.source):
             return True
@@ -104,7 +103,7 @@ def unmatched(side: Side, matched: dict[int, int]) -> Integers:
     return np.flatnonzero(is_free)
 
 
-def _origins(side: Side, matched: dict[int, int], edge: Edge | None) -> set[_Origin] | None:
+def _origins(side: Side, matched: dict[int, int], edge: VertexEdge | None) -> set[_Origin] | None:
     """Follows an operand back to matched vertices and returns those, or None if they are too far."""
     if edge is None:
         return {_A_CONSTANT}

@@ -6,18 +6,50 @@ further operands of the node that holds it, and a subgraph's inputs are further 
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from functools import cached_property
+from typing import NamedTuple
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
-from onnxray.compare.matching.attributes import attribute_key, has_unread_attribute
-from onnxray.compare.matching.columns import EdgeColumns, integers
-from onnxray.compare.matching.constants import Constant, is_constant_node, read_constant
-from onnxray.compare.opsets.restating import Revisions, restate
+from onnxray.compare.matching.operands import (
+    Constant,
+    attribute_key,
+    has_unread_attribute,
+    is_constant_node,
+    read_constant,
+)
+from onnxray.compare.opsets import Revisions, restate
 from onnxray.report import Report
 from onnxray.report.base import Record
 from onnxray.report.graph import Graph, Node, Value
+
+Integers = NDArray[np.int64]
+
+_MULTIPLIER = 0x2545F4914F6CDD1D  # Any large odd number with irregular bits would do.
+
+
+class EdgeColumns(NamedTuple):
+    """One row for each edge, in the order of their users. A slot or output is its place, or its phrase's hash."""
+
+    sources: Integers
+    outputs: Integers
+    users: Integers
+    slots: Integers
+
+
+def integers(numbers: Collection[int]) -> Integers:
+    return np.fromiter(numbers, np.int64, len(numbers))
+
+
+def mixed(numbers: Integers) -> Integers:
+    """Hashes each number, so that sums of different ones differ. The products wrap around."""
+    for _ in range(2):
+        numbers = (numbers ^ (numbers.view(np.uint64) >> 32).view(np.int64)) * _MULTIPLIER + 1
+    return numbers
+
 
 Slot = int | str  # An ordinary input or output by its place; a subgraph's by a phrase.
 Operands = Iterable[tuple[Slot, Value]]
@@ -27,7 +59,7 @@ MODEL_OUTPUT = "model output"
 FUNCTION_CALL = "function call"
 
 
-class Edge(Record):
+class VertexEdge(Record):
     """An output of one vertex that another reads."""
 
     source: int
@@ -55,9 +87,9 @@ class Vertex(Record):
     operator: Operator
     kind: tuple[str, str]  # Its operator's.
     holder: int | None  # The vertex whose subgraph or body it stands in.
-    reads: dict[Slot, Edge]  # Its computed operands.
+    reads: dict[Slot, VertexEdge]  # Its computed operands.
     constants: dict[Slot, Constant]  # Its other operands.
-    uses: list[Edge]  # Where its outputs go.
+    uses: list[VertexEdge]  # Where its outputs go.
     form: int  # A hash of all that it holds itself, except the values of its weights.
     exact: int  # The same with those values.
 
@@ -81,7 +113,7 @@ class Side:
         self.holders: dict[int, int] = {}  # By vertex, for those outside the main graph.
         self.constants: list[Constant] = []
         self.read_as_attributes: set[int] = set()  # The stored tensors that restating made attributes of.
-        self._edges: list[Edge] = []
+        self._edges: list[VertexEdge] = []
         self._operators: dict[Hashable, Operator] = {}
         self._roles = _roles(report.graphs)
         self._held: dict[int, list[Graph]] = {}
@@ -97,7 +129,7 @@ class Side:
         self.vertex_of: dict[int | None, int] = {
             node.id: index for index, node in enumerate(nodes, len(main.inputs))
         }
-        self._uses: list[list[Edge]] = [[] for _ in range(self.outputs.stop)]
+        self._uses: list[list[VertexEdge]] = [[] for _ in range(self.outputs.stop)]
         for value in main.inputs:
             self._add(None, _port(MODEL_INPUT, input_names.get(value.name, value.name)), ())
         for node in nodes:
@@ -185,9 +217,9 @@ class Side:
         for slot, value in operands:
             source = self.vertex_of.get(value.producer)
             if source is not None:
-                edge = Edge(source, value.slot or 0, index, slot)
+                edge = VertexEdge(source, value.slot or 0, index, slot)
             elif value.graph is not None and value.slot is not None and value.tensor is None:
-                edge = Edge(*self._graph_input(value.graph, value.slot), index, slot)
+                edge = VertexEdge(*self._graph_input(value.graph, value.slot), index, slot)
             else:
                 if value.name:
                     constant = constants[slot] = read_constant(self.report, value, node, slot)

@@ -5,26 +5,29 @@ from typing import Protocol
 
 import onnx_ir as ir
 
-from onnxray.fixing.cleaning.folding import fold_constants
-from onnxray.fixing.cleaning.steps import tidy
-from onnxray.fixing.editing.draft import Draft
-from onnxray.fixing.editing.facts import Facts
-from onnxray.fixing.editing.graphs import is_standard, name_of
+from onnxray.fixing.cleanup.folding import fold_constants
+from onnxray.fixing.cleanup.steps import tidy
+from onnxray.fixing.draft.facts import DraftAnalysis
+from onnxray.fixing.draft.graphs import is_standard, name_of
+from onnxray.fixing.draft.model import Draft
 from onnxray.fixing.errors import CannotFixError
-from onnxray.fixing.precision.dynamic import PRODUCT_OPERATORS, DynamicInt8
 from onnxray.fixing.precision.float16 import Float16
-from onnxray.fixing.precision.qdq import CalibratedInt8
-from onnxray.fixing.precision.ranges import Ranges, measure_ranges
-from onnxray.fixing.precision.weights import weight_of
-from onnxray.fixing.verifying.goal import Miss, float_outputs, goal_for
-from onnxray.fixing.verifying.reference import Reference, explain
+from onnxray.fixing.precision.int8 import (
+    PRODUCT_OPERATORS,
+    CalibratedInt8,
+    DynamicInt8,
+    Ranges,
+    measure_ranges,
+    weight_of,
+)
+from onnxray.fixing.verify.reference import Original, Shortfall, explain, float_outputs, goal_for
 from onnxray.report import Report
 from onnxray.report.compatibility import Effect
 from onnxray.report.fixes import FixOptions, Obstacle
-from onnxray.running.comparing.isolation import isolated_errors
-from onnxray.running.process.client import OutOfTimeError
+from onnxray.running.compare.suspects import isolated_errors
 from onnxray.running.runtimes.base import RuntimeFailure
-from onnxray.running.staging import StagedModel
+from onnxray.running.session.client import OutOfTimeError
+from onnxray.running.session.staging import StagedModel
 from onnxray.targets import Target, check_targets
 from onnxray.targets.spec import operator_key
 
@@ -45,7 +48,7 @@ class Conversion(Protocol):
 
 
 def lower_precision(
-    draft: Draft, options: FixOptions, reference: Reference, target: Target | None, has_samples: bool
+    draft: Draft, options: FixOptions, reference: Original, target: Target | None, has_samples: bool
 ) -> list[str]:
     """Leaves the draft converted as far as the goal allows, and returns notes. Raises CannotFixError."""
     facts = draft.analyse()
@@ -69,7 +72,7 @@ def lower_precision(
 
 
 def _conversion(
-    draft: Draft, facts: Facts, options: FixOptions, target: Target | None, has_samples: bool
+    draft: Draft, facts: DraftAnalysis, options: FixOptions, target: Target | None, has_samples: bool
 ) -> Conversion:
     if options.float16:
         return Float16(draft, facts)
@@ -80,7 +83,7 @@ def _conversion(
     return CalibratedInt8(draft, facts, dynamic) if has_samples else dynamic
 
 
-def _store_transposed_weights(draft: Draft, facts: Facts) -> bool:
+def _store_transposed_weights(draft: Draft, facts: DraftAnalysis) -> bool:
     """A table that is also read through a Transpose would stay in float beside its int8 copy."""
     transposes = {
         node
@@ -96,7 +99,7 @@ class _Search:
         draft: Draft,
         conversion: Conversion,
         options: FixOptions,
-        reference: Reference,
+        reference: Original,
         in_float: StagedModel,
         target: Target | None,
     ) -> None:
@@ -166,7 +169,7 @@ class _Search:
         tidy(self._draft)
         return watched
 
-    def _miss(self, kept: list[str], errors: dict[str, float] | None = None) -> Miss | None:
+    def _miss(self, kept: list[str], errors: dict[str, float] | None = None) -> Shortfall | None:
         """Converts all but `kept`, and returns how that misses the goal. If it does, `errors` is filled."""
         watched = self._convert(kept)
         with self._draft.scratch() as folder:

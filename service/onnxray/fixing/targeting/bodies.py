@@ -6,22 +6,15 @@ from typing import Any
 import onnx_ir as ir
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TypeProto, ValueInfoProto, defs, helper
 
-from onnxray.fixing.editing.draft import Draft
-from onnxray.fixing.editing.facts import Facts
-from onnxray.fixing.editing.graphs import (
-    graph_of,
-    is_used,
-    remove_node,
-    schema_of,
-    subgraphs,
-    take_over,
-)
+from onnxray.fixing.draft.facts import DraftAnalysis
+from onnxray.fixing.draft.graphs import graph_of, is_used, remove_node, schema_of, subgraphs, take_over
+from onnxray.fixing.draft.model import Draft
 from onnxray.modelfile import editing
 from onnxray.report.dtypes import DTYPES
 
 
 def expand_body(
-    draft: Draft, facts: Facts, node: ir.Node, allows: Callable[[str], bool]
+    draft: Draft, facts: DraftAnalysis, node: ir.Node, allows: Callable[[str], bool]
 ) -> list[ir.Node] | None:
     """Returns the nodes that took its place, or None if it has no body whose operators `allows` accepts."""
     schema = schema_of(node, draft.opset) if node.domain == "" else None
@@ -104,7 +97,7 @@ def _computing_operators(function: FunctionProto) -> Iterator[str]:
             yield node.op_type
 
 
-def _type_of(facts: Facts, value: ir.Value | None) -> TypeProto:
+def _type_of(facts: DraftAnalysis, value: ir.Value | None) -> TypeProto:
     if value is None or (dtype := DTYPES.get(facts.dtype(value) or "")) is None:
         return TypeProto()
     shape = facts.value(value).shape

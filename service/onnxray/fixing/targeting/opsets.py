@@ -1,25 +1,31 @@
-"""Move a model to another opset.
-
-ONNX's converter goes up well, and has few steps down. Going down is done here from the schemas: a constant
-input becomes the attribute that it used to be, and a new attribute goes if it has its default.
-"""
+"""Bring a model's opsets and IR version within what a target loads."""
 
 import math
 from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
-from onnx import defs, helper, version_converter
+from onnx import TensorProto, defs, helper, version_converter
 
-from onnxray.fixing.cleaning.steps import inline_functions, tidy
-from onnxray.fixing.editing.draft import Draft
-from onnxray.fixing.editing.facts import Facts
-from onnxray.fixing.editing.graphs import graph_of, is_used, name_of, schema_of, stored_tensor
-from onnxray.fixing.editing.maps import from_proto
+from onnxray.fixing.cleanup.folding import fold_constants, inline_known_branches
+from onnxray.fixing.cleanup.steps import FOLDED, inline_functions, tidy
+from onnxray.fixing.draft.facts import DraftAnalysis
+from onnxray.fixing.draft.files import from_proto
+from onnxray.fixing.draft.graphs import graph_of, is_used, name_of, schema_of, stored_tensor
+from onnxray.fixing.draft.model import Draft
 from onnxray.fixing.errors import CannotFixError
+from onnxray.fixing.targeting.rewriting import RewriteLog, Rewriter
 from onnxray.modelfile.editing import all_graphs
+from onnxray.report.dtypes import DTYPES
 from onnxray.report.fixes import Obstacle
 from onnxray.running.findings import as_sentence, bounded
+from onnxray.targets import Target, builtin_targets
+
+# Move a model to another opset.
+#
+# ONNX's converter goes up well, and has few steps down. Going down is done here from the schemas: a constant input
+# becomes the attribute that it used to be, and a new attribute goes if it has its default.
+
 
 Edit = Callable[[], None]
 _OLD_GRID_MODES = {"linear": "bilinear", "cubic": "bicubic", "nearest": "nearest"}
@@ -60,7 +66,7 @@ def raise_opset(draft: Draft, opset: int) -> None:
     draft.changes.add_one("opset", f"Raised the opset from {old} to {opset}.")
 
 
-def lower_opset(draft: Draft, facts: Facts, opset: int) -> list[ir.Node]:
+def lower_opset(draft: Draft, facts: DraftAnalysis, opset: int) -> list[ir.Node]:
     """Returns the nodes that have no form at the opset. If there is none, the model is moved to it."""
     edits: list[Edit] = []
     stuck = []
@@ -81,7 +87,7 @@ def lower_opset(draft: Draft, facts: Facts, opset: int) -> list[ir.Node]:
 class _Lowering:
     """Works out one node's older form without changing the node."""
 
-    def __init__(self, draft: Draft, facts: Facts, node: ir.Node, opset: int) -> None:
+    def __init__(self, draft: Draft, facts: DraftAnalysis, node: ir.Node, opset: int) -> None:
         self._draft, self._facts, self._node, self._opset = draft, facts, node, opset
         self._attributes = dict(node.attributes)
         self._inputs = list(node.inputs)
@@ -214,3 +220,96 @@ class _Lowering:
         if self._needs_even_parts:
             text = "At this opset, an axis must divide evenly in {}. Any other size fails to run."
             self._draft.changes.add("even_split", text, "Split node", [name_of(node)])
+
+
+_MOST_ROUNDS = 8
+_FIRST_IR_WITH_OVERLOADS = 10
+# The last element type that each IR version has. Later ones have them all.
+_LAST_TYPE = dict.fromkeys(range(4, 9), TensorProto.BFLOAT16) | {
+    9: TensorProto.FLOAT8E5M2FNUZ,
+    10: TensorProto.INT4,
+    11: TensorProto.FLOAT4E2M1,
+    12: TensorProto.FLOAT8E8M0,
+    13: TensorProto.INT2,
+}
+
+
+def fit_versions(draft: Draft, target: Target, history: RewriteLog) -> None:
+    """Raises CannotFixError if the model cannot be loaded by the target, or by the CPU that it falls back to."""
+    loader = builtin_targets()[target.fallback] if target.fallback else target
+    lowest, highest = loader.opset_range or (None, None)
+    if highest is not None:
+        move_to_opset(draft, min(draft.opset, highest), target, history)
+    if lowest is not None:
+        raise_opset(draft, lowest)
+    for domain, version in loader.max_domain_opsets.items():
+        _lower_domain(draft, domain, version)
+    if loader.max_ir_version is not None and draft.model.ir_version > loader.max_ir_version:
+        _lower_ir_version(draft, loader.max_ir_version)
+
+
+def move_to_opset(draft: Draft, opset: int, target: Target, history: RewriteLog) -> None:
+    """Operators that a lower opset lacks are rewritten first. Raises CannotFixError."""
+    if opset >= draft.opset:
+        raise_opset(draft, opset)
+        return
+    inline_functions(draft)
+    for _ in range(_MOST_ROUNDS):
+        facts = draft.analyse()
+        if fold_leftovers(draft, facts, history):
+            facts = draft.analyse()
+        stuck = lower_opset(draft, facts, opset)
+        rewriter = Rewriter(draft, facts, target, history)
+        rewritten = [node for node in stuck if rewriter.rewrite(node, may_approximate=False)]
+        tidy(draft)
+        if not stuck:
+            return
+        if not rewritten:
+            break
+    obstacles = []
+    for op_type in dict.fromkeys(node.op_type for node in stuck):
+        reason = f"{op_type}, as it is used here, does not exist at opset {opset}, and no rewrite applies."
+        names = [name_of(node) for node in stuck if node.op_type == op_type]
+        obstacles.append(draft.obstacle(reason, f"Export at opset {opset}.", names))
+    raise CannotFixError(*obstacles)
+
+
+def fold_leftovers(draft: Draft, facts: DraftAnalysis, history: RewriteLog) -> bool:
+    """Folds what rewrites left constant, and returns whether there was any."""
+    folded = fold_constants(draft, facts, {node for node in draft.nodes() if node.name in history.to_fold})
+    draft.changes.add("folded", FOLDED, "node", [name for name in folded if name not in history.sources])
+    branches = inline_known_branches(draft)
+    tidy(draft)
+    return bool(folded or branches)
+
+
+def _lower_domain(draft: Draft, domain: str, version: int) -> None:
+    """Lowers the import of another domain, if none of its operators here has changed since."""
+    imported = draft.model.opset_imports.get(domain, 0)
+    if not domain or imported <= version:
+        return
+    inline_functions(draft)
+    schemas = [schema_of(node, imported) for node in draft.nodes() if node.domain == domain]
+    if all(schema and schema.since_version <= version for schema in schemas):
+        draft.model.opset_imports[domain] = version
+        draft.changes.add_one("opset", f"Lowered the opset of {domain} from {imported} to {version}.")
+
+
+def _lower_ir_version(draft: Draft, version: int) -> None:
+    if version < _FIRST_IR_WITH_OVERLOADS and any(each.overload for each in draft.model.functions.values()):
+        inline_functions(draft)
+    report = draft.analyse().report
+    for name, dtype in DTYPES.items():
+        if dtype.code > _LAST_TYPE.get(version, dtype.code):
+            users = [
+                node.name
+                for node in report.nodes
+                if any(each.dtype == name for each in (*node.inputs, *node.outputs))
+            ]
+            if users:
+                reason = f"The model uses {name}, which IR version {version} does not have."
+                raise CannotFixError(draft.obstacle(reason, "Export it with an older element type.", users))
+    if version < min(_LAST_TYPE):
+        raise CannotFixError(Obstacle(f"A fix cannot write IR version {version}."))
+    draft.changes.add_one("ir_version", f"Lowered the IR version from {draft.model.ir_version} to {version}.")
+    draft.model.ir_version = version

@@ -1,31 +1,207 @@
 """Choose a way to write one node that a target refuses, and apply it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
+import numpy as np
 import onnx_ir as ir
+from onnx import defs, helper
 
-from onnxray.fixing.editing.draft import Draft
-from onnxray.fixing.editing.facts import Facts
-from onnxray.fixing.editing.graphs import name_of
-from onnxray.fixing.editing.retyping import Retyper
+from onnxray.analysis.reading.dtypes import Array
+from onnxray.fixing.draft.facts import DraftAnalysis
+from onnxray.fixing.draft.graphs import (
+    graph_of,
+    is_used,
+    name_of,
+    remove_node,
+    schema_of,
+    stored_tensor,
+    take_over,
+)
+from onnxray.fixing.draft.model import Draft
+from onnxray.fixing.draft.retyping import Retyper
 from onnxray.fixing.targeting.bodies import expand_body
-from onnxray.fixing.targeting.building import NodeSite
-from onnxray.report.operator_uses import OperatorUse
+from onnxray.report.compatibility import OperatorUse
+from onnxray.report.dtypes import DTYPES
 from onnxray.targets import Target
-from onnxray.targets.explaining.casts import CASTS_OF_A_FIX
-from onnxray.targets.explaining.rewrites import REWRITES, Rewrite, offered_rewrites
-from onnxray.targets.explaining.rewrites.site import DoesNotApplyError, require
+from onnxray.targets.explaining.advice import CASTS_OF_A_FIX
 from onnxray.targets.judging.kernels import on_runtime
 from onnxray.targets.judging.rules import Miss
+from onnxray.targets.rewrites import REWRITES, Rewrite, offered_rewrites
+from onnxray.targets.rewrites.table import DoesNotApplyError, Operand, Tensor, require
 from onnxray.targets.spec import Entry, operator_key, short_name
+
+# Carry out a rewrite's replacement on a draft. `targets.rewrites.table` describes the interface.
+
+
+_T = TypeVar("_T")
+_MOST_NUMBERS = 1 << 20
+_FIXED_OUTPUT_TYPES = {"Equal": "bool", "Shape": "int64"}
+
+
+def _known(fact: _T | None) -> _T:
+    if fact is None:
+        raise DoesNotApplyError
+    return fact
+
+
+@dataclass(eq=False)
+class _Tensor:
+    draft: Draft
+    facts: DraftAnalysis
+    value: ir.Value
+    known_dtype: str | None
+    is_constant: bool
+    known_rank: int | None = None
+    known_shape: list[int] | None = None
+    is_finite: bool = False
+
+    @property
+    def dtype(self) -> str:
+        require(self.known_dtype in DTYPES)
+        return _known(self.known_dtype)
+
+    @property
+    def rank(self) -> int:
+        return _known(self.known_rank)
+
+    @property
+    def has_fixed_shape(self) -> bool:
+        return self.known_shape is not None
+
+    @property
+    def shape(self) -> list[int]:
+        return _known(self.known_shape)
+
+    def size(self, axis: int) -> int:
+        return _known(self.facts.fixed_size(self.value, axis))
+
+    def numbers(self) -> list[Any]:
+        tensor = _known(stored_tensor(self.value))
+        require(tensor.size <= _MOST_NUMBERS)
+        return list(self.draft.weights.array(tensor).ravel().tolist())
+
+
+class NodeSite:
+    """Collects a replacement's nodes. The draft changes only on `commit`."""
+
+    def __init__(self, draft: Draft, facts: DraftAnalysis, node: ir.Node) -> None:
+        self.opset = draft.opset
+        self.nodes: list[ir.Node] = []
+        self.constant_nodes: list[ir.Node] = []  # Those of `nodes` that are to be folded.
+        self._draft = draft
+        self._facts = facts
+        self._node = node
+        self._schema = schema_of(node, draft.opset) if node.domain == "" else None
+        self._constants: list[ir.Value] = []
+        self._slots = [self._existing(value) if value else None for value in node.inputs]
+        self.inputs: list[Tensor] = [tensor for tensor in self._slots if tensor]
+        self.outputs: list[Tensor] = [self._existing(value) for value in node.outputs]
+
+    def optional(self, index: int) -> Tensor | None:
+        return self._slots[index] if index < len(self._slots) else None
+
+    def setting(self, name: str, default: Any = None) -> Any:
+        value = default
+        if name in self._node.attributes:
+            value = self._node.attributes[name].value
+        elif self._schema and name in self._schema.attributes:
+            declared = self._schema.attributes[name].default_value
+            value = helper.get_attribute_value(declared) if declared.type else default
+        elif self._schema and name in (names := [each.name for each in self._schema.inputs]):
+            given = self.optional(names.index(name))
+            value = given.numbers() if given else default
+        if isinstance(value, bytes):
+            return value.decode()
+        return list(value) if isinstance(value, tuple) else value
+
+    def constant(self, numbers: Sequence[float], dtype: str, shape: Sequence[int]) -> Tensor:
+        return self._stored(np.array(numbers).astype(DTYPES[dtype].numpy).reshape(shape))
+
+    def op(self, op_type: str, *inputs: Operand, **settings: Any) -> Tensor:
+        require(defs.has(op_type, self.opset))
+        schema = defs.get_schema(op_type, self.opset)
+        operands, attributes = list(inputs), {}
+        input_names = [each.name for each in schema.inputs]
+        for name, setting in settings.items():
+            if name in schema.attributes:
+                attributes[name] = DTYPES[setting].code if name == "to" else setting
+            elif setting is not None:
+                require(name in input_names)
+                operands += [None] * (input_names.index(name) + 1 - len(operands))
+                operands[input_names.index(name)] = setting
+        given = [each for each in operands if isinstance(each, _Tensor)]
+        dtype = given[0].dtype if given else "int64"
+        tensors = [self._operand(each, dtype) for each in operands]
+        values = [tensor.value if tensor else None for tensor in tensors]
+        node = self._draft.new_node(self._node, op_type, values, attributes)
+        self.nodes.append(node)
+        is_constant = all(tensor.is_constant for tensor in tensors if tensor)
+        if is_constant:
+            self.constant_nodes.append(node)
+        dtype = settings.get("to") or _FIXED_OUTPUT_TYPES.get(op_type, dtype)
+        return _Tensor(self._draft, self._facts, node.outputs[0], dtype, is_constant)
+
+    def commit(self, results: Tensor | Sequence[Tensor]) -> None:
+        """Puts the new nodes in the old one's place. Raises DoesNotApplyError, before any change."""
+        tensors = list(results) if isinstance(results, Sequence) else [results]
+        require(not any(map(is_used, self._node.outputs[len(tensors) :])))
+        pairs = []
+        for old, tensor in zip(self._node.outputs, tensors, strict=False):
+            if is_used(old):
+                is_new = isinstance(tensor, _Tensor) and tensor.value.producer() in self.nodes
+                tensor = tensor if is_new else self.op("Identity", tensor)
+                assert isinstance(tensor, _Tensor)
+                pairs.append((old, tensor.value))
+        graph = graph_of(self._node)
+        for constant in self._constants:
+            graph.register_initializer(constant)
+        graph.insert_before(self._node, self.nodes)
+        for old, new in pairs:
+            take_over(old, new)
+        remove_node(self._node)
+
+    def discard(self) -> None:
+        for node in self.nodes:
+            for slot in range(len(node.inputs)):
+                node.replace_input_with(slot, None)
+
+    def _existing(self, value: ir.Value) -> _Tensor:
+        known = self._facts.value(value)
+        statistics = None if known.tensor is None else self._facts.report.tensors[known.tensor].statistics
+        return _Tensor(
+            self._draft,
+            self._facts,
+            value,
+            known.dtype,
+            is_constant=value.is_initializer(),
+            known_rank=None if known.shape is None else len(known.shape),
+            known_shape=self._facts.fixed_shape(value),
+            is_finite=statistics is not None and not statistics.nan_count and not statistics.inf_count,
+        )
+
+    def _operand(self, operand: Operand, dtype: str) -> _Tensor | None:
+        if isinstance(operand, list):
+            return self._stored(np.array(operand, np.int64))
+        if isinstance(operand, int | float):
+            return self._stored(np.array(operand).astype(DTYPES[dtype].numpy))
+        assert operand is None or isinstance(operand, _Tensor)
+        return operand
+
+    def _stored(self, array: Array) -> _Tensor:
+        name = self._draft.unique_name(f"{self._node.name}_constant")
+        value = ir.Value(name=name, const_value=self._draft.weights.tensor(array))
+        self._constants.append(value)
+        return _Tensor(self._draft, self._facts, value, array.dtype.name, True, array.ndim, list(array.shape))
+
 
 _LONGEST_CHAIN = 2
 _RETYPED = "retyped"
 
 
 @dataclass
-class History:
+class RewriteLog:
     """What outlasts a round of rewriting, by the names of nodes."""
 
     # The operators that a node was made from. It is never rewritten if it is one of them, so rounds end.
@@ -36,7 +212,7 @@ class History:
 class Rewriter:
     """One round of rewriting, on the facts of one analysis."""
 
-    def __init__(self, draft: Draft, facts: Facts, target: Target, history: History) -> None:
+    def __init__(self, draft: Draft, facts: DraftAnalysis, target: Target, history: RewriteLog) -> None:
         self._draft = draft
         self._facts = facts
         self._target = target

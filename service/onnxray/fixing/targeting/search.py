@@ -4,19 +4,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from onnxray.fixing.cleaning.steps import inline_functions, tidy
-from onnxray.fixing.editing.draft import Draft, Snapshot
-from onnxray.fixing.editing.facts import Facts
-from onnxray.fixing.editing.graphs import name_of
+from onnxray.fixing.cleanup.steps import inline_functions, tidy
+from onnxray.fixing.draft.facts import DraftAnalysis
+from onnxray.fixing.draft.graphs import name_of
+from onnxray.fixing.draft.model import Checkpoint, Draft
 from onnxray.fixing.errors import CannotFixError
 from onnxray.fixing.targeting.bodies import first_opset_with_body
-from onnxray.fixing.targeting.rewriting import History, Rewriter
-from onnxray.fixing.targeting.versions import fit_versions, fold_leftovers, move_to_opset
-from onnxray.fixing.verifying.checks import blocking_obstacles
+from onnxray.fixing.targeting.opsets import fit_versions, fold_leftovers, move_to_opset
+from onnxray.fixing.targeting.rewriting import RewriteLog, Rewriter
+from onnxray.fixing.verify.checks import blocking_obstacles
 from onnxray.report.compatibility import Compatibility, Issue
 from onnxray.targets import Target, check_targets
 from onnxray.targets.explaining.advice import BEYOND_A_REWRITE
-from onnxray.targets.explaining.rewrites import REWRITES
+from onnxray.targets.rewrites import REWRITES
 from onnxray.targets.spec import within
 
 _MOST_ROUNDS = 12
@@ -36,21 +36,21 @@ class _Score(NamedTuple):
 @dataclass(frozen=True)
 class _State:
     score: _Score
-    snapshot: Snapshot
-    facts: Facts
+    snapshot: Checkpoint
+    facts: DraftAnalysis
     entry: Compatibility
 
 
 def fit_to_target(draft: Draft, target: Target) -> None:
     """Leaves the draft in the best state found. Raises CannotFixError if the target loads none of them."""
-    history = History()
+    history = RewriteLog()
     fit_versions(draft, target, history)
     start = draft.snapshot()
     best = _rewrite(draft, target, history)
     for opset in _other_opsets(best, target)[:_MOST_OPSETS_TRIED]:
         draft.restore(start)
         with suppress(CannotFixError):
-            history = History()
+            history = RewriteLog()
             move_to_opset(draft, opset, target, history)
             fit_versions(draft, target, history)
             best = min(best, _rewrite(draft, target, history), key=lambda state: state.score)
@@ -64,7 +64,7 @@ def fit_to_target(draft: Draft, target: Target) -> None:
         raise CannotFixError(*obstacles)
 
 
-def _rewrite(draft: Draft, target: Target, history: History) -> _State:
+def _rewrite(draft: Draft, target: Target, history: RewriteLog) -> _State:
     best = None
     for _ in range(_MOST_ROUNDS):
         facts = draft.analyse()
@@ -82,7 +82,9 @@ def _rewrite(draft: Draft, target: Target, history: History) -> _State:
     return best
 
 
-def _round(draft: Draft, facts: Facts, target: Target, issues: list[Issue], history: History) -> bool:
+def _round(
+    draft: Draft, facts: DraftAnalysis, target: Target, issues: list[Issue], history: RewriteLog
+) -> bool:
     """Changes each refused node that it can, and returns whether there was one."""
     in_functions = any(each >= len(facts.report.nodes) for issue in issues for each in issue.node_ids)
     refuses_calls = any(issue.code == "local_function" for issue in issues)
@@ -112,7 +114,7 @@ def _round(draft: Draft, facts: Facts, target: Target, issues: list[Issue], hist
     return has_changed
 
 
-def _score(draft: Draft, facts: Facts, entry: Compatibility, issues: list[Issue]) -> _Score:
+def _score(draft: Draft, facts: DraftAnalysis, entry: Compatibility, issues: list[Issue]) -> _Score:
     blocked: set[object] = set()
     for issue in issues:
         if issue.effect == "blocks":

@@ -11,8 +11,7 @@ from typing import Literal, TypeVar, cast
 from msgspec.structs import replace
 
 from onnxray.compare.figures import FIGURES
-from onnxray.gate.language.fields import NOTHING, ByName
-from onnxray.gate.language.schema import PolicySection, limits_section
+from onnxray.gate.language.schema import NOTHING, ByName, PolicySection, limits_section
 from onnxray.gate.policy import (
     Forbidden,
     Limit,
@@ -25,7 +24,7 @@ from onnxray.gate.policy import (
 from onnxray.gate.policy_parser import check_target_names, parse_policy
 from onnxray.report.base import Record
 from onnxray.report.structure import Summary
-from onnxray.text.schema import Subsection, Value, one_of
+from onnxray.text.schema import ParsedField, Subsection, one_of
 
 # The figures that add up over the parts, whatever their input sizes.
 TOTAL_FIGURES = {name: FIGURES[name] for name in ("file_bytes", "parameter_count", "node_count")}
@@ -105,7 +104,7 @@ class _BundleSection(PolicySection):
 
     total = Subsection(limits_section(TOTAL_FIGURES))
     parts = ByName(_parse_pattern, Subsection(_PartSection()), _MOST_PATTERNS)
-    fit = Value(_parse_fit)
+    fit = ParsedField(_parse_fit)
 
     def spell_out(self, value: object) -> object:
         given = super().spell_out(value)

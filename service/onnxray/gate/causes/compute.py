@@ -12,13 +12,12 @@ from typing import Literal, NamedTuple
 
 from onnxray.compare.changes.notes import attribute_note
 from onnxray.compare.matching.models import match_nodes
-from onnxray.gate.causes.naming import Change, model_cause, module_cause, node_cause, value_at_peak
+from onnxray.gate.causes.naming import ReportPair, model_cause, module_cause, node_cause, value_at_peak
 from onnxray.gate.verdict import Cause
 from onnxray.report import Report
 from onnxray.report.base import Shape
 from onnxray.report.dtypes import DTYPES
-from onnxray.report.graph import Node, Value
-from onnxray.report.module_paths import lineage
+from onnxray.report.graph import Node, Value, lineage
 from onnxray.report.structure import LiveTensor
 from onnxray.text.units import format_shape, plural
 
@@ -36,7 +35,7 @@ class EditPlace(NamedTuple):
 class Origins:
     """Knows, for each node of the head, the edit that gave it other shapes or another cost."""
 
-    def __init__(self, change: Change) -> None:
+    def __init__(self, change: ReportPair) -> None:
         base, head = change.base, change.head
         self._base, self._head = base, head
         self._base_ids = match_nodes(base, head)
@@ -167,7 +166,7 @@ class _ModuleEdits:
     removed: dict[EditPlace, int] = field(default_factory=dict)
 
 
-def macs_changes(change: Change) -> Iterator[Cause]:
+def macs_changes(change: ReportPair) -> Iterator[Cause]:
     base, head, origins = change.base, change.head, Origins(change)
     shared_modules = _modules(base) & _modules(head)
     by_module: defaultdict[str, _ModuleEdits] = defaultdict(_ModuleEdits)
@@ -184,7 +183,7 @@ def macs_changes(change: Change) -> Iterator[Cause]:
         yield from _module_causes(path, edits, path in shared_modules, origins)
 
 
-def peak_changes(change: Change) -> Iterator[Cause]:
+def peak_changes(change: ReportPair) -> Iterator[Cause]:
     """Yields the edits that changed the size of the values that are held at the head's peak."""
     base, head, origins = change.base, change.head, Origins(change)
     amounts: Counter[EditPlace] = Counter()

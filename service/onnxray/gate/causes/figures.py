@@ -12,7 +12,7 @@ from onnxray.compare.records import ChangedWeight, Weight
 from onnxray.gate.causes.compute import macs_changes, peak_changes
 from onnxray.gate.causes.naming import (
     MOST_CAUSES,
-    Change,
+    ReportPair,
     model_cause,
     module_cause,
     operator_cause,
@@ -29,7 +29,7 @@ from onnxray.text.units import format_bytes, format_shape, plural
 _TOO_COARSE = 0.5
 
 
-def file_changes(change: Change) -> Iterator[Cause]:
+def file_changes(change: ReportPair) -> Iterator[Cause]:
     yield from weight_byte_changes(change)
     before, after = change.base.size.by_category, change.head.size.by_category
     for category in after | before:
@@ -39,15 +39,15 @@ def file_changes(change: Change) -> Iterator[Cause]:
             yield model_cause("Outside the weights", growth, new - old)
 
 
-def weight_byte_changes(change: Change) -> Iterator[Cause]:
+def weight_byte_changes(change: ReportPair) -> Iterator[Cause]:
     return _weight_changes(change, lambda weight: weight.bytes)
 
 
-def parameter_changes(change: Change) -> Iterator[Cause]:
+def parameter_changes(change: ReportPair) -> Iterator[Cause]:
     return _weight_changes(change, lambda weight: math.prod(weight.shape))
 
 
-def operator_changes(change: Change) -> Iterator[Cause]:
+def operator_changes(change: ReportPair) -> Iterator[Cause]:
     before, after = _operator_counts(change.base), _operator_counts(change.head)
     for op_type in after | before:
         old, new = before.get(op_type, 0), after.get(op_type, 0)
@@ -61,7 +61,7 @@ def _operator_counts(report: Report) -> dict[str, int]:
     return counts
 
 
-def _weight_changes(change: Change, size: Callable[[Weight], int]) -> Iterator[Cause]:
+def _weight_changes(change: ReportPair, size: Callable[[Weight], int]) -> Iterator[Cause]:
     weights = change.diff.weights
     for weight in weights.added:
         yield _changed_weight(weight, f"added, {_layout(weight)}", size(weight))
@@ -149,7 +149,9 @@ def _informative_modules(root: Module) -> list[Module]:
 
 
 # By figure: the function that lists its changes, and the one that lists its parts.
-_EXPLAINERS: dict[str, tuple[Callable[[Change], Iterable[Cause]], Callable[[Report], Iterable[Cause]]]] = {
+_EXPLAINERS: dict[
+    str, tuple[Callable[[ReportPair], Iterable[Cause]], Callable[[Report], Iterable[Cause]]]
+] = {
     "file_bytes": (file_changes, parts_of_file),
     "weight_bytes": (weight_byte_changes, weights_by_bytes),
     "parameter_count": (parameter_changes, weights_by_parameters),
@@ -159,7 +161,7 @@ _EXPLAINERS: dict[str, tuple[Callable[[Change], Iterable[Cause]], Callable[[Repo
 }
 
 
-def causes_of_change(figure: Figure, direction: int, change: Change) -> list[Cause]:
+def causes_of_change(figure: Figure, direction: int, change: ReportPair) -> list[Cause]:
     """Returns the changes from the baseline that moved the figure up (1) or down (-1) the most."""
     if figure.name not in _EXPLAINERS:
         return []

@@ -21,7 +21,7 @@ _NOTABLE_SHARE = 0.2
 
 
 @dataclass(frozen=True)
-class Change:
+class ReportPair:
     """A baseline's report and the checked version's."""
 
     base: Report

@@ -1,6 +1,6 @@
 """Every key of a policy. A new key is a field here and a field of its record in `gate.policy`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,6 @@ import marshmallow as ma
 from onnxray.compare.figures import FIGURES, Figure
 from onnxray.gate import policy
 from onnxray.gate.language import values
-from onnxray.gate.language.fields import NOTHING, ByName, Entries, ValueOrList
 from onnxray.report.input_sizes import parse_shape, parse_size, parse_value
 from onnxray.text.quantities import (
     Unit,
@@ -20,15 +19,74 @@ from onnxray.text.quantities import (
     parse_share,
 )
 from onnxray.text.schema import (
+    Parsed,
+    ParsedField,
     Section,
     Subsection,
-    Value,
     exactly_one_of,
     is_null,
     parse_boolean,
+    parse_each,
+    plain_text,
     reported_at,
+    text_of,
 )
-from onnxray.text.typed_files import BOOLEANS
+from onnxray.text.typed_files import BOOLEANS, COMMA_HINT
+
+NOTHING = (None, "", "~", "null")
+
+
+class ValueOrList(Parsed):
+    """A value that may also be typed as a flat list. `parse` then reads it as "[1,2]"."""
+
+    def __init__(self, parse: Callable[[str], object]) -> None:
+        def parse_either(value: object) -> object:
+            return parse(
+                f"[{','.join(map(text_of, value))}]" if isinstance(value, list | tuple) else text_of(value)
+            )
+
+        super().__init__(parse_either)
+
+
+class ByName(Parsed):
+    """A mapping from names of the author's choice. `parse_name` raises ValueError with the remedy."""
+
+    def __init__(self, parse_name: Callable[[str], str], item: ma.fields.Field[Any], most: int) -> None:
+        def parse(given: object) -> dict[str, object]:
+            if not isinstance(given, Mapping):
+                raise ValueError('expected lines of "name: value".')
+            _check_count(given, most)
+            parsed = {}
+            for key, value in given.items():
+                name = parse_name(plain_text(str(key)))
+                if value in NOTHING and (":" in name or "=" in name):
+                    raise ValueError(f'write "{name[:100]}" with a colon and a space after the name.')
+                if value in NOTHING and name.isdigit():
+                    raise ValueError(f'"{name[:100]}" is not a name. {COMMA_HINT}')
+                with reported_at(name):
+                    parsed[name] = item.deserialize("" if is_null(value) else value)
+            return parsed
+
+        super().__init__(parse)
+
+
+class Entries(Parsed):
+    """A list of sections. One section alone, or names between commas, will also do."""
+
+    def __init__(self, section: Section, most: int = 2000) -> None:
+        def parse(given: object) -> list[object]:
+            entries = given.split(",") if isinstance(given, str) else given
+            listed = entries if isinstance(entries, list | tuple) else [entries]
+            _check_count(listed, most)
+            return parse_each(listed, section.load)
+
+        super().__init__(parse)
+
+
+def _check_count(entries: Collection[object], most: int) -> None:
+    if len(entries) > most:
+        raise ValueError(f"there may be at most {most:,} entries.")
+
 
 _MOST_RUNS = 20
 _MOST_SCENARIOS = 20
@@ -56,12 +114,12 @@ def _limit_section(unit: Unit) -> Section:
         record = policy.Limit
         shorthand = "max"
 
-        max = Value(partial(parse_amount, unit=unit))
-        min = Value(partial(parse_amount, unit=unit))
-        max_increase = Value(partial(parse_change, unit=unit))
-        max_decrease = Value(partial(parse_change, unit=unit))
-        allow_partial = Value(parse_boolean)
-        level = Value(values.parse_level)
+        max = ParsedField(partial(parse_amount, unit=unit))
+        min = ParsedField(partial(parse_amount, unit=unit))
+        max_increase = ParsedField(partial(parse_change, unit=unit))
+        max_decrease = ParsedField(partial(parse_change, unit=unit))
+        allow_partial = ParsedField(parse_boolean)
+        level = ParsedField(values.parse_level)
 
     return LimitSection()
 
@@ -96,9 +154,9 @@ class TargetSection(Section):
     record = policy.RequiredTarget
     shorthand = "target"
 
-    target = Value(str)
-    macs_share = Value(parse_share)
-    level = Value(values.parse_level)
+    target = ParsedField(str)
+    macs_share = ParsedField(parse_share)
+    level = ParsedField(values.parse_level)
 
     @ma.validates_schema
     def _check_target(self, given: dict[str, Any], **_: object) -> None:
@@ -109,10 +167,10 @@ class TargetSection(Section):
 class ForbiddenSection(Section):
     record = policy.Forbidden
 
-    code = Value(values.parse_code)
-    op_type = Value(values.parse_operator)
-    severity = Value(values.parse_severity)
-    level = Value(values.parse_level)
+    code = ParsedField(values.parse_code)
+    op_type = ParsedField(values.parse_operator)
+    severity = ParsedField(values.parse_severity)
+    level = ParsedField(values.parse_level)
 
     def spell_out(self, value: object) -> object:
         if isinstance(value, Mapping):
@@ -129,41 +187,41 @@ class ForbiddenSection(Section):
 class OutputsSection(Bounds):
     record = policy.OutputLimits
 
-    min_cosine = Value(parse_share)
-    max_relative_error = Value(parse_share)
-    min_agreement = Value(parse_share)
-    level = Value(values.parse_level)
+    min_cosine = ParsedField(parse_share)
+    max_relative_error = ParsedField(parse_share)
+    min_agreement = ParsedField(parse_share)
+    level = ParsedField(values.parse_level)
 
 
 class LatencySection(Bounds):
     record = policy.LatencyLimits
     shorthand = "max"
 
-    max = Value(parse_milliseconds)
-    max_increase = Value(parse_percentage)
-    level = Value(values.parse_level)
+    max = ParsedField(parse_milliseconds)
+    max_increase = ParsedField(parse_percentage)
+    level = ParsedField(values.parse_level)
 
 
 class MemorySection(Bounds):
     record = policy.MemoryLimits
     shorthand = "max"
 
-    max = Value(partial(parse_amount, unit="bytes"))
-    level = Value(values.parse_level)
+    max = ParsedField(partial(parse_amount, unit="bytes"))
+    level = ParsedField(values.parse_level)
 
 
 class RunSection(Section):
     record = policy.RunRule
 
-    runner = Value(values.parse_name)
-    samples = Value(values.parse_name)
-    scenario = Value(values.parse_scenario_name)
-    against = Value(values.parse_address)
+    runner = ParsedField(values.parse_name)
+    samples = ParsedField(values.parse_name)
+    scenario = ParsedField(values.parse_scenario_name)
+    against = ParsedField(values.parse_address)
     outputs = Subsection(OutputsSection())
     expected = Subsection(OutputsSection())
     latency = Subsection(LatencySection())
     peak_memory = Subsection(MemorySection())
-    level = Value(values.parse_level)
+    level = ParsedField(values.parse_level)
 
     def spell_out(self, value: object) -> object:
         return {} if value in NOTHING else value
@@ -172,9 +230,9 @@ class RunSection(Section):
 class ScenarioSection(Section):
     record = policy.ScenarioRule
 
-    dims = ByName(values.parse_input_name, Value(parse_size), _MOST_SIZES)
+    dims = ByName(values.parse_input_name, ParsedField(parse_size), _MOST_SIZES)
     shapes = ByName(values.parse_input_name, ValueOrList(parse_shape), _MOST_SIZES)
-    samples = Value(values.parse_name)
+    samples = ParsedField(values.parse_name)
     limits = Subsection(limits_section(FIGURES))
     # Last, since from here on the name hides the module.
     values = ByName(values.parse_input_name, ValueOrList(parse_value), _MOST_SIZES)
@@ -189,7 +247,7 @@ class PolicySection(Section):
     record = policy.Policy
     ignored = ("warnings",)
 
-    baseline = Value(values.parse_baseline)
+    baseline = ParsedField(values.parse_baseline)
     limits = Subsection(limits_section(FIGURES))
     targets = Entries(TargetSection())
     forbid = Entries(ForbiddenSection())

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from onnxray.gate.causes.naming import Change
+from onnxray.gate.causes.naming import ReportPair
 from onnxray.gate.evidence import Missing, ScenarioEvidence
 from onnxray.gate.policy import Level, Policy
 from onnxray.gate.rule_names import RuleName
@@ -25,7 +25,7 @@ _STATUSES: dict[str, RuleStatus] = {
 
 
 @dataclass(frozen=True)
-class Case:
+class Candidate:
     """What the rules judge.
 
     A report may decode a section only when it is first read, so a rule reads no more than it needs.
@@ -39,9 +39,9 @@ class Case:
     scenarios: Mapping[str, ScenarioEvidence]
 
     @cached_property
-    def change(self) -> Change | None:
+    def change(self) -> ReportPair | None:
         """Cached, so that all rules share one diff."""
-        return None if self.baseline is None else Change(self.baseline.report, self.report)
+        return None if self.baseline is None else ReportPair(self.baseline.report, self.report)
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def unchecked(message: str) -> Outcome:
     return broken(message, Breach(unchecked=True))
 
 
-def without_baseline(case: Case) -> Outcome:
+def without_baseline(case: Candidate) -> Outcome:
     """The outcome of a rule that needs a baseline, when there is none."""
     return no_baseline(case.policy.baseline, case.first_version)
 

@@ -8,7 +8,7 @@ from onnxray.gate.evidence import Missing
 from onnxray.gate.policy import BREAKING_CHANGE, Forbidden, needed_runs
 from onnxray.gate.rule_names import RuleName
 from onnxray.gate.rules.base import (
-    Case,
+    Candidate,
     Judged,
     Outcome,
     broken,
@@ -28,13 +28,13 @@ _SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
 _FOUND_IN_VALUES = ("non_finite_weights", "all_zero_weights", "duplicate_weights", "float16_overflow")
 
 
-def judge(case: Case) -> Iterator[Judged]:
+def judge(case: Candidate) -> Iterator[Judged]:
     for forbidden in case.policy.forbid:
         subject = forbidden.code or forbidden.op_type or f"severity.{forbidden.severity}"
         yield Judged(RuleName("forbid", subject), forbidden.level, _forbidden(forbidden, case))
 
 
-def _forbidden(forbidden: Forbidden, case: Case) -> Outcome:
+def _forbidden(forbidden: Forbidden, case: Candidate) -> Outcome:
     if forbidden.op_type is not None:
         return _operator(forbidden.op_type, case.report)
     if forbidden.severity is not None:
@@ -54,7 +54,7 @@ def _report_finding(code: str | None, report: Report) -> Outcome:
     return holds("Not found.")
 
 
-def _run_finding(code: str | None, case: Case) -> Outcome:
+def _run_finding(code: str | None, case: Candidate) -> Outcome:
     if found := [each for each in _run_findings(case) if each.code == code and not is_inconclusive(each)]:
         return _found(found)
     outcomes = [_absent_from(run, code) for run in case.runs[: len(needed_runs(case.policy))]]
@@ -75,7 +75,7 @@ def _absent_from(run: Run | Missing, code: str | None) -> Outcome:
     return inconclusive(doubtful(message), run) if lowered else unchecked(message)
 
 
-def _severity(severity: Severity, case: Case) -> Outcome:
+def _severity(severity: Severity, case: Candidate) -> Outcome:
     severities = _SEVERITIES[: _SEVERITIES.index(severity) + 1]
     found = [each for each in (*case.report.findings, *_run_findings(case)) if each.severity in severities]
     if not found:
@@ -83,7 +83,7 @@ def _severity(severity: Severity, case: Case) -> Outcome:
     return _found(sorted(found, key=lambda finding: _SEVERITIES.index(finding.severity)))
 
 
-def _run_findings(case: Case) -> list[Finding]:
+def _run_findings(case: Candidate) -> list[Finding]:
     return [finding for run in case.runs if isinstance(run, Run) for finding in run.findings]
 
 
@@ -115,7 +115,7 @@ def _operator(qualified: str, report: Report) -> Outcome:
     return broken(message, Breach(value=len(uses), limit=0), causes)
 
 
-def _breaking_change(case: Case) -> Outcome:
+def _breaking_change(case: Candidate) -> Outcome:
     if case.baseline is None:
         return without_baseline(case)
     breaking, _ = interface_changes(case.baseline.report, case.report)

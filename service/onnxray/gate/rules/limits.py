@@ -12,7 +12,7 @@ from onnxray.gate.causes.figures import causes_of_change, largest_contributors
 from onnxray.gate.policy import RELATIVE_BOUNDS, Limit
 from onnxray.gate.rule_names import RuleName
 from onnxray.gate.rules.base import (
-    Case,
+    Candidate,
     Judged,
     Outcome,
     broken,
@@ -41,7 +41,7 @@ _LISTED_ASSUMED_DIMS = 4
 class Sides:
     """The figures that a limit judges: the version's own and its baseline's, or those of a scenario."""
 
-    case: Case
+    case: Candidate
     head: Report | ScenarioFigures
     base: Report | ScenarioFigures | None
     scenario: str | None = None
@@ -51,7 +51,7 @@ class Sides:
         return self.scenario is None or figure.completeness is None
 
 
-def judge(case: Case) -> Iterator[Judged]:
+def judge(case: Candidate) -> Iterator[Judged]:
     sides = Sides(case, case.report, case.baseline.report if case.baseline else None)
     for name, limit in case.policy.limits.items():
         for bound in limit.bounds:
@@ -114,7 +114,7 @@ def judge_amount(figure: Figure, value: int, bound: int, direction: int, *, comp
     return broken(message, _breach(value, bound, direction))
 
 
-def _causes_beyond(figure: Figure, bound: int, direction: int, case: Case) -> list[Cause]:
+def _causes_beyond(figure: Figure, bound: int, direction: int, case: Candidate) -> list[Cause]:
     """Returns what changed, if the baseline was within the bound, or else the figure's largest parts."""
     if change := case.change:
         before = figure.value(change.base.summary)

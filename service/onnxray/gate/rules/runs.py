@@ -9,7 +9,7 @@ from onnxray.gate.policy import RunRule
 from onnxray.gate.rule_names import RuleName
 from onnxray.gate.rules import measurements
 from onnxray.gate.rules.base import (
-    Case,
+    Candidate,
     Judged,
     Outcome,
     broken,
@@ -24,7 +24,7 @@ from onnxray.report.findings import Finding
 from onnxray.report.runs import LOCAL_RUNNER, RUN_FINDING_SEVERITIES, Run
 
 
-def judge(case: Case) -> Iterator[Judged]:
+def judge(case: Candidate) -> Iterator[Judged]:
     rules = case.policy.run
     for subject, rule, run in zip(_subjects(rules), rules, case.runs, strict=False):
         runs = _runs_with_finite_outputs(run)

@@ -7,7 +7,7 @@ from onnxray.gate.evidence import Missing, ScenarioEvidence, Why, usable
 from onnxray.gate.policy import RELATIVE_BOUNDS, ScenarioRule
 from onnxray.gate.rule_names import RuleName
 from onnxray.gate.rules import limits
-from onnxray.gate.rules.base import Case, Judged, Outcome, holds, unchecked
+from onnxray.gate.rules.base import Candidate, Judged, Outcome, holds, unchecked
 from onnxray.report import Report
 from onnxray.report.graph import Port
 from onnxray.report.scenarios import ScenarioFigures
@@ -17,7 +17,7 @@ from onnxray.text.units import format_shape
 _NOT_GIVEN = ScenarioEvidence(Missing(Why.GAP, "Its figures were not given."))
 
 
-def judge(case: Case) -> Iterator[Judged]:
+def judge(case: Candidate) -> Iterator[Judged]:
     for name, rule in case.policy.scenarios.items():
         evidence = case.scenarios.get(name, _NOT_GIVEN)
         if rule.limits:
@@ -27,7 +27,7 @@ def judge(case: Case) -> Iterator[Judged]:
             yield Judged(RuleName("scenarios", name), "fail", fault or holds("The model takes these sizes."))
 
 
-def _limits(name: str, rule: ScenarioRule, evidence: ScenarioEvidence, case: Case) -> Iterator[Judged]:
+def _limits(name: str, rule: ScenarioRule, evidence: ScenarioEvidence, case: Candidate) -> Iterator[Judged]:
     for figure, limit in rule.limits.items():
         for bound in limit.bounds:
             outcome = _fault(name, evidence)
@@ -80,7 +80,7 @@ def _shape(port: Port, summary: Summary) -> list[int | str | None]:
     ]
 
 
-def _sides(name: str, evidence: ScenarioEvidence, case: Case) -> limits.Sides:
+def _sides(name: str, evidence: ScenarioEvidence, case: Candidate) -> limits.Sides:
     assert isinstance(evidence.head, ScenarioFigures)
     base = None
     if case.baseline is not None and isinstance(evidence.base, ScenarioFigures):

@@ -6,7 +6,7 @@ from onnxray.gate.causes.naming import issue_causes
 from onnxray.gate.policy import RequiredTarget
 from onnxray.gate.rule_names import RuleName
 from onnxray.gate.rules.base import (
-    Case,
+    Candidate,
     Judged,
     Outcome,
     broken,
@@ -23,7 +23,7 @@ from onnxray.text.units import format_percent
 _VERDICT_WORDS = {"runs": "Runs on", "partial": "Runs partly on", "unknown": "Not known to run on"}
 
 
-def judge(case: Case) -> Iterator[Judged]:
+def judge(case: Candidate) -> Iterator[Judged]:
     for required in case.policy.targets:
         yield Judged(RuleName("targets", required.target), required.level, _target(required, case.report))
 

@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 
 from onnxray.db.tables import bundles, models, release_parts, releases, versions
-from onnxray.registry.access.rights import Access
+from onnxray.registry.access import Access
 from onnxray.registry.bundles import lookup
 from onnxray.registry.core import Registry
 from onnxray.registry.history.aliases import refuse_if_aliased

@@ -1,7 +1,8 @@
 """Reads bundles and their releases, as far as the caller's token lets it."""
 
 import time
-from typing import cast
+from datetime import datetime
+from typing import Literal, cast
 
 import msgspec
 import sqlalchemy as sa
@@ -11,14 +12,61 @@ from onnxray.db.tables import bundles, release_parts, releases
 from onnxray.gate.bundles.changes import BundleDiff, diff_bundles
 from onnxray.gate.bundles.contents import Contents
 from onnxray.registry.bundles import lookup
-from onnxray.registry.bundles.records import Bundle, BundlePart, Release
 from onnxray.registry.catalog import Catalog, search_owners
 from onnxray.registry.errors import Conflict
 from onnxray.registry.history import aliases
 from onnxray.registry.history.kinds import BUNDLES
 from onnxray.registry.lookup import Row, load_versions, locate
-from onnxray.registry.records import AnalysisStatus, Page, Version, Window
+from onnxray.registry.records import AnalysisStatus, Page, ReplacedFigures, Version, Window
 from onnxray.registry.reports.diffs import StoredDiff
+from onnxray.report.base import Record
+from onnxray.report.findings import Finding
+
+
+class BundlePart(Version):
+    """An ordinary version, of the model BUNDLE.PART."""
+
+    part: str
+    path: str  # Of its model file, in the bundle's folder.
+
+
+class Release(Record):
+    """A version of a bundle: several models that were released together."""
+
+    bundle: str
+    version: str
+    status: AnalysisStatus  # "failed" once one part has failed, and "succeeded" once all have.
+    parts: list[BundlePart]
+    file_bytes: int  # A data file that parts share counts once.
+    findings: list[Finding] | None  # Of the whole. None until every part has a report.
+    commit: str | None
+    branch: str | None
+    pull_request: str | None
+    base_branch: str | None
+    build_url: str | None
+    tags: dict[str, str]
+    aliases: list[str]
+    verdict: Literal["passed", "failed"] | None  # As recorded for its build. None if no rule was checked.
+    created_at: datetime
+    replaced: ReplacedFigures | None  # Only in the answer to an upload that gave the same files other sizes.
+
+    @property
+    def subject(self) -> str:
+        return f"{self.bundle}@{self.version}"
+
+    @property
+    def pending(self) -> bool:
+        return self.status in ("queued", "running")
+
+
+class Bundle(Record):
+    name: str
+    version_count: int
+    latest: str | None  # The newest version's label.
+    aliases: dict[str, str]  # Each one's version label.
+    has_policy: bool
+    created_at: datetime
+    updated_at: datetime  # Of its last upload.
 
 
 def list_bundles(catalog: Catalog, window: Window, q: str | None) -> Page[Bundle]:

@@ -16,9 +16,9 @@ from onnxray.db.tables import (
 )
 from onnxray.modelfile.input_names import InputNames
 from onnxray.modelfile.parts import PartFiles
-from onnxray.registry.access.rights import Access
+from onnxray.registry.access import Access
 from onnxray.registry.bundles import edits, lookup, reading
-from onnxray.registry.bundles.records import Release
+from onnxray.registry.bundles.reading import Release
 from onnxray.registry.core import Registry
 from onnxray.registry.errors import Conflict
 from onnxray.registry.history import aliases, pushes
@@ -26,9 +26,9 @@ from onnxray.registry.history.baselines import Baselines
 from onnxray.registry.history.kinds import BUNDLES, MODELS
 from onnxray.registry.history.pushes import Push
 from onnxray.registry.lookup import Row, version_by_id
-from onnxray.registry.versions import completion, files, uploads
 from onnxray.registry.versions import edits as version_edits
-from onnxray.registry.versions.replacements import describe_replacement
+from onnxray.registry.versions import files, uploads
+from onnxray.registry.versions.uploads import describe_replacement
 from onnxray.report.input_sizes import InputSizes
 
 
@@ -182,6 +182,6 @@ def _completes(connection: sa.Connection, release: Row, upload: ReleaseUpload) -
     stored = lookup.part_versions(connection, release.id)
     return stored.keys() == upload.parts.keys() and all(
         stored[name].fingerprint == uploads.fingerprint_of(part.content)
-        or completion.completes(connection, stored[name], part.content)
+        or uploads.completes(connection, stored[name], part.content)
         for name, part in upload.parts.items()
     )

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from onnxray.db.engine import now, upsert
 from onnxray.registry import names
-from onnxray.registry.access.rights import Access
+from onnxray.registry.access import Access
 from onnxray.registry.core import Registry
 from onnxray.registry.errors import Conflict, NotFound
 from onnxray.registry.history.kinds import History, Row

@@ -13,10 +13,9 @@ from onnxray.gate import Policy, Verdict, parse_policy
 from onnxray.gate.bundles.checking import BundleVerdict
 from onnxray.gate.bundles.policy import BundlePolicy, parse_bundle_policy
 from onnxray.gate.rule_names import check_bundle_rule_name, check_rule_name
-from onnxray.registry import names
-from onnxray.registry.access.rights import Access
+from onnxray.registry import names, search
+from onnxray.registry.access import Access
 from onnxray.registry.errors import NotFound, deleted
-from onnxray.registry.search import terms
 from onnxray.report.input_sizes import InputSizes
 
 Row = sa.Row[Any]
@@ -171,11 +170,11 @@ class History:
 
 def _versions_pushed_again(branch: str) -> sa.Select[Any]:
     found = tables.search_terms.c
-    return sa.select(found.version_id).where(found.term == terms.later_branch_term(branch))
+    return sa.select(found.version_id).where(found.term == search.later_branch_term(branch))
 
 
 def _note_version_pushed_again(connection: sa.Connection, version_id: int, branch: str) -> None:
-    terms.add_terms(connection, version_id, {terms.later_branch_term(branch), *terms.prefix_terms(branch)})
+    search.add_terms(connection, version_id, {search.later_branch_term(branch), *search.prefix_terms(branch)})
 
 
 def _releases_pushed_again(branch: str) -> sa.Select[Any]:

@@ -11,7 +11,7 @@ from onnxray.db.tables import models
 from onnxray.gate import Policy, PolicyError
 from onnxray.gate.bundles.policy import BundlePolicy
 from onnxray.gate.policy import AUTO, BRANCH_PREFIX, PREVIOUS
-from onnxray.registry.access.rights import Access
+from onnxray.registry.access import Access
 from onnxray.registry.bundles.lookup import part_versions
 from onnxray.registry.catalog import Catalog
 from onnxray.registry.errors import Changed, Invalid

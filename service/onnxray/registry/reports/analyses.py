@@ -5,13 +5,12 @@ import sqlalchemy as sa
 
 from onnxray.db.engine import now
 from onnxray.db.tables import versions
+from onnxray.registry import search
 from onnxray.registry.jobs import queue
 from onnxray.registry.jobs.records import ANALYSIS, Job
 from onnxray.registry.records import Failure
 from onnxray.registry.reports import real_loads, team_verdicts
-from onnxray.registry.reports.packing import PackedReport
-from onnxray.registry.reports.parts import Parts
-from onnxray.registry.search import terms
+from onnxray.registry.reports.parts import PackedReport, Parts
 
 
 def analysis_job(version_id: int) -> Job:
@@ -27,7 +26,7 @@ def enqueue_analysis(connection: sa.Connection, version_id: int) -> None:
 
 def store_report(connection: sa.Connection, version_id: int, report: PackedReport) -> None:
     Parts(connection, version_id).replace(report.parts)
-    terms.store_terms(connection, version_id, report.terms, from_report=True)
+    search.store_terms(connection, version_id, report.terms, from_report=True)
     team_verdicts.reset(connection, version_id)
     values = {
         "outcome": "succeeded",

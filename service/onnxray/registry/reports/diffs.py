@@ -10,9 +10,9 @@ from onnxray.compare.records import (
     SummaryChanges,
     TargetChange,
 )
-from onnxray.compare.render.formats import diff_markdown
 from onnxray.registry.reports.computing import Computation
 from onnxray.registry.reports.stored import StoredReport
+from onnxray.render.diff import diff_markdown
 from onnxray.report import Report
 from onnxray.report.base import Record
 

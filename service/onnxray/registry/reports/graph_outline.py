@@ -5,10 +5,10 @@ from typing import Literal
 
 from onnxray.registry.reports.computing import Computation
 from onnxray.registry.reports.stored import StoredReport
+from onnxray.render.shapes import ShapeText
 from onnxray.report import Report
 from onnxray.report.base import Record
 from onnxray.report.graph import Graph, Node, Value
-from onnxray.report.shape_text import ShapeText
 
 # Outlines are stored. Raise this when they change, so that those of an earlier build are not served.
 _FORMAT = 2

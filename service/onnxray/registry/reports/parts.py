@@ -1,7 +1,10 @@
-"""Reads and writes the parts of one version's report; packing.py gives their layout."""
+"""How a report is laid out in SQL, and reading and writing its parts."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
+from typing import Any, TypeVar, get_args
 
 import msgspec
 import numpy as np
@@ -11,8 +14,115 @@ from numpy.typing import NDArray
 from onnxray.db.tables import report_parts, versions
 from onnxray.registry.errors import deleted
 from onnxray.registry.records import Page, Window
-from onnxray.registry.reports import packing
+from onnxray.registry.search import report_terms
+from onnxray.report import Report
+from onnxray.report.base import Record
 from onnxray.report.document import check_format, decode_section
+from onnxray.report.findings import Severity
+from onnxray.report.structure import Summary
+
+# How a report is laid out in SQL.
+#
+# Each small field of the report is one compressed part, so it is read without the rest. Nodes and tensors go in
+# chunks of a few records, and beside them go columns to filter and sort by: a column is its distinct values in
+# order, and for each record the index of its value. A page then costs a column or two and at most one chunk for
+# each record, whatever the model's size. A row for each node would take ten times the space and the time.
+#
+# Stored reports outlive releases, so this layout may be added to but not changed.
+
+
+CHUNK_RECORDS = 32
+GRAPH = "graph.onnx"
+LENGTHS = "report.lengths"
+CODES, VALUES = 0, 1  # The positions of a column's two parts.
+
+# The report's long lists, and the fields of their records that have a column.
+COLUMNS = {
+    "nodes": ("name", "op_type", "domain", "module", "macs", "weight_bytes", "graph", "dead"),
+    "function_nodes": (),
+    "tensors": ("name", "dtype", "encoding", "kind", "module", "bytes", "parameters"),
+}
+
+_GRAPH_PIECE_BYTES = 4 << 20
+
+
+class SectionTooLarge(Exception):
+    """The section is too large to decode in this process."""
+
+
+class ReportPart(Record):
+    name: str
+    position: int
+    body: bytes
+
+
+class PackedReport(Record):
+    """All that storing needs, made by the analysis child so that the worker never holds a report."""
+
+    format_version: int
+    analyser_version: str
+    summary: Summary
+    finding_counts: dict[str, int]
+    terms: set[int]
+    parts: list[ReportPart]
+
+
+def pack(report: Report, graph: bytes) -> PackedReport:
+    counts = Counter(finding.severity for finding in report.findings)
+    return PackedReport(
+        report.format_version,
+        report.analyser_version,
+        report.summary,
+        {severity: counts[severity] for severity in get_args(Severity)},
+        report_terms(report),
+        [ReportPart(name, position, compress(body)) for name, position, body in _bodies(report, graph)],
+    )
+
+
+def section_json(name: str, bodies: Sequence[bytes]) -> bytes | None:
+    """Returns a section's JSON from its parts in order, or None if the report lacks that section."""
+    if name in COLUMNS:
+        return b"[%s]" % b",".join(expand(body)[1:-1] for body in bodies)
+    return expand(bodies[0]) if bodies else None
+
+
+def compress(body: bytes) -> bytes:
+    return zlib.compress(body, 1)
+
+
+def expand(body: bytes) -> bytes:
+    return zlib.decompress(body)
+
+
+def read_codes(body: bytes) -> NDArray[Any]:
+    return np.frombuffer(body, f"<u{body[0]}", offset=1)
+
+
+def _bodies(report: Report, graph: bytes) -> Iterator[tuple[str, int, bytes]]:
+    """Yields each part's name, position and bytes in turn, so that a large report's JSON is never held whole."""
+    for name, value in msgspec.structs.asdict(report).items():
+        if name not in COLUMNS:
+            yield name, 0, msgspec.json.encode(value)
+            continue
+        for position, start in enumerate(range(0, len(value), CHUNK_RECORDS)):
+            yield name, position, msgspec.json.encode(value[start : start + CHUNK_RECORDS])
+        for field in COLUMNS[name]:
+            codes, values = _column(list(map(attrgetter(field), value)))
+            yield f"{name}.{field}", CODES, codes
+            yield f"{name}.{field}", VALUES, values
+    yield LENGTHS, 0, msgspec.json.encode({name: len(getattr(report, name)) for name in COLUMNS})
+    for position, start in enumerate(range(0, len(graph), _GRAPH_PIECE_BYTES)):
+        yield GRAPH, position, graph[start : start + _GRAPH_PIECE_BYTES]
+
+
+def _column(cells: list[Any]) -> tuple[bytes, bytes]:
+    distinct = set(cells)
+    values = [None] * (None in distinct) + sorted(distinct - {None})
+    index = {value: code for code, value in enumerate(values)}
+    width = np.min_scalar_type(len(values)).itemsize
+    codes = np.array(list(map(index.__getitem__, cells)), f"<u{width}")
+    return bytes([width]) + codes.tobytes(), msgspec.json.encode(values)
+
 
 T = TypeVar("T")
 
@@ -57,7 +167,7 @@ class Parts:
         self._version_id = version_id
         self._own = report_parts.c.version_id == version_id
 
-    def replace(self, parts: Sequence[packing.ReportPart]) -> None:
+    def replace(self, parts: Sequence[ReportPart]) -> None:
         self._connection.execute(sa.delete(report_parts).where(self._own))
         rows = [{"version_id": self._version_id, **msgspec.structs.asdict(part)} for part in parts]
         self._connection.execute(sa.insert(report_parts), rows)
@@ -65,7 +175,7 @@ class Parts:
     def section(self, name: str) -> Any:
         """Returns a field of the report."""
         self.check_readable()
-        return decode_section(name, packing.section_json(name, self.compressed([name]).get(name, [])))
+        return decode_section(name, section_json(name, self.compressed([name]).get(name, [])))
 
     def check_readable(self) -> None:
         """Raises if the version has been deleted, or a newer release wrote its report."""
@@ -90,11 +200,11 @@ class Parts:
         return bodies
 
     def lengths(self) -> dict[str, int]:
-        return msgspec.json.decode(self._body(packing.LENGTHS, 0), type=dict[str, int])
+        return msgspec.json.decode(self._body(LENGTHS, 0), type=dict[str, int])
 
     def records(self, table: str, indexes: Sequence[int], shape: type[T]) -> list[T]:
         self.check_readable()
-        places = [divmod(index, packing.CHUNK_RECORDS) for index in indexes]
+        places = [divmod(index, CHUNK_RECORDS) for index in indexes]
         bodies = self._bodies(table, {chunk for chunk, _ in places})
         chunks = {position: _split_chunk(body) for position, body in bodies.items()}
         return [msgspec.json.decode(chunks[chunk][place], type=shape) for chunk, place in places]
@@ -112,12 +222,12 @@ class Parts:
         """`sort` is "id" or a column, after "-" for descending. Ties stay in the order of their ids."""
         chosen: Indexes = np.arange(self.lengths()[table])
         for field, test in filters.items():
-            bodies = self._bodies(f"{table}.{field}", (packing.CODES, packing.VALUES))
-            passes = np.frombuffer(bytes(test(bodies[packing.VALUES])), bool)
-            chosen = chosen[passes[packing.read_codes(bodies[packing.CODES])[chosen]]]
+            bodies = self._bodies(f"{table}.{field}", (CODES, VALUES))
+            passes = np.frombuffer(bytes(test(bodies[VALUES])), bool)
+            chosen = chosen[passes[read_codes(bodies[CODES])[chosen]]]
         field, descending = sort.removeprefix("-"), sort.startswith("-")
         if field != "id":
-            ranks = packing.read_codes(self._body(f"{table}.{field}", packing.CODES))[chosen]
+            ranks = read_codes(self._body(f"{table}.{field}", CODES))[chosen]
             chosen = chosen[np.argsort(~ranks if descending else ranks, kind="stable")]
         elif descending:
             chosen = chosen[::-1]
@@ -133,4 +243,4 @@ class Parts:
         rows = self._connection.execute(
             sa.select(*report_parts.c["position", "body"]).where(self._own, *wanted)
         )
-        return {position: packing.expand(body) for position, body in rows}
+        return {position: expand(body) for position, body in rows}

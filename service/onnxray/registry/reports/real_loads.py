@@ -5,9 +5,9 @@ from typing import get_args
 import sqlalchemy as sa
 
 from onnxray.db.tables import target_verdicts, versions
+from onnxray.registry import search
 from onnxray.registry.reports import team_targets
 from onnxray.registry.reports.parts import Parts
-from onnxray.registry.search import terms
 from onnxray.report.compatibility import Compatibility, TargetVerdict
 from onnxray.report.runs import Run
 from onnxray.targets import correct_by_run
@@ -80,9 +80,11 @@ def correct_search(connection: sa.Connection, version_id: int) -> None:
     verdicts = {entry.target: entry.verdict for entry in corrected([*built_in, *team.values()], loads)}
 
     ids = [entry.target for entry in built_in]
-    stale = {terms.term("verdict", target, verdict) for target in ids for verdict in get_args(TargetVerdict)}
-    terms.swap_report_terms(
-        connection, version_id, stale, {terms.term("verdict", each, verdicts[each]) for each in ids}
+    stale = {
+        search.hash_term("verdict", target, verdict) for target in ids for verdict in get_args(TargetVerdict)
+    }
+    search.swap_report_terms(
+        connection, version_id, stale, {search.hash_term("verdict", each, verdicts[each]) for each in ids}
     )
     for row_id, entry in team.items():
         update = sa.update(target_verdicts).where(target_verdicts.c.id == row_id)

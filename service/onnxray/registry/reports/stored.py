@@ -1,6 +1,6 @@
 """A stored report, read only as far as it is asked for."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import compress
@@ -13,18 +13,45 @@ from onnxray.registry.core import Registry
 from onnxray.registry.errors import Busy, NotFound
 from onnxray.registry.jobs.results import Result
 from onnxray.registry.records import Page, Version, Window
-from onnxray.registry.reports import packing, real_loads, team_targets, team_verdicts
+from onnxray.registry.reports import real_loads, team_targets, team_verdicts
 from onnxray.registry.reports.computing import Computation
-from onnxray.registry.reports.parts import Filter, Parts, among, containing, inside, outside
-from onnxray.registry.reports.saving_tensors import SAVING_TENSORS, is_listed_whole
+from onnxray.registry.reports.parts import GRAPH, Filter, Parts, among, containing, expand, inside, outside
 from onnxray.registry.waiting import Waiter
+from onnxray.report import Report, size
 from onnxray.report.compatibility import Compatibility, Issue
 from onnxray.report.findings import Finding
-from onnxray.report.graph import Node
+from onnxray.report.graph import Node, StoredTensor
 from onnxray.report.size import Saving, Size
 from onnxray.report.structure import Structure
-from onnxray.report.tensors import StoredTensor
 from onnxray.text.units import plural
+
+
+def _unused(report: Report) -> list[StoredTensor]:
+    unread = size.unread(report.tensors, report.graphs)
+    return unread + size.read_by_dead_nodes(report.tensors, report.node)
+
+
+# Transposed weights are found by reading the files, so a report lists them all.
+_RULES: dict[str, Callable[[Report], list[StoredTensor]]] = {
+    "duplicate_weights": lambda report: size.copies(report.tensors),
+    "unused_weights": _unused,
+    "wasteful_encoding": lambda report: size.wastefully_encoded(report.tensors),
+    "float16": lambda report: size.wider_than_float16(report.tensors),
+    "int8": lambda report: size.float_matrices(report.tensors),
+    "float_in_quantized_model": lambda report: size.large_float_matrices(report.tensors),
+}
+
+
+def is_listed_whole(saving: Saving) -> bool:
+    return len(saving.tensors) < size.LISTED_TENSORS or saving.code not in _RULES
+
+
+def _compute(code: str, report: Report, _base: Report | None) -> dict[str, object]:
+    return {"ids": [tensor.id for tensor in _RULES[code](report)]}
+
+
+SAVING_TENSORS = Computation("saving", str, _compute)
+
 
 P = TypeVar("P")
 
@@ -182,7 +209,7 @@ class StoredReport:
 
     def graph_onnx(self) -> Iterator[bytes]:
         with self._parts() as parts:
-            return map(packing.expand, parts.compressed([packing.GRAPH]).get(packing.GRAPH, []))
+            return map(expand, parts.compressed([GRAPH]).get(GRAPH, []))
 
     def compute(
         self, computation: Computation[P], parameters: P, base: "StoredReport | None" = None

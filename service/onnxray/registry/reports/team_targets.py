@@ -8,11 +8,11 @@ import sqlalchemy as sa
 
 from onnxray.db.engine import Lock, lock
 from onnxray.db.tables import bundles, models, target_verdicts, targets, versions
-from onnxray.registry.access.rights import Access
+from onnxray.registry.access import Access
 from onnxray.registry.core import Registry
 from onnxray.registry.errors import Conflict, Invalid, NotFound
-from onnxray.registry.reports import packing
-from onnxray.registry.reports.packing import SectionTooLarge
+from onnxray.registry.reports import parts
+from onnxray.registry.reports.parts import SectionTooLarge
 from onnxray.report import Report
 from onnxray.report.base import Record
 from onnxray.report.compatibility import Compatibility
@@ -114,7 +114,7 @@ def verdict_rows(connection: sa.Connection, version_id: int) -> list[TeamVerdict
     query = sa.select(*target_verdicts.c["id", "body"], *targets.c["name", "definition"]).join(targets)
     found = []
     for row in connection.execute(query.where(target_verdicts.c.version_id == version_id)):
-        verdict = row.body and msgspec.json.decode(packing.expand(row.body), type=Compatibility)
+        verdict = row.body and msgspec.json.decode(parts.expand(row.body), type=Compatibility)
         found.append(TeamVerdict(row.id, row.name, row.definition, verdict))
     return sorted(found, key=lambda row: row.name)
 

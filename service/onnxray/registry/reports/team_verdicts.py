@@ -15,7 +15,7 @@ from onnxray.db.tables import target_verdicts, targets
 from onnxray.registry import lookup
 from onnxray.registry.core import Registry
 from onnxray.registry.errors import Busy, Conflict, NotFound
-from onnxray.registry.reports import packing, real_loads
+from onnxray.registry.reports import parts, real_loads
 from onnxray.registry.reports.computing import Computation
 from onnxray.registry.reports.team_targets import TeamVerdict, find_definition, judge, verdict_rows
 from onnxray.registry.waiting import Waiter
@@ -48,7 +48,7 @@ def verdicts(registry: Registry, waiter: Waiter, version_id: int) -> list[Compat
             lookup.version_by_id(connection, version_id, lock=True)  # A run may be correcting them too.
             for row in missing:
                 row.verdict = result.decode(row.name, Compatibility)
-                body = packing.compress(msgspec.json.encode(row.verdict))
+                body = parts.compress(msgspec.json.encode(row.verdict))
                 update = sa.update(target_verdicts).where(target_verdicts.c.id == row.id)
                 connection.execute(update.values(verdict=row.verdict.verdict, body=body))
             real_loads.correct_search(connection, version_id)

@@ -1,5 +1,6 @@
 """Which runners there are, whose they are, and whether they are online."""
 
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Literal
 
@@ -8,15 +9,15 @@ import sqlalchemy as sa
 from onnxray.db.engine import now, upsert
 from onnxray.db.tables import jobs, runners, runs
 from onnxray.registry import names
-from onnxray.registry.access.rights import Access
+from onnxray.registry.access import Access
 from onnxray.registry.core import Registry
-from onnxray.registry.errors import Conflict, Forbidden, Invalid, NotFound
+from onnxray.registry.errors import Conflict, Invalid, NotAllowed, NotFound
 from onnxray.registry.jobs import queue
 from onnxray.registry.lookup import Row
 from onnxray.registry.runs import requests, results
 from onnxray.report.base import Record
 from onnxray.report.runners import RunnerDescription
-from onnxray.report.runs import LOCAL_RUNNER, Machine, Runtime
+from onnxray.report.runs import LOCAL_RUNNER, Machine, Run, Runtime
 from onnxray.settings import Settings
 from onnxray.text.suggestions import suggestion
 
@@ -108,7 +109,7 @@ def require_own(connection: sa.Connection, access: Access, name: str) -> Row:
     if row is None:
         raise NotFound("runner_not_found", f"The runner {name[:200]!r} is not registered, or was deleted.")
     if row.token != access.name:
-        raise Forbidden(
+        raise NotAllowed(
             "runner_taken",
             f"The runner {name!r} belongs to another token. Choose another name, or have an admin delete it.",
         )
@@ -166,3 +167,61 @@ def _described(settings: Settings, connection: sa.Connection, rows: list[Row]) -
             )
         )
     return described
+
+
+# The built-in runner, which is the service's own workers.
+
+
+@dataclass(frozen=True)
+class BuiltInRunner:
+    """Workers do not register, so the runtime and the machine are those of the last run that ran, if any did."""
+
+    enabled: bool
+    runtime: Runtime | None
+    machine: Machine | None
+    queued_runs: int
+    running_runs: int
+
+
+def describe(registry: Registry) -> BuiltInRunner:
+    ran = sa.select(runs.c.id).where(runs.c.runner.is_(None), runs.c.outcome == "ran")
+    counting = sa.select(sa.func.count(), sa.func.count(jobs.c.lease_until))
+    with registry.database.read() as connection:
+        newest = connection.scalars(ran.order_by(runs.c.id.desc()).limit(1)).all()
+        last = next(iter(results.load_runs(connection, newest)), None)
+        own = jobs.c.kind == requests.RUN, jobs.c.runner.is_(None)
+        pending, running = connection.execute(counting.where(*own)).one()
+    return BuiltInRunner(
+        enabled=registry.settings.run == "on",
+        runtime=last.runtime if last else None,
+        machine=last.machine if last else None,
+        queued_runs=pending - running,
+        running_runs=running,
+    )
+
+
+# How long a gate waits for a runner that is offline.
+
+
+@dataclass(frozen=True)
+class Absence:
+    message: str
+    is_too_long: bool  # A gate waits no longer. The run stays queued, so a later check can use it.
+
+
+def absence_of_runner(settings: Settings, connection: sa.Connection, run: Run) -> Absence | None:
+    """Returns None if the run has ended, or if its runner is the built-in one or online."""
+    if run.runner == LOCAL_RUNNER or run.status == "ended":
+        return None
+    runner, time = find(connection, run.runner), now(connection)
+    if runner is None:
+        return Absence(f'the runner "{run.runner}" was deleted.', is_too_long=True)
+    if is_online(settings, runner, time):
+        return None
+    # Counted from the run too, since runners look absent for a moment after an outage of the service.
+    waited = time - max(runner.last_seen_at, run.created_at or runner.last_seen_at)
+    message = (
+        f'the runner "{run.runner}" is offline, and was last seen at {runner.last_seen_at:%F %T} UTC. '
+        f"Run {run.id} stays queued for it: start the runner, then check again."
+    )
+    return Absence(message, waited > timedelta(seconds=settings.runner_wait_seconds))

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from onnxray.db.tables import sample_sets as sample_set_rows
 from onnxray.db.tables import version_files
 from onnxray.registry import lookup
-from onnxray.registry.access.rights import Access
+from onnxray.registry.access import Access
 from onnxray.registry.catalog import files_dropped, files_of
 from onnxray.registry.core import Registry
 from onnxray.registry.errors import Conflict, Gone, NotFound, Refusal

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from onnxray.db.tables import runs, versions
 from onnxray.registry import lookup
 from onnxray.registry.catalog import Catalog
-from onnxray.registry.runners.absence import absence_of_runner
+from onnxray.registry.runners.roster import absence_of_runner
 from onnxray.registry.runs import results
 from onnxray.registry.runs.requests import RunRequest
 from onnxray.report.runs import LOCAL_RUNNER, Run

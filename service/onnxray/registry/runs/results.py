@@ -8,10 +8,10 @@ import sqlalchemy as sa
 
 from onnxray.db.engine import now
 from onnxray.db.tables import jobs, runs
+from onnxray.registry import search
 from onnxray.registry.errors import NotFound
-from onnxray.registry.reports import packing, real_loads
+from onnxray.registry.reports import parts, real_loads
 from onnxray.registry.runs.requests import RUN, RunRequest
-from onnxray.registry.search import terms
 from onnxray.registry.webhooks import events
 from onnxray.report.base import Record
 from onnxray.report.runs import Profile, Run, RunError
@@ -25,7 +25,7 @@ class PackedRun(Record):
 
     @classmethod
     def of(cls, run: Run, profile: Profile | None) -> "PackedRun":
-        return cls(run, packing.compress(msgspec.json.encode(profile)) if profile else None)
+        return cls(run, parts.compress(msgspec.json.encode(profile)) if profile else None)
 
     @classmethod
     def not_tried(cls, reason: str) -> "PackedRun":
@@ -55,7 +55,7 @@ def store_run(connection: sa.Connection, run_id: int, packed: PackedRun) -> Run:
     values = {"outcome": run.outcome, "result": msgspec.json.encode(run).decode(), "profile": packed.profile}
     connection.execute(sa.update(runs).where(runs.c.id == run_id).values(values))
     for finding in run.findings:
-        terms.add_terms(connection, row.version_id, [terms.term("finding", finding.code)])
+        search.add_terms(connection, row.version_id, [search.hash_term("finding", finding.code)])
     real_loads.note_load(connection, row.version_id, run)
     events.run_ended(connection, row.version_id, run)
     return run

@@ -1,8 +1,11 @@
 """One version's runs, as a caller sees and starts them."""
 
 import time
+from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Literal
 
+import msgspec
 import sqlalchemy as sa
 
 from onnxray.db.tables import models, runs
@@ -12,13 +15,14 @@ from onnxray.registry.errors import Conflict, NotFound, deleted
 from onnxray.registry.history import baselines
 from onnxray.registry.jobs import queue
 from onnxray.registry.records import Page, Window
-from onnxray.registry.reports import packing
+from onnxray.registry.reports import parts
+from onnxray.registry.reports.stored import StoredReport
 from onnxray.registry.runners import roster
 from onnxray.registry.runs import requests, results, sample_sets
 from onnxray.registry.scenarios.version_scenarios import run_inputs
 from onnxray.report.base import Json
 from onnxray.report.input_sizes import InputSizes
-from onnxray.report.runs import LOCAL_RUNNER, Run
+from onnxray.report.runs import LOCAL_RUNNER, Profile, Run
 from onnxray.settings import Settings
 
 RUNS_ARE_OFF = "The built-in runner runs no models, since ONNXRAY_RUN is off."
@@ -103,7 +107,7 @@ class VersionRuns:
             raise NotFound(
                 "profile_not_found", f"Run {run.id} measured no times. Its outcome is {run.outcome}."
             )
-        return packing.expand(body)
+        return parts.expand(body)
 
     def start(self, options: RunOptions) -> int:
         """Queues another run, and returns its id."""
@@ -153,3 +157,62 @@ class VersionRuns:
 def _usual_base(connection: sa.Connection, version: lookup.Row) -> lookup.Row | None:
     base = baselines.usual_baseline(connection, version)
     return base if base is not None and base.files_since is not None else None
+
+
+# What a version's runs measured of its single nodes: their time, and the error that they add.
+
+
+Figure = Literal["time", "error"]
+
+_MOST_RUNS = 100
+
+
+@dataclass(frozen=True)
+class NodeTimes:
+    total_ms: float
+    milliseconds: dict[int, float]  # By node. One that was folded, or fused into another, is absent.
+    ran_as: dict[int, list[str]]  # The runtime's own operators.
+
+
+def node_errors(run: Run) -> dict[int, float]:
+    """Returns the isolated error by node. A run of an earlier release kept only those of its suspects."""
+    if run.against is None:
+        return {}
+    return {each.node_id: each.error for each in run.against.node_errors or run.against.suspects}
+
+
+class NodeFigures:
+    def __init__(self, catalog: Catalog, stored: StoredReport) -> None:
+        self._database = catalog.registry.database
+        self._version_id = stored.id
+        self._runs = VersionRuns(catalog, stored.version.model, stored.version.version)
+
+    def runs_by_figure(self) -> dict[Figure, list[Run]]:
+        """Returns the recent runs that have each figure, newest first."""
+        query = sa.select(runs.c.id, runs.c.profile.is_not(None))
+        query = query.where(runs.c.version_id == self._version_id, runs.c.outcome == "ran")
+        with self._database.read() as connection:
+            rows = connection.execute(query.order_by(runs.c.id.desc()).limit(_MOST_RUNS)).all()
+            recent = results.load_runs(connection, [run_id for run_id, _ in rows])
+        profiled = {run_id for run_id, has_profile in rows if has_profile}
+        return {
+            "time": [run for run in recent if run.id in profiled],
+            "error": [run for run in recent if node_errors(run)],
+        }
+
+    def run(self, ref: str) -> Run:
+        return self._runs.get(ref)
+
+    def times(self, run: Run) -> NodeTimes | None:
+        """Returns None if the run took no profile. Raises Conflict if it has not ended."""
+        try:
+            profile = msgspec.json.decode(self._runs.profile_json(str(run.id)), type=Profile)
+        except NotFound:
+            return None
+        milliseconds: dict[int, float] = defaultdict(float)
+        ran_as = defaultdict(list)
+        for row in profile.nodes:
+            if row.node_id is not None:
+                milliseconds[row.node_id] += row.milliseconds
+                ran_as[row.node_id].append(row.op_type)
+        return NodeTimes(profile.total_ms, dict(milliseconds), dict(ran_as))

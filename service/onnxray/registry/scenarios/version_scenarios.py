@@ -22,7 +22,7 @@ from onnxray.registry.reports.stored import StoredReport
 from onnxray.registry.runs.requests import samples_meant
 from onnxray.registry.runs.sample_sets import find_set
 from onnxray.registry.scenarios import figures
-from onnxray.registry.search.queries import VersionQuery, find_version_ids
+from onnxray.registry.search import VersionQuery, find_version_ids
 from onnxray.report.base import Json, Record
 from onnxray.report.findings import Finding
 from onnxray.report.scenarios import Scenario, ScenarioFigures

@@ -4,7 +4,7 @@ import sqlalchemy as sa
 
 from onnxray.db.tables import models, sample_sets, versions
 from onnxray.registry import lookup
-from onnxray.registry.access.rights import Access
+from onnxray.registry.access import Access
 from onnxray.registry.bundles.lookup import refuse_if_part
 from onnxray.registry.catalog import files_dropped
 from onnxray.registry.core import Registry

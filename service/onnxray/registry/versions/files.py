@@ -15,7 +15,7 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import sqlalchemy as sa
@@ -35,8 +35,55 @@ from onnxray.db.types import Time
 from onnxray.modelfile.archives import Member
 from onnxray.registry.core import Registry
 from onnxray.registry.jobs.records import ANALYSIS, SCENARIO
-from onnxray.registry.versions import deletions
+from onnxray.registry.lookup import Row
 from onnxray.storage import StorageError
+
+# Notices that a file is being deleted, which let an upload of the same file step aside.
+#
+# A delete that has been sent to storage cannot be called back, and may take effect at any later time. So nothing
+# waits for it and no timeout is trusted. A deleter first commits a notice that names a generation, and deletes only
+# generations below it. An upload that finds notices stores its file as the highest generation that they name.
+#
+# A notice is a row of `file_holds` that never expires. It is removed once storage has confirmed the deletes. If the
+# deleter dies or gets no answer, the notice stays, which costs one row.
+
+
+_PREFIX = "deleting below "
+_NEVER = datetime(9000, 1, 1, tzinfo=UTC)
+
+
+def is_notice(holds: sa.FromClause) -> sa.ColumnElement[bool]:
+    return holds.c.holder.startswith(_PREFIX)
+
+
+def post(connection: sa.Connection, sha256: str, below: int) -> Row:
+    """Add a notice that generations of the file below this one may vanish, and return its row."""
+    insert = sa.insert(file_holds).values(holder=f"{_PREFIX}{below}", sha256=sha256, expires_at=_NEVER)
+    return connection.execute(insert.returning(file_holds)).one()
+
+
+def withdraw(connection: sa.Connection, notice: Row) -> None:
+    """Remove a notice whose deletes storage has confirmed."""
+    connection.execute(sa.delete(file_holds).where(file_holds.c.id == notice.id))
+
+
+def abandon(connection: sa.Connection, notice: Row) -> None:
+    """Leave a notice for good, in place of older ones that say the same, so that failures do not pile up."""
+    same = (file_holds.c.sha256 == notice.sha256) & (file_holds.c.holder == notice.holder)
+    connection.execute(sa.delete(file_holds).where(same, file_holds.c.id < notice.id))
+
+
+def safe_generations(connection: sa.Connection, holder: str) -> dict[str, int]:
+    """For each of the holder's files that has a notice, the lowest generation that no deleter will touch."""
+    own = file_holds.alias()
+    held = sa.select(own.c.sha256).where(own.c.holder == holder)
+    notices = sa.select(file_holds).where(is_notice(file_holds), file_holds.c.sha256.in_(held))
+    generations: dict[str, int] = {}
+    for notice in connection.execute(notices):
+        below = int(notice.holder.removeprefix(_PREFIX))
+        generations[notice.sha256] = max(below, generations.get(notice.sha256, 0))
+    return generations
+
 
 _BATCH = 50
 _COLLECT_SECONDS = 3  # Slow storage must not keep a caller, or the sweeper's other chores, waiting.
@@ -65,7 +112,7 @@ def stored(registry: Registry, members: Sequence[Member]) -> Iterator[str]:
         lock(connection, Lock.FILES, shared=True)
         expiry = now(connection) + timedelta(hours=registry.settings.abandoned_hours)
         connection.execute(sa.insert(file_holds).values(expires_at=expiry), holds)
-        generations = deletions.safe_generations(connection, holder)
+        generations = safe_generations(connection, holder)
     try:
         for sha256, path in sources.items():
             registry.storage.put(sha256, path, generations.get(sha256, 0))
@@ -157,7 +204,7 @@ def _is_needed(moment: datetime) -> sa.ColumnElement[bool]:
     """The condition, on a row of `file_holds`, that its file is in use or held by an upload."""
     other = file_holds.alias()
     held = sa.exists().where(
-        other.c.sha256 == file_holds.c.sha256, other.c.expires_at > moment, ~deletions.is_notice(other)
+        other.c.sha256 == file_holds.c.sha256, other.c.expires_at > moment, ~is_notice(other)
     )
     return held | _is_used(file_holds.c.sha256)
 
@@ -172,16 +219,16 @@ def _delete_if_unused(registry: Registry, hold_id: int, sha256: str) -> None:
         if not (unused and generations):
             connection.execute(sa.delete(file_holds).where(hold))
             return
-        notice = deletions.post(connection, sha256, below=max(generations) + 1)
+        notice = post(connection, sha256, below=max(generations) + 1)
     try:
         for generation in generations:
             registry.storage.delete(sha256, generation)
     except StorageError:
         with registry.database.write() as connection:
-            deletions.abandon(connection, notice)
+            abandon(connection, notice)
         raise
     with registry.database.write() as connection:
-        deletions.withdraw(connection, notice)
+        withdraw(connection, notice)
         connection.execute(sa.delete(file_holds).where(hold))
 
 

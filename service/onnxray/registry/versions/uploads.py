@@ -9,8 +9,10 @@ import sqlalchemy as sa
 from onnxray.db.engine import now
 from onnxray.db.tables import models, version_files
 from onnxray.modelfile.archives import ModelFiles
-from onnxray.registry import lookup
-from onnxray.registry.access.rights import Access
+from onnxray.modelfile.locations import match_locations
+from onnxray.registry import lookup, search
+from onnxray.registry.access import Access
+from onnxray.registry.catalog import files_of
 from onnxray.registry.core import Registry
 from onnxray.registry.history import aliases, pushes
 from onnxray.registry.history.baselines import Baselines
@@ -22,11 +24,70 @@ from onnxray.registry.reports.analyses import enqueue_analysis
 from onnxray.registry.reports.parts import Parts
 from onnxray.registry.runs import requests, sample_sets
 from onnxray.registry.scenarios import figures
-from onnxray.registry.search import terms
-from onnxray.registry.versions import completion, edits, files
-from onnxray.registry.versions.replacements import replaced_figures
+from onnxray.registry.versions import edits, files
 from onnxray.report.findings import Finding
 from onnxray.report.input_sizes import InputSizes
+from onnxray.report.structure import Summary
+from onnxray.text.cleaning import clean_text
+from onnxray.text.units import format_bytes, format_count
+
+ADVICE = (
+    "Some of its data is missing. To complete it, send the same model file with all its data files, "
+    "and change none that was whole."
+)
+
+
+def lacks_data(connection: sa.Connection, version: lookup.Row) -> bool:
+    return lookup.load_version(connection, version.id).data_complete is False
+
+
+def completes(connection: sa.Connection, version: lookup.Row, content: ModelFiles) -> bool:
+    """Whether the files add to the version's data, and each that it reads already is the same or longer.
+
+    The model file fixes how long a whole data file is, so other weights of the same shapes cannot pass for it.
+    """
+    if version.sha256 != content.model.sha256 or not lacks_data(connection, version):
+        return False
+    tensors = Parts(connection, version.id).section("tensors")
+    locations = {tensor.location for tensor in tensors if tensor.location}
+    stored = {file.path: file for file in files_of(connection, version.id) if file.role == "data"}
+    sent = {member.name: member for member in content.data}
+    old = {location: stored[name] for location, name in match_locations(locations, stored).items()}
+    new = {location: sent[name] for location, name in match_locations(locations, sent).items()}
+    kept = {location for location in old.keys() & new.keys() if new[location].sha256 == old[location].sha256}
+    added = {location for location in new if location not in old or new[location].size > old[location].bytes}
+    return bool(added) and old.keys() <= kept | added
+
+
+# What an upload is told when it gives an existing version other sizes.
+
+
+_LISTED_SIZES = 8
+
+
+def replaced_figures(version: Version, old: InputSizes, new: InputSizes) -> ReplacedFigures:
+    """Describes the sizes and figures of the version, as it stood before the upload."""
+    # While an analysis is pending, and after one has failed, the summary is of sizes that are older still.
+    summary = None if version.pending or version.error else version.summary
+    return describe_replacement(version.subject, summary, old, new)
+
+
+def describe_replacement(
+    subject: str, summary: Summary | None, old: InputSizes, new: InputSizes
+) -> ReplacedFigures:
+    figures = ""
+    if summary is not None:
+        memory = format_bytes(summary.working_memory_bytes or summary.peak_activation_bytes)
+        figures = f" (MACs {format_count(summary.macs)}, memory {memory})"
+    message = (
+        f"{subject} has these files already. Its figures at {_described(old)}{figures} are replaced "
+        f"by those at {_described(new)}. To keep both, name each as a scenario under `scenarios` in the policy."
+    )
+    return ReplacedFigures(clean_text(message), old.dims, old.shapes, old.values, summary)
+
+
+def _described(sizes: InputSizes) -> str:
+    return sizes.describe(_LISTED_SIZES) or "assumed sizes"
 
 
 @dataclass(frozen=True)
@@ -61,9 +122,9 @@ def add_version(connection: sa.Connection, upload: Upload) -> tuple[int, bool]:
         _repeat(connection, earlier, upload)
         return earlier.id, False
     if earlier is not None and earlier.outcome != "failed":
-        if not completion.completes(connection, earlier, upload.content):
-            if completion.lacks_data(connection, earlier):
-                raise pushes.label_taken(model, earlier, f"{completion.ADVICE} Or use another label.")
+        if not completes(connection, earlier, upload.content):
+            if lacks_data(connection, earlier):
+                raise pushes.label_taken(model, earlier, f"{ADVICE} Or use another label.")
             raise pushes.label_taken(model, earlier)
         upload = replace(upload.completing(earlier), samples=upload.samples or earlier.samples)
     return _create(connection, model, upload, fingerprint, earlier), True
@@ -136,8 +197,8 @@ def _create(
         for position, file in enumerate(upload.content.files)
     ]
     connection.execute(sa.insert(version_files).values(version_id=version_id), rows)
-    found_by = terms.upload_terms(model.name, label, upload.commit, upload.origin.branch, upload.tags)
-    terms.store_terms(connection, version_id, found_by, from_report=False)
+    found_by = search.upload_terms(model.name, label, upload.commit, upload.origin.branch, upload.tags)
+    search.store_terms(connection, version_id, found_by, from_report=False)
     enqueue_analysis(connection, version_id)
     inheritable = model.sizes if upload.origin.pull_request else sizes
     MODELS.update_owner(connection, model.id, version_count=models.c.version_count + 1, sizes=inheritable)

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from onnxray.db.engine import now
 from onnxray.db.tables import deliveries, jobs
-from onnxray.registry.access.rights import Access
+from onnxray.registry.access import Access
 from onnxray.registry.core import Registry
 from onnxray.registry.errors import NotFound
 from onnxray.registry.lookup import Row

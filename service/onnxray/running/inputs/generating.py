@@ -13,7 +13,7 @@ from onnxray.report.base import Json
 from onnxray.report.input_sizes import InputSizes
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.inputs.given import given_value, numpy_dtype
-from onnxray.running.inputs.roles import Role, read_role
+from onnxray.running.inputs.roles import InputRole, read_role
 from onnxray.running.runtimes.base import Array, Feed, Item
 
 # "usual" comes first. "positive" suits logarithms and roots, and the two others are constant.
@@ -33,7 +33,7 @@ class InputGenerator:
         self.roles = {
             port.name: read_role(flow, by_name[port.name], len(port.shape or ()))
             if port.name in by_name
-            else Role()
+            else InputRole()
             for port in self._ports
         }
         # Attention over a cache takes the count of ones as the length, so padding would cut into the past.
@@ -115,7 +115,7 @@ def _floats(shape: tuple[int, ...], style: Style, random: np.random.RandomState)
 
 
 def _integers(
-    name: str, dtype: str, role: Role, sizes: InputSizes, style: Style, random: np.random.RandomState
+    name: str, dtype: str, role: InputRole, sizes: InputSizes, style: Style, random: np.random.RandomState
 ) -> Array:
     shape = tuple(sizes.shapes[name])
     rows = role.table_rows
@@ -147,7 +147,7 @@ def _length(name: str, sizes: InputSizes) -> int:
     return max(free) if max(free, default=1) > 1 else shape[1]
 
 
-def _strings(role: Role, shape: tuple[int, ...], random: np.random.RandomState) -> Array:
+def _strings(role: InputRole, shape: tuple[int, ...], random: np.random.RandomState) -> Array:
     if role.is_text:
         words = [str(word) for known in role.categories.values() for word in known] or _WORDS
         texts = [" ".join(random.choice(words, 8)) for _ in range(math.prod(shape))]
@@ -155,7 +155,7 @@ def _strings(role: Role, shape: tuple[int, ...], random: np.random.RandomState) 
     return _with_categories(np.full(shape, "1", object), role, random)
 
 
-def _with_categories(array: Array, role: Role, random: np.random.RandomState) -> Array:
+def _with_categories(array: Array, role: InputRole, random: np.random.RandomState) -> Array:
     """Replaces the columns that an encoder reads by values that it knows."""
     for column, known in sorted(role.categories.items(), key=lambda entry: entry[0] is not None):
         known = [each for each in known if isinstance(each, str) == array.dtype.hasobject]

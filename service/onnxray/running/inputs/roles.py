@@ -9,7 +9,40 @@ from typing import Literal
 from onnxray.report.base import Json
 from onnxray.report.graph import Node, Value
 from onnxray.running.dataflow import Dataflow, origin
-from onnxray.running.inputs.columns import Columns, all_columns, columns_after
+
+# For each place along a value's last axis, the input's column that lies there, or None for another input's.
+# None as a whole means that the columns are not told apart.
+Columns = list[int | None] | None
+
+_WIDEST_TABLE = 1000
+
+
+def all_columns(value: Value) -> Columns:
+    width = _width(value)
+    return list(range(width)) if width and len(value.shape or ()) == 2 else None
+
+
+def columns_after(node: Node, slot: int, columns: Columns) -> Columns:
+    """Returns the columns of a node's output, given those of one of its inputs."""
+    if columns is None:
+        return None
+    along_columns = node.attributes.get("axis") in (1, -1)
+    if node.op_type == "ArrayFeatureExtractor" or (node.op_type == "Gather" and along_columns):
+        picks = node.inputs[1].value if len(node.inputs) > 1 else None
+        if picks and all(isinstance(pick, int) and -len(columns) <= pick < len(columns) for pick in picks):
+            return [columns[pick] for pick in picks]
+    elif node.op_type == "Concat" and along_columns:
+        widths = [_width(value) for value in node.inputs]
+        if None not in widths:
+            before, after = (sum(filter(None, part)) for part in (widths[:slot], widths[slot + 1 :]))
+            return [*[None] * before, *columns, *[None] * after]
+    return columns
+
+
+def _width(value: Value) -> int | None:
+    width = value.shape[-1] if value.shape else None
+    return width if isinstance(width, int) and width <= _WIDEST_TABLE else None
+
 
 Meaning = Literal["data", "mask", "positions", "length"]
 
@@ -40,7 +73,7 @@ _NAMED_MEANINGS: list[tuple[str, Meaning]] = [
 
 
 @dataclass
-class Role:
+class InputRole:
     meaning: Meaning = "data"
     table_rows: int | None = None  # Of the smallest table that it indexes.
     compared_with: list[Json] = field(default_factory=list)
@@ -50,8 +83,8 @@ class Role:
     axis_sizes: dict[int, int] = field(default_factory=dict)  # The sizes that weights demand, by axis.
 
 
-def read_role(flow: Dataflow, value: Value, rank: int | None) -> Role:
-    role = Role()
+def read_role(flow: Dataflow, value: Value, rank: int | None) -> InputRole:
+    role = InputRole()
     role.meaning = next(
         (meaning for pattern, meaning in _NAMED_MEANINGS if re.search(pattern, value.name.lower())), "data"
     )
@@ -77,7 +110,7 @@ def _uses(flow: Dataflow, start: Value) -> Iterator[tuple[Node, int, Columns]]:
                     seen.update(map(origin, node.outputs))
 
 
-def _learn_from_use(role: Role, node: Node, slot: int, columns: Columns) -> None:
+def _learn_from_use(role: InputRole, node: Node, slot: int, columns: Columns) -> None:
     if (table := _TABLE_OF_INDICES.get((node.op_type, slot))) is not None:
         default_axis = -1 if node.op_type == "ArrayFeatureExtractor" else 0
         axis = node.attributes.get("axis", node.attributes.get("gather_axis", default_axis))

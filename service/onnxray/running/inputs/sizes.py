@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from onnxray.analysis.tracing.binding import bind_inputs
 from onnxray.report.graph import Port
 from onnxray.report.input_sizes import InputSizes
-from onnxray.running.comparing.ports import pair_across_precision
+from onnxray.running.compare.outputs import pair_across_precision
 from onnxray.running.dataflow import Dataflow
-from onnxray.running.inputs.roles import Role
+from onnxray.running.inputs.roles import InputRole
 
 _LADDER = (32, 64, 256, 512, 224, 16_000, 3, 2, 1)
 _IMAGE_LADDER = (224, 256, 512, 640, 384, 64, 32, 3, 1)
@@ -29,7 +29,7 @@ class SizeLadder:
     def __init__(
         self,
         flow: Dataflow,
-        roles: Mapping[str, Role],
+        roles: Mapping[str, InputRole],
         dims: Mapping[str, int],
         shapes: Mapping[str, Sequence[int]],
         base_inputs: Sequence[Port] = (),
@@ -113,7 +113,7 @@ class SizeLadder:
             axes[port.name] = [str(name) if name in free else "" for name in names]
         return axes
 
-    def _settle(self, roles: Mapping[str, Role]) -> None:
+    def _settle(self, roles: Mapping[str, InputRole]) -> None:
         """Fixes the dimensions that the analysis worked out, or that a layer's weights demand."""
         summary = self._flow.report.summary
         implied = set(summary.implied_dims).difference(summary.assumed_dims)

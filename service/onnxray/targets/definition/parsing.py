@@ -1,5 +1,6 @@
-"""A team's own target: an operator list, or a built-in target plus changes."""
+"""Reads a team's own target, which is an operator list or a built-in target plus changes, and writes one."""
 
+import json
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -9,10 +10,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from onnxray.targets.catalog import builtin_targets, ort_cpu_targets
-from onnxray.targets.spec import ORT_CPU_PREFIX, Target, TargetError, short_name
+from onnxray.targets.spec import ORT_CPU_PREFIX, Target, TargetError, describe_target, short_name
 from onnxray.text.cleaning import clean_text
 from onnxray.text.suggestions import nearest_hint
 from onnxray.text.typed_files import BOOLEANS, DocumentError, load_document
+
+# A team's own target: an operator list, or a built-in target plus changes.
+
 
 MAX_DEFINITION_BYTES = 512 * 1024
 _MAX_VALUES = 100_000  # YAML's aliases can multiply a small file.
@@ -148,3 +152,22 @@ def _as_text(value: object) -> str:
         return clean_text(str(value)).strip()
     except ValueError:  # Python refuses to print an integer of thousands of digits.
         raise TargetError("The target holds a number that is far too long.") from None
+
+
+_LAST = ("failures", "ops")
+
+
+def as_definition(target: Target) -> dict[str, Any]:
+    """Returns the fields that differ from their defaults, in the order of `Target`."""
+    facts, blank = describe_target(target), describe_target(Target("", ""))
+    return {name: facts[name] for name in Target.__struct_fields__ if facts[name] != blank[name]}
+
+
+def one_per_line(facts: dict[str, Any]) -> str:
+    """Returns JSON with a line for each field and each operator, so that a new release reads as a small diff."""
+    lines = (
+        f"{json.dumps(name)}:"
+        + (one_per_line(value) if name in _LAST else json.dumps(value, separators=(",", ":")))
+        for name, value in facts.items()
+    )
+    return "{\n" + ",\n".join(lines) + "\n}"

@@ -11,22 +11,22 @@ from functools import partial
 from typing import Any, NoReturn, TypeVar, get_args
 
 from onnxray.report.base import DEFAULT_DOMAIN
-from onnxray.report.compatibility import Basis, TargetKind
-from onnxray.report.dtypes import DTYPES, canonical_type
-from onnxray.report.operator_uses import (
+from onnxray.report.compatibility import (
     COUNTING_FREE_AXES,
     FUSABLE_OPERATORS,
     LARGEST_UNRECORDED,
     NOTING_VALUE_INFO,
+    Basis,
+    TargetKind,
 )
+from onnxray.report.dtypes import DTYPES, canonical_type
 from onnxray.targets.catalog import builtin_targets, known_operators, operator_table, ort_cpu_targets
-from onnxray.targets.definition.spellings import attribute_word
 from onnxray.targets.spec import Entry, OpsetRange, Rule, Scalar, Source, TargetError, short_name
 from onnxray.text.schema import (
     Parsed,
+    ParsedField,
     Section,
     Subsection,
-    Value,
     one_of,
     parse_boolean,
     parse_each,
@@ -36,6 +36,39 @@ from onnxray.text.schema import (
 )
 from onnxray.text.suggestions import nearest_hint
 from onnxray.text.typed_files import DocumentError
+
+# The letter case of the words that ONNX's attributes take. A rule in another case would match no node.
+
+
+# Every other word that these attributes take is in lower case.
+_WORDS_WITH_CAPITALS = {
+    "activations": (
+        *("Affine", "Elu", "HardSigmoid", "LeakyRelu", "Relu", "ScaledTanh", "Sigmoid", "Softplus"),
+        *("Softsign", "Tanh", "ThresholdedRelu"),
+    ),
+    "approximate": (),
+    "auto_pad": ("NOTSET", "SAME_LOWER", "SAME_UPPER", "VALID"),
+    "case_change_action": ("LOWER", "NONE", "UPPER"),
+    "coordinate_transformation_mode": (),
+    "direction": ("LEFT", "RIGHT"),
+    "keep_aspect_ratio_policy": (),
+    "mode": ("CRD", "DCR", "IDF", "TF", "TFIDF"),
+    "nearest_mode": (),
+    "padding_mode": (),
+    "reduction": (),
+    "round_mode": (),
+}
+
+
+def attribute_word(operator: str, attribute: str, word: Scalar) -> Scalar:
+    """Returns `word` as ONNX spells it, or as it is if the attribute takes no fixed set of words."""
+    if not isinstance(word, str):
+        return word
+    if not operator.startswith(f"{DEFAULT_DOMAIN}::") or attribute not in _WORDS_WITH_CAPITALS:
+        return word
+    spellings = {each.lower(): each for each in _WORDS_WITH_CAPITALS[attribute]}
+    return spellings.get(word.lower(), word.lower())
+
 
 T = TypeVar("T")
 
@@ -231,9 +264,9 @@ class _RuleSection(_Fields):
     max_inputs = Parsed(_count)
     max_outputs = Parsed(_count)
     follows = Parsed(_followed_operators)
-    equal_branch_ranks = Value(parse_boolean)
-    typed_body = Value(parse_boolean)
-    no_value_info = Value(parse_boolean)
+    equal_branch_ranks = ParsedField(parse_boolean)
+    typed_body = ParsedField(parse_boolean)
+    no_value_info = ParsedField(parse_boolean)
 
 
 _rules = partial(_each, _RuleSection().load)
@@ -296,30 +329,30 @@ class _TargetSection(_Fields):
     ignored = ("id", "coverage", "operator_count")
 
     title = Parsed(_text)
-    kind = Value(partial(one_of, get_args(TargetKind), "kind"))
+    kind = ParsedField(partial(one_of, get_args(TargetKind), "kind"))
     version = Parsed(_text)
-    basis = Value(partial(one_of, get_args(Basis), "basis"))
+    basis = ParsedField(partial(one_of, get_args(Basis), "basis"))
     source = Subsection(_SourceSection())
-    extends = Value(lambda text: one_of(builtin_targets(), "built-in target", text))
+    extends = ParsedField(lambda text: one_of(builtin_targets(), "built-in target", text))
     caveats = Parsed(partial(_each, _text))
-    onnx_runtime = Value(parse_boolean)
-    fallback = Value(lambda text: one_of([each.id for each in ort_cpu_targets()], "CPU target", text))
+    onnx_runtime = ParsedField(parse_boolean)
+    fallback = ParsedField(lambda text: one_of([each.id for each in ort_cpu_targets()], "CPU target", text))
     max_ir_version = Parsed(_count)
     opset_range = Parsed(_opset_range)
     tested_opset_range = Parsed(_opset_range)
     max_domain_opsets = Parsed(_domain_opsets)
-    dynamic_shapes = Value(parse_boolean)
+    dynamic_shapes = ParsedField(parse_boolean)
     max_rank = Parsed(_count)
-    subgraphs = Value(parse_boolean)
-    local_functions = Value(parse_boolean)
-    complete = Value(parse_boolean)
-    exact_types = Value(parse_boolean)
+    subgraphs = ParsedField(parse_boolean)
+    local_functions = ParsedField(parse_boolean)
+    complete = ParsedField(parse_boolean)
+    exact_types = ParsedField(parse_boolean)
     refused_types = Parsed(partial(_dtypes, may_be_empty=True))
     refused_input_types = Parsed(partial(_dtypes, may_be_empty=True))
     refused_output_types = Parsed(partial(_dtypes, may_be_empty=True))
     max_axis = Parsed(_large_count)
     probes = Parsed(_count)
-    qdq_units = Value(parse_boolean)
+    qdq_units = ParsedField(parse_boolean)
     qdq_ops = Parsed(lambda value: frozenset(_operators(value)))
     remove = Parsed(lambda value: frozenset(_operators(value)))
     failures = Parsed(partial(_entries_by_operator, _FailureSection()))

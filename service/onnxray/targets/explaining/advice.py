@@ -6,18 +6,48 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from onnxray.report.base import DEFAULT_DOMAIN
-from onnxray.report.compatibility import FixKind
-from onnxray.report.operator_uses import OperatorUse
-from onnxray.targets.catalog import operator_table, ort_cpu_targets, ort_release
-from onnxray.targets.explaining.casts import ADVISED_CASTS, CASTS_OF_A_FIX
+from onnxray.report.compatibility import FixKind, Issue, OperatorUse
+from onnxray.targets.catalog import builtin_targets, operator_table, ort_cpu_targets, ort_release
 from onnxray.targets.explaining.reasons import failing_types, listed
-from onnxray.targets.explaining.rewrites import offered_rewrites
 from onnxray.targets.judging.census import Census
-from onnxray.targets.judging.failures import known_failure
-from onnxray.targets.judging.kernels import on_runtime
+from onnxray.targets.judging.kernels import by_own_kernel, on_runtime
 from onnxray.targets.judging.model_issues import opsets_text
-from onnxray.targets.judging.rules import Miss, Refusal, best_entry, entry_refusal
+from onnxray.targets.judging.rules import Miss, Unsupported, best_entry, entry_refusal, known_failure
+from onnxray.targets.rewrites import offered_rewrites
 from onnxray.targets.spec import ORT_CPU_PREFIX, Entry, Rule, Target, within
+from onnxray.text.remedies import either
+from onnxray.text.units import plural
+
+ADVISED_CASTS = {
+    "float64": ("float32",),
+    "bfloat16": ("float32", "float16"),
+    "float32": ("float16",),
+    "float16": ("float32",),
+    "int64": ("int32", "float32"),
+    "int32": ("int64", "float32"),
+    "int16": ("int32", "int64", "float32"),
+    "int8": ("uint8", "int32", "float32"),
+    "uint64": ("int64", "int32"),
+    "uint32": ("int64", "int32"),
+    "uint16": ("int32", "int64", "float32"),
+    "uint8": ("int8", "int32", "float32"),
+    "bool": ("int32", "uint8", "float32"),
+}
+# A fix turns no integer into a float, narrows no float32, and changes no sign that the values may need.
+CASTS_OF_A_FIX = {
+    "int64": ("int32",),
+    "int32": ("int64",),
+    "int16": ("int32", "int64"),
+    "int8": ("int32", "int64"),
+    "uint32": ("int64",),
+    "uint16": ("int32", "int64"),
+    "uint8": ("int32", "int64"),
+    "bool": ("uint8", "int32", "float32"),
+    "float16": ("float32",),
+    "bfloat16": ("float32",),
+    "float64": ("float32",),
+}
+
 
 _QUANTIZED = ("Integer", "QuantizeLinear", "DequantizeLinear", "QLinear")
 # No rewrite of one node mends the refusals with these codes.
@@ -49,7 +79,7 @@ _BY_CODE = {
 }
 
 
-def remedies_for(refusal: Refusal, use: OperatorUse, target: Target, census: Census) -> list[Remedy]:
+def remedies_for(refusal: Unsupported, use: OperatorUse, target: Target, census: Census) -> list[Remedy]:
     """Returns the changes that would each end the refusal, the best first."""
     if refusal.miss is Miss.UNLESS_FIXED:
         if use.op_type == "Squeeze" and refusal.rule and not use.inputs[1:] and "axes" not in use.attributes:
@@ -70,7 +100,7 @@ def best_fix(remedies: list[Remedy]) -> FixKind:
     return next((kind for kind in by_preference if kind in kinds), "none")
 
 
-def _remedies(refusal: Refusal, use: OperatorUse, target: Target, census: Census) -> Iterator[Remedy]:
+def _remedies(refusal: Unsupported, use: OperatorUse, target: Target, census: Census) -> Iterator[Remedy]:
     culprit = refusal.use
     if use.dead:
         yield Remedy("Remove it, since no output depends on it.")
@@ -99,13 +129,13 @@ def _remedies(refusal: Refusal, use: OperatorUse, target: Target, census: Census
         yield from _best_rewrite(refusal, use, target)
 
 
-def _best_rewrite(refusal: Refusal, use: OperatorUse, target: Target) -> Iterator[Remedy]:
+def _best_rewrite(refusal: Unsupported, use: OperatorUse, target: Target) -> Iterator[Remedy]:
     for rewrite in offered_rewrites(use, target)[:1]:
         is_automatic = (rewrite.replacement or rewrite.opset) and refusal.code not in BEYOND_A_REWRITE
         yield Remedy(rewrite.advice, "rewrite" if is_automatic else "none")
 
 
-def _ways_out(refusal: Refusal, failure: Entry, target: Target, census: Census) -> Iterator[Remedy]:
+def _ways_out(refusal: Unsupported, failure: Entry, target: Target, census: Census) -> Iterator[Remedy]:
     """Yields the changes that each undo one condition of a known failure."""
     use = refusal.use
     if use.operator not in target.ops:
@@ -136,7 +166,7 @@ def _shorter_axis(use: OperatorUse, target: Target) -> str:
     return f"Split the weight into parts of at most {target.max_axis:,}, and concatenate their results."
 
 
-def _other_opsets(refusal: Refusal, target: Target, census: Census) -> Iterator[Remedy]:
+def _other_opsets(refusal: Unsupported, target: Target, census: Census) -> Iterator[Remedy]:
     """Advises the nearest opsets at which the node is supported and the whole model can be exported."""
     use, newest = refusal.use, census.newest_operator
     if use.opset is None or newest is None or not use.operator.startswith(f"{DEFAULT_DOMAIN}::"):
@@ -158,7 +188,7 @@ def _other_opsets(refusal: Refusal, target: Target, census: Census) -> Iterator[
         yield Remedy(f"Export at {opsets}.", "convert")
 
 
-def _other_type(refusal: Refusal, target: Target, explanation: str = "") -> Iterator[Remedy]:
+def _other_type(refusal: Unsupported, target: Target, explanation: str = "") -> Iterator[Remedy]:
     """Yields the least harmful change of type that the target accepts, if there is one."""
     use, old = refusal.use, refusal.dtype
     quantized = any(mark in use.operator for mark in _QUANTIZED)
@@ -244,3 +274,111 @@ def _newer_runtime(use: OperatorUse, target: Target, census: Census) -> Iterator
         if loads_opset and isinstance(on_runtime(use, newer, census.uses), Entry):
             yield f"Move to ONNX Runtime {newer.release}, which takes it."
             return
+
+
+# Advice for a refusal that no change of type, opset or attribute ends, and that has no rewrite.
+
+
+_SPLIT = "onnx.utils.extract_model"
+# Targets that serve the same devices, so that one may stand in for another.
+_ALTERNATIVES = (
+    ("ort-coreml", "ort-coreml-nn", "ort-xnnpack"),
+    ("ort-nnapi", "ort-qnn", "ort-xnnpack"),
+    ("ort-webgpu", "ort-webnn"),
+    ("ort-cuda", "ort-directml"),
+    ("tensorrt", "ort-cuda"),
+    ("mnn", "ncnn"),
+)
+# By the start of an operator's name.
+_BY_PURPOSE = {
+    (
+        "Random",
+        "Bernoulli",
+        "Multinomial",
+    ): "Draw the random numbers in the caller, and pass them as an input.",
+    ("NonMaxSuppression", "NonZero", "TopK", "Unique", "Compress"): (
+        "Let the model return its scores or mask, and make the selection in the caller."
+    ),
+    ("STFT", "DFT", "MelWeightMatrix"): (
+        "Compute the spectrum in the caller, or write the transform as a Conv with stored sines and cosines."
+    ),
+    ("HannWindow", "HammingWindow", "BlackmanWindow"): "Store the window as an initializer.",
+    ("Sequence", "SplitToSequence", "ConcatFromSequence"): (
+        "Avoid lists of tensors in the exported code: with a fixed length, split and concatenate them directly."
+    ),
+    ("Loop", "Scan"): "Unroll the loop, or export its body as a model and loop in the caller.",
+    ("If",): "Export a model for each branch, and choose between them in the caller.",
+    ("Optional",): "Export with the optional value always given, or always left out.",
+    ("String", "RegexFullMatch", "TfIdfVectorizer", "Tokenizer", "ImageDecoder", "LabelEncoder"): (
+        "Do this preprocessing in the caller, and let the model start from numbers."
+    ),
+    ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss", "Ada", "Momentum", "Gradient", "Dropout"): (
+        "Export in inference mode, without the loss and the optimiser."
+    ),
+    ("ZipMap",): "Export without it (`zipmap=False` in skl2onnx), so that the probabilities are a tensor.",
+    ("TreeEnsemble", "SVM", "LinearClassifier", "LinearRegressor"): (
+        "Convert the estimator into tensor operators, as Hummingbird does."
+    ),
+    ("QLinear", "QuantizeLinear", "DequantizeLinear", "DynamicQuantize", "DequantizePacked"): (
+        "Deploy the float or float16 model here, or leave these nodes out of the quantization."
+    ),
+    ("MatMulInteger", "ConvInteger", "MatMulNBits", "GatherBlockQuantized", "QGemm"): (
+        "Deploy the float or float16 model here, or leave these nodes out of the quantization."
+    ),
+}
+
+
+def last_resort(issue: Issue, refusal: Unsupported, use: OperatorUse, target: Target) -> str:
+    """Returns what is left to do about an issue whose nodes and cuts have been counted."""
+    if refusal.miss is Miss.UNDECIDED:
+        return _how_to_find_out(refusal, target)
+    is_fallback = issue.effect == "falls_back"
+    if is_fallback and target.id == "ort-xnnpack" and not issue.macs:
+        return (
+            "Leave them: XNNPACK works on the CPU too, so ONNX Runtime's own kernel takes over with no copy "
+            "between devices. Time the model with and without XNNPACK, and keep the faster."
+        )
+    remedies = [_by_purpose(use), _of_fallback(issue) if is_fallback else _of_block(refusal, target)]
+    if others := _alternatives(use, target):
+        remedies.append(f"Try {listed(others)}, which can take such a node.")
+    return either(*remedies)
+
+
+def _how_to_find_out(refusal: Unsupported, target: Target) -> str:
+    trial = "convert or load the model on the target"
+    if target.probes and target.id in builtin_targets():
+        trial = f"run `onnxray run MODEL --runtime {target.id}`"
+    if refusal.code in ("dtype", "rank", "dynamic_shape") and refusal.dtype is None and not refusal.failure:
+        return f"Declare the type and shape of these nodes' inputs in the model's value_info, or {trial}."
+    return f"To find out, {trial}."
+
+
+def _by_purpose(use: OperatorUse) -> str | None:
+    if use.op_type == "Gather" and (table := use.inputs[0]) and table.constant == "always":
+        return "Look the rows up in the caller, and pass them as an input."
+    return next((advice for starts, advice in _BY_PURPOSE.items() if use.op_type.startswith(starts)), None)
+
+
+def _of_fallback(issue: Issue) -> str:
+    if issue.cut_count:
+        return (
+            f"Move this work to the model's start or end, or split the model with {_SPLIT} and accelerate "
+            "only its heavy part. Each stretch on the CPU costs a copy out and back in, and "
+            f"{plural(issue.cut_count, 'node')} of these would lie between accelerated ones."
+        )
+    if issue.macs:
+        return "Time the model with and without this provider, and keep the faster: the CPU does their MACs."
+    return "Leave them on the CPU: they have no MACs, and do not come between accelerated nodes."
+
+
+def _of_block(refusal: Unsupported, target: Target) -> str:
+    advice = f"Split the model around these nodes with {_SPLIT}, and compute them in the caller"
+    if refusal.code == "operator" and (target.onnx_runtime or target.id in ("tensorrt", "openvino")):
+        advice += ", or supply the operator as a plugin"
+    return f"{advice}."
+
+
+def _alternatives(use: OperatorUse, target: Target) -> list[str]:
+    ids = dict.fromkeys(each for group in _ALTERNATIVES if target.id in group for each in group)
+    others = [builtin_targets()[each] for each in ids if each != target.id]
+    return [other.id for other in others if isinstance(by_own_kernel(use, other), Entry)]

@@ -6,7 +6,7 @@ import shlex
 from msgspec.structs import replace
 
 from onnxray.report.compatibility import Issue
-from onnxray.report.fix_commands import fix_command
+from onnxray.report.findings import fix_command
 from onnxray.targets.catalog import builtin_targets
 from onnxray.targets.judging.census import Census
 from onnxray.targets.spec import Target

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Iterable
 
-from onnxray.report.operator_uses import OperatorUse
+from onnxray.report.compatibility import OperatorUse
 from onnxray.targets.judging.model_issues import opsets_text
-from onnxray.targets.judging.rules import Miss, Refusal, attribute_value
+from onnxray.targets.judging.rules import Miss, Unsupported, attribute_value
 from onnxray.targets.spec import Entry, Rule, Target, short_name
 from onnxray.text.units import plural
 
@@ -21,7 +21,7 @@ _STATES: dict[str | None, tuple[str, str]] = {
 }
 
 
-def reason(refusal: Refusal, use: OperatorUse, target: Target) -> str:
+def reason(refusal: Unsupported, use: OperatorUse, target: Target) -> str:
     text = _cause(refusal, target)
     if refusal.use.operator == use.operator or refusal.code in ("dynamic_shape", "subgraph"):
         return text
@@ -33,7 +33,7 @@ def listed(items: Iterable[object], conjunction: str = "or") -> str:
     return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
-def _cause(refusal: Refusal, target: Target) -> str:
+def _cause(refusal: Unsupported, target: Target) -> str:
     use, undecided = refusal.use, refusal.miss is Miss.UNDECIDED
     name = short_name(use.operator)
     if refusal.failure is not None and undecided:
@@ -137,7 +137,7 @@ def _condition(rule: Rule, use: OperatorUse, *, holds: bool) -> str:
     return f"input {rule.input} {met if holds else broken}"
 
 
-def _type_cause(refusal: Refusal, name: str, target: Target) -> str:
+def _type_cause(refusal: Unsupported, name: str, target: Target) -> str:
     if refusal.dtype is None:
         return "The target limits the types here, and they could not be inferred."
     if refusal.dtype in target.refused_types:

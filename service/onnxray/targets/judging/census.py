@@ -1,17 +1,73 @@
 """A report's nodes counted by use, and the part of them that each kind of target gets to see."""
 
+import re
 from collections import defaultdict
 from functools import cached_property
 from typing import NamedTuple
 
 from onnxray.report import Report
 from onnxray.report.base import DEFAULT_DOMAIN
-from onnxray.report.graph import Node
-from onnxray.report.operator_uses import OperatorUse
-from onnxray.targets.judging.data_flow import DataFlow
-from onnxray.targets.judging.flow import Flow
-from onnxray.targets.judging.repeats import nodes_of_one_name
+from onnxray.report.compatibility import Effect, OperatorUse
+from onnxray.report.graph import Node, Value
+from onnxray.targets.judging.partitions import Flow
 from onnxray.targets.spec import Target
+
+_READING_NO_ELEMENTS = ("Shape", "Size", "EyeLike")
+
+
+class DataFlow:
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        self._makes_data: set[int] = set()
+        for node in report.nodes:
+            # Another domain's operator, or a local function, may do no more than read a shape.
+            if node.domain == DEFAULT_DOMAIN and node.op_type not in _READING_NO_ELEMENTS:
+                inputs = node.inputs[:1] if node.op_type == "CastLike" else node.inputs
+                if any(map(self._is_data, inputs)):
+                    self._makes_data.add(node.id)
+
+    def reads_only_data(self, node_id: int) -> bool:
+        """Returns whether each input of the node is data, a constant or omitted."""
+        inputs = self._report.node(node_id).inputs
+        return all(not value.name or value.constant == "always" or self._is_data(value) for value in inputs)
+
+    def _is_data(self, value: Value) -> bool:
+        return value.graph == 0 or value.producer in self._makes_data
+
+
+# Repeated names that ONNX Runtime refuses. It turns Constant nodes into initializers before it looks.
+
+
+_DEFINED_TWICE = re.compile(r"single static assignment.*?however '(.*)' has been used as (output|graph)")
+
+
+def is_constant(node: Node) -> bool:
+    return node.op_type == "Constant" and node.domain == DEFAULT_DOMAIN
+
+
+def nodes_of_one_name(report: Report) -> list[Node]:
+    """Returns the nodes that share their name with another in the same graph or function."""
+    is_reported = any(finding.code == "duplicate_node_name" for finding in report.findings)
+    by_name = defaultdict(list)
+    for node in (*(report.nodes if is_reported else ()), *report.function_nodes):
+        if node.name and not is_constant(node):
+            by_name[node.graph, node.name].append(node)
+    return [node for nodes in by_name.values() if len(nodes) > 1 for node in nodes]
+
+
+def effect_of_redefinition(report: Report, objection: str) -> Effect:
+    """Returns what the checker's objection to a value that is defined twice means for the load."""
+    found = _DEFINED_TWICE.search(objection)
+    if found is None:
+        return "unknown"
+    name, role = found.groups()
+    if role == "graph":  # An input is listed twice.
+        return "blocks"
+    nodes = (*report.nodes, *report.function_nodes)
+    definers = [node for node in nodes if any(value.name == name for value in node.outputs)]
+    if not definers or any(is_constant(node) and node.graph != 0 for node in definers):
+        return "unknown"  # It is in a function that nothing calls, or the releases differ.
+    return "warning" if all(map(is_constant, definers)) else "blocks"
 
 
 class Census:

@@ -7,10 +7,8 @@ from onnxray.report import Report
 from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.report.compatibility import Effect, FixKind, Issue
 from onnxray.report.dtypes import DTYPES
-from onnxray.report.findings import Finding
-from onnxray.report.fix_commands import CLEANED_UP
-from onnxray.targets.judging.census import Census
-from onnxray.targets.judging.repeats import effect_of_redefinition, is_constant
+from onnxray.report.findings import CLEANED_UP, Finding
+from onnxray.targets.judging.census import Census, effect_of_redefinition, is_constant
 from onnxray.targets.spec import Target
 from onnxray.text.units import plural
 

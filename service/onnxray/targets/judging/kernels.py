@@ -1,21 +1,24 @@
-"""Whether a target takes one use of an operator, by a kernel of its own or by ONNX Runtime's detours."""
+"""What a target makes of each use of an operator, by a kernel of its own or by ONNX Runtime's detours."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from onnxray.report.base import DEFAULT_DOMAIN
-from onnxray.report.operator_uses import OperatorUse
+from onnxray.report.compatibility import Effect, Issue, OperatorUse
 from onnxray.targets.catalog import ort_cpu_targets
-from onnxray.targets.judging.failures import known_failure
-from onnxray.targets.judging.rules import Miss, Refusal, best_entry, static_miss
-from onnxray.targets.spec import Entry, Target
+from onnxray.targets.judging.census import Census
+from onnxray.targets.judging.faults import unregistered_operator_issues
+from onnxray.targets.judging.model_issues import model_issues
+from onnxray.targets.judging.rules import Miss, Unsupported, best_entry, known_failure, static_miss
+from onnxray.targets.spec import Entry, Target, short_name, within
 
 _EXPANDED = Entry()  # Stands for support by way of the operator's function body.
 _NO_KERNEL = ("operator", "opset", "dtype")
 
 
-def by_own_kernel(use: OperatorUse, target: Target) -> Entry | Refusal:
+def by_own_kernel(use: OperatorUse, target: Target) -> Entry | Unsupported:
     """Returns the target's entry that supports the use as it stands, or the refusal."""
     failure = known_failure(use, target) if use.operator in target.failures else None
     if failure and failure.miss > Miss.UNDECIDED:
@@ -24,11 +27,11 @@ def by_own_kernel(use: OperatorUse, target: Target) -> Entry | Refusal:
     return failure if failure and isinstance(outcome, Entry) else outcome
 
 
-def _by_listed_entry(use: OperatorUse, target: Target) -> Entry | Refusal:
+def _by_listed_entry(use: OperatorUse, target: Target) -> Entry | Unsupported:
     entries = target.ops.get(use.operator)
     if entries is None:
         decided = target.complete or use.operator in target.remove
-        return Refusal("operator", Miss.CERTAIN if decided else Miss.UNDECIDED, use)
+        return Unsupported("operator", Miss.CERTAIN if decided else Miss.UNDECIDED, use)
     outcome = best_entry(use, entries, target)
     if target.limits_every_node and _miss_of(outcome) < Miss.CERTAIN:
         general = _general_refusal(use, target)
@@ -37,11 +40,11 @@ def _by_listed_entry(use: OperatorUse, target: Target) -> Entry | Refusal:
     return outcome
 
 
-def _miss_of(outcome: Entry | Refusal) -> int:
-    return outcome.miss if isinstance(outcome, Refusal) else 0
+def _miss_of(outcome: Entry | Unsupported) -> int:
+    return outcome.miss if isinstance(outcome, Unsupported) else 0
 
 
-def on_runtime(use: OperatorUse, target: Target, uses: Sequence[OperatorUse]) -> Entry | Refusal:
+def on_runtime(use: OperatorUse, target: Target, uses: Sequence[OperatorUse]) -> Entry | Unsupported:
     """Returns the entry under which a runtime supports the use, or the refusal."""
     outcome = by_own_kernel(use, target)
     if isinstance(outcome, Entry):
@@ -54,7 +57,7 @@ def on_runtime(use: OperatorUse, target: Target, uses: Sequence[OperatorUse]) ->
         return outcome
     if _expands(use, outcome):
         for part in _body(use, uses):
-            if isinstance(inner := on_runtime(part, target, uses), Refusal):
+            if isinstance(inner := on_runtime(part, target, uses), Unsupported):
                 return inner
         return _EXPANDED
     if outcome.code == "dtype" and "float16" in use.types.values():
@@ -67,7 +70,7 @@ def on_runtime(use: OperatorUse, target: Target, uses: Sequence[OperatorUse]) ->
 
 def on_delegate(
     use: OperatorUse, target: Target, cpu: Target, uses: Sequence[OperatorUse]
-) -> Entry | Refusal:
+) -> Entry | Unsupported:
     """Returns the entry under which a delegate supports the use, or the refusal.
 
     ONNX Runtime expands a function only when no provider has a kernel for it, the CPU's included.
@@ -76,7 +79,7 @@ def on_delegate(
     if isinstance(outcome, Entry) or use.body is None or not _expands(use, by_own_kernel(use, cpu)):
         return outcome
     parts = [on_delegate(part, target, cpu, uses) for part in _body(use, uses) if part.folds != "always"]
-    refusals = [part for part in parts if isinstance(part, Refusal)]
+    refusals = [part for part in parts if isinstance(part, Unsupported)]
     worst = max(refusals, key=lambda refusal: refusal.miss, default=None)
     if worst is None:
         return _EXPANDED
@@ -88,22 +91,22 @@ def lacks_a_cpu_kernel(use: OperatorUse) -> bool:
     return any(_expandable(by_own_kernel(use, target)) for target in ort_cpu_targets())
 
 
-def _expands(use: OperatorUse, outcome: Entry | Refusal) -> bool:
+def _expands(use: OperatorUse, outcome: Entry | Unsupported) -> bool:
     return use.body is not None and use.operator.startswith(f"{DEFAULT_DOMAIN}::") and _expandable(outcome)
 
 
-def _expandable(outcome: Entry | Refusal) -> bool:
+def _expandable(outcome: Entry | Unsupported) -> bool:
     # A kernel that is found and then refuses an attribute ends the load.
-    return isinstance(outcome, Refusal) and outcome.code in _NO_KERNEL and outcome.miss is Miss.CERTAIN
+    return isinstance(outcome, Unsupported) and outcome.code in _NO_KERNEL and outcome.miss is Miss.CERTAIN
 
 
 def _body(use: OperatorUse, uses: Sequence[OperatorUse]) -> list[OperatorUse]:
     return [uses[index] for index in use.body or () if uses[index].vanishes != "always"]
 
 
-def _invalid(use: OperatorUse, target: Target) -> Refusal:
+def _invalid(use: OperatorUse, target: Target) -> Unsupported:
     """Refuses a node that breaks its schema. ONNX Runtime checks that, and others may or may not."""
-    return Refusal("invalid", Miss.CERTAIN if target.onnx_runtime else Miss.UNDECIDED, use)
+    return Unsupported("invalid", Miss.CERTAIN if target.onnx_runtime else Miss.UNDECIDED, use)
 
 
 def _as_float32(use: OperatorUse) -> OperatorUse:
@@ -112,10 +115,10 @@ def _as_float32(use: OperatorUse) -> OperatorUse:
     return replace(use, types=types)
 
 
-def _general_refusal(use: OperatorUse, target: Target) -> Refusal | None:
+def _general_refusal(use: OperatorUse, target: Target) -> Unsupported | None:
     """Returns the gravest miss of the limits that a target sets on every node."""
     if use.qdq == "operator" and target.qdq_ops is not None and use.operator not in target.qdq_ops:
-        return Refusal("quantized", Miss.CERTAIN, use)
+        return Unsupported("quantized", Miss.CERTAIN, use)
     worst, code = None, ""
     if not target.subgraphs and use.top_level != "always":
         worst = Miss.CERTAIN if use.top_level == "never" else Miss.UNLESS_FIXED
@@ -124,15 +127,82 @@ def _general_refusal(use: OperatorUse, target: Target) -> Refusal | None:
         if operand is None:
             continue
         if operand.dtype in target.refused_types:
-            return Refusal("dtype", Miss.CERTAIN, use, dtype=operand.dtype)
+            return Unsupported("dtype", Miss.CERTAIN, use, dtype=operand.dtype)
         if target.max_rank is not None:
             if operand.rank is None:
                 if worst is None:
                     worst, code = Miss.UNDECIDED, "rank"
             elif operand.rank > target.max_rank:
-                return Refusal("rank", Miss.CERTAIN, use)
+                return Unsupported("rank", Miss.CERTAIN, use)
         if target.max_axis is not None and (operand.long_axis or 0) > target.max_axis:
-            return Refusal("long_axis", Miss.CERTAIN, use)
+            return Unsupported("long_axis", Miss.CERTAIN, use)
         if target.dynamic_shapes is False and (miss := static_miss(operand)) and miss > (worst or 0):
             worst, code = miss, "dynamic_shape"
-    return Refusal(code, worst, use) if worst else None
+    return Unsupported(code, worst, use) if worst else None
+
+
+@dataclass
+class Judgement:
+    target: Target
+    whole: list[Issue]  # Of the model as a whole.
+    cpu: "Judgement | None" = None  # What a delegate falls back to.
+    refused: dict[int, Unsupported] = field(default_factory=dict)  # By the index of a use.
+    caveats: dict[str, None] = field(default_factory=dict)
+
+    def note(self, index: int, use: OperatorUse, outcome: Entry | Unsupported) -> None:
+        if isinstance(outcome, Unsupported):
+            self.refused[index] = outcome
+        elif outcome.caveat:
+            self.caveats[f"{short_name(use.operator)}: {outcome.caveat}."] = None
+
+    def stranded(self, index: int) -> Unsupported | None:
+        """Returns why the CPU cannot step in for a delegate, or None if it can."""
+        return self.cpu.refused.get(index) if self.cpu else None
+
+    def effect(self, index: int) -> Effect:
+        stranded = self.stranded(index)
+        if self.refused[index].miss is Miss.UNDECIDED or (stranded and stranded.miss is Miss.UNDECIDED):
+            return "unknown"
+        return "falls_back" if self.cpu and stranded is None else "blocks"
+
+
+def judge_runtime(target: Target, census: Census) -> Judgement:
+    view = census.view(target, fixed=False)
+    judgement = Judgement(target, model_issues(census, target))
+    for index, use in (view.judged_by(target)).items():
+        outcome = on_runtime(use, target, census.uses)
+        # What is computed from a shape that we lost track of may still be a constant to the runtime.
+        if (
+            isinstance(outcome, Unsupported)
+            and outcome.code == "constant_input"
+            and target.probes
+            and census.has_lost_shapes
+            and not census.reads_only_data(index)
+        ):
+            outcome = outcome._replace(miss=Miss.UNDECIDED)
+        judgement.note(index, use, outcome)
+    return judgement
+
+
+def judge_delegate(target: Target, cpu: Judgement, census: Census) -> Judgement:
+    judgement = Judgement(target, cpu.whole, cpu)
+    # What the CPU cannot fold stays in the graph, unless it is part of a unit.
+    unfolded = {}
+    for index in cpu.refused:
+        use = census.uses[index]
+        if not (target.qdq_units and use.qdq == "member"):
+            unfolded[index] = use
+    opset = census.report.summary.opset
+    out_of_range = opset is not None and not within(opset, target.opset_range or (None, None))
+    loads = not any(issue.code == "opset" for issue in cpu.whole)
+    for index, use in (census.view(target, fixed=False).seen | unfolded).items():
+        if use.invalid is not None:
+            judgement.note(index, use, cpu.refused[index])
+        elif out_of_range and loads:
+            judgement.note(index, use, Unsupported("opset_range", Miss.CERTAIN, use))
+        else:
+            judgement.note(index, use, on_delegate(use, target, cpu.target, census.uses))
+    takes_what_the_cpu_refuses = any(index not in judgement.refused for index in cpu.refused)
+    if takes_what_the_cpu_refuses:
+        judgement.whole = cpu.whole + unregistered_operator_issues(census.report)
+    return judgement

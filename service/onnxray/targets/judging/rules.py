@@ -5,9 +5,9 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from onnxray.report.base import Json
+from onnxray.report.compatibility import Operand, OperatorUse
 from onnxray.report.graph import Fixity
-from onnxray.report.operator_uses import Operand, OperatorUse
-from onnxray.targets.spec import Entry, Rule, Scalar, Target
+from onnxray.targets.spec import Entry, Rule, Scalar, Target, within
 
 
 class Miss(IntEnum):
@@ -18,7 +18,7 @@ class Miss(IntEnum):
     CERTAIN = 3
 
 
-class Refusal(NamedTuple):
+class Unsupported(NamedTuple):
     code: str
     miss: Miss
     use: OperatorUse
@@ -37,10 +37,10 @@ _FIXITY_MISS: dict[Fixity, Miss | None] = {
 _PROGRESS = {"opset": 2, "dtype": 1}
 
 
-def best_entry(use: OperatorUse, entries: Sequence[Entry], target: Target) -> Entry | Refusal:
+def best_entry(use: OperatorUse, entries: Sequence[Entry], target: Target) -> Entry | Unsupported:
     """Returns the first entry that supports the use, or else the refusal of the one that came nearest."""
     opset = use.opset
-    nearest: Refusal | None = None
+    nearest: Unsupported | None = None
     for entry in entries:
         if entry.opsets is not None and opset is not None:
             low, high = entry.opsets
@@ -51,10 +51,10 @@ def best_entry(use: OperatorUse, entries: Sequence[Entry], target: Target) -> En
             return entry
         if nearest is None or _distance(refusal) < _distance(nearest):
             nearest = refusal
-    return nearest or Refusal("opset", Miss.CERTAIN, use)
+    return nearest or Unsupported("opset", Miss.CERTAIN, use)
 
 
-def entry_refusal(use: OperatorUse, entry: Entry, target: Target) -> Refusal | None:
+def entry_refusal(use: OperatorUse, entry: Entry, target: Target) -> Unsupported | None:
     """Returns the gravest way in which the use misses the entry's types and rules, if it does."""
     worst = None
     allowed = entry.types
@@ -69,7 +69,7 @@ def entry_refusal(use: OperatorUse, entry: Entry, target: Target) -> Refusal | N
     for rule in entry.rules:
         miss = rule_miss(rule, use, target)
         if miss and (worst is None or miss > worst.miss):
-            worst = Refusal(rule_code(rule), miss, use, rule)
+            worst = Unsupported(rule_code(rule), miss, use, rule)
     return worst
 
 
@@ -77,13 +77,13 @@ def attribute_value(use: OperatorUse, name: str) -> Json:
     return use.attributes[name] if name in use.attributes else use.defaults.get(name)
 
 
-def _distance(refusal: Refusal) -> tuple[int, int]:
+def _distance(refusal: Unsupported) -> tuple[int, int]:
     return refusal.miss, _PROGRESS.get(refusal.code, 0)
 
 
-def _type_refusal(use: OperatorUse, parameter: str | None, dtype: str | None, target: Target) -> Refusal:
+def _type_refusal(use: OperatorUse, parameter: str | None, dtype: str | None, target: Target) -> Unsupported:
     miss = Miss.CERTAIN if dtype is not None and target.exact_types else Miss.UNDECIDED
-    return Refusal("dtype", miss, use, None, parameter, dtype)
+    return Unsupported("dtype", miss, use, None, parameter, dtype)
 
 
 def rule_code(rule: Rule) -> str:
@@ -176,3 +176,52 @@ def _same_float(stored: Json, choice: Scalar | None) -> bool:
     return (
         isinstance(stored, float) and isinstance(choice, float) and abs(stored - choice) <= abs(choice) * 1e-7
     )
+
+
+def known_failure(use: OperatorUse, target: Target) -> Unsupported | None:
+    """Returns the refusal under the failure that the use matches most certainly, if it matches any.
+
+    A failure with a doubt outranks the others, since some node that it matches is known to load.
+    """
+    worst = None
+    for entry in target.failures.get(use.operator, ()):
+        miss = failure_miss(use, entry, target)
+        if miss and entry.doubt:
+            return Unsupported("known_failure", Miss.UNDECIDED, use, failure=entry)
+        if miss and entry.certain_for is not None and not failure_miss(use, entry.certain_for, target):
+            miss = Miss.UNDECIDED
+        if miss and (worst is None or miss > worst.miss):
+            worst = Unsupported(_code(entry), miss, use, failure=entry)
+    return worst
+
+
+def failure_miss(use: OperatorUse, entry: Entry, target: Target) -> Miss | None:
+    """Returns None unless the use is known to meet all the entry's conditions and none of its ways out."""
+    if entry.opsets is not None and use.opset is not None and not within(use.opset, entry.opsets):
+        return None
+    if entry_refusal(use, entry, target) is not None:
+        return None
+    # A probed failure says nothing of a revision, or a node, that lacks the type parameter.
+    if target.probes and isinstance(entry.types, dict) and not entry.types.keys() <= use.types.keys():
+        return None
+    miss = Miss.CERTAIN
+    for rule in entry.unless:
+        missed = rule_miss(rule, use, target)
+        # Runtimes compute on free dimensions symbolically, so a value made of them may count as a constant.
+        if missed is Miss.UNLESS_FIXED and rule.is_about_free_shapes:
+            miss = missed
+        elif missed is not Miss.CERTAIN:
+            return None
+    return miss
+
+
+def _code(entry: Entry) -> str:
+    if entry.caveat:
+        return "known_failure"
+    if entry.unless:
+        return rule_code(entry.unless[0])
+    if entry.rules:
+        return "attribute" if any(rule.attribute for rule in entry.rules) else "known_failure"
+    if entry.types:
+        return "dtype"
+    return "opset" if entry.opsets else "operator"

@@ -1,18 +1,21 @@
 """What the API adds to the registry's records: links, and the envelope of a list."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing
 from dataclasses import asdict
-from functools import cache
-from typing import Any, TypeVar
-from urllib.parse import urlencode
+from functools import cache, partial
+from typing import IO, Any, TypeVar
+from urllib.parse import quote, urlencode
 
 import msgspec
-from flask import request
+from flask import Response, request
 
+from onnxray.modelfile.archives import CHUNK_BYTES
 from onnxray.registry import records
 from onnxray.registry.records import Page
 from onnxray.report.base import Record
-from onnxray.web.api.routes import PREFIX
+from onnxray.web import capacity
+from onnxray.web.api.routes import BINARY, PREFIX, ResponseSpec
 
 T = TypeVar("T")
 
@@ -102,3 +105,26 @@ def links_under(kind: type[T], path: str) -> T:
     own = root + PREFIX + path
     links = {name: f"{own}/{name}" for name in kind.__annotations__}
     return kind(**links | {"self": own, "dashboard": root + path})
+
+
+DOWNLOAD = ResponseSpec(other_types={"application/octet-stream": BINARY})
+
+
+def download_stream(name: str, stream: IO[bytes]) -> Response:
+    """Sends the stream as a file, and closes it afterwards."""
+    cleanup = ExitStack()
+    cleanup.enter_context(closing(stream))
+    return download(name, iter(partial(stream.read, CHUNK_BYTES), b""), cleanup)
+
+
+def download(name: str, chunks: Iterable[bytes], cleanup: ExitStack | None = None) -> Response:
+    cleanup = cleanup or ExitStack()
+    with cleanup:
+        cleanup.enter_context(capacity.transfer())
+        response = Response(chunks, mimetype="application/octet-stream")
+        encoded = quote(name, safe="")
+        response.headers["Content-Disposition"] = (
+            f"attachment; filename={encoded}; filename*=UTF-8''{encoded}"
+        )
+        response.call_on_close(cleanup.pop_all().close)
+    return response

@@ -5,18 +5,16 @@ from typing import Any
 import msgspec
 
 from onnxray.modelfile.parts import split_into_parts, without_outer_folder
-from onnxray.registry.bundles import edits, reading, records, uploads
-from onnxray.registry.bundles.records import Bundle
+from onnxray.registry.bundles import edits, reading, uploads
+from onnxray.registry.bundles.reading import Bundle
 from onnxray.registry.history.kinds import BUNDLES
 from onnxray.registry.jobs import queue
 from onnxray.registry.records import Window
 from onnxray.report.base import Record
 from onnxray.web.api.answers import VersionLinks, links_under, list_of, listing, version_links
-from onnxray.web.api.parameters import Paged, Text
-from onnxray.web.api.queries import ModelSearch
-from onnxray.web.api.receiving import receive_folder
-from onnxray.web.api.routes import BINARY, BUNDLE, NOTHING, RELEASE, Answer, Body, Routes
-from onnxray.web.api.upload_folder import upload_folder
+from onnxray.web.api.parameters import ModelSearch, Paged, Text
+from onnxray.web.api.receiving import receive_folder, upload_folder
+from onnxray.web.api.routes import BINARY, BUNDLE, NOTHING, RELEASE, BodySpec, ResponseSpec, Routes
 from onnxray.web.api.versions import UploadParameters, Waiting, check_digest, push_fields, with_form_fields
 from onnxray.web.context import current_access, current_catalog, current_registry
 
@@ -31,7 +29,7 @@ _UPLOADED = {
 }
 
 
-class BundlePart(records.BundlePart):
+class BundlePart(reading.BundlePart):
     """An ordinary version, of the model BUNDLE.PART."""
 
     links: VersionLinks
@@ -44,7 +42,7 @@ class ReleaseLinks(Record):
     dashboard: str
 
 
-class Release(records.Release):
+class Release(reading.Release):
     """A version of a bundle: several models that were released together."""
 
     parts: list[BundlePart]  # type: ignore[assignment]
@@ -67,10 +65,10 @@ class ReleaseSearch(Paged):
 
 @routes.operation(
     f"POST {BUNDLE}/versions",
-    Answer(Release, _UPLOADED),
+    ResponseSpec(Release, _UPLOADED),
     scope="write",
     query=ReleaseParameters,
-    body=Body({"application/octet-stream": {"schema": BINARY}, "multipart/form-data": {"schema": _FORM}}),
+    body=BodySpec({"application/octet-stream": {"schema": BINARY}, "multipart/form-data": {"schema": _FORM}}),
     errors=(409, 507),
 )
 def upload_release(options: dict[str, Any], bundle: str) -> tuple[Release, int, dict[str, str]]:
@@ -147,7 +145,7 @@ def delete_release(bundle: str, ref: str) -> None:
     edits.delete_release(current_registry(), current_access(), bundle, ref)
 
 
-def _linked(release: records.Release) -> Release:
+def _linked(release: reading.Release) -> Release:
     fields = msgspec.structs.asdict(release)
     fields["parts"] = [
         BundlePart(**msgspec.structs.asdict(part), links=version_links(part)) for part in release.parts

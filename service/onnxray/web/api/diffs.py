@@ -9,7 +9,7 @@ from onnxray.registry.names import split_address
 from onnxray.registry.reports.diffs import StoredDiff
 from onnxray.text.blocks import to_markdown
 from onnxray.web.api.parameters import Parameters, Text, choice
-from onnxray.web.api.routes import BUNDLE, TEXT, Answer, Routes
+from onnxray.web.api.routes import BUNDLE, TEXT, ResponseSpec, Routes
 from onnxray.web.api.verdict_formats import MARKDOWN
 from onnxray.web.context import current_catalog
 
@@ -34,7 +34,7 @@ class BundleDiffParameters(Parameters):
 
 
 @routes.operation(
-    "GET /diff", Answer(Diff, other_types={MARKDOWN: TEXT}), query=DiffParameters, errors=(404, 409)
+    "GET /diff", ResponseSpec(Diff, other_types={MARKDOWN: TEXT}), query=DiffParameters, errors=(404, 409)
 )
 def get_diff(options: dict[str, str]) -> object:
     """Compare two versions
@@ -50,7 +50,7 @@ def get_diff(options: dict[str, str]) -> object:
 
 @bundle_routes.operation(
     f"GET {BUNDLE}/diff",
-    Answer(BundleDiff, other_types={MARKDOWN: TEXT}),
+    ResponseSpec(BundleDiff, other_types={MARKDOWN: TEXT}),
     query=BundleDiffParameters,
     errors=(409,),
 )

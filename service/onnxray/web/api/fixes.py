@@ -4,13 +4,13 @@ from typing import Any
 
 import marshmallow as ma
 
-from onnxray.registry.fixes.requests import FixOrder, VersionFixes
+from onnxray.registry.fixes import FixOrder, VersionFixes
 from onnxray.registry.records import Window
 from onnxray.report.fixes import Fix, FixOptions, check_options
 from onnxray.web.api import bodies
 from onnxray.web.api.answers import linked_version, list_of, listing
 from onnxray.web.api.parameters import Paged, Parameters, Text, wait_field
-from onnxray.web.api.routes import VERSION, Answer, Routes, json_body
+from onnxray.web.api.routes import VERSION, ResponseSpec, Routes, json_body
 from onnxray.web.api.sizes import dims_field, shapes_field, take_sizes
 from onnxray.web.context import current_catalog
 
@@ -73,7 +73,7 @@ def list_fixes(paging: tuple[Window, object], model: str, ref: str) -> object:
 
 @routes.operation(
     f"POST {VERSION}/fixes",
-    Answer(Fix, {201: "The fix has ended; see `outcome`.", 202: "The fix is queued or running."}),
+    ResponseSpec(Fix, {201: "The fix has ended; see `outcome`.", 202: "The fix is queued or running."}),
     scope="write",
     query=WaitingForFix,
     body=json_body(FixRequest, {"target": "ort-nnapi", "dims": {"batch": 1}}, required=False),

@@ -23,7 +23,7 @@ from onnxray.registry.versions.verdicts import VersionGate
 from onnxray.web.api import bodies, bundles, diffs, examples, models, verdict_formats, versions
 from onnxray.web.api.answers import list_of, listing
 from onnxray.web.api.parameters import Paged, Parameters, Text, choice, wait_field
-from onnxray.web.api.routes import NOTHING, TEXT, Answer, Body, Routes, json_body
+from onnxray.web.api.routes import NOTHING, TEXT, BodySpec, ResponseSpec, Routes, json_body
 from onnxray.web.context import current_access, current_catalog, current_registry
 
 routes = Routes("policies", __name__, description="The rules that a model's builds are judged by.")
@@ -116,7 +116,7 @@ class _Kind:
 
 
 def _add_preflight_route(kind: _Kind, routes: Routes) -> None:
-    history, body = kind.gate.history, Body(kind.policy_example, required=False)
+    history, body = kind.gate.history, BodySpec(kind.policy_example, required=False)
 
     @kind.operation(routes, "POST /preflight", "preflight_bundle", NOTHING, scope="write", body=body)
     def preflight(name: str) -> None:
@@ -153,7 +153,7 @@ def _add_alias_routes(kind: _Kind, routes: Routes) -> None:
 
 def _add_policy_routes(kind: _Kind, routes: Routes) -> None:
     history, operation = kind.gate.history, partial(kind.operation, routes)
-    json_or_text = Answer(history.policy_type, other_types={"text/plain": TEXT})
+    json_or_text = ResponseSpec(history.policy_type, other_types={"text/plain": TEXT})
     editing = {"scope": "write", "errors": (412,)}
 
     @operation("GET /policy", "get_bundle_policy", json_or_text, query=PolicyParameters)
@@ -171,7 +171,7 @@ def _add_policy_routes(kind: _Kind, routes: Routes) -> None:
         return response
 
     @operation(
-        "PUT /policy", "set_bundle_policy", history.policy_type, body=Body(kind.policy_example), **editing
+        "PUT /policy", "set_bundle_policy", history.policy_type, body=BodySpec(kind.policy_example), **editing
     )
     def set_policy(name: str) -> Response:
         """Store a {noun}'s policy
@@ -193,7 +193,7 @@ def _add_policy_routes(kind: _Kind, routes: Routes) -> None:
 
 def _add_verdict_routes(kind: _Kind, routes: Routes) -> None:
     history, operation = kind.gate.history, partial(kind.operation, routes, errors=(409,))
-    verdict = Answer(
+    verdict = ResponseSpec(
         history.verdict_type, {200: "The verdict, whether it passes or not."}, verdict_formats.MEDIA_TYPES
     )
 
@@ -214,7 +214,7 @@ def _add_verdict_routes(kind: _Kind, routes: Routes) -> None:
         "check_release_against",
         verdict,
         query=RecordingParameters,
-        body=Body(kind.policy_example),
+        body=BodySpec(kind.policy_example),
     )
     def check_version_against(options: dict[str, Any], name: str, ref: str) -> object:
         """Judge a version by the policy in the body
@@ -264,7 +264,7 @@ def _add_verdict_routes(kind: _Kind, routes: Routes) -> None:
     @operation(
         "POST /versions/<ref>/acceptances",
         "accept_release_regression",
-        Answer(AcceptedRegression, {201: "Accepted."}),
+        ResponseSpec(AcceptedRegression, {201: "Accepted."}),
         scope="write",
         body=json_body(AcceptanceRequest, {"reason": "A larger vocabulary.", "rules": [kind.rule_example]}),
     )

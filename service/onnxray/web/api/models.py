@@ -10,13 +10,13 @@ from flask import Response
 
 from onnxray.registry.records import HistoryPoint, Page, Window
 from onnxray.registry.scenarios.version_scenarios import scenario_history
-from onnxray.registry.search.queries import VersionQuery
+from onnxray.registry.search import VersionQuery
 from onnxray.registry.versions import edits
 from onnxray.report.input_sizes import format_settings
 from onnxray.text.cleaning import printable
 from onnxray.web.api.answers import Model, linked_model, list_of, listing, next_url
-from onnxray.web.api.queries import HistorySearch, ModelSearch
-from onnxray.web.api.routes import NOTHING, TEXT, Answer, Routes
+from onnxray.web.api.parameters import HistorySearch, ModelSearch
+from onnxray.web.api.routes import NOTHING, TEXT, ResponseSpec, Routes
 from onnxray.web.context import current_access, current_catalog, current_registry
 
 routes = Routes("models", __name__, description="A model is a name, created by its first upload.")
@@ -48,7 +48,7 @@ def delete_model(model: str) -> None:
 
 @routes.operation(
     "GET /models/<model>/history",
-    Answer(list_of(HistoryPoint), other_types={"text/csv": TEXT}),
+    ResponseSpec(list_of(HistoryPoint), other_types={"text/csv": TEXT}),
     query=HistorySearch,
 )
 def get_history(search: tuple[Window, tuple[dict[str, Any], VersionQuery]], model: str) -> object:

@@ -4,6 +4,7 @@ import itertools
 import posixpath
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,7 +18,9 @@ from onnxray.registry.errors import Invalid
 from onnxray.settings import Settings
 from onnxray.storage.base import disk_errors
 from onnxray.text.cleaning import clean_text
+from onnxray.web import capacity
 from onnxray.web.api import bodies
+from onnxray.web.context import current_registry
 
 _LONGEST_FIELD, _MOST_FIELDS = 8192, 1000
 _FORM = (
@@ -188,3 +191,12 @@ def _content(events: Iterator[object]) -> Iterator[bytes]:
         if not isinstance(event, bytes):
             return
         yield event
+
+
+@contextmanager
+def upload_folder() -> Iterator[Path]:
+    """Takes one of the places for transfers, and gives a scratch folder that lasts until the block ends."""
+    with capacity.transfer(), ExitStack() as stack:
+        with disk_errors():  # Around the folder's making only, and not around the caller's block.
+            folder = stack.enter_context(current_registry().storage.scratch.folder())
+        yield folder

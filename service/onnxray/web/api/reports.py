@@ -10,15 +10,12 @@ from onnxray.registry.records import UploadedFile, Window, page_of
 from onnxray.registry.reports.stored import NodeQuery, TensorQuery
 from onnxray.report.compatibility import Compatibility
 from onnxray.report.findings import Finding
-from onnxray.report.graph import Node
+from onnxray.report.graph import Node, StoredTensor
 from onnxray.report.size import Size
 from onnxray.report.structure import Structure
-from onnxray.report.tensors import StoredTensor
 from onnxray.targets import oldest_ort_version, ort_versions
-from onnxray.web.api.answers import list_of, listing
-from onnxray.web.api.downloads import DOWNLOAD, download, download_stream
-from onnxray.web.api.parameters import Paged
-from onnxray.web.api.queries import FindingSearch, NodeSearch, TensorSearch
+from onnxray.web.api.answers import DOWNLOAD, download, download_stream, list_of, listing
+from onnxray.web.api.parameters import FindingSearch, NodeSearch, Paged, TensorSearch
 from onnxray.web.api.routes import VERSION, Routes
 from onnxray.web.api.schemas import narrow, narrowed
 from onnxray.web.context import current_catalog

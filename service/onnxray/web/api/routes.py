@@ -11,7 +11,7 @@ import msgspec
 from flask import request
 from flask_smorest import Blueprint
 
-from onnxray.registry.access.rights import Scope
+from onnxray.registry.access import Scope
 from onnxray.text import names
 from onnxray.web.api import examples
 from onnxray.web.api.parameters import Parameters, load_query
@@ -61,7 +61,7 @@ _PATH_PARAMETERS = {
 
 
 @dataclass(frozen=True)
-class Body:
+class BodySpec:
     """Describes a body, which the view reads by itself."""
 
     content: Mapping[str, Any]  # OpenAPI's media type objects.
@@ -69,30 +69,30 @@ class Body:
 
 
 @dataclass(frozen=True)
-class Answer:
+class ResponseSpec:
     record: type[msgspec.Struct] | None = None
     statuses: Mapping[int, str] = field(default_factory=lambda: {200: "OK"})  # The first is the usual one.
     # Media types beside JSON, with their schemas.
     other_types: Mapping[str, Any] = field(default_factory=dict)
 
 
-NOTHING = Answer(statuses={204: "Done."})
+NOTHING = ResponseSpec(statuses={204: "Done."})
 
 
 class Routes(Blueprint):  # type: ignore[misc]
     def operation(
         self,
         route: str,
-        answer: Answer | type[msgspec.Struct],
+        answer: ResponseSpec | type[msgspec.Struct],
         *,
         scope: Scope = "read",
         query: type[Parameters] | None = None,
-        body: Body | None = None,
+        body: BodySpec | None = None,
         errors: tuple[int, ...] = (),
     ) -> Callable[[View], View]:
         """`route` reads "GET /path". With `query`, the view's first argument is what that schema loads."""
         method, path = route.split()
-        answer = answer if isinstance(answer, Answer) else Answer(answer)
+        answer = answer if isinstance(answer, ResponseSpec) else ResponseSpec(answer)
         schema = (query or Parameters)()
         variables = re.findall(r"(\w+)>", path)
         statuses = _error_statuses(errors, names_something=bool(variables), has_body=bool(body))
@@ -114,7 +114,7 @@ class Routes(Blueprint):  # type: ignore[misc]
 
         return register
 
-    def _answering(self, view: Callable[..., Any], answer: Answer) -> Callable[..., Any]:
+    def _answering(self, view: Callable[..., Any], answer: ResponseSpec) -> Callable[..., Any]:
         schema = schema_of(answer.record) if answer.record else None
         example = examples.ANSWERS.get(answer.record.__name__) if answer.record else None
         (usual, meaning), *others = answer.statuses.items()
@@ -127,8 +127,8 @@ class Routes(Blueprint):  # type: ignore[misc]
         return view
 
 
-def json_body(schema: type[ma.Schema], example: object, *, required: bool = True) -> Body:
-    return Body({"application/json": {"schema": schema, "example": example}}, required)
+def json_body(schema: type[ma.Schema], example: object, *, required: bool = True) -> BodySpec:
+    return BodySpec({"application/json": {"schema": schema, "example": example}}, required)
 
 
 def problem_responses() -> Iterator[tuple[str, dict[str, Any]]]:
@@ -150,7 +150,7 @@ def _error_statuses(own: tuple[int, ...], *, names_something: bool, has_body: bo
 
 
 def _description(
-    name: str, scope: Scope, query: type[Parameters] | None, body: Body | None, errors: set[int]
+    name: str, scope: Scope, query: type[Parameters] | None, body: BodySpec | None, errors: set[int]
 ) -> dict[str, Any]:
     description: dict[str, Any] = {
         "operationId": name,

@@ -11,10 +11,9 @@ from onnxray.report.runners import LARGEST_RESULT_BYTES, JobOffer, JobOutcome, R
 from onnxray.report.runs import Runtime
 from onnxray.web import capacity
 from onnxray.web.api import bodies
-from onnxray.web.api.answers import list_of, listing
-from onnxray.web.api.downloads import DOWNLOAD, download_stream
+from onnxray.web.api.answers import DOWNLOAD, download_stream, list_of, listing
 from onnxray.web.api.parameters import Paged, Parameters, wait_field
-from onnxray.web.api.routes import NOTHING, Answer, Body, Routes, json_body
+from onnxray.web.api.routes import NOTHING, BodySpec, ResponseSpec, Routes, json_body
 from onnxray.web.api.schemas import schema_of
 from onnxray.web.context import current_access, current_registry
 
@@ -67,7 +66,7 @@ def delete_runner(name: str) -> None:
 
 @routes.operation(
     "PUT /runners/<name>",
-    Answer(Runner, {200: "Brought up to date.", 201: "Registered."}),
+    ResponseSpec(Runner, {200: "Brought up to date.", 201: "Registered."}),
     scope="runner",
     body=json_body(schema_of(RunnerDescription), {"runtime": _RUNTIME, "machine": _MACHINE}),
     errors=(409,),
@@ -121,7 +120,7 @@ def hand_back_runner_job(options: dict[str, bool], name: str, job: str) -> None:
     f"PUT {_JOB}/result",
     NOTHING,
     scope="runner",
-    body=Body({"application/json": {"schema": schema_of(JobOutcome)}}),
+    body=BodySpec({"application/json": {"schema": schema_of(JobOutcome)}}),
     errors=(409,),
 )
 def finish_runner_job(name: str, job: str) -> None:

@@ -17,12 +17,11 @@ from onnxray.report.runs import LOCAL_RUNNER, Profile, Run
 from onnxray.samples import MAX_SAMPLES_BYTES
 from onnxray.storage.base import disk_errors
 from onnxray.web.api import bodies
-from onnxray.web.api.answers import linked_version, list_of, listing
-from onnxray.web.api.downloads import DOWNLOAD, download_stream
+from onnxray.web.api.answers import DOWNLOAD, download_stream, linked_version, list_of, listing
 from onnxray.web.api.parameters import Paged, Parameters, SmallValue, Text, wait_field
-from onnxray.web.api.routes import BINARY, NOTHING, VERSION, Answer, Body, Routes, json_body
+from onnxray.web.api.receiving import upload_folder
+from onnxray.web.api.routes import BINARY, NOTHING, VERSION, BodySpec, ResponseSpec, Routes, json_body
 from onnxray.web.api.sizes import by_name, dims_field, shapes_field, take_sizes
-from onnxray.web.api.upload_folder import upload_folder
 from onnxray.web.context import current_catalog, current_registry
 
 routes = Routes(
@@ -89,7 +88,7 @@ def list_runs(search: tuple[Window, dict[str, float]], model: str, ref: str) -> 
 
 @routes.operation(
     f"POST {VERSION}/runs",
-    Answer(Run, {201: "The run has ended; see `outcome`.", 202: "The run is queued or running."}),
+    ResponseSpec(Run, {201: "The run has ended; see `outcome`.", 202: "The run is queued or running."}),
     scope="write",
     query=WaitingForRun,
     body=json_body(
@@ -140,10 +139,10 @@ def get_samples_file(model: str, name: str) -> Response:
 
 @routes.operation(
     f"PUT {_SAMPLES}/<name>",
-    Answer(SampleSetDetails, {200: "Replaced.", 201: "Created."}),
+    ResponseSpec(SampleSetDetails, {200: "Replaced.", 201: "Created."}),
     scope="write",
     query=SamplesParameters,
-    body=Body({"application/octet-stream": {"schema": BINARY}}),
+    body=BodySpec({"application/octet-stream": {"schema": BINARY}}),
     errors=(507,),
 )
 def set_samples(options: dict[str, bool], model: str, name: str) -> tuple[SampleSetDetails, int]:

@@ -11,7 +11,7 @@ from onnxray.targets import Target, builtin_targets, describe_target
 from onnxray.web.api import bodies, examples
 from onnxray.web.api.answers import list_of, listing
 from onnxray.web.api.parameters import Paged
-from onnxray.web.api.routes import NOTHING, Answer, Body, Routes
+from onnxray.web.api.routes import NOTHING, BodySpec, ResponseSpec, Routes
 from onnxray.web.context import current_access, current_registry
 
 routes = Routes("targets", __name__, description="The runtimes that every version is checked against.")
@@ -47,9 +47,9 @@ def get_target(target: str) -> object:
 
 @routes.operation(
     "PUT /targets/<target>",
-    Answer(TargetFacts, {200: "Replaced.", 201: "Created."}),
+    ResponseSpec(TargetFacts, {200: "Replaced.", 201: "Created."}),
     scope="admin",
-    body=Body(examples.TARGET_BODY),
+    body=BodySpec(examples.TARGET_BODY),
     errors=(409,),
 )
 def set_target(target: str) -> tuple[object, int]:

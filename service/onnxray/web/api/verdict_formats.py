@@ -11,12 +11,12 @@ from onnxray.compare import Diff
 from onnxray.gate import Verdict
 from onnxray.gate.bundles.changes import brief_outline
 from onnxray.gate.bundles.checking import BundleVerdict, troubled_parts
-from onnxray.gate.comment import is_worth_a_comment, verdict_comment
-from onnxray.gate.formats import verdict_junit, verdict_markdown, verdict_outline
 from onnxray.registry.bundles.reading import diff_releases
 from onnxray.registry.errors import Conflict, NotFound
 from onnxray.registry.history.gate import Gate
 from onnxray.registry.reports.diffs import StoredDiff
+from onnxray.render.comment import is_worth_a_comment, verdict_comment
+from onnxray.render.verdict import verdict_junit, verdict_markdown, verdict_outline
 from onnxray.text.blocks import Block
 from onnxray.text.plain import to_text
 from onnxray.web.api.routes import TEXT

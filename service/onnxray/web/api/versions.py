@@ -13,16 +13,22 @@ from onnxray.registry.history.kinds import MODELS
 from onnxray.registry.history.pushes import Origin
 from onnxray.registry.jobs import queue
 from onnxray.registry.records import Window
-from onnxray.registry.search.queries import VersionQuery
+from onnxray.registry.search import VersionQuery
 from onnxray.registry.versions import edits, uploads
 from onnxray.report.input_sizes import InputSizes, parse_dims, parse_shapes, parse_values
 from onnxray.web.api import bodies
 from onnxray.web.api.answers import Version, linked_version, list_of, listing
-from onnxray.web.api.parameters import Parameters, Text, checked_by, load_query, repeated, wait_field
-from onnxray.web.api.queries import VersionSearch
-from onnxray.web.api.receiving import receive
-from onnxray.web.api.routes import BINARY, NOTHING, VERSION, Answer, Body, Routes
-from onnxray.web.api.upload_folder import upload_folder
+from onnxray.web.api.parameters import (
+    Parameters,
+    Text,
+    VersionSearch,
+    checked_by,
+    load_query,
+    repeated,
+    wait_field,
+)
+from onnxray.web.api.receiving import receive, upload_folder
+from onnxray.web.api.routes import BINARY, NOTHING, VERSION, BodySpec, ResponseSpec, Routes
 from onnxray.web.context import current_access, current_catalog, current_registry
 
 routes = Routes("versions", __name__, description="Each upload is a version, and never changes.")
@@ -90,10 +96,10 @@ class UploadParameters(Reanalysis):
 
 @routes.operation(
     "POST /models/<model>/versions",
-    Answer(Version, {201: _ENDED, 202: _PENDING, 200: "These bytes are this version already."}),
+    ResponseSpec(Version, {201: _ENDED, 202: _PENDING, 200: "These bytes are this version already."}),
     scope="write",
     query=UploadParameters,
-    body=Body({"application/octet-stream": {"schema": BINARY}, "multipart/form-data": {"schema": _FORM}}),
+    body=BodySpec({"application/octet-stream": {"schema": BINARY}, "multipart/form-data": {"schema": _FORM}}),
     errors=(409, 507),
 )
 def upload_version(options: dict[str, Any], model: str) -> _Created:
@@ -167,7 +173,7 @@ def discard_version(model: str, ref: str) -> None:
 
 @routes.operation(
     f"POST {VERSION}/reanalyze",
-    Answer(Version, {200: _ENDED, 202: _PENDING}),
+    ResponseSpec(Version, {200: _ENDED, 202: _PENDING}),
     scope="write",
     query=Reanalysis,
     errors=(410, 429),

@@ -11,7 +11,7 @@ from onnxray.registry.webhooks.records import EVENT_TYPES, Delivery, DeliverySta
 from onnxray.web.api import bodies
 from onnxray.web.api.answers import list_of, listing
 from onnxray.web.api.parameters import Paged, Parameters, Text, choice, whole
-from onnxray.web.api.routes import NOTHING, Answer, Routes, json_body
+from onnxray.web.api.routes import NOTHING, ResponseSpec, Routes, json_body
 from onnxray.web.context import current_access, current_registry
 
 routes = Routes("webhooks", __name__, description="Signed requests that tell other systems of events.")
@@ -60,7 +60,9 @@ def get_webhook(name: str) -> Webhook:
 
 @routes.operation(
     "PUT /webhooks/<name>",
-    Answer(Webhook, {200: "Changed. It keeps its secret.", 201: "Created. Only this answer has the secret."}),
+    ResponseSpec(
+        Webhook, {200: "Changed. It keeps its secret.", 201: "Created. Only this answer has the secret."}
+    ),
     scope="admin",
     body=json_body(WebhookRequest, _EXAMPLE),
 )
@@ -100,7 +102,9 @@ def list_deliveries(search: tuple[Window, dict[str, Any]], name: str) -> object:
 
 
 @routes.operation(
-    "POST /webhooks/<name>/deliveries/<delivery>/resend", Answer(Delivery, {202: "Queued."}), scope="admin"
+    "POST /webhooks/<name>/deliveries/<delivery>/resend",
+    ResponseSpec(Delivery, {202: "Queued."}),
+    scope="admin",
 )
 def resend_delivery(name: str, delivery: str) -> Delivery:
     """Send a delivery again now, under the same id"""

@@ -12,15 +12,15 @@ from onnxray.registry import names
 from onnxray.registry.errors import Invalid, NotFound
 from onnxray.registry.records import Model, Version, Window
 from onnxray.registry.reports import team_targets
-from onnxray.registry.search.queries import VersionQuery
+from onnxray.registry.search import VersionQuery
 from onnxray.report.findings import FINDING_SEVERITIES
 from onnxray.report.runs import RUN_FINDING_SEVERITIES
 from onnxray.targets.catalog import miscased_operator
-from onnxray.web.api.queries import ModelSearch, VersionSearch
+from onnxray.web.api.parameters import ModelSearch, VersionSearch
 from onnxray.web.context import current_catalog, current_registry
 from onnxray.web.dashboard.addresses import given_parameters, read_parameters
 from onnxray.web.dashboard.charts import Chart, chart
-from onnxray.web.dashboard.gate import Gate, recorded_gate
+from onnxray.web.dashboard.gate import ShownVerdict, recorded_gate
 
 pages = Blueprint("browse", __name__)
 
@@ -33,7 +33,7 @@ _RECENT = 8
 class ModelRow:
     model: Model
     analysed: Version | None  # The newest version that has a report.
-    gate: Gate | None
+    gate: ShownVerdict | None
     size: Chart
     macs: Chart
 

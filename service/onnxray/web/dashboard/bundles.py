@@ -7,13 +7,13 @@ from flask import Blueprint, render_template
 from onnxray.gate import STARTER_POLICY
 from onnxray.gate.bundles.changes import BundleDiff
 from onnxray.registry.bundles import reading
-from onnxray.registry.bundles.records import Bundle, Release
+from onnxray.registry.bundles.reading import Bundle, Release
 from onnxray.registry.bundles.verdicts import ReleaseGate
 from onnxray.registry.errors import Conflict, NotFound
 from onnxray.registry.history import policies
 from onnxray.registry.history.kinds import BUNDLES
 from onnxray.web.api.bundles import ReleaseSearch
-from onnxray.web.api.queries import ModelSearch
+from onnxray.web.api.parameters import ModelSearch
 from onnxray.web.context import current_catalog
 from onnxray.web.dashboard.addresses import read_parameters
 

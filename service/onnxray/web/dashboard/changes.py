@@ -14,14 +14,14 @@ from onnxray.registry.names import split_address
 from onnxray.registry.records import Version, Window
 from onnxray.registry.reports.diffs import DiffDigest, StoredDiff
 from onnxray.registry.reports.stored import StoredReport
-from onnxray.registry.search.queries import VersionQuery
+from onnxray.registry.search import VersionQuery
 from onnxray.registry.versions import verdicts
-from onnxray.report.module_paths import lineage
+from onnxray.report.graph import lineage
 from onnxray.web.api.parameters import Parameters, Text, choice
 from onnxray.web.context import current_catalog
 from onnxray.web.dashboard.addresses import read_parameters
-from onnxray.web.dashboard.gate import Gate, find_gate
-from onnxray.web.dashboard.marks import Side, change_marks, node_notes
+from onnxray.web.dashboard.gate import ShownVerdict, find_gate
+from onnxray.web.dashboard.graph import Side, change_marks, node_notes
 from onnxray.web.dashboard.tabs import VERSION
 
 pages = Blueprint("changes", __name__)
@@ -98,7 +98,7 @@ def badge(model: str, ref: str) -> str:
     )
 
 
-def _busiest_modules(changes: DiffDigest, gate: Gate | None) -> list[ModuleChange]:
+def _busiest_modules(changes: DiffDigest, gate: ShownVerdict | None) -> list[ModuleChange]:
     """Returns a few modules that hold most of the changes, each named as closely as one path can.
 
     If a rule has failed, only the modules that hold its causes count, so that the page blames nothing else.
@@ -131,7 +131,7 @@ def _module_children(changes: Diff | DiffDigest) -> dict[str, list[ModuleChange]
     return children
 
 
-def _baseline(head: StoredReport, gate: Gate | None) -> StoredReport | None:
+def _baseline(head: StoredReport, gate: ShownVerdict | None) -> StoredReport | None:
     """The gate's; or the version before, if that is gone or is this version itself."""
     catalog = current_catalog()
     version = head.version

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from flask import Blueprint, request
 
 from onnxray.registry.errors import Invalid, NotFound
-from onnxray.registry.fixes.requests import VersionFixes
+from onnxray.registry.fixes import VersionFixes
 from onnxray.registry.names import split_address
 from onnxray.registry.records import UploadedFile, Version
 from onnxray.registry.reports import team_targets
 from onnxray.registry.reports.stored import StoredReport
+from onnxray.render.fix import figures_table, verification_text
 from onnxray.report.compatibility import Issue
-from onnxray.report.fix_commands import CLEANED_UP, PRECISIONS
-from onnxray.report.fix_text import figures_table, verification_text
+from onnxray.report.findings import CLEANED_UP, PRECISIONS
 from onnxray.report.fixes import Fix
 from onnxray.report.input_sizes import format_settings, parse_dims, parse_shapes
 from onnxray.web.api.parameters import Paged

@@ -7,11 +7,11 @@ from flask import Flask, g
 
 from onnxray import __version__
 from onnxray.compare.figures import FIGURES
-from onnxray.registry.access.rights import Scope
+from onnxray.registry.access import Scope
+from onnxray.render.run import comparison_in_words
+from onnxray.render.shapes import ShapeText
 from onnxray.report.base import Json
 from onnxray.report.input_sizes import InputSizes
-from onnxray.report.run_text import comparison_in_words
-from onnxray.report.shape_text import ShapeText
 from onnxray.text.units import (
     format_bytes,
     format_cosine,

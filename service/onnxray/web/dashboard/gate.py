@@ -15,18 +15,18 @@ from onnxray.web.context import current_catalog
 
 
 @dataclass(frozen=True)
-class Gate:
+class ShownVerdict:
     verdict: Verdict
     recorded: bool
 
 
-def recorded_gate(version: Version) -> Gate | None:
+def recorded_gate(version: Version) -> ShownVerdict | None:
     """Decodes no report. A build that had no rules to check counts as none."""
     verdict = VersionGate(current_catalog(), version.model, version.version).recorded()
-    return Gate(verdict, recorded=True) if verdict and verdict.results else None
+    return ShownVerdict(verdict, recorded=True) if verdict and verdict.results else None
 
 
-def find_gate(stored: StoredReport, baseline: str | None = None) -> Gate | None:
+def find_gate(stored: StoredReport, baseline: str | None = None) -> ShownVerdict | None:
     """Returns the recorded verdict, or else the stored policy's: against `baseline`, if that is given.
 
     Looking at a page starts no run, so it returns None if the stored policy needs one that has not ended.
@@ -41,6 +41,6 @@ def find_gate(stored: StoredReport, baseline: str | None = None) -> Gate | None:
         verdict = VersionGate(current_catalog(), stored.version.model, stored.version.version).judge(
             policy, wait=None
         )
-        return Gate(verdict, recorded=False)
+        return ShownVerdict(verdict, recorded=False)
     except RunsPending:
         return None

@@ -1,19 +1,95 @@
-"""The computation graph: its page, its data, and the details of one node."""
+"""The computation graph: its page, its data, one node's details, and what it can be coloured by."""
 
-from typing import get_args
+from typing import Literal, get_args
 
 import msgspec
 from flask import Blueprint, Response, render_template
 
+from onnxray.compare import Diff
+from onnxray.compare.changes.notes import attribute_note, weight_note
+from onnxray.compare.records import ChangedNode
+from onnxray.registry.errors import NotFound
 from onnxray.registry.reports.graph_outline import names_json, outline_json
 from onnxray.registry.reports.stored import StoredReport
-from onnxray.registry.runs.node_figures import Figure, NodeFigures, node_errors
+from onnxray.registry.runs.version_runs import Figure, NodeFigures, node_errors
+from onnxray.report.base import Record
 from onnxray.report.graph import Node
+from onnxray.report.runs import Run
 from onnxray.web.api.parameters import LARGEST_ID, Parameters, Text, choice, whole
 from onnxray.web.context import current_catalog
 from onnxray.web.dashboard.addresses import read_parameters
-from onnxray.web.dashboard.measurements import measurements
+from onnxray.web.dashboard.formats import dims, literal, share
 from onnxray.web.dashboard.tabs import VERSION, render_tab, tab
+
+_NEVER_MEASURED: dict[Figure, str] = {
+    "time": "No run of this version has measured the time of its nodes.",
+    "error": "No run of this version has measured the error of its nodes. That takes a run against "
+    "another version whose outputs differ.",
+}
+
+
+class Measurements(Record):
+    run: int | None
+    title: str
+    remarks: list[str]
+    amounts: dict[int, float]  # By node: milliseconds, or a relative error.
+    runs: list[tuple[int | None, str]]  # Those that have this figure, each with a label.
+
+
+def measurements(figures: NodeFigures, figure: Figure, ref: str | None) -> Measurements:
+    """Of that run, or else of the newest that has the figure. Raises NotFound if there are none."""
+    choices = figures.runs_by_figure()[figure]
+    if ref is None and not choices:
+        raise NotFound("run_not_found", _NEVER_MEASURED[figure])
+    run = figures.run(ref) if ref else choices[0]
+    amounts, remarks = _times(figures, run) if figure == "time" else _errors(run)
+    if run.id not in {each.id for each in choices}:
+        choices.append(run)
+    name = "Measured time" if figure == "time" else "Isolated error"
+    return Measurements(
+        run=run.id,
+        title=f"{name} in run {_label(run, figure)}",
+        remarks=[_setting(run), *remarks],
+        amounts=amounts,
+        runs=[(each.id, f"Run {_label(each, figure)}") for each in choices],
+    )
+
+
+def _times(figures: NodeFigures, run: Run) -> tuple[dict[int, float], list[str]]:
+    times = figures.times(run)
+    if times is None:
+        raise NotFound("profile_not_found", f"Run {run.id} did not measure the time of its nodes.")
+    remarks = ["A node that the runtime folded, or fused into another, has no time of its own."]
+    unplaced = 1 - sum(times.milliseconds.values()) / times.total_ms if times.total_ms else 0
+    if unplaced >= 0.001:
+        remarks.append(f"{share(unplaced)} of the time could not be traced to a node.")
+    return times.milliseconds, remarks
+
+
+def _errors(run: Run) -> tuple[dict[int, float], list[str]]:
+    errors = node_errors(run)
+    if run.against is None or not errors:
+        raise NotFound("errors_not_found", f"Run {run.id} did not measure the error of its nodes.")
+    remarks = ["The error that a node adds when its inputs are the base's. A group shows its worst node."]
+    if not run.against.node_errors:
+        remarks.append("This run kept only its suspects.")
+    return errors, remarks
+
+
+def _label(run: Run, figure: Figure) -> str:
+    if figure == "error" and run.against:
+        return f"{run.id} against {run.against.version}"
+    return f"{run.id} on {run.runner}"
+
+
+def _setting(run: Run) -> str:
+    inputs = f"the samples {run.samples}" if run.samples else "generated inputs"
+    sizes = f", {dims(run.dims)}" if run.dims else ""
+    return f"{run.runtime.in_words if run.runtime else 'Run'} on {inputs}{sizes}."
+
+
+# The computation graph: its page, its data, and the details of one node.
+
 
 pages = Blueprint("graph", __name__)
 
@@ -96,3 +172,43 @@ def _slot_names(node: Node, formal: list[str]) -> list[str]:
         return formal[:count]
     *single, variadic = formal
     return single + [f"{variadic}[{index}]" for index in range(count - len(single))]
+
+
+# What a diff says of each node of one side, for colouring its graph.
+
+
+Side = Literal["base", "head"]
+
+
+class Mark(Record, array_like=True):
+    kind: Literal["added", "removed", "changed", "weights"]
+    notes: list[str]
+
+
+def change_marks(changes: Diff, side: Side) -> dict[int, Mark]:
+    marks: dict[int, Mark] = {}
+    head = side == "head"
+    for lone in changes.nodes.added if head else changes.nodes.removed:
+        marks[lone.id] = Mark("added" if head else "removed", [])
+    for node in changes.nodes.changed:
+        marks[node.head_id if head else node.base_id] = Mark("changed", node_notes(node))
+    notes = [
+        (weight.head if head else weight.base, weight_note(weight)) for weight in changes.weights.changed
+    ] + [
+        (weight, "added" if head else "removed")
+        for weight in (changes.weights.added if head else changes.weights.removed)
+    ]
+    for weight, note in notes:
+        for node_id in weight.node_ids:
+            marks.setdefault(node_id, Mark("weights", [])).notes.append(f"{weight.name}: {note}")
+    return marks
+
+
+def node_notes(node: ChangedNode) -> list[str]:
+    attributes = [
+        f"{name}: {attribute_note(node.op_type, name, c, literal)}" for name, c in node.attributes.items()
+    ]
+    return attributes + [
+        f"{slot}: {change.base or 'absent'} → {change.head or 'absent'}"
+        for slot, change in node.rewired.items()
+    ]

@@ -10,12 +10,11 @@ from onnxray.registry.history import policies
 from onnxray.registry.history.kinds import MODELS
 from onnxray.registry.records import Window
 from onnxray.registry.runs.current import current_runs
-from onnxray.web.api.queries import VersionSearch
+from onnxray.web.api.parameters import VersionSearch
 from onnxray.web.context import current_catalog
 from onnxray.web.dashboard.addresses import read_parameters
-from onnxray.web.dashboard.charts import axis_labels, chart
+from onnxray.web.dashboard.charts import axis_labels, chart, runner_charts
 from onnxray.web.dashboard.formats import TRACKED_FIGURES
-from onnxray.web.dashboard.run_charts import runner_charts
 
 pages = Blueprint("history", __name__)
 

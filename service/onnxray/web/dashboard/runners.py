@@ -2,7 +2,7 @@
 
 from flask import Blueprint, render_template
 
-from onnxray.registry.runners import built_in, roster
+from onnxray.registry.runners import roster
 from onnxray.web.context import current_registry
 
 pages = Blueprint("runners", __name__)
@@ -12,5 +12,5 @@ pages = Blueprint("runners", __name__)
 def listing() -> str:
     registry = current_registry()
     return render_template(
-        "runners.html", local=built_in.describe(registry), runners=roster.list_runners(registry)
+        "runners.html", local=roster.describe(registry), runners=roster.list_runners(registry)
     )

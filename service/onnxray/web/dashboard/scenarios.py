@@ -8,7 +8,7 @@ from onnxray.registry.reports.stored import StoredReport
 from onnxray.registry.scenarios.version_scenarios import VersionScenario, list_scenarios, scenario_limits
 from onnxray.report.runs import Run
 from onnxray.web.context import current_catalog
-from onnxray.web.dashboard.gate import Gate, find_gate, recorded_gate
+from onnxray.web.dashboard.gate import ShownVerdict, find_gate, recorded_gate
 from onnxray.web.dashboard.runs import progress_of, runs_of
 from onnxray.web.dashboard.tabs import VERSION, render_tab, tab
 
@@ -56,6 +56,6 @@ def _progress(scenarios: list[VersionScenario], runs: list[Run]) -> str:
     return " ".join([*pending, progress_of(runs)]).strip()
 
 
-def _rules_of(gate: Gate | None, name: str) -> list[RuleResult]:
+def _rules_of(gate: ShownVerdict | None, name: str) -> list[RuleResult]:
     results = gate.verdict.results if gate else []
     return [result for result in results if (result.name.section, result.name.subject) == ("scenarios", name)]

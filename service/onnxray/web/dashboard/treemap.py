@@ -7,8 +7,8 @@ from typing import Literal
 
 import squarify
 
+from onnxray.report.graph import StoredTensor
 from onnxray.report.size import ModuleSize
-from onnxray.report.tensors import StoredTensor
 
 # The sizes in pixels that layouts assume. The page scales them, so places are in percent of the parent.
 WIDTHS = {"wide-only": 1200.0, "narrow-only": 340.0}

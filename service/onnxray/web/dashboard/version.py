@@ -7,8 +7,7 @@ from flask import Blueprint, request
 from onnxray.registry.records import Window
 from onnxray.registry.reports.stored import Remainder, StoredReport, TensorQuery
 from onnxray.report.structure import Module
-from onnxray.web.api.parameters import LARGEST_ID, Parameters, whole
-from onnxray.web.api.queries import NodeSearch, TensorSearch
+from onnxray.web.api.parameters import LARGEST_ID, NodeSearch, Parameters, TensorSearch, whole
 from onnxray.web.context import current_catalog
 from onnxray.web.dashboard.addresses import read_parameters
 from onnxray.web.dashboard.gate import recorded_gate

@@ -1,1 +1,0 @@
-"""What is particular to models that generate a token at a time and keep a KV cache."""

@@ -1,1 +1,0 @@
-"""What the elements of the stored tensors show."""

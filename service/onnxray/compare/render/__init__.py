@@ -1,1 +1,0 @@
-"""A diff in words."""

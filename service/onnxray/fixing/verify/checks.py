@@ -1,0 +1,106 @@
+"""What must hold before a fix starts, and before its result is handed out."""
+
+from onnxray.fixing.draft.model import MOST_LISTED_NAMES, Draft
+from onnxray.fixing.errors import CannotFixError
+from onnxray.fixing.verify.reference import Original, explain, float_outputs, goal_for
+from onnxray.report import Report
+from onnxray.report.compatibility import Compatibility
+from onnxray.report.findings import Finding
+from onnxray.report.fixes import Fix, FixFigures, Obstacle
+from onnxray.running import Model
+from onnxray.running.runtimes.base import RuntimeFailure
+from onnxray.running.session.staging import StagedModel
+from onnxray.targets import Target, check_targets
+from onnxray.text.remedies import either
+
+_BEYOND_FIXING = ("cyclic_graph", "dangling_input", "invalid_tensor", "missing_external_data")
+
+
+def check_is_sound(report: Report) -> None:
+    """Raises CannotFixError if the model has a fault that only its maker can mend."""
+    if faults := [finding for finding in report.findings if finding.code in _BEYOND_FIXING]:
+        raise CannotFixError(*map(_finding_obstacle, faults))
+
+
+def figures_of(report: Report, target: Target | None) -> FixFigures:
+    summary = report.summary
+    figures = FixFigures(
+        file_bytes=summary.file_bytes,
+        node_count=summary.node_count,
+        opset=summary.opset,
+        ir_version=summary.ir_version,
+    )
+    if target:
+        (entry,) = check_targets(report, [target])
+        figures.verdict, figures.macs_share, figures.partitions = (
+            entry.verdict,
+            entry.macs_share,
+            entry.partitions,
+        )
+    return figures
+
+
+def blocking_obstacles(draft: Draft, report: Report, entry: Compatibility) -> list[Obstacle]:
+    """Returns what keeps the draft, of which `report` is the analysis, from loading on a target."""
+    return [
+        draft.obstacle(issue.reason, issue.advice, [report.node(each).name for each in issue.node_ids])
+        for issue in entry.issues
+        if issue.effect == "blocks"
+    ]
+
+
+def verify(fix: Fix, draft: Draft, result: Model, reference: Original, target: Target | None) -> None:
+    """Fills in the answer's figures. Raises CannotFixError unless the written result meets every goal."""
+    report, original = result.report, draft.original.report
+    _check_analysis(report, reference.staged.report)
+    if target:
+        (entry,) = check_targets(report, [target])
+        if entry.verdict == "blocked":
+            raise CannotFixError(*blocking_obstacles(draft, report, entry))
+        if entry.verdict != "runs":
+            fix.notes.append(entry.message)
+            fix.notes += [issue.reason for issue in entry.issues[:5] if issue.effect != "warning"]
+
+    with draft.scratch() as folder:
+        staged = StagedModel(result, folder, draft.process)
+        try:
+            fix.comparison = reference.compare(staged)
+        except RuntimeFailure as failure:
+            found = explain("The result could not be run", staged, failure)
+            raise CannotFixError(draft.obstacle(found.reason, None, found.nodes)) from None
+        fix.verified_on, fix.case_count = reference.input_shapes(), len(reference.trials)
+        goal = goal_for(fix.options, original, draft.changes.approximates)
+        if miss := goal.miss(fix.comparison, float_outputs(original)):
+            changed = [
+                name for change in draft.changes.records() if change.approximates for name in change.names
+            ]
+            advice = (
+                None if goal.is_exact else either(miss.advice, "Use a target that needs no approximation.")
+            )
+            raise CannotFixError(
+                draft.obstacle(f"The result differs from the original: {miss.how}.", advice, changed)
+            )
+        assert fix.before is not None
+        fix.after = figures_of(report, target)
+        try:
+            fix.before.latency_ms, fix.after.latency_ms = reference.latencies(staged)
+        except RuntimeFailure as failure:
+            fix.notes.append(f"Latency was not measured. {failure.message}")
+    if report.summary.dims and len(fix.verified_on) == 1:
+        fix.notes.append("Sizes are free, and the result was verified at only one.")
+
+
+def _check_analysis(report: Report, original: Report) -> None:
+    """The result may keep a fault of the original, such as a NaN in a weight, and may not add one."""
+    had = {finding.code for finding in original.findings}
+    for finding in report.findings:
+        if finding.severity == "error" and finding.code not in had:
+            raise CannotFixError(Obstacle(f"The result would have a new fault. {finding.message}"))
+
+
+def _finding_obstacle(finding: Finding) -> Obstacle:
+    places = [place for place in finding.places[:MOST_LISTED_NAMES] if place.node_id is not None]
+    node_ids = [place.node_id for place in places if place.node_id is not None]
+    return Obstacle(
+        finding.message, finding.advice, None, len(places), [each.name for each in places], node_ids
+    )

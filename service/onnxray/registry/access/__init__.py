@@ -1,1 +1,0 @@
-"""Tokens, and what each may see and do."""

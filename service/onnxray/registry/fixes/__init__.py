@@ -1,1 +1,0 @@
-"""Fixes of stored versions: asking for one, and storing its result as a version."""

@@ -1,1 +1,0 @@
-"""Finds versions by what they contain and where they came from."""

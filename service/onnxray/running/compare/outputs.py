@@ -1,0 +1,158 @@
+"""How far outputs lie from those of a base or from the expected ones, over any number of cases."""
+
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxray.compare import pair_ports
+from onnxray.report.dtypes import FLOAT_TYPES, LARGEST_FLOAT
+from onnxray.report.graph import Port
+from onnxray.report.runs import Comparison, Mismatch, OutputComparison
+from onnxray.running.findings import bounded
+from onnxray.running.items import arrays_in, is_float, keys_in, type_name
+from onnxray.running.runtimes.base import Array, Item
+from onnxray.text.units import format_shape
+
+_CHUNK_ELEMENTS = 1 << 20
+_ORDINARY_SIZE = 60_000  # Just short of float16's mask.
+
+
+@dataclass
+class Distance:
+    """Running sums, in float64, for one output."""
+
+    product: float = 0
+    head_square: float = 0
+    base_square: float = 0
+    error_square: float = 0
+    max_error: float = 0
+    agreed: int = 0
+    judged: int = 0
+    is_numeric: bool = True
+    mismatch: Mismatch | None = None
+    detail: str | None = None
+
+    def add(self, head: Item, base: Item) -> None:
+        heads, bases = arrays_in(head), arrays_in(base)
+        if keys_in(head) != keys_in(base):
+            self.fail("shape", f"the keys {keys_in(head)[:8]} where {keys_in(base)[:8]} were expected")
+        elif len(heads) != len(bases):
+            self.fail("shape", f"{len(heads)} tensors where {len(bases)} were expected")
+        else:
+            for pair in zip(heads, bases, strict=True):
+                self._add_arrays(*pair)
+
+    def fail(self, mismatch: Mismatch, detail: str) -> None:
+        if self.mismatch is None:
+            self.mismatch, self.detail = mismatch, bounded(detail)
+
+    @property
+    def relative_error(self) -> float:
+        if not self.base_square:
+            return 1.0 if self.error_square else 0.0
+        return min(math.sqrt(self.error_square) / math.sqrt(self.base_square), 1e300)
+
+    @property
+    def cosine(self) -> float:
+        if not self.error_square:
+            return 1.0
+        norms = math.sqrt(self.head_square) * math.sqrt(self.base_square)
+        return max(-1.0, min(1.0, self.product / norms)) if norms else 0.0
+
+    def result(self, name: str, is_random: bool) -> OutputComparison:
+        if self.mismatch:
+            return OutputComparison(name, None, None, None, None, self.mismatch, self.detail, is_random)
+        agreement = self.agreed / self.judged if self.judged else 1.0
+        if not self.is_numeric:
+            return OutputComparison(name, None, None, None, agreement, random=is_random)
+        return OutputComparison(
+            name, self.cosine, self.relative_error, self.max_error, agreement, random=is_random
+        )
+
+    def _add_arrays(self, head: Array, base: Array) -> None:
+        if head.shape != base.shape:
+            self.fail("shape", f"{format_shape(head.shape)} where {format_shape(base.shape)} was expected")
+        elif head.dtype.hasobject != base.dtype.hasobject:
+            self.fail("type", f"{type_name(head)} where {type_name(base)} was expected")
+        elif head.size:
+            self._add_agreement(head, base)
+            self.is_numeric = not head.dtype.hasobject
+            if self.is_numeric:
+                self._add_numbers(_real(head), _real(base))
+
+    def _add_agreement(self, head: Array, base: Array) -> None:
+        if is_float(head) and is_float(base):
+            head, base = (_sortable(np.atleast_1d(array)).argmax(-1) for array in (head, base))
+        elif not head.dtype.hasobject:
+            head, base = _sortable(head), _sortable(base)
+        self.agreed += int(np.count_nonzero(head == base))
+        self.judged += head.size
+
+    def _add_numbers(self, head: Array, base: Array) -> None:
+        for start in range(0, head.size, _CHUNK_ELEMENTS):
+            new, old = (array[start : start + _CHUNK_ELEMENTS].astype(np.float64) for array in (head, base))
+            if not (_is_ordinary(new) and _is_ordinary(old)):
+                # A masked element is the lowest float of its type, and would drown all the others.
+                left_out = (new <= _mask_level(head)) & (old <= _mask_level(base))
+                left_out |= (np.isnan(new) & np.isnan(old)) | (np.isinf(new) & (new == old))
+                new, old = new[~left_out], old[~left_out]
+                if not np.isfinite(new).all():
+                    return self.fail("non_finite", "NaN or infinity where something else was expected")
+                if not np.isfinite(old).all():
+                    return self.fail("non_finite", "a number where NaN or infinity was expected")
+                # Beyond this, a float64 could not hold the sum of the squares.
+                new, old = new.clip(-1e140, 1e140), old.clip(-1e140, 1e140)
+            error = new - old
+            self.product += _dot(new, old)
+            self.head_square += _dot(new, new)
+            self.base_square += _dot(old, old)
+            self.error_square += _dot(error, error)
+            self.max_error = max(self.max_error, float(np.abs(error).max(initial=0)))
+        return None
+
+
+def summarise(distances: Iterable[tuple[str, Distance]], random: Collection[str]) -> Comparison:
+    outputs = [distance.result(name, name in random) for name, distance in distances]
+    held = [output for output in outputs if not output.random]
+    if any(output.mismatch for output in held):
+        return Comparison(cosine=None, relative_error=None, outputs=outputs)
+    cosines = [output.cosine for output in held if output.cosine is not None]
+    errors = [output.relative_error for output in held if output.relative_error is not None]
+    return Comparison(
+        cosine=min(cosines, default=None), relative_error=max(errors, default=None), outputs=outputs
+    )
+
+
+def _is_ordinary(array: Array) -> bool:
+    """Whether no element is NaN, infinite, or so large that it could be a mask in any type."""
+    return bool(array.min() > -_ORDINARY_SIZE and array.max() < _ORDINARY_SIZE)
+
+
+def _dot(first: Array, second: Array) -> float:
+    """Unlike `np.dot`, this starts no threads, which would disturb what is being timed on the machine."""
+    return float(np.einsum("i,i", first, second))
+
+
+def _real(array: Array) -> Array:
+    flat = array.ravel()
+    return flat.view(flat.real.dtype) if flat.dtype.kind == "c" else flat
+
+
+def _sortable(array: Array) -> Array:
+    return array if array.dtype.type.__module__ == "numpy" else array.astype(np.float32)
+
+
+def _mask_level(array: Array) -> float:
+    largest = LARGEST_FLOAT.get(array.dtype.name)
+    return -min(0.99 * largest, 1e38) if largest else -math.inf
+
+
+def pair_across_precision(base: list[Port], head: list[Port]) -> dict[str, str]:
+    """Maps base names to head names as a diff does, though a port may also have changed its float type."""
+    return pair_ports(_in_float32(base), _in_float32(head))
+
+
+def _in_float32(ports: list[Port]) -> list[Port]:
+    return [Port(port.name, "float32", port.shape) if port.dtype in FLOAT_TYPES else port for port in ports]

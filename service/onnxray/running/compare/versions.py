@@ -1,0 +1,265 @@
+"""Compare a model with a base on the same inputs: its outputs, its latency, and the nodes to blame."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from onnxray.report.findings import Finding
+from onnxray.report.graph import Port
+from onnxray.report.runs import Comparison, OutputComparison, Ratio, RunOutput, VersionComparison
+from onnxray.running.checks.failures import read_failure
+from onnxray.running.checks.outputs import random_outputs
+from onnxray.running.compare.outputs import Distance, pair_across_precision, summarise
+from onnxray.running.compare.suspects import find_suspects, is_retrained
+from onnxray.running.dataflow import Dataflow
+from onnxray.running.findings import as_sentence, run_finding
+from onnxray.running.inputs.given import numpy_dtype
+from onnxray.running.inputs.trials import Trial
+from onnxray.running.items import is_float, type_name
+from onnxray.running.options import Model
+from onnxray.running.runtimes.base import Feed, Item, LoadOptions, RuntimeFailure
+from onnxray.running.session.client import OutOfTimeError, RemoteSession
+from onnxray.running.session.staging import CHUNK_BYTES, StagedModel
+from onnxray.running.timing import measure_ratio
+
+
+class NotComparableError(Exception):
+    """Its message says why, as a sentence."""
+
+
+class ComparedModel:
+    def __init__(self, base: StagedModel, head: Model) -> None:
+        self.staged = base
+        self.name = base.model.name
+        self._head = head
+        self._session: RemoteSession | None = None
+        self._refusal: NotComparableError | None = None
+        # The head's name for each output of the base that it still has.
+        self.head_outputs = pair_across_precision(base.report.summary.outputs, head.report.summary.outputs)
+
+    @cached_property
+    def has_same_files(self) -> bool:
+        base, head = self.staged.model, self._head
+        if base.data.keys() != head.data.keys():
+            return False
+        pairs = [(base.path, head.path), *((base.data[name], head.data[name]) for name in base.data)]
+        try:
+            return all(self._are_equal(old, new) for old, new in pairs)
+        except OSError:
+            return False
+
+    def feed(self, head_feed: Feed) -> Feed:
+        """Raises NotComparableError unless both take the same inputs, apart from names and precision."""
+        ports = self.staged.report.summary.inputs
+        names = pair_across_precision(ports, self._head.report.summary.inputs)
+        for port in ports:
+            if port.name not in names:
+                raise NotComparableError(f'{self.name} has the input "{port.name}", and this model does not.')
+        for name in head_feed.keys() - names.values():
+            raise NotComparableError(f'This model has the input "{name}", and {self.name} does not.')
+        return {port.name: self._converted(head_feed[names[port.name]], port) for port in ports}
+
+    def session(self) -> RemoteSession:
+        """Returns the base loaded on one thread. Raises NotComparableError."""
+        if self._refusal:
+            raise self._refusal
+        if self._session is None or not self._session.is_open:
+            try:
+                self._session = self.staged.load(LoadOptions())
+            except OSError as error:
+                raise NotComparableError(f"The files of {self.name} could not be read.") from error
+            except RuntimeFailure as failure:
+                self._refusal = self._explained("could not be loaded", failure)
+                raise self._refusal from None
+        return self._session
+
+    def run(self, head_feed: Feed) -> Feed:
+        """Returns its outputs by its own names. Raises NotComparableError."""
+        feed = self.feed(head_feed)
+        try:
+            return self.session().run(feed)
+        except OutOfTimeError:
+            raise
+        except RuntimeFailure as failure:
+            raise self._explained("does not run on the same inputs", failure) from None
+
+    def try_run(self, head_feed: Feed) -> Feed | None:
+        """Returns its outputs by the head's names, or None if it is the same model or gives none."""
+        try:
+            outputs = None if self.has_same_files else self.run(head_feed)
+        except (NotComparableError, RuntimeFailure):
+            return None
+        if outputs is None:
+            return None
+        return {self.head_outputs[name]: item for name, item in outputs.items() if name in self.head_outputs}
+
+    def close(self) -> None:
+        if self._session:
+            self._session.close()
+
+    def _are_equal(self, first: Path, second: Path) -> bool:
+        if first.stat().st_size != second.stat().st_size:
+            return False
+        if first.samefile(second):
+            return True
+        with first.open("rb") as one, second.open("rb") as other:
+            while chunk := one.read(CHUNK_BYTES):
+                self.staged.process.check_time()
+                if chunk != other.read(CHUNK_BYTES):
+                    return False
+        return True
+
+    def _converted(self, item: Item, port: Port) -> Item:
+        if (
+            not isinstance(item, np.ndarray)
+            or port.dtype in (None, type_name(item))
+            or "(" in (port.dtype or "")
+        ):
+            return item
+        kinds = [name.rstrip("0123456789").lstrip("bu") for name in (type_name(item), port.dtype or "")]
+        if kinds[0] == kinds[1]:
+            converted = item.astype(numpy_dtype(port.name, port.dtype or ""))
+            is_exact = np.array_equal(converted, item)
+            if is_exact or (is_float(item) and np.array_equal(np.isfinite(converted), np.isfinite(item))):
+                return converted
+        raise NotComparableError(
+            f'{self.name} takes "{port.name}" as {port.dtype}, and this model as {type_name(item)}.'
+        )
+
+    def _explained(self, what: str, failure: RuntimeFailure) -> NotComparableError:
+        return NotComparableError(
+            as_sentence(f"{self.name} {what}: {read_failure(self.staged, failure).message}")
+        )
+
+
+# Rounding in float32 stays below this relative error, and is nobody's fault.
+_NOTICEABLE_ERROR = 1e-4
+
+# Given what a step is for, a context that turns its failure into a `cut_short` finding.
+OptionalStep = Callable[[str], AbstractContextManager[None]]
+
+
+def same_files_comparison(name: str, outputs: list[RunOutput]) -> VersionComparison:
+    compared = [
+        OutputComparison(output.name, None, None, None, 1.0, random=output.random)
+        if output.dtype == "string"
+        else OutputComparison(output.name, 1.0, 0.0, 0.0, 1.0, random=output.random)
+        for output in outputs
+    ]
+    ratio = Ratio(1.0, 1.0, 1.0)
+    return VersionComparison(
+        cosine=1.0,
+        relative_error=0.0,
+        outputs=compared,
+        version=name,
+        latency_ratio=ratio,
+        suspects=[],
+        same_files=True,
+    )
+
+
+class VersionComparer:
+    """Both models get fresh sessions on one thread, so that neither has an advantage."""
+
+    def __init__(
+        self, head: StagedModel, base: ComparedModel, findings: list[Finding], optional: OptionalStep
+    ) -> None:
+        self._head = head
+        self._base = base
+        self._findings = findings
+        self._optional = optional
+
+    def compare(self, trials: list[Trial]) -> VersionComparison:
+        """Raises NotComparableError, or RuntimeFailure if the limits leave no room for it."""
+        self._base.feed(trials[0].feed)  # Before anything is loaded.
+        self._base.session()
+        ratio = None
+        with self._head.load(LoadOptions()) as session:
+            outputs, compared = self._compare_outputs(session, trials)
+            with self._optional("The latency ratio was not measured"):
+                feed = next(trial.feed for trial in trials if trial in compared)
+                session.prepare(feed)
+                self._base.session().prepare(self._base.feed(feed))
+                ratio = measure_ratio(session, self._base.session(), self._head.process.seconds_left())
+        self._base.close()
+        comparison = VersionComparison(
+            cosine=outputs.cosine,
+            relative_error=outputs.relative_error,
+            outputs=outputs.outputs,
+            version=self._base.name,
+            latency_ratio=ratio,
+            suspects=[],
+        )
+        if any(_has_moved(output) for output in outputs.outputs):
+            self._add_suspects(comparison, compared[0])
+        return comparison
+
+    def _compare_outputs(self, session: RemoteSession, trials: list[Trial]) -> tuple[Comparison, list[Trial]]:
+        """Returns the comparison and the trials that it covers, the one with the largest error first."""
+        names = self._base.head_outputs
+        distances = {port.name: Distance() for port in self._base.staged.report.summary.outputs}
+        compared: list[Trial] = []
+        random: set[str] = set()
+        largest_rise = 0.0
+        for trial, head_outputs, base_outputs in self._answers(session, trials):
+            if not compared and (flow := Dataflow(self._base.staged.report)).random_outputs:
+                random = random_outputs(flow, base_outputs, self._base.run(trial.feed))
+            before = sum(distance.error_square for distance in distances.values())
+            for name, distance in distances.items():
+                if name in names:
+                    distance.add(head_outputs[names[name]], base_outputs[name])
+                else:
+                    distance.fail("missing", "this model has no such output")
+            rise = sum(distance.error_square for distance in distances.values()) - before
+            compared.insert(0 if rise > largest_rise else len(compared), trial)
+            largest_rise = max(largest_rise, rise)
+        by_head_name = [(names.get(name, name), distance) for name, distance in distances.items()]
+        return summarise(by_head_name, {names[name] for name in random if name in names}), compared
+
+    def _answers(self, session: RemoteSession, trials: list[Trial]) -> Iterator[tuple[Trial, Feed, Feed]]:
+        """Yields the head's and the base's outputs for each trial that both run in time."""
+        reserve = self._head.process.seconds_left() / 3
+        left_out, count = None, 0
+        for trial in trials:
+            if trial.draw and not count:
+                break
+            if count and self._head.process.seconds_left() < reserve:
+                left_out = NotComparableError("There was no time for the others.")
+                break
+            try:
+                base_outputs = self._base.run(trial.feed)
+                head_outputs = session.run(trial.feed)
+            except (NotComparableError, RuntimeFailure) as error:
+                if not session.is_open or (isinstance(error, RuntimeFailure) and not trial.draw):
+                    raise
+                # A further draw that fails is our own guess gone wrong.
+                left_out = left_out if trial.draw else NotComparableError(str(error))
+                continue
+            count += 1
+            yield trial, head_outputs, base_outputs
+        if left_out and not count:
+            raise left_out
+        if left_out:
+            message = f"Only {count:,} of {len(trials):,} sets of inputs were compared. {left_out}"
+            self._findings.append(run_finding("cut_short", message))
+
+    def _add_suspects(self, comparison: VersionComparison, trial: Trial) -> None:
+        if is_retrained(self._base.staged.report, self._head.report):
+            message = f"No suspects were sought: nearly every weight differs from {self._base.name}, as after training."
+            self._findings.append(run_finding("cut_short", message))
+            return
+        with self._optional("No suspects were found"):
+            comparison.suspects, comparison.node_errors = find_suspects(
+                self._head.on_cpu, trial.feed, self._base.staged.on_cpu, self._base.feed(trial.feed)
+            )
+
+
+def _has_moved(output: OutputComparison) -> bool:
+    if output.random or output.mismatch == "missing":
+        return False
+    if output.relative_error is None:
+        return output.agreement != 1
+    return output.relative_error > _NOTICEABLE_ERROR

@@ -1,1 +1,0 @@
-"""Latency, time by node, and MACs."""

@@ -1,0 +1,275 @@
+"""Start the runtime's process and call it. A crash, a hang or too much memory becomes a `RuntimeFailure`."""
+
+import contextlib
+import itertools
+import math
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import IO, Any, Self
+
+from onnxray.report.runs import Runtime
+from onnxray.running.options import RunLimits
+from onnxray.running.runtimes import DEFAULT_RUNTIME, is_reference
+from onnxray.running.runtimes.base import (
+    Feed,
+    LoadOptions,
+    NodeEvent,
+    PlacedNode,
+    RuntimeFailure,
+    SessionFacts,
+)
+from onnxray.running.session.channel import Channel, MessageTooLargeError
+from onnxray.text.units import format_bytes
+
+# All that the process learns of our environment, which may hold credentials.
+_PASSED_ON = ("PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+_ENVIRONMENT = {"ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONUTF8": "1"}
+
+
+class CrashError(RuntimeFailure):
+    """The runtime's process died. Its sessions are gone, and the next load starts another."""
+
+
+class OutOfTimeError(RuntimeFailure):
+    """The run met its limit on time. A runtime that was still busy has been ended."""
+
+
+class RuntimeProcess:
+    """One runtime in a process of its own, which dies with the thread that started it."""
+
+    def __init__(
+        self, runtime: str = DEFAULT_RUNTIME, limits: RunLimits | None = None, provider: str | None = None
+    ) -> None:
+        self.runtime = runtime
+        self.is_reference = is_reference(runtime, provider)
+        self.limits = limits or RunLimits()
+        self.deadline = math.inf  # By `time.monotonic`.
+        self.identity: Runtime | None = None  # Known once it has answered.
+        self._provider = provider
+        self._on_cpu: RuntimeProcess | None = None
+        self._keys = itertools.count()
+        self._open_keys: set[int] = set()
+        self._child: subprocess.Popen[bytes] | None = None
+        self._has_answered = False
+
+    def __enter__(self) -> Self:
+        self._start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+        if self._on_cpu is not None:
+            self._on_cpu._stop()
+
+    def on_cpu(self) -> "RuntimeProcess":
+        """Returns ONNX Runtime on the CPU: this process, or one under the same limits that starts when needed."""
+        if self.is_reference:
+            return self
+        self._on_cpu = self._on_cpu or RuntimeProcess(limits=self.limits)
+        self._on_cpu.deadline = self.deadline
+        return self._on_cpu
+
+    @property
+    def version(self) -> str | None:
+        return self.identity.version if self.identity else None
+
+    def identify(self) -> Runtime:
+        """Returns the runtime's version and provider. Raises RuntimeFailure if it is not installed."""
+        if self.identity is None:
+            if self._child is None:
+                self._start()
+            self._exchange(None)
+        assert self.identity is not None
+        return self.identity
+
+    def seconds_waited_for_cores(self) -> float | None:
+        """Returns how long its threads have been ready to run without a core, in all. Only Linux says."""
+        if self._child is None:
+            return None
+        waits = []
+        for thread in Path(f"/proc/{self._child.pid}/task").glob("*/schedstat"):
+            with contextlib.suppress(OSError):  # The thread has just ended.
+                waits.append(int(thread.read_text().split()[1]) / 1e9)
+        return sum(waits) if waits else None
+
+    def seconds_left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    def check_time(self) -> None:
+        """Raises OutOfTimeError after the deadline. Long work in this process calls it as it goes."""
+        if self.seconds_left() <= 0:
+            raise self._out_of_time()
+
+    def load(self, path: Path, options: LoadOptions) -> "RemoteSession":
+        self.check_time()
+        if self._child is None:
+            self._start()
+        key = next(self._keys)
+        seconds = self._exchange(["load", key, str(path), options])
+        self._open_keys.add(key)
+        return RemoteSession(self, key, seconds)
+
+    def call(self, method: str, key: int, *arguments: Any) -> Any:
+        if key not in self._open_keys:
+            raise RuntimeFailure("The runtime's process had already ended.", "unsupported")
+        if method == "close":
+            self._open_keys.remove(key)
+        return self._exchange([method, key, *arguments])
+
+    def _start(self) -> None:
+        ours, theirs = socket.socketpair()
+        self._channel = Channel(ours)
+        self._log: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `_stop`.
+        environment = {name: os.environ[name] for name in _PASSED_ON if name in os.environ} | _ENVIRONMENT
+        environment["PYTHONPATH"] = os.pathsep.join(entry for entry in sys.path if os.path.isabs(entry))
+        arguments = [
+            self.runtime,
+            theirs.fileno(),
+            os.getpid(),
+            self.limits.memory_bytes,
+            self._provider or "",
+        ]
+        with theirs:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-m", "onnxray.running.session.host", *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=self._log,
+                env=environment,
+                cwd="/",
+                pass_fds=[theirs.fileno()],
+            )
+        self._has_answered = False
+
+    def _stop(self) -> None:
+        if self._child is not None:
+            self._child.kill()
+            self._child.wait()
+            self._channel.close()
+            self._log.close()
+            self._child = None
+            self._open_keys.clear()
+
+    def _exchange(self, request: list[Any] | None) -> Any:
+        """With no request, it only awaits the greeting that the process sends when it has started."""
+        self._channel.deadline = None if self.deadline == math.inf else self.deadline
+        try:
+            if not self._has_answered:
+                self._receive_greeting()
+            if request is None:
+                return None
+            self._channel.send(request)
+            status, result = self._channel.receive(self.limits.memory_bytes / 2)
+        except TimeoutError:
+            failure = self._out_of_time()
+        except (MessageTooLargeError, MemoryError):
+            failure = self._out_of_memory()
+        except (EOFError, ValueError, TypeError, KeyError):
+            failure = self._cause_of_death()
+        else:
+            if status == "done":
+                return result
+            raise self._out_of_memory() if result[1] == "memory" else RuntimeFailure(*result)
+        self._stop()
+        raise failure
+
+    def _receive_greeting(self) -> None:
+        status, result = self._channel.receive()
+        if status != "done":
+            self._stop()
+            raise RuntimeFailure(*result)
+        self.identity = Runtime(self.runtime, *result)
+        self._has_answered = True
+
+    def _cause_of_death(self) -> RuntimeFailure:
+        assert self._child is not None
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._child.wait(0.5)
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 2000))
+        last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        code = self._child.returncode
+        if code == -signal.SIGKILL:
+            message = "The runtime's process was killed, as happens when a machine runs out of memory."
+            return RuntimeFailure(message, "unsupported")
+        if not self._has_answered:
+            return RuntimeFailure(f"{self.runtime} could not be started: {last_line}", "unsupported")
+        if any(sign in last_line for sign in ("bad_alloc", "MemoryError", "annot allocate")):
+            return self._out_of_memory()
+        if code is None or code >= 0 or -code in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            return RuntimeFailure(f"The runtime's process was ended. {last_line}".strip(), "unsupported")
+        return CrashError(f"The runtime crashed ({signal.strsignal(-code)}). {last_line}".strip())
+
+    def _out_of_time(self) -> RuntimeFailure:
+        return OutOfTimeError(
+            f"It did not finish within the limit of {self.limits.seconds:g} s.", "unsupported"
+        )
+
+    def _out_of_memory(self) -> RuntimeFailure:
+        limit = format_bytes(self.limits.memory_bytes)
+        return RuntimeFailure(f"It needs more memory than the limit of {limit}.", "memory")
+
+
+class RemoteSession:
+    """A loaded model in the runtime's process. Every method may raise `RuntimeFailure`."""
+
+    def __init__(self, process: RuntimeProcess, key: int, load_seconds: float) -> None:
+        self._process = process
+        self._key = key
+        self.load_seconds = load_seconds
+        self.last_seconds = 0.0  # Of the latest `run`.
+        self.inference_count = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def is_open(self) -> bool:
+        return self._key in self._process._open_keys
+
+    def close(self) -> None:
+        with contextlib.suppress(RuntimeFailure):
+            self._process.call("close", self._key)
+
+    def run(self, feed: Feed) -> Feed:
+        outputs, self.last_seconds = self._process.call("run", self._key, feed)
+        self.inference_count += 1
+        return dict(outputs)
+
+    def end_profile(self) -> list[NodeEvent]:
+        return [NodeEvent(*event) for event in self._process.call("end_profile", self._key)]
+
+    def facts(self) -> SessionFacts:
+        threads, precision, placed = self._process.call("facts", self._key)
+        return SessionFacts(
+            threads, precision, None if placed is None else [PlacedNode(*node) for node in placed]
+        )
+
+    def prepare(self, feed: Feed) -> None:
+        """Sets the inputs that the two methods below are timed on."""
+        self._process.call("prepare", self._key, feed)
+
+    def wall_times(self, seconds: float, fewest: int, most: int) -> list[float]:
+        """Runs for about that long, and returns the seconds that each inference took."""
+        times: list[float] = self._process.call("wall_times", self._key, seconds, fewest, most)
+        self.inference_count += len(times)
+        return times
+
+    def cpu_time(self, count: int) -> float:
+        """Returns the seconds that this many inferences take: of CPU time, or of wall time on an accelerator."""
+        seconds: float = self._process.call("cpu_time", self._key, count)
+        self.inference_count += count
+        return seconds
+
+    def peak_memory(self) -> int | None:
+        """Returns the most bytes that the process has held beyond those it had when idle."""
+        peak: int | None = self._process.call("peak_memory", self._key)
+        return peak

@@ -1,0 +1,137 @@
+"""The runtime's process: python -m onnxray.running.session.host RUNTIME SOCKET PARENT_PID MEMORY_BYTES PROVIDER
+
+It holds sessions and answers calls. It imports numpy and the runtime, and not onnx.
+"""
+
+import contextlib
+import gc
+import os
+import resource
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from onnxray.lifetime import end_with_parent
+from onnxray.running.runtimes import open_backend
+from onnxray.running.runtimes.base import (
+    Backend,
+    Feed,
+    LoadOptions,
+    NodeEvent,
+    RuntimeFailure,
+    Session,
+    SessionFacts,
+)
+from onnxray.running.session.channel import Channel
+
+
+class _Host:
+    """Each public method is a call that `client.RemoteSession` makes."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._sessions: dict[int, Session] = {}
+        self._prepared: dict[int, Callable[[], object]] = {}
+        self._idle_bytes = _memory("VmRSS")
+
+    def load(self, key: int, path: str, options: list[Any]) -> float:
+        start = time.perf_counter()
+        self._sessions[key] = self._backend.load(path, LoadOptions(*options))
+        return time.perf_counter() - start
+
+    def run(self, key: int, feed: Feed) -> tuple[Feed, float]:
+        start = time.perf_counter()
+        outputs = self._sessions[key].run(feed)
+        return outputs, time.perf_counter() - start
+
+    def end_profile(self, key: int) -> list[NodeEvent]:
+        return self._sessions[key].end_profile()
+
+    def facts(self, key: int) -> SessionFacts:
+        return self._sessions[key].facts()
+
+    def prepare(self, key: int, feed: Feed) -> None:
+        self._prepared[key] = self._sessions[key].prepare(feed)
+
+    def wall_times(self, key: int, seconds: float, fewest: int, most: int) -> list[float]:
+        infer = self._prepared[key]
+        end = time.perf_counter() + seconds
+        times: list[float] = []
+        while len(times) < fewest or (len(times) < most and time.perf_counter() < end):
+            start = time.perf_counter()
+            infer()
+            times.append(time.perf_counter() - start)
+        return times
+
+    def cpu_time(self, key: int, count: int) -> float:
+        infer = self._prepared[key]
+        start = self._backend.clock()
+        for _ in range(count):
+            infer()
+        return self._backend.clock() - start
+
+    def peak_memory(self, key: int) -> int | None:
+        peak = _memory("VmHWM")
+        return None if peak is None or self._idle_bytes is None else max(peak - self._idle_bytes, 0)
+
+    def close(self, key: int) -> None:
+        self._prepared.pop(key, None)
+        del self._sessions[key]
+
+
+def _memory(field: str) -> int | None:
+    """Returns a figure of this process in bytes, or None where there is no /proc."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/status").read_text().splitlines():
+            if line.startswith(f"{field}:"):
+                return int(line.split()[1]) * 1024
+    return None
+
+
+def _limit_memory(memory_bytes: int) -> None:
+    """The limit is on top of what the interpreter and the runtime's library have taken."""
+    _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
+    limit = memory_bytes + (_memory("VmData") or 0)
+    if ceiling != resource.RLIM_INFINITY:
+        limit = min(limit, ceiling)
+    with contextlib.suppress(ValueError):  # macOS has no such limit.
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")  # If the machine runs out, this goes first.
+
+
+def main(runtime: str, descriptor: str, parent: str, memory_bytes: str, provider: str) -> None:
+    end_with_parent(int(parent), signal.SIGKILL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    gc.disable()  # A collection would land in a timed inference.
+    channel = Channel(socket.socket(fileno=int(descriptor)))
+    try:
+        backend = open_backend(runtime, provider)
+    except RuntimeFailure as failure:
+        channel.send(["failed", [failure.message, failure.cause]])
+        return
+    _limit_memory(int(memory_bytes))
+    host = _Host(backend)
+    channel.send(["done", [backend.version, backend.provider]])
+    with contextlib.suppress(EOFError):
+        while True:
+            _answer(channel, host, backend)
+    os._exit(0)
+
+
+def _answer(channel: Channel, host: _Host, backend: Backend) -> None:
+    method, *arguments = channel.receive()
+    try:
+        reply = ["done", getattr(host, method)(*arguments)]
+    except Exception as error:
+        failure = error if isinstance(error, RuntimeFailure) else backend.explain(error)
+        reply = ["failed", [failure.message, failure.cause, failure.names, failure.op_type]]
+    channel.send(reply)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,156 @@
+"""Lay a model out in a scratch folder, and load it or an edited copy of it."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+
+from onnx import GraphProto, ModelProto
+
+from onnxray.modelfile.editing import set_nodes
+from onnxray.modelfile.locations import match_locations, normalise_location
+from onnxray.modelfile.skeleton import Skeleton, read_skeleton
+from onnxray.modelfile.writing import write_model
+from onnxray.report.graph import Graph
+from onnxray.running.node_names import NodeNames
+from onnxray.running.options import Model
+from onnxray.running.runtimes.base import LoadOptions, RuntimeFailure
+from onnxray.running.session.client import RemoteSession, RuntimeProcess
+from onnxray.text.cleaning import clean_texts
+from onnxray.text.units import format_bytes
+
+CHUNK_BYTES = 8 << 20
+_UNOPTIMISED = LoadOptions(optimise=False)
+
+
+class StagedModel:
+    """A runtime refuses data files behind a symbolic link or under another name, and must see no others."""
+
+    def __init__(self, model: Model, folder: Path, process: RuntimeProcess) -> None:
+        self.model = model
+        self.report = model.report
+        self.names = NodeNames(model.report)
+        self.folder = folder
+        self.process = process
+        self.sessions: list[RemoteSession] = []  # Of the model itself, and not of edited copies.
+
+    @cached_property
+    def skeleton(self) -> Skeleton:
+        return read_skeleton(self.model.path)
+
+    @cached_property
+    def on_cpu(self) -> "StagedModel":
+        """The same model on ONNX Runtime's CPU provider, which alone lets a run look at the values inside."""
+        if self.process.is_reference:
+            return self
+        return StagedModel(
+            self.model, self.folder.with_name(f"{self.folder.name}-cpu"), self.process.on_cpu()
+        )
+
+    @property
+    def needed_bytes(self) -> int:
+        """A low estimate of the memory that a run takes."""
+        summary = self.report.summary
+        return summary.weight_bytes + (summary.peak_activation_bytes or 0)
+
+    def load(self, options: LoadOptions) -> RemoteSession:
+        """Loads the model's own bytes or, if it has nodes with no name, a copy that differs only in that."""
+        inputs = [port.name for port in self.report.summary.inputs]
+        outputs = [(port.name, port.dtype) for port in self.report.summary.outputs]
+        session = self.process.load(self._path, options._replace(inputs=inputs, outputs=outputs))
+        self.sessions.append(session)
+        return session
+
+    def load_edited(self, proto: ModelProto, options: LoadOptions = _UNOPTIMISED) -> RemoteSession:
+        """Loads what the caller made of `editable()`."""
+        path = self._path.with_name("onnxray-edited.onnx")
+        try:
+            self._write(proto, path)
+            return self.process.load(path, options)
+        finally:
+            path.unlink(missing_ok=True)
+
+    def editable(self) -> ModelProto:
+        """Returns the model without its large weights, with its main graph in execution order."""
+        return ModelProto.FromString(self._in_execution_order)
+
+    @cached_property
+    def _in_execution_order(self) -> bytes:
+        proto = self._named_proto()
+        order = self._node_ids(proto.graph, self.report.graphs[0])
+        if None not in order:
+            in_order = sorted(zip(order, proto.graph.node, strict=True), key=lambda pair: pair[0] or 0)
+            set_nodes(proto.graph, [node for _, node in in_order])
+        return proto.SerializeToString()
+
+    @cached_property
+    def _path(self) -> Path:
+        self._check_can_be_tried()
+        self.folder.mkdir(exist_ok=True)
+        if self.model.data:
+            locations = set(filter(None, map(normalise_location, self.skeleton.locations)))
+            for location, name in match_locations(locations, self.model.data).items():
+                self._link_or_copy(self.model.data[name], self.folder / location)
+            self._make_detours()
+        path = self.folder / "onnxray-model.onnx"
+        if path.exists():
+            raise RuntimeFailure(f"A data file may not be called {path.name}.", "unsupported")
+        if self.names.given:
+            self._write(self._named_proto(), path)
+        else:
+            self._link_or_copy(self.model.path, path)
+        return path
+
+    def _write(self, proto: ModelProto, path: Path) -> None:
+        write_model(proto.SerializeToString(), self.skeleton.payloads, self.model.path, path)
+
+    def _make_detours(self) -> None:
+        """A location such as sub/../w.bin opens only if the folder that it passes through exists."""
+        for location in filter(normalise_location, self.skeleton.locations):
+            parts = location.split(b"/")
+            for end, part in enumerate(parts):
+                if part == b".." and (folder := normalise_location(b"/".join(parts[:end]))):
+                    (self.folder / folder).mkdir(parents=True, exist_ok=True)
+
+    def _check_can_be_tried(self) -> None:
+        for finding in self.report.findings:
+            if finding.code == "missing_external_data":
+                raise RuntimeFailure(f"Its weights are not all at hand. {finding.message}", "unsupported")
+        limit = self.process.limits.memory_bytes
+        if self.needed_bytes > limit:
+            message = f"It needs at least {format_bytes(self.needed_bytes)} of memory"
+            raise RuntimeFailure(f"{message}, and the limit is {format_bytes(limit)}.", "memory")
+
+    def _named_proto(self) -> ModelProto:
+        proto = ModelProto.FromString(self.skeleton.encoded)
+        if self.names.given:
+            self._name_nodes(proto.graph, self.report.graphs[0])
+        return proto
+
+    def _name_nodes(self, proto: GraphProto, graph: Graph) -> None:
+        for node, node_id in zip(proto.node, self._node_ids(proto, graph), strict=True):
+            if node_id is None:
+                continue
+            if node_id in self.names.given:
+                node.name = self.names.given[node_id]
+            for attribute in node.attribute:
+                held = self.report.node(node_id).attributes.get(attribute.name)
+                if attribute.HasField("g") and isinstance(held, dict) and "graph" in held:
+                    self._name_nodes(attribute.g, self.report.graphs[held["graph"]])
+
+    def _node_ids(self, proto: GraphProto, graph: Graph) -> list[int | None]:
+        """Returns the report's id of each node. Within a graph, its outputs identify a node."""
+        by_outputs = {
+            tuple(value.name for value in self.report.node(node_id).outputs): node_id
+            for node_id in graph.nodes
+        }
+        return [by_outputs.get(tuple(clean_texts(list(node.output)))) for node in proto.node]
+
+    def _link_or_copy(self, source: Path, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(source.resolve(), target)
+        except OSError:
+            with source.open("rb") as original, target.open("xb") as copy:
+                while chunk := original.read(CHUNK_BYTES):
+                    self.process.check_time()
+                    copy.write(chunk)
