@@ -5,7 +5,7 @@ import random
 import msgspec
 import pytest
 
-from onnxray.gate import Baseline, Policy, PolicyError, Verdict, check, load_stored_policy, parse_policy, plan
+from onnxray.gate import Baseline, Policy, PolicyError, Verdict, check, parse_policy, plan
 from onnxray.gate.rule_names import check_rule_name
 from onnxray.render.comment import verdict_comment
 from onnxray.render.verdict import verdict_junit, verdict_markdown
@@ -134,7 +134,7 @@ def test_any_text_is_refused_or_usable(pair, generate, count):
         accepted += 1
         assert parse_policy(msgspec.json.encode(policy)) == policy, text
         assert parse_policy(msgspec.to_builtins(policy)) == policy, text
-        assert load_stored_policy(msgspec.to_builtins(policy)) == policy, text
+        assert msgspec.convert(msgspec.to_builtins(policy), Policy) == policy, text
         assert_usable(policy, pair)
     assert accepted > count // 10
 
@@ -180,7 +180,7 @@ def stored_by_first_release(bound):
 
 @pytest.mark.parametrize(("bound", "passes"), [("1" + "0" * 39 + "%", True), ("0." + "0" * 98 + "1%", False)])
 def test_what_the_first_release_stored_keeps_its_meaning(pair, bound, passes):
-    policy = load_stored_policy(stored_by_first_release(bound))
+    policy = msgspec.convert(stored_by_first_release(bound), Policy)
     assert (policy.limits["macs"].max_increase, policy.run) == (bound, [])
     assert check(policy, pair[1], Baseline("1", pair[0])).passed == passes
     assert_usable(policy, pair)

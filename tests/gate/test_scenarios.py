@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from onnxray.cli.local.check import command
-from onnxray.gate import STARTER_POLICY, PolicyError, load_stored_policy, parse_policy
+from onnxray.gate import STARTER_POLICY, Policy, PolicyError, parse_policy
 from onnxray.gate.rule_names import check_rule_name
 from tests.support.decoders import POSITIONS, decoder, decoder_macs, flagged, paired
 
@@ -48,7 +48,9 @@ def test_a_policy_with_scenarios_reads_back_the_same():
     assert decode.values == {"flag": True, "scale": 0.5, "size": [2, 3], "word": "en"}
     assert (decode.dims["past + new"], decode.limits["working_memory_bytes"].max) == (2048, 256_000_000)
     assert (
-        parse_policy(msgspec.json.encode(policy)) == load_stored_policy(msgspec.to_builtins(policy)) == policy
+        parse_policy(msgspec.json.encode(policy))
+        == msgspec.convert(msgspec.to_builtins(policy), Policy)
+        == policy
     )
 
 

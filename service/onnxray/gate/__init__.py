@@ -3,7 +3,7 @@
 from onnxray.gate.checking import check
 from onnxray.gate.evidence import Evidence, Missing, Plan, Why, plan
 from onnxray.gate.policy import STARTER_POLICY, Policy, PolicyError, RunRule
-from onnxray.gate.policy_parser import load_stored_policy, parse_policy
+from onnxray.gate.policy_parser import parse_policy
 from onnxray.gate.rule_names import RuleName
 from onnxray.gate.verdict import Acceptance, Baseline, Breach, Cause, Verdict, apply_acceptances, breaches_of
 
@@ -25,7 +25,6 @@ __all__ = [
     "apply_acceptances",
     "breaches_of",
     "check",
-    "load_stored_policy",
     "parse_policy",
     "plan",
 ]

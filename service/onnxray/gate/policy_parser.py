@@ -1,4 +1,4 @@
-"""Reads a policy as someone typed it, or as it was stored."""
+"""Reads a policy as someone typed it."""
 
 from collections.abc import Collection, Mapping
 
@@ -31,11 +31,6 @@ def parse_policy(
             f"Spelled out, the policy is above {MAX_POLICY_BYTES // 1024} KiB. Use fewer rules."
         )
     return policy
-
-
-def load_stored_policy(stored: Mapping[str, object]) -> Policy:
-    """Read the JSON form of a policy that some release accepted, without judging its values again."""
-    return msgspec.convert(stored, Policy)
 
 
 def check_target_names(policy: Policy, known: Collection[str]) -> None:

@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 import msgspec
 import sqlalchemy as sa
 
-from onnxray.db.tables import models, recorded_verdicts, versions
-from onnxray.gate import evidence, load_stored_policy
+from onnxray.db.tables import versions
+from onnxray.gate import evidence
 from onnxray.gate.evidence import Missing
-from onnxray.gate.policy import Limit, ScenarioRule
+from onnxray.gate.policy import Limit, Policy, ScenarioRule
 from onnxray.registry import lookup
 from onnxray.registry.catalog import Catalog
 from onnxray.registry.errors import Busy, Conflict, Invalid, NotFound
@@ -54,10 +54,9 @@ class Definition(NamedTuple):
 def _definitions_of(connection: sa.Connection, version: Row) -> dict[str, Definition]:
     """Returns a version's scenarios by name. The stored policy wins over its build's, and that over automatic ones."""
     automatic = {name: Definition("automatic", Scenario()) for name in version.automatic_scenarios or {}}
-    own = recorded_verdicts.c.version_id == version.id
-    verdict = connection.scalar(sa.select(recorded_verdicts.c.verdict).where(own)) or {}
-    stored = connection.scalar(sa.select(models.c.policy).where(models.c.id == version.model_id))
-    return automatic | _defined_in(verdict.get("policy"), "build") | _defined_in(stored, "policy")
+    verdict = MODELS.recorded_verdict(connection, version.id)
+    built = _defined_in(verdict.policy if verdict else None, "build")
+    return automatic | built | _defined_in(MODELS.stored_policy(connection, version.model_id), "policy")
 
 
 def _sizes_for(connection: sa.Connection, version: Row, name: str, given: Scenario) -> Scenario | Missing:
@@ -87,10 +86,8 @@ def follow_report(connection: sa.Connection, version_id: int, automatic: dict[st
             figures.request(connection, figures.Wanted(version_id, sizes))
 
 
-def _defined_in(policy: dict[str, object] | None, source: Source) -> dict[str, Definition]:
-    if not policy or not policy.get("scenarios"):
-        return {}
-    return {name: Definition(source, rule) for name, rule in load_stored_policy(policy).scenarios.items()}
+def _defined_in(policy: Policy | None, source: Source) -> dict[str, Definition]:
+    return {name: Definition(source, rule) for name, rule in (policy or Policy()).scenarios.items()}
 
 
 class VersionScenario(Record):
