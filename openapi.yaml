@@ -8309,6 +8309,23 @@ components:
       - p90
       - threads
       additionalProperties: true
+    OutputPart:
+      type: object
+      properties:
+        slice:
+          type: string
+        cosine:
+          type: number
+        relative_error:
+          type: number
+        dead:
+          type: boolean
+      required:
+      - cosine
+      - dead
+      - relative_error
+      - slice
+      additionalProperties: true
     OutputComparison:
       type: object
       properties:
@@ -8346,15 +8363,89 @@ components:
           - 'null'
         random:
           type: boolean
+        parts:
+          type: array
+          items:
+            $ref: '#/components/schemas/OutputPart'
+        dead:
+          type: boolean
       required:
       - agreement
       - cosine
+      - dead
       - detail
       - max_error
       - mismatch
       - name
+      - parts
       - random
       - relative_error
+      additionalProperties: true
+    Decisions:
+      type: object
+      properties:
+        task:
+          type: string
+          enum:
+          - classes
+          - detections
+          - masks
+          - neighbours
+          - text
+          - tokens
+        output:
+          type: string
+        total:
+          type: integer
+        kept:
+          type: integer
+        share:
+          type: number
+        added:
+          type: integer
+        changed_samples:
+          type: array
+          items:
+            type: string
+      required:
+      - added
+      - changed_samples
+      - kept
+      - output
+      - share
+      - task
+      - total
+      additionalProperties: true
+    WorstInputs:
+      type: object
+      properties:
+        sample:
+          type:
+          - string
+          - 'null'
+        shapes:
+          type: object
+          additionalProperties:
+            type: array
+            items:
+              type: integer
+      required:
+      - sample
+      - shapes
+      additionalProperties: true
+    AccuracyChange:
+      type: object
+      properties:
+        value:
+          type: number
+        low:
+          type: number
+        high:
+          type: number
+      required:
+      - high
+      - low
+      - value
       additionalProperties: true
     Comparison:
       type: object
@@ -8371,10 +8462,25 @@ components:
           type: array
           items:
             $ref: '#/components/schemas/OutputComparison'
+        decisions:
+          anyOf:
+          - $ref: '#/components/schemas/Decisions'
+          - type: 'null'
+        worst_inputs:
+          anyOf:
+          - $ref: '#/components/schemas/WorstInputs'
+          - type: 'null'
+        accuracy_change:
+          anyOf:
+          - $ref: '#/components/schemas/AccuracyChange'
+          - type: 'null'
       required:
+      - accuracy_change
       - cosine
+      - decisions
       - outputs
       - relative_error
+      - worst_inputs
       additionalProperties: true
     Ratio:
       type: object
@@ -8436,6 +8542,18 @@ components:
           type: array
           items:
             $ref: '#/components/schemas/OutputComparison'
+        decisions:
+          anyOf:
+          - $ref: '#/components/schemas/Decisions'
+          - type: 'null'
+        worst_inputs:
+          anyOf:
+          - $ref: '#/components/schemas/WorstInputs'
+          - type: 'null'
+        accuracy_change:
+          anyOf:
+          - $ref: '#/components/schemas/AccuracyChange'
+          - type: 'null'
         version:
           type: string
         latency_ratio:
@@ -8453,7 +8571,9 @@ components:
           items:
             $ref: '#/components/schemas/NodeError'
       required:
+      - accuracy_change
       - cosine
+      - decisions
       - latency_ratio
       - node_errors
       - outputs
@@ -8461,6 +8581,7 @@ components:
       - same_files
       - suspects
       - version
+      - worst_inputs
       additionalProperties: true
     ProviderNodes:
       type: object
@@ -8485,6 +8606,17 @@ components:
       - node_share
       - taken
       - total
+      additionalProperties: true
+    Accuracy:
+      type: object
+      properties:
+        value:
+          type: number
+        count:
+          type: integer
+      required:
+      - count
+      - value
       additionalProperties: true
     Run:
       type: object
@@ -8604,7 +8736,25 @@ components:
           type:
           - string
           - 'null'
+        task:
+          type:
+          - string
+          - 'null'
+          enum:
+          - classes
+          - detections
+          - masks
+          - neighbours
+          - none
+          - text
+          - tokens
+          - null
+        accuracy:
+          anyOf:
+          - $ref: '#/components/schemas/Accuracy'
+          - type: 'null'
       required:
+      - accuracy
       - against
       - case_count
       - created_at
@@ -8632,6 +8782,7 @@ components:
       - samples
       - scenario
       - status
+      - task
       - values
       additionalProperties: true
     RunList:

@@ -38,6 +38,10 @@ RUN_FINDING_SEVERITIES: dict[str, Severity] = {
 # "non_finite": one holds NaN or infinity where the other does not.
 Mismatch = Literal["missing", "shape", "type", "non_finite"]
 
+# What a model decides. docs/runs.md says what one decision is in each.
+Task = Literal["classes", "detections", "masks", "text", "tokens", "neighbours"]
+TaskChoice = Literal[Task, "none"]
+
 
 class Runtime(Record, omit_defaults=True):
     name: str  # "onnxruntime", "openvino", "tract" or "mnn".
@@ -93,6 +97,15 @@ class Latency(Record):
     idle_at_least: float | None = None  # If busy: the least that it could take with the machine to itself.
 
 
+class OutputPart(Record):
+    """One of the unlike quantities that an output joins, such as a detector's scores beside its boxes."""
+
+    slice: str  # In numpy's notation, such as "[:, 4:22]".
+    cosine: float
+    relative_error: float
+    dead: bool = False  # It is constant over inputs on which the base's varies.
+
+
 class OutputComparison(Record):
     name: str
     cosine: float | None
@@ -106,6 +119,41 @@ class OutputComparison(Record):
     # Random by design: its figures or mismatch say nothing, and no limit applies to it. Against another
     # version it is set only if the base is random, since an output that became random did change.
     random: bool = False
+    # Empty if the output is one part. Otherwise `cosine` and `relative_error` are those of the worst part.
+    parts: list[OutputPart] = []
+    dead: bool = False  # It, or a part of it, is constant over inputs on which the base's varies.
+
+
+class Decisions(Record):
+    """How many of the base's decisions on the samples the head makes too."""
+
+    task: Task
+    output: str
+    total: int  # The base's decisions, and those that only the head makes.
+    kept: int
+    share: float
+    added: int = 0  # How many of `total` are detections that only the head makes.
+    changed_samples: list[str] = []  # The names of the first cases in which a decision changed.
+
+
+class WorstInputs(Record):
+    """The inputs on which the outputs were furthest off."""
+
+    sample: str | None  # The name of the case, which is "" in a lone file. None for generated inputs.
+    shapes: dict[str, list[int]]
+
+
+class Accuracy(Record):
+    value: float  # The share of the labelled rows whose best class is their label.
+    count: int
+
+
+class AccuracyChange(Record):
+    """The head's accuracy minus the base's, with its 95% confidence interval."""
+
+    value: float
+    low: float
+    high: float
 
 
 class Comparison(Record, kw_only=True):
@@ -119,6 +167,9 @@ class Comparison(Record, kw_only=True):
     cosine: float | None
     relative_error: float | None
     outputs: list[OutputComparison]
+    decisions: Decisions | None = None  # None without samples, or if the task is unknown.
+    worst_inputs: WorstInputs | None = None  # None if nothing differs.
+    accuracy_change: AccuracyChange | None = None  # None unless the samples have labels.
 
 
 class Ratio(Record):
@@ -189,6 +240,8 @@ class Run(Record, kw_only=True):
     reference: Comparison | None = None
     # The narrowest type in which the runtime chose to compute float32, such as "bfloat16", where it says.
     precision: str | None = None
+    task: TaskChoice | None = None  # As it was asked for. None leaves it to be recognised.
+    accuracy: Accuracy | None = None  # None unless the samples have labels.
 
 
 class NodeTime(Record):

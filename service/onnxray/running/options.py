@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxray.report import Report
-from onnxray.report.runs import Machine, Profile, Run
+from onnxray.report.runs import Machine, Profile, Run, TaskChoice
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Model:
     data: Mapping[str, Path]  # Each data file's name, and where it is.
     report: Report
     name: str  # As a comparison shows it.
+    task: TaskChoice | None = None  # What it decides, if the user said so.
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import statistics
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -22,7 +21,7 @@ from onnxray.report.fixes import FixOptions, Obstacle
 from onnxray.report.runs import Comparison
 from onnxray.running import Model, RuntimeProcess
 from onnxray.running.checks.failures import read_failure
-from onnxray.running.compare.outputs import Distance, summarise
+from onnxray.running.compare.outputs import OutputComparer
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.findings import as_sentence, bounded
 from onnxray.running.inputs.generating import InputGenerator
@@ -237,23 +236,22 @@ class Original:
 
     def compare(self, candidate: StagedModel) -> Comparison:
         """Raises RuntimeFailure if the candidate does not load or run."""
-        distances: dict[str, Distance] = defaultdict(Distance)
+        comparer = OutputComparer(self.staged.model)
         with self._open(candidate) as session:
             for trial, expected in zip(self.trials, self._outputs, strict=True):
                 outputs = session.run(trial.feed)
                 for name, item in expected.items():
                     if name not in outputs:
-                        distances[name].fail("missing", "the result has no such output")
+                        comparer.fail(name, "missing", "the result has no such output")
                     elif getattr(item, "dtype", None) != getattr(outputs[name], "dtype", None):
-                        distances[name].fail("type", "another type than the original's")
-                    else:
-                        distances[name].add(outputs[name], item)
+                        comparer.fail(name, "type", "another type than the original's")
+                comparer.add(trial, outputs, expected)
             for check in self._size_checks:
                 outputs = session.run(check.trial.feed)
                 for name, item in (check.outputs or {}).items():
                     if getattr(item, "ndim", None) != getattr(outputs.get(name), "ndim", None):
-                        distances[name].fail("shape", "another rank than the original's")
-        return summarise(distances.items(), ())
+                        comparer.fail(name, "shape", "another rank than the original's")
+        return comparer.result()
 
     def latencies(self, candidate: StagedModel) -> tuple[float, float]:
         """Returns the median milliseconds of the original and the candidate, which take turns if both fit."""

@@ -1,19 +1,25 @@
 """How far outputs lie from those of a base or from the expected ones, over any number of cases."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from onnxray.compare import pair_ports
 from onnxray.report.dtypes import FLOAT_TYPES, LARGEST_FLOAT
 from onnxray.report.graph import Port
-from onnxray.report.runs import Comparison, Mismatch, OutputComparison
+from onnxray.report.runs import Comparison, Mismatch, OutputComparison, WorstInputs
 from onnxray.running.findings import bounded
 from onnxray.running.items import arrays_in, is_float, keys_in, type_name
-from onnxray.running.runtimes.base import Array, Item
+from onnxray.running.options import Model
+from onnxray.running.runtimes.base import Array, Feed, Item
 from onnxray.text.units import format_shape
+
+if TYPE_CHECKING:
+    from onnxray.running.inputs.trials import Trial
 
 _CHUNK_ELEMENTS = 1 << 20
 _ORDINARY_SIZE = 60_000  # Just short of float16's mask.
@@ -113,8 +119,46 @@ class Distance:
         return None
 
 
+class OutputComparer:
+    """Takes the head's and the base's outputs trial by trial, and gives their comparison."""
+
+    def __init__(self, head: Model) -> None:
+        self._head = head
+        self._distances: dict[str, Distance] = defaultdict(Distance)
+        self._largest_error = 0.0
+        self.worst_trial: Trial | None = None  # None while nothing differs.
+
+    def add(self, trial: "Trial", head_outputs: Feed, base_outputs: Feed) -> None:
+        """Compares each of `base_outputs`, which go by the head's names. One that the head lacks is missing."""
+        for name, base in base_outputs.items():
+            if name not in head_outputs:
+                self.fail(name, "missing", "this model has no such output")
+                continue
+            own = Distance()
+            own.add(head_outputs[name], base)
+            self._distances[name].add(head_outputs[name], base)
+            error = math.inf if own.mismatch else own.relative_error
+            if error > self._largest_error:
+                self._largest_error, self.worst_trial = error, trial
+
+    def fail(self, name: str, mismatch: Mismatch, detail: str) -> None:
+        """Records a mismatch that the caller found. An output keeps its first."""
+        self._distances[name].fail(mismatch, detail)
+
+    def result(self, random: Collection[str] = ()) -> Comparison:
+        """`random` names the outputs that are random by design."""
+        outputs = [distance.result(name, name in random) for name, distance in self._distances.items()]
+        comparison = _summarise(outputs)
+        if trial := self.worst_trial:
+            comparison.worst_inputs = WorstInputs(trial.name if trial.is_sample else None, trial.sizes.shapes)
+        return comparison
+
+
 def summarise(distances: Iterable[tuple[str, Distance]], random: Collection[str]) -> Comparison:
-    outputs = [distance.result(name, name in random) for name, distance in distances]
+    return _summarise([distance.result(name, name in random) for name, distance in distances])
+
+
+def _summarise(outputs: list[OutputComparison]) -> Comparison:
     held = [output for output in outputs if not output.random]
     if any(output.mismatch for output in held):
         return Comparison(cosine=None, relative_error=None, outputs=outputs)

@@ -5,7 +5,6 @@ multiple of how far ONNX Runtime moves it by itself when its optimisations are o
 narrower type, it is asked again in full precision before it is blamed.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
@@ -13,7 +12,7 @@ from functools import cached_property
 from onnxray.report.findings import Finding, Place
 from onnxray.report.runs import Comparison, OutputComparison, Run
 from onnxray.running.checks.non_finite import computes_in_float16
-from onnxray.running.compare.outputs import Distance, summarise
+from onnxray.running.compare.outputs import OutputComparer
 from onnxray.running.compare.versions import ComparedModel, NotComparableError
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.findings import run_finding
@@ -88,16 +87,15 @@ class ReferenceCheck:
         )
 
     def _measure(self, model: StagedModel, options: LoadOptions) -> Comparison:
-        distances: dict[str, Distance] = defaultdict(Distance)
+        comparer = OutputComparer(model.model)
         reserve = model.process.seconds_left() * 0.8
         with model.load(options) as session:
             for trial in self._trials:
                 expected: Feed = self._reference.run(trial.feed)
-                for name, item in session.run(trial.feed).items():
-                    distances[name].add(item, expected[name])
+                comparer.add(trial, session.run(trial.feed), expected)
                 if model.process.seconds_left() < reserve:
                     break
-        return summarise(distances.items(), self._flow.random_outputs)
+        return comparer.result(self._flow.random_outputs)
 
     @cached_property
     def _rounding(self) -> float:

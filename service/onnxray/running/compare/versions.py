@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from onnxray.report.findings import Finding
@@ -12,7 +13,7 @@ from onnxray.report.graph import Port
 from onnxray.report.runs import Comparison, OutputComparison, Ratio, RunOutput, VersionComparison
 from onnxray.running.checks.failures import read_failure
 from onnxray.running.checks.outputs import random_outputs
-from onnxray.running.compare.outputs import Distance, pair_across_precision, summarise
+from onnxray.running.compare.outputs import OutputComparer, pair_across_precision
 from onnxray.running.compare.suspects import find_suspects, is_retrained
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.findings import as_sentence, run_finding
@@ -186,9 +187,7 @@ class VersionComparer:
                 ratio = measure_ratio(session, self._base.session(), self._head.process.seconds_left())
         self._base.close()
         comparison = VersionComparison(
-            cosine=outputs.cosine,
-            relative_error=outputs.relative_error,
-            outputs=outputs.outputs,
+            **msgspec.structs.asdict(outputs),
             version=self._base.name,
             latency_ratio=ratio,
             suspects=[],
@@ -200,24 +199,20 @@ class VersionComparer:
     def _compare_outputs(self, session: RemoteSession, trials: list[Trial]) -> tuple[Comparison, list[Trial]]:
         """Returns the comparison and the trials that it covers, the one with the largest error first."""
         names = self._base.head_outputs
-        distances = {port.name: Distance() for port in self._base.staged.report.summary.outputs}
+        comparer = OutputComparer(self._head.model)
         compared: list[Trial] = []
         random: set[str] = set()
-        largest_rise = 0.0
         for trial, head_outputs, base_outputs in self._answers(session, trials):
             if not compared and (flow := Dataflow(self._base.staged.report)).random_outputs:
                 random = random_outputs(flow, base_outputs, self._base.run(trial.feed))
-            before = sum(distance.error_square for distance in distances.values())
-            for name, distance in distances.items():
-                if name in names:
-                    distance.add(head_outputs[names[name]], base_outputs[name])
-                else:
-                    distance.fail("missing", "this model has no such output")
-            rise = sum(distance.error_square for distance in distances.values()) - before
-            compared.insert(0 if rise > largest_rise else len(compared), trial)
-            largest_rise = max(largest_rise, rise)
-        by_head_name = [(names.get(name, name), distance) for name, distance in distances.items()]
-        return summarise(by_head_name, {names[name] for name in random if name in names}), compared
+            comparer.add(
+                trial,
+                {name: head_outputs[name] for name in names.values()},
+                {names.get(name, name): item for name, item in base_outputs.items()},
+            )
+            compared.append(trial)
+        compared.sort(key=lambda trial: trial is not comparer.worst_trial)
+        return comparer.result({names[name] for name in random if name in names}), compared
 
     def _answers(self, session: RemoteSession, trials: list[Trial]) -> Iterator[tuple[Trial, Feed, Feed]]:
         """Yields the head's and the base's outputs for each trial that both run in time."""

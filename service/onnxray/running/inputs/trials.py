@@ -20,7 +20,7 @@ from onnxray.running.dataflow import Dataflow
 from onnxray.running.inputs.generating import InputGenerator, Style
 from onnxray.running.inputs.given import check_values, given_dims, given_value
 from onnxray.running.inputs.sizes import SizeLadder
-from onnxray.running.runtimes.base import Feed, RuntimeFailure
+from onnxray.running.runtimes.base import Array, Feed, RuntimeFailure
 from onnxray.running.session.client import CrashError, RemoteSession
 from onnxray.running.session.staging import StagedModel
 from onnxray.samples import SampleSummary, check_fit, fit_case, read_samples
@@ -44,6 +44,8 @@ class Trial:
     flags: dict[str, bool] = field(default_factory=dict)  # What was chosen for inputs that are flags.
     style: Style = "usual"
     draw: int = 0  # Above 0 for the further draws that only a comparison makes.
+    is_sample: bool = False  # The user gave it. Decisions are judged on samples only.
+    labels: Array | None = None  # The true class of each row.
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ def sample_trials(path: Path, summary: Summary, values: Mapping[str, Json]) -> t
             if port.name in values:
                 feed[port.name] = given_value(port, values[port.name], tuple(shapes.get(port.name, ())))
         sizes = InputSizes(bind_inputs(summary.inputs, {}, shapes).dims, shapes)
-        trials.append(Trial(feed, sizes, fitted.name, dict(fitted.expected)))
+        trials.append(Trial(feed, sizes, fitted.name, dict(fitted.expected), is_sample=True))
     return trials, notes
 
 
