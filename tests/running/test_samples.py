@@ -23,6 +23,7 @@ from onnxray.samples import (
     SamplesError,
     check_fit,
     describe_samples,
+    first_input_shapes,
     fit_case,
     read_samples,
 )
@@ -50,7 +51,7 @@ def npz(tmp_path, **arrays):
 
 def fitted(path, inputs=INPUTS, outputs=OUTPUTS):
     notes = check_fit(describe_samples(path), inputs, outputs)
-    return notes, [fit_case(case, inputs, outputs) for case in read_samples(path)]
+    return notes, [each for case in read_samples(path) for each in fit_case(case, inputs, outputs)]
 
 
 def test_an_npz_under_any_name_is_one_case(tmp_path):
@@ -154,7 +155,7 @@ def test_what_converts_without_surprise_gets_a_note(tmp_path, array, dtype):
         ({"xs": X}, "float32", r'"xs", which is neither an input \(x\) .* Did you mean x\?'),
         ({"y": X}, "float32", r'nothing for the input "x", which takes float32 \[batch, 3\]'),
         ({"x": X.T}, "float32", r'float32 \[3, 2\] for the input "x", which takes float32 \[batch, 3\]'),
-        ({"x": X[0]}, "float32", r"float32 \[3\] for the input"),
+        ({"x": X[:, 0]}, "float32", r"float32 \[2\] for the input"),
         ({"x": X.astype("u1")}, "float32", r"uint8 \[2, 3\] for the input"),
         ({"x": X}, "int64", "which takes int64"),
         ({"x": X * 1e5}, "float16", "beyond the range of float16"),
@@ -164,6 +165,85 @@ def test_what_converts_without_surprise_gets_a_note(tmp_path, array, dtype):
 def test_a_misfit_names_the_input_and_what_it_takes(tmp_path, arrays, dtype, message):
     with pytest.raises(SamplesError, match=message):
         fitted(npz(tmp_path, **arrays), [Port("x", dtype, ["batch", 3])])
+
+
+def ports(**shapes):
+    return [Port(name, "float32", shape) for name, shape in shapes.items()]
+
+
+STACK = np.arange(12, dtype=np.float32).reshape(4, 3)
+
+
+@pytest.mark.parametrize("save", [np.save, np.savez])
+def test_an_array_with_no_name_goes_to_the_only_input(tmp_path, save):
+    with (tmp_path / "blob").open("wb") as file:
+        save(file, X)
+    notes, [case] = fitted(tmp_path / "blob")
+    assert notes == [] and np.array_equal(case.inputs["x"], X) and case.expected == {}
+
+
+def test_arrays_with_no_name_go_where_they_alone_fit(tmp_path):
+    path = npz(tmp_path, arr_0=X[:, :2], arr_1=X[:, :1], arr_2=X)
+    _, [case] = fitted(path, ports(a=["n", 3], b=["n", 2]), ports(y=["n", 1]))
+    assert (case.inputs["a"].shape, case.inputs["b"].shape, case.expected["y"].shape) == (
+        (2, 3),
+        (2, 2),
+        (2, 1),
+    )
+
+
+def test_numbered_files_are_a_case_each(tmp_path):
+    for number in (10, 2, 1):
+        np.save(tmp_path / f"photo{number}.npy", X * number)
+    _, cases = fitted(tmp_path)
+    assert [(case.name, case.inputs["x"][0, 1]) for case in cases] == [
+        ("photo1", 1),
+        ("photo2", 2),
+        ("photo10", 10),
+    ]
+    assert first_input_shapes(describe_samples(tmp_path), INPUTS) == {"x": [2, 3]}
+
+
+@pytest.mark.parametrize("batch", [1, "batch", None])
+def test_an_item_and_its_answer_are_given_their_batch_axis(tmp_path, batch):
+    path, inputs = npz(tmp_path, x=X[0], y=X[1], labels=2), ports(x=[batch, 3])
+    notes, [case] = fitted(path, inputs, ports(y=[batch, 3]))
+    assert notes == ['The samples of "x" are given a batch axis of 1.']
+    assert (case.inputs["x"].tolist(), case.expected["y"].tolist()) == ([[0, 1, 2]], [[3, 4, 5]])
+    assert case.labels.tolist() == [2]
+    assert first_input_shapes(describe_samples(path), inputs) == {"x": [1, 3]}
+
+
+@pytest.mark.parametrize("stack", [STACK, STACK[:, None]])
+def test_a_stack_is_a_case_for_each_item_and_shares_what_is_not_stacked(tmp_path, stack):
+    path = npz(tmp_path, x=stack, rate=np.float32(7), y=-stack, labels=np.arange(4))
+    _, cases = fitted(path, ports(x=[1, 3], rate=[]), ports(y=[1, 3]))
+    assert [case.inputs["x"].tolist() for case in cases] == STACK[:, None].tolist()
+    assert [case.expected["y"].tolist() for case in cases] == (-STACK[:, None]).tolist()
+    assert [(case.inputs["rate"], case.labels.tolist()) for case in cases] == [(7, [n]) for n in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("arrays", "inputs", "cause"),
+    [
+        (
+            {"arr_0": X, "arr_1": X},
+            {"a": [2, 3], "b": [2, 3]},
+            'any of the input "a", the input "b". Name each',
+        ),
+        ({"arr_0": X, "arr_1": X}, {"x": [2, 3]}, 'any of the input "x", the output "y". Name each'),
+        ({"arr_0": X.T}, {"x": [2, 3]}, r'float32 \[3, 2\] for the input "x"'),
+        ({"x": X}, {"x": ["time", "batch", 3]}, "the input's first is not its batch"),
+        ({"x": X[:, :1]}, {"x": [1, "length"]}, "2 items, or one with its axes in another order"),
+        ({"a": STACK, "b": X}, {"a": [1, 3], "b": [1, 3]}, r'a stack of 4 .* but float32 \[2, 3\] for "b"'),
+        ({"x": STACK, "y": X}, {"x": [1, 3]}, r'a stack of 4 .* but float32 \[2, 3\] for "y"'),
+        ({"a": STACK, "b": STACK}, {"a": [1, 3], "b": ["n", 3]}, '"b" may hold a row for each'),
+        ({"x": np.zeros((MAX_CASES + 1, 3))}, {"x": [1, 3]}, "more than 1,000 cases, since"),
+    ],
+)
+def test_what_is_ambiguous_is_refused_with_its_cause(tmp_path, arrays, inputs, cause):
+    with pytest.raises(SamplesError, match=cause):
+        fitted(npz(tmp_path, **arrays), ports(**inputs))
 
 
 class Trap:

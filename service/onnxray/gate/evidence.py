@@ -14,7 +14,7 @@ from onnxray.report.graph import Port
 from onnxray.report.runs import LOCAL_RUNNER, Run
 from onnxray.report.scenarios import Scenario, ScenarioFigures
 from onnxray.report.structure import Summary
-from onnxray.samples import SampleSummary
+from onnxray.samples import SampleSummary, first_input_shapes
 
 
 class Why(Enum):
@@ -203,13 +203,10 @@ def _with_inputs(
 
 def _dynamic_input_shapes(samples: SampleSummary, inputs: list[Port]) -> dict[str, list[int]]:
     """Returns the first case's shape for each input that has a dynamic dimension."""
-    arrays = samples.cases[0].arrays
-    by_name = {array.name: array.shape for array in arrays}
-    by_position = {array.position: array.shape for array in arrays if array.side == "input"}
-    shapes = {}
-    for position, port in enumerate(inputs):
-        shape = by_name.get(port.name, by_position.get(position))
-        is_fixed = port.shape is not None and all(isinstance(axis, int) for axis in port.shape)
-        if shape is not None and not is_fixed:
-            shapes[port.name] = shape
-    return shapes
+    shapes = first_input_shapes(samples, inputs)
+    fixed = {
+        port.name
+        for port in inputs
+        if port.shape is not None and all(isinstance(axis, int) for axis in port.shape)
+    }
+    return {name: shape for name, shape in shapes.items() if name not in fixed}

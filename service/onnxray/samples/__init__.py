@@ -3,7 +3,7 @@
 The web process imports this package, so it needs numpy and not onnx. Nothing is ever unpickled.
 """
 
-from onnxray.samples.fitting import FittedCase, check_fit, fit_case
+from onnxray.samples.fitting import FittedCase, check_fit, first_input_shapes, fit_case
 from onnxray.samples.reading import describe_samples, read_samples
 from onnxray.samples.records import (
     MAX_ARRAYS,
@@ -28,6 +28,7 @@ __all__ = [
     "SamplesError",
     "check_fit",
     "describe_samples",
+    "first_input_shapes",
     "fit_case",
     "read_samples",
 ]

@@ -31,6 +31,7 @@ from onnxray.samples.records import (
     SamplesError,
     SampleSummary,
     Side,
+    natural_order,
     too_large,
     too_many,
 )
@@ -42,7 +43,7 @@ _HIDDEN = re.compile(r"(^|/)(__MACOSX/|\.[^./])")
 _ZIP = b"PK\x03\x04"
 _LONGEST_NAME = 512
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, ValueError, RecursionError)
-_FORMS = "Samples are an .npz, or a folder or archive of .npz files or of test_data_set_N/input_0.pb."
+_FORMS = "Samples are an .npz or .npy, or a folder or archive of such files or of test_data_set_N/input_0.pb."
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def describe_samples(path: Path) -> SampleSummary:
     arrays: dict[str, list[ArraySummary]] = {}
     for entry in _checked_entries(path):
         arrays.setdefault(entry.case, []).append(entry.summary)
-    cases = [CaseSummary(name, arrays[name]) for name in sorted(arrays, key=_natural_order)]
+    cases = [CaseSummary(name, arrays[name]) for name in sorted(arrays, key=natural_order)]
     return SampleSummary(len(cases), cases)
 
 
@@ -68,7 +69,7 @@ def read_samples(path: Path) -> list[Case]:
         case = cases.setdefault(entry.case, Case(CaseSummary(entry.case, []), []))
         case.summary.arrays.append(entry.summary)
         case.items.append(entry.item)
-    return [cases[name] for name in sorted(cases, key=_natural_order)]
+    return [cases[name] for name in sorted(cases, key=natural_order)]
 
 
 def _checked_entries(path: Path) -> Iterator[_Entry]:
@@ -103,6 +104,11 @@ def _archive_error(error: ModelError) -> SamplesError:
 
 def _files(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
     if not path.is_dir():
+        with path.open("rb") as stream:
+            if stream.read(len(arrays.MAGIC)) == arrays.MAGIC:
+                stream.seek(0)
+                yield "", stream  # The file's name is no key: storage does not keep it.
+                return
         yield from _archive_files(path)
         return
     count = 0
@@ -119,8 +125,6 @@ def _files(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
 def _archive_files(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
     with path.open("rb") as file:
         head = file.read(tarfile.BLOCKSIZE)
-    if head.startswith(arrays.MAGIC):
-        raise SamplesError("This is one array with no name. Save it with np.savez(file, INPUT_NAME=array).")
     if not is_archive(head):
         raise SamplesError(f"This file holds no samples. {_FORMS}")
     if path.stat().st_size > MAX_SAMPLES_BYTES:
@@ -167,7 +171,8 @@ def _entries(files: Iterator[tuple[str, IO[bytes]]], allowance: Allowance) -> It
 
 def _npy_entry(case: str, file_name: str, stream: IO[bytes], allowance: Allowance) -> _Entry:
     key = file_name.removesuffix(".npy")
-    array = arrays.read_npy(stream, f'"{key}" in {case}' if case else f'"{key}"', allowance)
+    label = f'"{key}"' if key else "The array"
+    array = arrays.read_npy(stream, f"{label} in {case}" if case else label, allowance)
     return _Entry(case, _summarise(key, array), array)
 
 
@@ -194,8 +199,3 @@ def _types_that_hold(array: Array) -> list[str]:
     names = [f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")]
     fitting = [name for name in names if np.iinfo(name).min <= low and high <= np.iinfo(name).max]
     return ["bool", *fitting] if low >= 0 and high <= 1 else fitting
-
-
-def _natural_order(name: str) -> list[str]:
-    """So that test_data_set_2 comes before test_data_set_10."""
-    return [part.zfill(20) if part.isdigit() else part for part in re.split("([0-9]+)", name)]

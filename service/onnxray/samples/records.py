@@ -1,5 +1,6 @@
 """What samples hold, and the limits on them."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -24,7 +25,7 @@ class SamplesError(ValueError):
 
 
 class ArraySummary(Record):
-    name: str  # A key of an .npz, or the name inside a .pb file, which may be empty.
+    name: str  # A key of an .npz, or the name inside a .pb file. It may be empty, as a lone .npy's is.
     dtype: str  # A sequence reads "seq(float32)".
     shape: list[int] | None  # None for a sequence.
     # From the name of a .pb file: input_2.pb is the side "input" and the position 2.
@@ -79,3 +80,8 @@ def too_large() -> SamplesError:
 
 def too_many(limit: int, things: str) -> SamplesError:
     return SamplesError(f"The samples hold more than {limit:,} {things}. Keep fewer cases.")
+
+
+def natural_order(name: str) -> list[str]:
+    """So that test_data_set_2 comes before test_data_set_10."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split("([0-9]+)", name)]

@@ -81,8 +81,7 @@ def sample_trials(path: Path, summary: Summary, values: Mapping[str, Json]) -> t
         SampleSummary(len(cases), [case.summary for case in cases]), summary.inputs, summary.outputs
     )
     trials = []
-    for case in cases:
-        fitted = fit_case(case, summary.inputs, summary.outputs)
+    for fitted in (each for case in cases for each in fit_case(case, summary.inputs, summary.outputs)):
         feed: Feed = dict(fitted.inputs)
         shapes = {name: list(item.shape) for name, item in feed.items() if isinstance(item, np.ndarray)}
         for port in summary.inputs:

@@ -1,0 +1,44 @@
+"""Tell what a dynamic dimension stands for, from its name and its places in the model's inputs."""
+
+import re
+from collections.abc import Collection, Sequence
+
+from onnxray.report.graph import Port
+
+_BATCH_NAME = re.compile(r"batch|^(n|b|bs)$", re.IGNORECASE)
+_SEQUENCE_NAME = re.compile(r"seq|len|time|frame|token|sample|past|cache|^t$", re.IGNORECASE)
+
+
+def axes_of(port: Port, dims: Collection[str]) -> list[str]:
+    """Returns for each of an input's axes its name among `dims`, or "". An unnamed one is INPUT[AXIS]."""
+    names = [
+        size if isinstance(size, str) and size in dims else f"{port.name}[{axis}]"
+        for axis, size in enumerate(port.shape or ())
+    ]
+    return [name if name in dims else "" for name in names]
+
+
+def is_named_as_batch(name: str) -> bool:
+    return bool(_BATCH_NAME.search(name))
+
+
+def is_named_as_length(name: str) -> bool:
+    return not name.endswith("]") and bool(_SEQUENCE_NAME.search(name))
+
+
+def is_batch(name: str, inputs: Sequence[Port]) -> bool:
+    """Whether the dimension is named like a batch, or is only ever the first axis of the inputs."""
+    if is_named_as_batch(name):
+        return True
+    axes = [axes_of(port, [name]) for port in inputs]
+    is_later_axis = any(name in names[1:] for names in axes)
+    return not is_named_as_length(name) and not is_later_axis and any(len(names) > 1 for names in axes)
+
+
+def has_image_sides(inputs: Sequence[Port], dims: Collection[str]) -> bool:
+    """Whether two of `dims` look like the height and width of an image."""
+    for port in inputs:
+        later = [name for name in axes_of(port, dims)[1:] if name]
+        if len(port.shape or ()) == 4 and len(later) >= 2 and not _SEQUENCE_NAME.search(" ".join(later)):
+            return True
+    return False
