@@ -8250,7 +8250,17 @@ components:
           type:
           - integer
           - 'null'
+        cause:
+          type:
+          - string
+          - 'null'
+          enum:
+          - machine
+          - setup
+          - unsupported
+          - null
       required:
+      - cause
       - message
       - node_id
       additionalProperties: true
@@ -8607,6 +8617,20 @@ components:
       - taken
       - total
       additionalProperties: true
+    Gap:
+      type: object
+      properties:
+        kind:
+          type: string
+          enum:
+          - checks
+          - comparison
+        message:
+          type: string
+      required:
+      - kind
+      - message
+      additionalProperties: true
     Accuracy:
       type: object
       properties:
@@ -8736,6 +8760,12 @@ components:
           type:
           - string
           - 'null'
+        gaps:
+          type:
+          - array
+          - 'null'
+          items:
+            $ref: '#/components/schemas/Gap'
         task:
           type:
           - string
@@ -8764,6 +8794,7 @@ components:
       - expected
       - findings
       - format_version
+      - gaps
       - id
       - inference_count
       - input_shapes

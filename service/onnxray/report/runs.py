@@ -15,6 +15,12 @@ RunStatus = Literal["queued", "running", "ended"]
 # "refused": the runtime does not load it. "failed": it loads, and no attempt ran.
 # "not_tried" says nothing about the model; `error` gives the reason.
 Outcome = Literal["ran", "refused", "failed", "not_tried"]
+# Why a run was not tried. "machine": a process was killed or a disk failed, so it should be repeated.
+# "unsupported": the model cannot be run here by its nature. "setup": the time limit, the samples or the files
+# did not serve, or onnxray itself failed.
+NotTriedCause = Literal["machine", "unsupported", "setup"]
+# "checks": not all inputs were run or checked, so a finding may be missing. "comparison": `against` covers only some.
+GapKind = Literal["checks", "comparison"]
 
 # Every code that a run can raise, with its gravest severity. docs/runs.md says what each one means.
 RUN_FINDING_SEVERITIES: dict[str, Severity] = {
@@ -75,6 +81,16 @@ class Machine(Record):
 class RunError(Record):
     message: str
     node_id: int | None = None
+    cause: NotTriedCause | None = (
+        None  # Only if the outcome is "not_tried". Releases up to 0.2.0 stored none.
+    )
+
+
+class Gap(Record):
+    """Something that a run was asked for and did not do. A rule that needs it fails."""
+
+    kind: GapKind
+    message: str
 
 
 class RunOutput(Record):
@@ -240,6 +256,9 @@ class Run(Record, kw_only=True):
     reference: Comparison | None = None
     # The narrowest type in which the runtime chose to compute float32, such as "bfloat16", where it says.
     precision: str | None = None
+    gaps: list[Gap] | None = (
+        None  # None in a run of 0.2.0, which did not tell a gap from a machine's failure.
+    )
     task: TaskChoice | None = None  # As it was asked for. None leaves it to be recognised.
     accuracy: Accuracy | None = None  # None unless the samples have labels.
 

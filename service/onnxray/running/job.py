@@ -1,23 +1,24 @@
 """The steps of a run, in order.
 
-Loading and the first inferences decide the outcome. Every later step is optional: if it fails or meets a limit,
-the run keeps what it has and says what is missing.
+Loading and the first inferences decide the outcome. If a later step fails or meets a limit, the run keeps what it
+has and says what is missing. Wrap each in `Steps.needed`, or in `Steps.optional` if no rule could pass for lack of it.
 """
 
 import logging
+import shutil
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from onnxray.analysis import analyze_files, model_files
 from onnxray.report import ModelError
 from onnxray.report.input_sizes import InputSizes
-from onnxray.report.runs import Latency, Profile, Run, RunError
+from onnxray.report.runs import Gap, Latency, NotTriedCause, Profile, Run, RunError
 from onnxray.running.checks import failures, outputs
 from onnxray.running.checks.non_finite import NumberJudge
 from onnxray.running.compare.outputs import summarise
@@ -33,11 +34,12 @@ from onnxray.running.findings import as_sentence, bounded, run_finding
 from onnxray.running.inputs.given import UnfitInputError
 from onnxray.running.inputs.trials import InputSource
 from onnxray.running.observing import Observations
-from onnxray.running.options import Model, RunLimits, RunResult, this_machine
+from onnxray.running.options import TRIES, Model, RunLimits, RunResult, this_machine
 from onnxray.running.runtimes import DEFAULT_RUNTIME
 from onnxray.running.runtimes.base import LoadOptions, RuntimeFailure
 from onnxray.running.session.client import RemoteSession, RuntimeProcess
 from onnxray.running.session.staging import StagedModel
+from onnxray.running.steps import Steps
 from onnxray.running.timing import (
     build_profile,
     count_macs,
@@ -51,6 +53,7 @@ from onnxray.text.cleaning import clean_text
 _log = logging.getLogger(__name__)
 _DEFAULT_LIMITS = RunLimits()
 _QUICK_SECONDS = 0.5
+_FULL_DISK_BYTES = 64 * 1024
 _SEVERITY_ORDER = ["error", "warning", "info"]
 
 
@@ -81,31 +84,53 @@ def run_model(
     The generated inputs have the given `sizes`, and otherwise those that the report was given. Files are
     laid out in a temporary folder within `scratch`. A caller can pass a `process` that it started early, or
     one for many models that it trusts. Its runtime and limits then apply, and its peak memory covers them all.
+
+    After a crash or a failure of the machine it tries once more, with the whole time limit. If the machine fails
+    again, the run is `not_tried` with the cause "machine", and holds nothing else.
     """
-    started = time.monotonic()
-    run = Run(machine=this_machine(), created_at=datetime.now(UTC))
-    run.samples = None if samples is None else bounded(samples_name or samples.name)
-    with ExitStack() as stack, np.errstate(all="ignore"):
-        folder = Path(
-            stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxray-", dir=scratch))
-        ).absolute()
-        process = process or stack.enter_context(RuntimeProcess(runtime, limits, provider))
-        seconds = process.limits.seconds
-        process.deadline = started + seconds - min(seconds / 10, 2)  # The rest is for tidying up.
-        head = StagedModel(model, folder / "head", process)
-        base = ComparedModel(StagedModel(against, folder / "base", process), model) if against else None
-        job = _Job(run, head, base)
-        job.perform(samples, sizes or InputSizes())
-    run.runtime = process.identity
-    run.inference_count = sum(session.inference_count for session in head.sessions)
-    run.findings.sort(key=lambda finding: _SEVERITY_ORDER.index(finding.severity))
+    run_samples = None if samples is None else bounded(samples_name or samples.name)
+    created_at = datetime.now(UTC)
+    for _ in range(TRIES):
+        run = Run(machine=this_machine(), created_at=created_at, samples=run_samples, gaps=[])
+        profile, has_crashed, machine_fault = None, False, None
+        try:
+            with ExitStack() as stack, np.errstate(all="ignore"):
+                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxray-", dir=scratch))
+                used = process or stack.enter_context(RuntimeProcess(runtime, limits, provider))
+                job = _Job(run, model, against, Path(folder).absolute(), used)
+                job.perform(samples, sizes or InputSizes())
+                profile, has_crashed = job.profile, bool(used.interruptions.crashes)
+                machine_fault = job.machine_fault()
+        except OSError as error:
+            machine_fault = explain_unexpected(error, "run")
+        if machine_fault is not None:
+            error_of_run = RunError(bounded(machine_fault), cause="machine")
+            void = Run(outcome="not_tried", error=error_of_run, samples=run_samples, gaps=[])
+            run = msgspec.structs.replace(
+                void, machine=run.machine, runtime=run.runtime, created_at=created_at
+            )
+            profile = None
+        elif not has_crashed:
+            break
     run.ended_at = datetime.now(UTC)
-    return RunResult(run, job.profile)
+    return RunResult(run, profile)
 
 
 class _Job:
-    def __init__(self, run: Run, head: StagedModel, base: ComparedModel | None) -> None:
+    """One try at a run."""
+
+    def __init__(
+        self, run: Run, model: Model, against: Model | None, folder: Path, process: RuntimeProcess
+    ) -> None:
+        seconds = process.limits.seconds
+        process.deadline = time.monotonic() + seconds - min(seconds / 10, 2)  # The rest is for tidying up.
+        process.interruptions.clear()
+        head = StagedModel(model, folder / "head", process)
+        base = ComparedModel(StagedModel(against, folder / "base", process), model) if against else None
         self.profile: Profile | None = None
+        self._folder = folder
+        self._interruptions = process.interruptions
+        self._steps = Steps(run, process.interruptions, self._reason)
         self._run = run
         self._head = head
         self._base = base
@@ -120,15 +145,39 @@ class _Job:
         self._profiles_apart = has_loops or head.process.runtime == "openvino"
 
     def perform(self, samples: Path | None, sizes: InputSizes) -> None:
+        run = self._run
         try:
             self._perform(samples, sizes)
         except Exception as error:
-            self._run.outcome = "not_tried"
-            self._run.error = RunError(bounded(self._reason(error)))
+            self._interruptions.note(error)
+            run.outcome = "not_tried"
+            run.error = RunError(bounded(self._reason(error)), cause=self._cause(error, sizes))
         finally:
             for staged in (self._head, *(base.staged for base in self._bases)):
                 for session in staged.sessions:
                     session.close()
+        self._steps.finish()
+        run.runtime = self._head.process.identity
+        run.inference_count = sum(session.inference_count for session in self._head.sessions)
+        run.findings.sort(key=lambda finding: _SEVERITY_ORDER.index(finding.severity))
+
+    def machine_fault(self) -> str | None:
+        """Says how the machine failed during this try, if it did."""
+        if self._interruptions.machine_faults:
+            return self._reason(self._interruptions.machine_faults[0])
+        # A runtime writes files too, and does not say when it is the disk that makes it fail.
+        run = self._run
+        was_cut_short = any(finding.code == "cut_short" for finding in run.findings)
+        is_whole = run.outcome == "ran" and not run.not_compared and not was_cut_short
+        if not is_whole and shutil.disk_usage(self._folder).free < _FULL_DISK_BYTES:
+            return "The disk for temporary files is full."
+        return None
+
+    def _cause(self, error: Exception, sizes: InputSizes) -> NotTriedCause:
+        if isinstance(error, UnfitInputError):
+            return "setup" if self._run.samples is not None or sizes.values else "unsupported"
+        is_unsupported = isinstance(error, RuntimeFailure | MemoryError) and not self._interruptions.timeouts
+        return "unsupported" if is_unsupported else "setup"
 
     def _perform(self, samples: Path | None, sizes: InputSizes) -> None:
         run, seen = self._run, self._seen
@@ -151,23 +200,24 @@ class _Job:
 
         run.outcome, run.case_count = "ran", len(seen.ran)
         self._describe_outputs()
-        with self._optional("Latency was not measured"):
+        with self._steps.optional("Latency was not measured"):
             session = session if session.is_open else self._head.load(LoadOptions(thread_count()))
             self._measure(session)
-        with self._optional("Constant inputs were not tried"):
+        with self._steps.needed("Constant inputs were not tried"):
             judge.try_constant_inputs(session, seen.ran[0])
         session.close()
         self._check(judge)
         if self._reference:
-            with self._optional("The outputs were not compared with ONNX Runtime's on the CPU"):
+            with self._steps.needed("The outputs were not compared with ONNX Runtime's on the CPU"):
                 ReferenceCheck(self._head, self._reference, self._flow, seen.ran).add_to(run)
             self._reference.close()
-        with self._optional("MACs were not counted"):
+        with self._steps.optional("MACs were not counted"):
             run.macs = count_macs(self._head.on_cpu, seen.ran[0])
         if self._base:
-            self._compare(self._base, source)
+            with self._steps.needed("Not all inputs were compared", "comparison"):
+                self._compare(self._base, source)
         if self._profiles_apart:
-            with self._optional("No profile was taken"):
+            with self._steps.optional("No profile was taken"):
                 self._profile_apart()
         if run.latency_ms and run.latency_ms.machine_busy:
             self._allow_for_other_work(run.latency_ms)
@@ -200,7 +250,7 @@ class _Job:
 
     def _observe(self, session: RemoteSession, source: InputSource, judge: NumberJudge) -> None:
         seen, process = self._seen, self._head.process
-        reserve = process.seconds_left() * (0.7 if self._base else 0.3)
+        reserve = process.seconds_left() * 0.3
         try:
             for count, tried in enumerate(source.attempts(session), 1):
                 seen.add(judge.best_inputs(session, tried))
@@ -267,12 +317,12 @@ class _Job:
 
     def _check(self, judge: NumberJudge) -> None:
         if self._seen.failed:
-            with self._optional("Not every inference was made"):
+            with self._steps.needed("Not every inference was made"):
                 self._report_failure()
-        with self._optional("The outputs were not checked for NaN"):
+        with self._steps.needed("The outputs were not checked for NaN"):
             if finding := judge.non_finite_finding(self._seen.non_finite):
                 self._run.findings.append(finding)
-        with self._optional("The range of the float16 values was not measured"):
+        with self._steps.needed("The range of the float16 values was not measured"):
             if finding := judge.overflow_finding(self._seen.ran):
                 self._run.findings.append(finding)
 
@@ -298,12 +348,16 @@ class _Job:
                 return
             trials = self._seen.ran
             further = source.search.further_draws(trials[0], run.macs) if source.search else []
-            comparer = VersionComparer(self._head, base, run.findings, self._optional)
+            comparer = VersionComparer(self._head, base, run.findings, self._steps)
             run.against = comparer.compare(trials + further)
         except Exception as error:
+            self._interruptions.note(error)
             run.not_compared = bounded(self._reason(error))
             message = f"The model was not compared with {base.name}. {run.not_compared}"
             run.findings.append(run_finding("not_compared", message))
+            # The comparison can raise findings too. Two models that cannot be compared have none to miss.
+            if self._interruptions.timeouts or not isinstance(error, NotComparableError | RuntimeFailure):
+                run.gaps = [*(run.gaps or ()), Gap("checks", bounded(message))]
             return
         finally:
             base.close()
@@ -318,13 +372,6 @@ class _Job:
             for _ in range(2):
                 session.run(self._seen.ran[0].feed)
             self.profile = build_profile(session.end_profile(), self._head.names)
-
-    @contextmanager
-    def _optional(self, what_is_missing: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._run.findings.append(run_finding("cut_short", f"{what_is_missing}. {self._reason(error)}"))
 
     def _reason(self, error: Exception) -> str:
         if isinstance(error, RuntimeFailure):

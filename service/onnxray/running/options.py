@@ -10,6 +10,8 @@ from pathlib import Path
 from onnxray.report import Report
 from onnxray.report.runs import Machine, Profile, Run, TaskChoice
 
+TRIES = 2  # Of a run whose runtime crashes or whose machine fails. Each has the whole time limit.
+
 
 @dataclass(frozen=True)
 class Model:

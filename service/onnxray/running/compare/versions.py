@@ -1,7 +1,6 @@
 """Compare a model with a base on the same inputs: its outputs, its latency, and the nodes to blame."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -24,6 +23,7 @@ from onnxray.running.options import Model
 from onnxray.running.runtimes.base import Feed, Item, LoadOptions, RuntimeFailure
 from onnxray.running.session.client import OutOfTimeError, RemoteSession
 from onnxray.running.session.staging import CHUNK_BYTES, StagedModel
+from onnxray.running.steps import Steps
 from onnxray.running.timing import measure_ratio
 
 
@@ -139,9 +139,6 @@ class ComparedModel:
 # Rounding in float32 stays below this relative error, and is nobody's fault.
 _NOTICEABLE_ERROR = 1e-4
 
-# Given what a step is for, a context that turns its failure into a `cut_short` finding.
-OptionalStep = Callable[[str], AbstractContextManager[None]]
-
 
 def same_files_comparison(name: str, outputs: list[RunOutput]) -> VersionComparison:
     compared = [
@@ -165,13 +162,11 @@ def same_files_comparison(name: str, outputs: list[RunOutput]) -> VersionCompari
 class VersionComparer:
     """Both models get fresh sessions on one thread, so that neither has an advantage."""
 
-    def __init__(
-        self, head: StagedModel, base: ComparedModel, findings: list[Finding], optional: OptionalStep
-    ) -> None:
+    def __init__(self, head: StagedModel, base: ComparedModel, findings: list[Finding], steps: Steps) -> None:
         self._head = head
         self._base = base
         self._findings = findings
-        self._optional = optional
+        self._steps = steps
 
     def compare(self, trials: list[Trial]) -> VersionComparison:
         """Raises NotComparableError, or RuntimeFailure if the limits leave no room for it."""
@@ -180,7 +175,7 @@ class VersionComparer:
         ratio = None
         with self._head.load(LoadOptions()) as session:
             outputs, compared = self._compare_outputs(session, trials)
-            with self._optional("The latency ratio was not measured"):
+            with self._steps.optional("The latency ratio was not measured"):
                 feed = next(trial.feed for trial in trials if trial in compared)
                 session.prepare(feed)
                 self._base.session().prepare(self._base.feed(feed))
@@ -222,7 +217,7 @@ class VersionComparer:
             if trial.draw and not count:
                 break
             if count and self._head.process.seconds_left() < reserve:
-                left_out = NotComparableError("There was no time for the others.")
+                left_out = left_out if trial.draw else NotComparableError("There was no time for the others.")
                 break
             try:
                 base_outputs = self._base.run(trial.feed)
@@ -244,9 +239,9 @@ class VersionComparer:
     def _add_suspects(self, comparison: VersionComparison, trial: Trial) -> None:
         if is_retrained(self._base.staged.report, self._head.report):
             message = f"No suspects were sought: nearly every weight differs from {self._base.name}, as after training."
-            self._findings.append(run_finding("cut_short", message))
+            self._steps.skip(message)
             return
-        with self._optional("No suspects were found"):
+        with self._steps.optional("No suspects were found"):
             comparison.suspects, comparison.node_errors = find_suspects(
                 self._head.on_cpu, trial.feed, self._base.staged.on_cpu, self._base.feed(trial.feed)
             )

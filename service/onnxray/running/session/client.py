@@ -1,6 +1,7 @@
 """Start the runtime's process and call it. A crash, a hang or too much memory becomes a `RuntimeFailure`."""
 
 import contextlib
+import errno
 import itertools
 import math
 import os
@@ -10,6 +11,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -30,6 +33,8 @@ from onnxray.text.units import format_bytes
 # All that the process learns of our environment, which may hold credentials.
 _PASSED_ON = ("PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 _ENVIRONMENT = {"ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONUTF8": "1"}
+# What a model causes by the names that it gives its data files.
+_BAD_NAME = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
 
 
 class CrashError(RuntimeFailure):
@@ -38,6 +43,33 @@ class CrashError(RuntimeFailure):
 
 class OutOfTimeError(RuntimeFailure):
     """The run met its limit on time. A runtime that was still busy has been ended."""
+
+
+class MachineError(RuntimeFailure):
+    """The runtime's process was killed, or could not be started. That says nothing about the model."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, "unsupported")
+
+
+@dataclass
+class Interruptions:
+    """What has stopped a runtime's work, whether or not the caller caught the exception."""
+
+    machine_faults: list[MachineError | OSError] = field(default_factory=list)
+    crashes: list[CrashError] = field(default_factory=list)
+    timeouts: list[OutOfTimeError] = field(default_factory=list)
+
+    def note(self, error: Exception) -> None:
+        if isinstance(error, CrashError) and error not in self.crashes:
+            self.crashes.append(error)
+        elif isinstance(error, OutOfTimeError) and error not in self.timeouts:
+            self.timeouts.append(error)
+        elif isinstance(error, MachineError) or (isinstance(error, OSError) and error.errno not in _BAD_NAME):
+            self.machine_faults.append(error)
+
+    def clear(self) -> None:
+        self.machine_faults, self.crashes, self.timeouts = [], [], []
 
 
 class RuntimeProcess:
@@ -51,6 +83,7 @@ class RuntimeProcess:
         self.limits = limits or RunLimits()
         self.deadline = math.inf  # By `time.monotonic`.
         self.identity: Runtime | None = None  # Known once it has answered.
+        self.interruptions = Interruptions()
         self._provider = provider
         self._on_cpu: RuntimeProcess | None = None
         self._keys = itertools.count()
@@ -72,7 +105,7 @@ class RuntimeProcess:
         if self.is_reference:
             return self
         self._on_cpu = self._on_cpu or RuntimeProcess(limits=self.limits)
-        self._on_cpu.deadline = self.deadline
+        self._on_cpu.deadline, self._on_cpu.interruptions = self.deadline, self.interruptions
         return self._on_cpu
 
     @property
@@ -104,16 +137,28 @@ class RuntimeProcess:
     def check_time(self) -> None:
         """Raises OutOfTimeError after the deadline. Long work in this process calls it as it goes."""
         if self.seconds_left() <= 0:
-            raise self._out_of_time()
+            failure = self._out_of_time()
+            self.interruptions.note(failure)
+            raise failure
 
     def load(self, path: Path, options: LoadOptions) -> "RemoteSession":
         self.check_time()
         if self._child is None:
-            self._start()
+            with self.noting_machine_faults():
+                self._start()
         key = next(self._keys)
         seconds = self._exchange(["load", key, str(path), options])
         self._open_keys.add(key)
         return RemoteSession(self, key, seconds)
+
+    @contextlib.contextmanager
+    def noting_machine_faults(self) -> Iterator[None]:
+        """Wraps work on the files that the runtime needs."""
+        try:
+            yield
+        except OSError as error:
+            self.interruptions.note(error)
+            raise
 
     def call(self, method: str, key: int, *arguments: Any) -> Any:
         if key not in self._open_keys:
@@ -177,6 +222,7 @@ class RuntimeProcess:
                 return result
             raise self._out_of_memory() if result[1] == "memory" else RuntimeFailure(*result)
         self._stop()
+        self.interruptions.note(failure)
         raise failure
 
     def _receive_greeting(self) -> None:
@@ -195,14 +241,15 @@ class RuntimeProcess:
         last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
         code = self._child.returncode
         if code == -signal.SIGKILL:
-            message = "The runtime's process was killed, as happens when a machine runs out of memory."
-            return RuntimeFailure(message, "unsupported")
+            return MachineError(
+                "The runtime's process was killed, as happens when a machine runs out of memory."
+            )
         if not self._has_answered:
-            return RuntimeFailure(f"{self.runtime} could not be started: {last_line}", "unsupported")
+            return MachineError(f"{self.runtime} could not be started: {last_line}")
         if any(sign in last_line for sign in ("bad_alloc", "MemoryError", "annot allocate")):
             return self._out_of_memory()
         if code is None or code >= 0 or -code in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            return RuntimeFailure(f"The runtime's process was ended. {last_line}".strip(), "unsupported")
+            return MachineError(f"The runtime's process was ended. {last_line}".strip())
         return CrashError(f"The runtime crashed ({signal.strsignal(-code)}). {last_line}".strip())
 
     def _out_of_time(self) -> RuntimeFailure:

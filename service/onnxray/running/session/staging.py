@@ -35,7 +35,8 @@ class StagedModel:
 
     @cached_property
     def skeleton(self) -> Skeleton:
-        return read_skeleton(self.model.path)
+        with self.process.noting_machine_faults():
+            return read_skeleton(self.model.path)
 
     @cached_property
     def on_cpu(self) -> "StagedModel":
@@ -85,6 +86,10 @@ class StagedModel:
     @cached_property
     def _path(self) -> Path:
         self._check_can_be_tried()
+        with self.process.noting_machine_faults():
+            return self._lay_out()
+
+    def _lay_out(self) -> Path:
         self.folder.mkdir(exist_ok=True)
         if self.model.data:
             locations = set(filter(None, map(normalise_location, self.skeleton.locations)))
@@ -101,7 +106,8 @@ class StagedModel:
         return path
 
     def _write(self, proto: ModelProto, path: Path) -> None:
-        write_model(proto.SerializeToString(), self.skeleton.payloads, self.model.path, path)
+        with self.process.noting_machine_faults():
+            write_model(proto.SerializeToString(), self.skeleton.payloads, self.model.path, path)
 
     def _make_detours(self) -> None:
         """A location such as sub/../w.bin opens only if the folder that it passes through exists."""
