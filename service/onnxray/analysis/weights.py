@@ -10,6 +10,7 @@ from itertools import pairwise
 import numpy as np
 import xxhash
 from msgspec import Struct
+from onnx import AttributeProto
 
 from onnxray.analysis.reading.attributes import NonFinite, finite
 from onnxray.analysis.reading.dtypes import Array, aligned_empty
@@ -88,6 +89,15 @@ class RunningStatistics:
         self.infinities += int(np.count_nonzero(np.isinf(values)))
         self.has_positive_infinity |= bool((values == np.inf).any())
         return values[np.isfinite(values)]
+
+
+def non_finite_floats(attribute: AttributeProto) -> NonFinite | None:
+    """Describe an attribute's float or list of floats. Returns None if they are all finite."""
+    if not attribute.floats and math.isfinite(attribute.f):
+        return None
+    statistics = RunningStatistics()
+    statistics.add(np.array(attribute.floats or [attribute.f], np.float32))
+    return statistics.non_finite()
 
 
 def as_floats(values: Array) -> Array:

@@ -36,15 +36,15 @@ def diff(base: Report, head: Report) -> Diff:
     nodes, weights = node_changes(pairing), weight_changes(pairing)
     breaking, harmless = interface_changes(base, head)
     harmless += rewired_outputs(pairing)
-    doubts, opsets = _doubts(pairing, weights), _opset_changes(pairing)
+    not_compared, opsets = _not_compared(pairing, weights), _opset_changes(pairing)
     same_interface = not breaking and all(change.code == "dim_renamed" for change in harmless)
     same_nodes = not (nodes.added or nodes.removed or nodes.changed or opsets)
     same_weights = not (weights.added or weights.removed or weights.changed)
     figures = {name: figure.change(base.summary, head.summary) for name, figure in FIGURES.items()}
     result = Diff(
-        identical=same_interface and same_nodes and same_weights and not doubts,
+        identical=same_interface and same_nodes and same_weights and not not_compared,
         headline="",
-        warnings=doubts + _cautions(base, head),
+        warnings=not_compared + _cautions(base, head),
         breaking=breaking,
         interface=harmless,
         summary=SummaryChanges(**figures),
@@ -60,7 +60,7 @@ def diff(base: Report, head: Report) -> Diff:
     return result
 
 
-def _doubts(pairing: Pairing, weights: WeightChanges) -> list[str]:
+def _not_compared(pairing: Pairing, weights: WeightChanges) -> list[str]:
     """Says what could not be compared. The two sides are then not known to be identical."""
     sides = pairing.base, pairing.head
     counts = (

@@ -8,7 +8,6 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from onnxray.compare.matching.operands import is_constant_node
 from onnxray.report import Report
 from onnxray.report.base import DEFAULT_DOMAIN, Json
 from onnxray.report.graph import Node, Value
@@ -299,5 +298,5 @@ def _read_as_attributes(report: Report, node: Node, settings: Mapping[int, str])
 
 
 def _stored_elements(report: Report, value: Value) -> list[Json] | None:
-    from_constant_node = value.producer is not None and is_constant_node(report.node(value.producer))
+    from_constant_node = value.producer is not None and report.node(value.producer).is_constant_node
     return value.value if value.tensor is not None or from_constant_node else None

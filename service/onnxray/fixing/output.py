@@ -3,15 +3,12 @@
 import os
 from pathlib import Path
 
-from google.protobuf.message import DecodeError
-from onnx import ModelProto
-
 from onnxray.fixing.draft.files import data_file_name
 from onnxray.fixing.errors import OptionsError
-from onnxray.modelfile.editing import all_tensors
 from onnxray.modelfile.skeleton import read_skeleton
 from onnxray.report import ModelError
 from onnxray.running import Model
+from onnxray.text.cleaning import clean_text
 
 
 def check_destination(path: Path, original: Model) -> None:
@@ -46,11 +43,9 @@ def _check_data_file(path: Path) -> None:
 def _data_locations(path: Path) -> set[str]:
     """Returns the data files that a model names, and none if there is no model at the path."""
     try:
-        proto = ModelProto.FromString(read_skeleton(path).encoded)
-    except (OSError, ModelError, DecodeError):
+        return set(map(clean_text, read_skeleton(path).locations))
+    except (OSError, ModelError):
         return set()
-    entries = (entry for tensor in all_tensors(proto) for entry in tensor.external_data)
-    return {entry.value for entry in entries if entry.key == "location"}
 
 
 def deliver(result: Model, folder: Path) -> tuple[Path, dict[str, Path]]:

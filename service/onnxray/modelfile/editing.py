@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
@@ -35,6 +35,17 @@ def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
         if attribute.HasField("t"):
             yield attribute.t
         yield from attribute.tensors
+
+
+def external_entries(tensor: TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def item_type(declared: TypeProto) -> TypeProto:
+    """Returns the type itself, or what it holds if it is a sequence or an optional."""
+    while (kind := declared.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        declared = getattr(declared, kind).elem_type
+    return declared
 
 
 def refer_to(tensor: TensorProto, **entries: object) -> None:

@@ -19,9 +19,6 @@ class MalformedError(Exception):
 class OverrunError(MalformedError):
     """A field claims more bytes than its message has."""
 
-    def __init__(self, needed: int | None = None) -> None:
-        self.needed = needed
-
 
 def read_varint(data: bytes, position: int, end: int) -> tuple[int, int]:
     """The number at `position`, and the position after it."""
@@ -57,7 +54,7 @@ def fields(data: bytes, position: int, end: int) -> Iterator[Field]:
     while position < end:
         number, kind, start, stop = read_header(data, position, end)
         if stop > end:
-            raise OverrunError(stop)
+            raise OverrunError
         yield number, kind, position, start, stop
         position = stop
 

@@ -1,6 +1,7 @@
 """Single changes to a model. Each returns a copy, which may no longer be valid."""
 
 from collections.abc import Collection, Mapping
+from copy import deepcopy
 
 import numpy as np
 from onnx import (
@@ -9,11 +10,12 @@ from onnx import (
     ModelProto,
     NodeProto,
     TensorProto,
-    TypeProto,
     defs,
     helper,
     numpy_helper,
 )
+
+from onnxray.modelfile.editing import item_type
 
 TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
@@ -24,7 +26,7 @@ def opset_of(model: ModelProto) -> int | None:
 
 def without_constants(model: ModelProto) -> ModelProto:
     """Returns the model with each stored tensor as an input."""
-    edited = _copy(model)
+    edited = deepcopy(model)
     graph = edited.graph
     declared = {port.name for port in graph.input}
     for tensor in graph.initializer:
@@ -38,7 +40,7 @@ def with_constants(
     model: ModelProto, values: Mapping[str, TensorProto], names: Collection[str]
 ) -> ModelProto:
     """Stores the named inputs as initializers."""
-    edited = _copy(model)
+    edited = deepcopy(model)
     del edited.graph.input[:]
     for port in model.graph.input:
         if port.name in names and port.name in values:
@@ -63,7 +65,7 @@ def with_ones_stored(model: ModelProto) -> ModelProto:
 
 def with_attribute(model: ModelProto, attribute: AttributeProto) -> ModelProto:
     """Sets an attribute of the model's one node."""
-    edited = _copy(model)
+    edited = deepcopy(model)
     _remove_attribute(edited.graph.node[0], attribute.name)
     edited.graph.node[0].attribute.append(attribute)
     _forget_output_sizes(edited)
@@ -71,7 +73,7 @@ def with_attribute(model: ModelProto, attribute: AttributeProto) -> ModelProto:
 
 
 def without_attribute(model: ModelProto, name: str) -> ModelProto:
-    edited = _copy(model)
+    edited = deepcopy(model)
     _remove_attribute(edited.graph.node[0], name)
     _forget_output_sizes(edited)
     return edited
@@ -79,7 +81,7 @@ def without_attribute(model: ModelProto, name: str) -> ModelProto:
 
 def with_first_inputs(model: ModelProto, count: int) -> ModelProto:
     """Leaves the model's one node only its first inputs."""
-    edited = _copy(model)
+    edited = deepcopy(model)
     graph = edited.graph
     del graph.node[0].input[count:]
     for port in [port for port in graph.input if port.name not in graph.node[0].input]:
@@ -90,14 +92,14 @@ def with_first_inputs(model: ModelProto, count: int) -> ModelProto:
 
 def retyped(model: ModelProto, old: int, new: int, names: Collection[str] | None = None) -> ModelProto:
     """Changes one element type into another: everywhere, or for the named inputs, outputs and initializers."""
-    edited = _copy(model)
+    edited = deepcopy(model)
     _retype_graph(edited.graph, old, new, names)
     return edited
 
 
 def restamped(model: ModelProto, opset: int) -> ModelProto:
     """Imports another opset. A lone node's constant inputs become the attributes that they were there."""
-    edited = _copy(model)
+    edited = deepcopy(model)
     for each in edited.opset_import:
         if each.domain in ("", "ai.onnx"):
             each.version = opset
@@ -126,10 +128,6 @@ def _fit_to_schema(graph: GraphProto, newest: defs.OpSchema, schema: defs.OpSche
         del node.input[-1]
 
 
-def _copy(model: ModelProto) -> ModelProto:
-    return ModelProto.FromString(model.SerializeToString())
-
-
 def _remove_attribute(node: NodeProto, name: str) -> None:
     for attribute in [each for each in node.attribute if each.name == name]:
         node.attribute.remove(attribute)
@@ -143,8 +141,9 @@ def _forget_output_sizes(model: ModelProto) -> None:
 
 def _retype_graph(graph: GraphProto, old: int, new: int, names: Collection[str] | None) -> None:
     for port in (*graph.input, *graph.output, *graph.value_info):
-        if names is None or port.name in names:
-            _retype_port(port.type, old, new)
+        declared = item_type(port.type)
+        if (names is None or port.name in names) and declared.tensor_type.elem_type == old:
+            declared.tensor_type.elem_type = new
     tensors = [tensor for tensor in graph.initializer if names is None or tensor.name in names]
     for node in graph.node:
         if names is not None and not any(name in names for name in node.output):
@@ -169,11 +168,3 @@ def _converted(tensor: TensorProto, dtype: int) -> TensorProto:
         values = values.real.astype(np.float32)  # The narrow types do not convert into each other.
     with np.errstate(all="ignore"):
         return numpy_helper.from_array(values.astype(helper.tensor_dtype_to_np_dtype(dtype)), tensor.name)
-
-
-def _retype_port(port_type: TypeProto, old: int, new: int) -> None:
-    kind = port_type.WhichOneof("value")
-    if kind in ("sequence_type", "optional_type"):
-        _retype_port(getattr(port_type, kind).elem_type, old, new)
-    elif kind == "tensor_type" and port_type.tensor_type.elem_type == old:
-        port_type.tensor_type.elem_type = new

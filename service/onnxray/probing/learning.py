@@ -8,11 +8,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
-from onnx import defs
 
+from onnxray.analysis.operators.schemas import revisions
 from onnxray.probing.edits import TYPE_ATTRIBUTES
 from onnxray.report.base import DEFAULT_DOMAIN, Json
 from onnxray.report.compatibility import Operand, OperatorUse
+from onnxray.report.graph import PER_AXIS_DEFAULTS
 from onnxray.targets.catalog import Signature, operator_table
 from onnxray.targets.judging.rules import attribute_value, failure_miss
 from onnxray.targets.spec import Entry, OpsetRange, Rule, Target
@@ -20,7 +21,6 @@ from onnxray.targets.spec import Entry, OpsetRange, Rule, Target
 ANY_PROBED_RUNTIME = Target("probe", "probe", probes=1)
 
 _CONTROL_FLOW = ("If", "Loop", "Scan")
-_LIST_NEUTRALS = {"dilations": 1, "strides": 1, "pads": 0, "output_padding": 0}
 _LIKELY, _POSSIBLE, _UNLIKELY = 1, 2, 4
 
 
@@ -64,7 +64,7 @@ def conditions_of(use: OperatorUse, input_count: int, attributes: Iterable[str])
         if high is not None:
             yield Condition(_POSSIBLE, opsets=(None, high))
     for position in range(input_count):
-        yield from _of_input(position, use.inputs[position] if position < len(use.inputs) else None)
+        yield from _of_input(position, use.operand(position))
     for name in attributes:
         if name not in TYPE_ATTRIBUTES:  # Those repeat a type that the type parameters hold.
             yield from _of_attribute(name, use)
@@ -104,14 +104,12 @@ def _is_stored(position: int, cost: int) -> Condition:
 
 def revision_of(use: OperatorUse) -> tuple[int, int | None] | None:
     """Returns the opsets over which a standard operator is defined as it is for this use."""
-    if use.opset is None or not use.operator.startswith(f"{DEFAULT_DOMAIN}::"):
+    if use.opset is None or not use.is_standard:
         return None
-    if not defs.has(use.op_type, use.opset):
-        return None
-    since = defs.get_schema(use.op_type, use.opset).since_version
-    later = range(use.opset, defs.onnx_opset_version() + 1)
-    revised = next((each for each in later if defs.get_schema(use.op_type, each).since_version > since), None)
-    return since, None if revised is None else revised - 1
+    versions = [schema.since_version for schema in revisions(DEFAULT_DOMAIN, use.op_type)]
+    since = max((each for each in versions if each <= use.opset), default=None)
+    until = min((each - 1 for each in versions if each > use.opset), default=None)
+    return None if since is None else (since, until)
 
 
 def _of_input(position: int, operand: Operand | None) -> Iterator[Condition]:
@@ -144,8 +142,8 @@ def _of_attribute(name: str, use: OperatorUse) -> Iterator[Condition]:
         way_out = Rule(attribute=name, must_be="absent") if name in use.attributes else present
         yield Condition(_POSSIBLE, unless=(way_out,))
     if isinstance(value, list):
-        if name in _LIST_NEUTRALS and any(each != _LIST_NEUTRALS[name] for each in value):
-            yield Condition(_POSSIBLE, unless=(Rule(attribute=name, all_equal=_LIST_NEUTRALS[name]),))
+        if name in PER_AXIS_DEFAULTS and any(each != PER_AXIS_DEFAULTS[name] for each in value):
+            yield Condition(_POSSIBLE, unless=(Rule(attribute=name, all_equal=PER_AXIS_DEFAULTS[name]),))
     elif isinstance(value, int | float | str):
         if value != default and isinstance(default, int | float):
             yield Condition(
@@ -316,8 +314,7 @@ def _within_evidence(entry: Entry, evidence: Sequence[OperatorUse]) -> Entry:
     """
     if not any(rule.must_be == "present" for rule in entry.unless):
         return entry
-    revisions = [revision_of(use) for use in evidence]
-    oldest = min(revision[0] if revision else 0 for revision in revisions)
+    oldest = min(revision[0] if revision else 0 for revision in map(revision_of, evidence))
     if oldest <= (evidence[0].first_opset or 0):
         return entry
     return replace(entry, opsets=(oldest, entry.opsets[1] if entry.opsets else None))

@@ -9,8 +9,10 @@ from typing import TypeVar
 import onnx
 from onnx import AttributeProto, ModelProto, TensorProto, defs, helper
 
+from onnxray.analysis.operators.schemas import revisions
 from onnxray.probing import edits
 from onnxray.probing.seeds import Seed
+from onnxray.report.base import DEFAULT_DOMAIN
 
 T = TypeVar("T")
 
@@ -127,13 +129,11 @@ def _node_variants(seed: Seed, siblings: Sequence[Seed]) -> Iterator[ModelProto]
 
 @cache
 def opsets_of_revisions(operator: str) -> list[int]:
-    """Returns the opsets at which a standard operator changed, and the newest."""
+    """Returns the opsets at which a standard operator changed."""
     domain, _, op_type = operator.partition("::")
     if domain:
         return []
-    opsets = range(OLDEST_OPSET, defs.onnx_opset_version() + 1)
-    since = {defs.get_schema(op_type, each).since_version for each in opsets if defs.has(op_type, each)}
-    return sorted({max(each, OLDEST_OPSET) for each in since})
+    return sorted({max(schema.since_version, OLDEST_OPSET) for schema in revisions(DEFAULT_DOMAIN, op_type)})
 
 
 def _schema(model: ModelProto) -> defs.OpSchema:

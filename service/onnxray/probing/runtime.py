@@ -5,6 +5,7 @@ import json
 import re
 import tempfile
 import time
+from copy import deepcopy
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -157,7 +158,7 @@ def first_failure(model: ModelProto, loader: CachedLoader) -> list[Observation]:
 
 def _beginning(model: ModelProto, count: int) -> ModelProto:
     """Returns the first nodes as a model, whose outputs are the values that none of them reads."""
-    cut = ModelProto.FromString(model.SerializeToString())
+    cut = deepcopy(model)
     graph = cut.graph
     declared = {value.name: value for value in (*model.graph.value_info, *model.graph.output)}
     del graph.node[count:], graph.output[:], graph.value_info[:]

@@ -15,126 +15,70 @@ def _ones(count: int) -> str:
     return "{" + ", ".join(["1"] * count) + "}"
 
 
-OWN_SEEDS = [
-    (17, "(float[1,2,8] x, float[4,2,3] w, float[4] b) => (float[1,4,6] y) { y = Conv(x, w, b) }"),
-    (17, "(float[1,2,4,4,4] x, float[4,2,3,3,3] w) => (float[1,4,2,2,2] y) { y = Conv(x, w) }"),
-    (
-        17,
-        """(float[1,4,8,8] x, float[4,1,3,3] w, float[4] b) => (float[1,4,4,4] y) {
-        y = Conv <group = 4, dilations = [2, 2], kernel_shape = [3, 3]> (x, w, b) }""",
-    ),
-    (
-        17,
-        """(float[1,4,8] x, float[4,2,4] w, float[2] b) => (float[1,2,16] y) {
-        y = ConvTranspose <strides = [2], pads = [1, 1], group = 1, dilations = [1]> (x, w, b) }""",
-    ),
-    (
-        17,
-        """(float[3,1,2] x, float[2,8,2] w, float[2,8,2] r, float[2,16] b, float[2,1,2] h, float[2,1,2] c)
-        => (float[3,2,1,2] y) { y = LSTM <hidden_size = 2, direction = "bidirectional"> (x, w, r, b, "", h, c) }""",
-    ),
-    (
-        17,
-        """(float[3,1,2] x, float[2,6,2] w, float[2,6,2] r, float[2,12] b) => (float[3,2,1,2] y) {
-        y = GRU <hidden_size = 2, direction = "bidirectional", linear_before_reset = 1> (x, w, r, b) }""",
-    ),
+# Graphs in onnx.parser syntax. Each is at opset 17, unless it is paired with another.
+OWN_SEEDS: list[str | tuple[int, str]] = [
+    "(float[1,2,8] x, float[4,2,3] w, float[4] b) => (float[1,4,6] y) { y = Conv(x, w, b) }",
+    "(float[1,2,4,4,4] x, float[4,2,3,3,3] w) => (float[1,4,2,2,2] y) { y = Conv(x, w) }",
+    """(float[1,4,8,8] x, float[4,1,3,3] w, float[4] b) => (float[1,4,4,4] y) {
+    y = Conv <group = 4, dilations = [2, 2], kernel_shape = [3, 3]> (x, w, b) }""",
+    """(float[1,4,8] x, float[4,2,4] w, float[2] b) => (float[1,2,16] y) {
+    y = ConvTranspose <strides = [2], pads = [1, 1], group = 1, dilations = [1]> (x, w, b) }""",
+    """(float[3,1,2] x, float[2,8,2] w, float[2,8,2] r, float[2,16] b, float[2,1,2] h, float[2,1,2] c)
+    => (float[3,2,1,2] y) { y = LSTM <hidden_size = 2, direction = "bidirectional"> (x, w, r, b, "", h, c) }""",
+    """(float[3,1,2] x, float[2,6,2] w, float[2,6,2] r, float[2,12] b) => (float[3,2,1,2] y) {
+    y = GRU <hidden_size = 2, direction = "bidirectional", linear_before_reset = 1> (x, w, r, b) }""",
     *(
-        (
-            17,
-            f"""(float[3,1,2] x, float[1,{rows},2] w, float[1,{rows},2] r, int32[1] n) => (float[3,1,1,2] y) {{
-            y = {op_type} <hidden_size = 2> (x, w, r, "", n) }}""",
-        )
+        f"""(float[3,1,2] x, float[1,{rows},2] w, float[1,{rows},2] r, int32[1] n) => (float[3,1,1,2] y) {{
+        y = {op_type} <hidden_size = 2> (x, w, r, "", n) }}"""
         for op_type, rows in (("RNN", 2), ("GRU", 6), ("LSTM", 8))
     ),
-    (17, "(float[2,5,4] x, float[4] w) => (float[2,5] y) { y = MatMul(x, w) }"),
-    (17, "(float[1,5,4] x, float[4,3] w) => (float[1,5,3] y) { y = MatMul(x, w) }"),
-    (
-        17,
-        "(uint8[1,5,4] x, int8[4,3] w, uint8 a, int8 b) => (int32[1,5,3] y) { y = MatMulInteger(x, w, a, b) }",
-    ),
-    (17, "(float[2,4] x, int64 i) => (float[4] y) { y = Gather(x, i) }"),
-    (17, "(int64[3] x, int64 i) => (int64 y) { y = Gather <axis = 0> (x, i) }"),
-    (17, "(float[1,2,4] x) => (float[1,2,4] y) { y = Softmax <axis = -1> (x) }"),
-    (17, "(float[1,1,4] x) => (float[4] y) { y = Squeeze(x) }"),
-    (
-        17,
-        """(float[1,2,4] x) => (float[1,2,8] y) <float[3] s = {1, 1, 2}> {
-        y = Resize <mode = "linear"> (x, "", s) }""",
-    ),
-    (
-        17,
-        """(float[1,2,2,2] x) => (float[1,2,2,2] y) <float s = {0.1}, int8 z = {0}, int8[2,2,1,1] w = {1, 2, 3, 4},
-        float[2] ws = {0.1, 0.2}, int8[2] wz = {0, 0}, int32[2] b = {1, 2}, int32[2] bz = {0, 0}> {
-        q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  k = DequantizeLinear <axis = 0> (w, ws, wz)
-        c = DequantizeLinear <axis = 0> (b, ws, bz)  h = Conv(d, k, c)
-        r = QuantizeLinear(h, s, z)  y = DequantizeLinear(r, s, z) }""",
-    ),
-    (
-        17,
-        """(float[3,1,1] x, float[1,1,1] h) => (float[3,1,1,1] y, float[1,1,1] yh, float[1,1,1] yc)
-        <float[1,4,1] w = {1, 2, 3, 4}, float[1,4,1] r = {1, 2, 3, 4}, float[1,8] b = {1, 2, 3, 4, 5, 6, 7, 8}> {
-        y, yh, yc = LSTM <hidden_size = 1> (x, w, r, b, "", h, h) }""",
-    ),
+    "(float[2,5,4] x, float[4] w) => (float[2,5] y) { y = MatMul(x, w) }",
+    "(float[1,5,4] x, float[4,3] w) => (float[1,5,3] y) { y = MatMul(x, w) }",
+    "(uint8[1,5,4] x, int8[4,3] w, uint8 a, int8 b) => (int32[1,5,3] y) { y = MatMulInteger(x, w, a, b) }",
+    "(float[2,4] x, int64 i) => (float[4] y) { y = Gather(x, i) }",
+    "(int64[3] x, int64 i) => (int64 y) { y = Gather <axis = 0> (x, i) }",
+    "(float[1,2,4] x) => (float[1,2,4] y) { y = Softmax <axis = -1> (x) }",
+    "(float[1,1,4] x) => (float[4] y) { y = Squeeze(x) }",
+    """(float[1,2,4] x) => (float[1,2,8] y) <float[3] s = {1, 1, 2}> {
+    y = Resize <mode = "linear"> (x, "", s) }""",
+    """(float[1,2,2,2] x) => (float[1,2,2,2] y) <float s = {0.1}, int8 z = {0}, int8[2,2,1,1] w = {1, 2, 3, 4},
+    float[2] ws = {0.1, 0.2}, int8[2] wz = {0, 0}, int32[2] b = {1, 2}, int32[2] bz = {0, 0}> {
+    q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  k = DequantizeLinear <axis = 0> (w, ws, wz)
+    c = DequantizeLinear <axis = 0> (b, ws, bz)  h = Conv(d, k, c)
+    r = QuantizeLinear(h, s, z)  y = DequantizeLinear(r, s, z) }""",
+    """(float[3,1,1] x, float[1,1,1] h) => (float[3,1,1,1] y, float[1,1,1] yh, float[1,1,1] yc)
+    <float[1,4,1] w = {1, 2, 3, 4}, float[1,4,1] r = {1, 2, 3, 4}, float[1,8] b = {1, 2, 3, 4, 5, 6, 7, 8}> {
+    y, yh, yc = LSTM <hidden_size = 1> (x, w, r, b, "", h, h) }""",
     # The node tests pass sequences and optionals in and out, which few runtimes allow even if they have them.
-    (17, _VECTOR + _ZERO + " { s = SequenceConstruct(x, x)  y = SequenceAt(s, i) }"),
-    (17, "(float[4] x, int64 i) => (float[4] y) { s = SequenceConstruct(x, x)  y = SequenceAt(s, i) }"),
-    (
-        17,
-        "(float[4] x) => (float[8] y) { s = SequenceConstruct(x, x)  y = ConcatFromSequence <axis = 0> (s) }",
+    _VECTOR + _ZERO + " { s = SequenceConstruct(x, x)  y = SequenceAt(s, i) }",
+    "(float[4] x, int64 i) => (float[4] y) { s = SequenceConstruct(x, x)  y = SequenceAt(s, i) }",
+    "(float[4] x) => (float[8] y) { s = SequenceConstruct(x, x)  y = ConcatFromSequence <axis = 0> (s) }",
+    "(float[4] x) => (int64 y) { s = SequenceConstruct(x, x)  y = SequenceLength(s) }",
+    "(float[4] x) => (float[1] y)" + _ZERO + " { s = SplitToSequence(x)  y = SequenceAt(s, i) }",
+    """(float[4] x) => (float[2] y) <int64 i = {0}, int64 n = {2}> {
+    s = SplitToSequence(x, n)  y = SequenceAt(s, i) }""",
+    _VECTOR + " { e = SequenceEmpty()  s = SequenceInsert(e, x)  y = ConcatFromSequence <axis = 0> (s) }",
+    _VECTOR + _ZERO + " { s = SequenceConstruct(x, x)  t = SequenceErase(s, i)  y = SequenceAt(t, i) }",
+    _VECTOR + " { o = Optional(x)  y = OptionalGetElement(o) }",
+    *(
+        f"""(float[4] x, bool{shape} c) => (float[4] y) {{ y = If(c) <then_branch = t () => (float[4] p) {{
+        p = Relu(x) }}, else_branch = e () => (float[4] q) {{ q = Neg(x) }}> }}"""
+        for shape in ("", "[1]", "[1,1]", "[1,1,1]")
     ),
-    (17, "(float[4] x) => (int64 y) { s = SequenceConstruct(x, x)  y = SequenceLength(s) }"),
-    (17, "(float[4] x) => (float[1] y)" + _ZERO + " { s = SplitToSequence(x)  y = SequenceAt(s, i) }"),
-    (
-        17,
-        """(float[4] x) => (float[2] y) <int64 i = {0}, int64 n = {2}> {
-        s = SplitToSequence(x, n)  y = SequenceAt(s, i) }""",
-    ),
-    (
-        17,
-        _VECTOR + " { e = SequenceEmpty()  s = SequenceInsert(e, x)  y = ConcatFromSequence <axis = 0> (s) }",
-    ),
-    (17, _VECTOR + _ZERO + " { s = SequenceConstruct(x, x)  t = SequenceErase(s, i)  y = SequenceAt(t, i) }"),
-    (17, _VECTOR + " { o = Optional(x)  y = OptionalGetElement(o) }"),
-    (
-        17,
-        """(float[4] x, bool c) => (float[4] y) { y = If(c) <then_branch = t () => (float[4] p) { p = Relu(x) },
-        else_branch = e () => (float[4] q) { q = Neg(x) }> }""",
-    ),
-    (
-        17,
-        """(float[4] x, bool[1] c) => (float[4] y) { y = If(c) <then_branch = t () => (float[4] p) { p = Relu(x) },
-        else_branch = e () => (float[4] q) { q = Neg(x) }> }""",
-    ),
-    (
-        17,
-        """(float[4] x, bool[1,1] c) => (float[4] y) { y = If(c) <then_branch = t () => (float[4] p) { p = Relu(x) },
-        else_branch = e () => (float[4] q) { q = Neg(x) }> }""",
-    ),
-    (
-        17,
-        """(float[4] x, bool[1,1,1] c) => (float[4] y) { y = If(c) <then_branch = t () => (float[4] p) { p = Relu(x) },
-        else_branch = e () => (float[4] q) { q = Neg(x) }> }""",
-    ),
-    (
-        17,
-        """(float[4] x, int64 n, bool c) => (float[4] y) { y = Loop(n, c, x) <body = b (int64 i, bool on,
-        float[4] s) => (bool more, float[4] t) { more = Identity(on)  t = Tanh(s) }> }""",
-    ),
+    """(float[4] x, int64 n, bool c) => (float[4] y) { y = Loop(n, c, x) <body = b (int64 i, bool on,
+    float[4] s) => (bool more, float[4] t) { more = Identity(on)  t = Tanh(s) }> }""",
     # As PyTorch writes them: stored weights, and a state that is computed or passed in.
     *(
-        (
-            17,
-            f"""(float[3,1,1] x, float[2,1,1] h) => (float[3,2,1,1] y, {declared})
-            <float[2,{gates},1] w = {_ones(2 * gates)}, float[2,{2 * gates}] b = {_ones(4 * gates)}> {{
-            y, {last} = {op_type} <hidden_size = 1, direction = "bidirectional"> (x, w, w, b, "", {first}) }}""",
-        )
+        f"""(float[3,1,1] x, float[2,1,1] h) => (float[3,2,1,1] y, {declared})
+        <float[2,{gates},1] w = {_ones(2 * gates)}, float[2,{2 * gates}] b = {_ones(4 * gates)}> {{
+        y, {last} = {op_type} <hidden_size = 1, direction = "bidirectional"> (x, w, w, b, "", {first}) }}"""
         for op_type, gates, first, last, declared in (
             # With fewer outputs, MNN's converter crashes on some tries and not on others.
             ("LSTM", 4, "h, h", "yh, yc", "float[2,1,1] yh, float[2,1,1] yc"),
             ("GRU", 3, "h", "yh", "float[2,1,1] yh"),
         )
     ),
-    (17, _VECTOR + " { h = Cast <to = 2> (x)  y = Cast <to = 1> (h) }"),
+    _VECTOR + " { h = Cast <to = 2> (x)  y = Cast <to = 1> (h) }",
     (13, "(float[1,2,3,3] x, float s, uint8 z) => (uint8[1,2,3,3] y) { y = QuantizeLinear(x, s, z) }"),
     (13, "(uint8[1,2,3,3] x, float s, uint8 z) => (float[1,2,3,3] y) { y = DequantizeLinear(x, s, z) }"),
     *(
@@ -146,61 +90,46 @@ OWN_SEEDS = [
         for dtype in ("float", "int64")
     ),
     *(
-        (
-            17,
-            f"""(float[2] s, float[3,2] x) => (float[2] last, float[3,2] y) {{
-            last, y = Scan <num_scan_inputs = 1, body = b ({declared} a, {declared} r) => (float[2] t, float[2] o) {{
-            t = Add(a, r)  o = Neg(t) }}> (s, x) }}""",
-        )
+        f"""(float[2] s, float[3,2] x) => (float[2] last, float[3,2] y) {{
+        last, y = Scan <num_scan_inputs = 1, body = b ({declared} a, {declared} r) => (float[2] t, float[2] o) {{
+        t = Add(a, r)  o = Neg(t) }}> (s, x) }}"""
         for declared in ("float[2]", "")
     ),
-    (
-        17,
-        """(float[1,2,2,2] s, float[3,1,2,2] x) => (float[1,2,2,2] last, float[3,1,2,2,2] y) {
-        last, y = Scan <num_scan_inputs = 5, body = b (float[1,2,2,2] a, float[1,2,2] p, float[1,2,2] q,
-        float[1,2,2] r, float[1,2,2] u, float[1,2,2] v) => (float[1,2,2,2] t, float[1,2,2,2] o) {
-        t = Sum(a, p, q, r, u, v)  o = Neg(t) }> (s, x, x, x, x, x) }""",
-    ),
+    """(float[1,2,2,2] s, float[3,1,2,2] x) => (float[1,2,2,2] last, float[3,1,2,2,2] y) {
+    last, y = Scan <num_scan_inputs = 5, body = b (float[1,2,2,2] a, float[1,2,2] p, float[1,2,2] q,
+    float[1,2,2] r, float[1,2,2] u, float[1,2,2] v) => (float[1,2,2,2] t, float[1,2,2,2] o) {
+    t = Sum(a, p, q, r, u, v)  o = Neg(t) }> (s, x, x, x, x, x) }""",
     # Dynamic quantization, which a runtime may take only as a whole.
     *(
-        (
-            17,
-            f"""(float[1,3,2] x) => (float[1,3,2] y) <{dtype}[2,2] w = {_ones(4)}, {dtype}{shape} z = {_ones(count)},
-            float{shape} ws = {_ones(count)}, float[2] b = {_ones(2)}> {{ q, s, zero = DynamicQuantizeLinear(x)
-            i = MatMulInteger(q, w, zero, z)  f = Cast <to = 1> (i)  k = Mul(s, ws)  h = Mul(f, k)  y = Add(b, h) }}""",
-        )
+        f"""(float[1,3,2] x) => (float[1,3,2] y) <{dtype}[2,2] w = {_ones(4)}, {dtype}{shape} z = {_ones(count)},
+        float{shape} ws = {_ones(count)}, float[2] b = {_ones(2)}> {{ q, s, zero = DynamicQuantizeLinear(x)
+        i = MatMulInteger(q, w, zero, z)  f = Cast <to = 1> (i)  k = Mul(s, ws)  h = Mul(f, k)  y = Add(b, h) }}"""
         for dtype in ("int8", "uint8")
         for shape, count in (("", 1), ("[2]", 2))
     ),
     # An attention mask and a classifier's features: one has two free dimensions, the other one.
     *(
-        (17, f"({dtype}[{shape}] x) => ({dtype}[?,?] y) {{ y = Flatten <axis = {axis}> (x) }}")
+        f"({dtype}[{shape}] x) => ({dtype}[?,?] y) {{ y = Flatten <axis = {axis}> (x) }}"
         for dtype, shape, axis in (("bool", "n,t", 2), ("float", "n,t,4", 1), ("float", "n,4,1,1", 1))
     ),
     # Zeros of the default type. The dynamo exporter lists every value in value_info.
     *(
-        (17, f"() => (float[2,3] z) <int64[2] s = {{2, 3}}{listed}> {{ z = ConstantOfShape{value}(s) }}")
+        f"() => (float[2,3] z) <int64[2] s = {{2, 3}}{listed}> {{ z = ConstantOfShape{value}(s) }}"
         for listed in ("", ", float[2,3] z")
         for value in ("", "<value = float[1] {0}>")
     ),
     # The node tests have these only inside other operators' expansions, or not at all.
     *(
-        (17, f"(float[{shape}] x) => (float[{shape}] y) {{ y = Random{kind}Like(x) }}")
+        f"(float[{shape}] x) => (float[{shape}] y) {{ y = Random{kind}Like(x) }}"
         for kind in ("Normal", "Uniform")
         for shape in ("4", "1,2,4")
     ),
-    *(
-        (17, f"() => (float[2,3] y) {{ y = Random{kind} <shape = [2, 3]> () }}")
-        for kind in ("Normal", "Uniform")
-    ),
-    (17, "(float[2,4] x) => (int32[2,3] y) { y = Multinomial <sample_size = 3> (x) }"),
-    (
-        17,
-        "(float[1,1,4,4] x, float[1,5] r) => (float[1,1,2,2] y) { y = MaxRoiPool <pooled_shape = [2, 2]> (x, r) }",
-    ),
+    *(f"() => (float[2,3] y) {{ y = Random{kind} <shape = [2, 3]> () }}" for kind in ("Normal", "Uniform")),
+    "(float[2,4] x) => (int32[2,3] y) { y = Multinomial <sample_size = 3> (x) }",
+    "(float[1,1,4,4] x, float[1,5] r) => (float[1,1,2,2] y) { y = MaxRoiPool <pooled_shape = [2, 2]> (x, r) }",
     # A linear layer, with and without its bias.
-    (17, "(float[2,4] x, float[3,4] w, float[3] b) => (float[2,3] y) { y = Gemm <transB = 1> (x, w, b) }"),
-    (17, "(float[2,4] x, float[3,4] w) => (float[2,3] y) { y = Gemm <transB = 1> (x, w) }"),
+    "(float[2,4] x, float[3,4] w, float[3] b) => (float[2,3] y) { y = Gemm <transB = 1> (x, w, b) }",
+    "(float[2,4] x, float[3,4] w) => (float[2,3] y) { y = Gemm <transB = 1> (x, w) }",
 ]
 
 
@@ -351,7 +280,8 @@ def _as_tensor(item: object) -> TensorProto | None:
 
 
 def _own() -> Iterator[Seed]:
-    for number, (opset, graph) in enumerate(OWN_SEEDS):
+    for number, seed in enumerate(OWN_SEEDS):
+        opset, graph = (17, seed) if isinstance(seed, str) else seed
         yield _parsed(f"own_{number}", f'"": {opset}', graph)
     for number, graph in enumerate(CONTRIB_SEEDS):
         yield _parsed(f"contrib_{number}", '"": 17, "com.microsoft": 1', graph)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from onnxray.report.base import Json, Record
+from onnxray.report.base import DEFAULT_DOMAIN, Json, Record
 from onnxray.report.graph import Fixity
 
 TargetVerdict = Literal["runs", "partial", "blocked", "unknown"]
@@ -33,6 +33,17 @@ class Issue(Record):
     macs: int = 0
     cut_count: int = 0  # How many of its nodes run on the CPU between two accelerated partitions.
     fix: FixKind | None = None  # None in a verdict that 0.2.0 or earlier stored.
+
+    @classmethod
+    def of_model(
+        cls, code: str, reason: str, advice: str | None, effect: Effect, fix: FixKind = "none"
+    ) -> "Issue":
+        return cls(None, None, None, reason, advice, [], code, effect, fix=fix)
+
+    @property
+    def is_refusal(self) -> bool:
+        """Whether the target is known to refuse the nodes or the model."""
+        return self.effect in ("blocks", "falls_back")
 
 
 class Placement(Record):
@@ -125,6 +136,13 @@ class OperatorUse(Record, omit_defaults=True):
     @property
     def op_type(self) -> str:
         return self.operator.partition("::")[2]
+
+    @property
+    def is_standard(self) -> bool:
+        return self.operator.startswith(f"{DEFAULT_DOMAIN}::")
+
+    def operand(self, position: int) -> Operand | None:
+        return self.inputs[position] if position < len(self.inputs) else None
 
     @property
     def is_shape_arithmetic(self) -> bool:

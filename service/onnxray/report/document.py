@@ -43,6 +43,14 @@ class Report(Record):
         listed = len(self.nodes)
         return self.nodes[node_id] if node_id < listed else self.function_nodes[node_id - listed]
 
+    def graphs_by_parent(self) -> dict[int, list[Graph]]:
+        """Returns the subgraphs that each node holds, or the function body that it calls."""
+        held: dict[int, list[Graph]] = {}
+        for graph in self.graphs:
+            if graph.parent is not None:
+                held.setdefault(graph.parent, []).append(graph)
+        return held
+
 
 SECTIONS = {field.name: field for field in msgspec.structs.fields(Report)}
 

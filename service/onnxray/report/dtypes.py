@@ -11,6 +11,10 @@ if TYPE_CHECKING:
 # The floats that models compute in, and the largest finite value of each. The narrower ones only store weights.
 LARGEST_FLOAT = {"float16": 65504.0, "bfloat16": 3.38e38, "float32": 3.4e38, "float64": 1.79e308}
 FLOAT_TYPES = tuple(LARGEST_FLOAT)
+# The real numbers and booleans that numpy has without ml_dtypes.
+NUMPY_TYPES = frozenset(
+    "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()
+)
 
 # The width in bits of each type, in the order of ONNX's type codes, from 1.
 _BITS = {"float32": 32, "uint8": 8, "int8": 8, "uint16": 16, "int16": 16, "int32": 32, "int64": 64}

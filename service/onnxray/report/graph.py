@@ -2,12 +2,16 @@
 
 from typing import Literal
 
-from onnxray.report.base import Json, Record, Shape
+from onnxray.report.base import DEFAULT_DOMAIN, Json, Record, Shape
 
 # "when_fixed": only if the model's named or unset input dimensions were given fixed sizes.
 Fixity = Literal["always", "when_fixed", "never"]
 
 MAX_LISTED_ELEMENTS = 16
+# Defaults that the specification gives in prose, since their length depends on the input's rank.
+PER_AXIS_DEFAULTS = {"strides": 1, "dilations": 1, "pads": 0, "output_padding": 0}
+# The operators that read weights of a few bits packed into bytes, and which input holds those.
+PACKED_WEIGHT_INPUT = {"MatMulNBits": 1, "MatMulBnb4": 1, "GatherBlockQuantized": 0}
 
 
 class Port(Record):
@@ -71,6 +75,14 @@ class Node(Record):
     macs_complete: bool = True
     weight_bytes: int = 0  # Of the stored tensors that it owns.
     dead: bool = False  # No output of the model depends on it.
+
+    @property
+    def operator(self) -> str:
+        return f"{self.domain}::{self.op_type}"
+
+    @property
+    def is_constant_node(self) -> bool:
+        return self.op_type == "Constant" and self.domain == DEFAULT_DOMAIN
 
 
 class Graph(Record):

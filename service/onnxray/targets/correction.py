@@ -25,7 +25,7 @@ def is_blocked_by_a_rule(entry: Compatibility) -> bool:
 def loaded(entry: Compatibility, run: Run, name: str) -> Compatibility:
     warnings = [issue for issue in entry.issues if issue.effect == "warning" and issue.code != _MISMATCH]
     warnings += [
-        Issue(None, None, None, finding.message, finding.advice, [], _MISMATCH, "warning", fix="none")
+        Issue.of_model(_MISMATCH, finding.message, finding.advice, "warning")
         for finding in run.findings
         if finding.code == _MISMATCH
     ]
@@ -101,7 +101,7 @@ def _refusal(run: Run, name: str, effect: Effect) -> Issue:
     reason = f"{name} refused to load the model: {said}"
     node_id = run.error.node_id if run.error else None
     if node_id is None:
-        return Issue(None, None, None, reason, _ADVICE, [], REFUSED, effect, fix="none")
+        return Issue.of_model(REFUSED, reason, _ADVICE, effect)
     places = [place for finding in run.findings for place in finding.places]
     node = next((place.name for place in places if place.node_id == node_id), None)
     return Issue(node_id, node, None, reason, _ADVICE, [node_id], REFUSED, effect, node_count=1, fix="none")
@@ -163,19 +163,9 @@ def _fallback(nodes: ProviderNodes) -> Issue:
     reason = f"In the run, {plural(count, 'node')} stayed on the CPU" + (
         f", among them {counts}." if counts else "."
     )
+    issue = Issue.of_model(_FELL_BACK, reason, _FALLBACK_ADVICE, "falls_back")
     first = next(iter(nodes.cpu_node_ids), None)
-    return Issue(
-        first,
-        None,
-        None,
-        reason,
-        _FALLBACK_ADVICE,
-        nodes.cpu_node_ids,
-        _FELL_BACK,
-        "falls_back",
-        count,
-        fix="none",
-    )
+    return replace(issue, node_id=first, node_ids=nodes.cpu_node_ids, node_count=count)
 
 
 _RELEASE = re.compile(r"([0-9]{1,9})\.([0-9]{1,9})")

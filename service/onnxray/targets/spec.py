@@ -126,8 +126,8 @@ def short_name(key: str) -> str:
     return key.removeprefix(f"{DEFAULT_DOMAIN}::")
 
 
-def within(opset: int, opsets: OpsetRange) -> bool:
-    low, high = opsets
+def within(opset: int, opsets: OpsetRange | None) -> bool:
+    low, high = opsets or (None, None)
     return (low is None or opset >= low) and (high is None or opset <= high)
 
 

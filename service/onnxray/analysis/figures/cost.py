@@ -12,6 +12,11 @@ class Total(NamedTuple):
     macs: int
     complete: bool  # If false, `macs` is a lower bound.
 
+    @property
+    def reported(self) -> int | None:
+        """A lower bound of 0 says nothing, so it is reported as unknown."""
+        return self.macs if self.macs or self.complete else None
+
 
 def count_macs(trace: Trace) -> Total:
     """Also gives each node its share. The total is never complete at sizes that the model cannot run at."""
@@ -53,9 +58,7 @@ class _Counter:
             self.graph(graph, _times(repeats, each)) for graph, each in zip(graphs, own_repeats, strict=True)
         ]
         if graphs[-1].record.kind == "function":
-            called = totals[-1]
-            step.node.macs = called.macs if called.macs or called.complete else None
-            step.node.macs_complete = called.complete
+            _record(step, totals[-1])
         elif (own := self._own(step)) != 0:
             totals.append(_assign(step, own, repeats))
         return Total(bounded(sum(each.macs for each in totals)), all(each.complete for each in totals))
@@ -87,17 +90,16 @@ def _by_rule(step: Step) -> int | None:
 
 def _times(outer: Repeats, inner: Repeats) -> Repeats:
     never = Repeats(0, exact=True)
-    return (
-        never
-        if never in (outer, inner)
-        else Repeats(bounded(outer.times * inner.times), outer.exact and inner.exact)
-    )
+    if never in (outer, inner):
+        return never
+    return Repeats(bounded(outer.times * inner.times), outer.exact and inner.exact)
 
 
 def _assign(step: Step, own: int | None, repeats: Repeats) -> Total:
-    total = Total(
-        bounded((own or 0) * repeats.times), repeats.exact and (own is not None or repeats.times == 0)
-    )
-    step.node.macs = total.macs if total.macs or total.complete else None
-    step.node.macs_complete = total.complete
+    is_complete = repeats.exact and (own is not None or repeats.times == 0)
+    return _record(step, Total(bounded((own or 0) * repeats.times), is_complete))
+
+
+def _record(step: Step, total: Total) -> Total:
+    step.node.macs, step.node.macs_complete = total.reported, total.complete
     return total

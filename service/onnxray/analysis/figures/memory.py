@@ -83,11 +83,10 @@ class _Meter:
 
         for position, step in enumerate(graph.steps):
             use(step.node.inputs, position)
-            for held in step.graphs:
-                if self._trace.graphs[held].repeats != Repeats(0, exact=True):
-                    nested = self.graph(
-                        self._trace.graphs[held], _ports_within(step, self._trace.graphs[held], ports)
-                    )
+            for graph_id in step.graphs:
+                held = self._trace.graphs[graph_id]
+                if held.repeats != Repeats(0, exact=True):
+                    nested = self.graph(held, _ports_within(step, held, ports))
                     inner_between_ports[position] = max(
                         nested.between_ports, inner_between_ports.get(position, 0)
                     )

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from onnxray.analysis.operators.costs import WEIGHT_INPUT
 from onnxray.analysis.reading.attributes import bounded
 from onnxray.analysis.tracing.trace import Step, Trace
-from onnxray.report.graph import StoredTensor, Value
+from onnxray.report.graph import PACKED_WEIGHT_INPUT, StoredTensor, Value
 from onnxray.report.structure import PrecisionShare, Quantization, QuantizationScheme
 
-_PACKED = frozenset({"MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"})
+_WEIGHT_INPUT = WEIGHT_INPUT | PACKED_WEIGHT_INPUT
 _DYNAMIC = frozenset({"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"})
 _INTEGER = frozenset({"MatMulInteger", "ConvInteger", "MatMulIntegerToFloat", "QAttention", "QGemm"})
 _REARRANGING = frozenset({"Transpose", "Reshape", "Identity", "Gather", "Cast"})
@@ -21,19 +21,11 @@ def describe_quantization(trace: Trace, tensors: Sequence[StoredTensor]) -> Quan
     packed: dict[int | None, str] = {}
     for step in trace.steps:
         node = step.node
-        if (
-            "Q" in node.op_type
-            or node.op_type in _PACKED
-            or node.op_type in _INTEGER
-            or "quantize" in node.op_type
-        ):
+        is_packed = node.op_type in PACKED_WEIGHT_INPUT
+        if is_packed or "Q" in node.op_type or node.op_type in _INTEGER or "quantize" in node.op_type:
             votes.update(_schemes(trace, step))
-        weights = (
-            _operand(step, 0 if node.op_type == "GatherBlockQuantized" else WEIGHT_INPUT.get(node.op_type, 1))
-            if (node.macs or node.op_type in _PACKED)
-            else None
-        )
-        if weights and node.op_type in _PACKED and weights.dtype == "uint8":
+        weights = _operand(step, _WEIGHT_INPUT.get(node.op_type, 1)) if node.macs or is_packed else None
+        if weights and is_packed and weights.dtype == "uint8":
             bits = node.attributes.get("bits", 4)
             packed[weights.tensor] = f"uint{bits if bits in range(1, 9) else 8}"
         if node.macs and not step.graphs:
@@ -43,7 +35,7 @@ def describe_quantization(trace: Trace, tensors: Sequence[StoredTensor]) -> Quan
             macs[precision or "unknown"] += node.macs
     if votes["qdq"] or votes["dynamic"] or votes["operator"]:
         # With quantized activations, dequantized weights are part of that scheme; packed ones are their own.
-        votes["weight_only"] = sum(step.node.op_type in _PACKED for step in trace.steps)
+        votes["weight_only"] = sum(step.node.op_type in PACKED_WEIGHT_INPUT for step in trace.steps)
     schemes = [scheme for scheme, count in votes.most_common() if count]
 
     stored: Counter[str] = Counter()
@@ -75,7 +67,7 @@ def _schemes(trace: Trace, step: Step) -> list[QuantizationScheme]:
     op_type, first = step.node.op_type, _operand(step, 0)
     source = _producer(trace, first)
     source_type = source.node.op_type if source else None
-    if op_type in _PACKED or op_type == "QMoE":
+    if op_type in PACKED_WEIGHT_INPUT or op_type == "QMoE":
         return ["weight_only"]
     if op_type in _DYNAMIC or (op_type in _INTEGER and source_type == "DynamicQuantizeLinear"):
         return ["dynamic"]

@@ -177,7 +177,7 @@ def at_sizes(summary: Summary, binding: Binding, trace: Trace, macs: Total, memo
     decoder = find_decoder(summary.inputs, summary.outputs)
     return replace(
         summary,
-        macs=macs.macs if macs.macs or macs.complete else None,
+        macs=macs.reported,
         macs_complete=macs.complete,
         peak_activation_bytes=memory.peak.bytes,
         peak_activation_complete=memory.peak.complete,

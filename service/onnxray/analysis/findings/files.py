@@ -10,9 +10,10 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
 
 from onnxray.analysis.facts import Facts
 from onnxray.analysis.findings.registry import Found, at_node, check, grouped, listed, shortened
-from onnxray.analysis.reading.payloads import CHUNK_BYTES
 from onnxray.analysis.reading.reader import NEWEST_IR, NEWEST_OPSET, is_newer_than_onnx
+from onnxray.modelfile.editing import external_entries
 from onnxray.modelfile.locations import normalise_location
+from onnxray.modelfile.writing import read_span
 from onnxray.report.findings import Place
 from onnxray.text.cleaning import clean_text, clean_texts
 from onnxray.text.units import format_bytes
@@ -32,8 +33,7 @@ def _backslashes(facts: Facts) -> Iterator[Found]:
     locations = {
         clean_text(location): None
         for location in sorted(facts.skeleton.locations, key=clean_text)
-        if (b"\\" in location if isinstance(location, bytes) else "\\" in location)
-        and normalise_location(location)
+        if b"\\" in location and normalise_location(location)
     }
     if locations:
         yield Found(
@@ -70,7 +70,7 @@ def checksum_mismatch(facts: Facts) -> Iterator[Found]:
     digest = cache(_digest)
     damaged: dict[str, None] = {}
     for payload in facts.model.external_payloads:
-        entries = {entry.key: entry.value for entry in payload.proto.external_data}
+        entries = external_entries(payload.proto)
         stated = clean_text(entries.get("checksum", "")).strip().lower()
         location = payload.location or ""
         if not stated or payload.path is None or location in damaged:
@@ -90,9 +90,8 @@ def checksum_mismatch(facts: Facts) -> Iterator[Found]:
 def _digest(path: Path, algorithm: str, start: int, end: int) -> str:
     digest = hashlib.new(algorithm, usedforsecurity=False)
     with path.open("rb") as file:
-        file.seek(start)
-        for offset in range(start, end, CHUNK_BYTES):
-            digest.update(file.read(min(CHUNK_BYTES, end - offset)))
+        for chunk in read_span(file, start, end):
+            digest.update(chunk)
     return digest.hexdigest()
 
 

@@ -47,7 +47,7 @@ def _shapes(call: Call) -> list[tuple[int | None, ...]]:
 
 def _reshape(call: Call) -> Iterator[Agreement]:
     source = call.shape(0)
-    target = call.integers(1) if call.input(1) else call.attribute("shape")
+    target = call.setting(1, "shape")
     if source is None or target is None or -1 in target:
         return
     # A 0 copies the input's size, which then cancels out.
@@ -99,14 +99,14 @@ def _convolution(call: Call) -> Iterator[Agreement]:
 
 def _split(call: Call) -> Iterator[Agreement]:
     shape = call.shape(0)
-    lengths = call.integers(1) if call.input(1) else call.attribute("split")
+    lengths = call.setting(1, "split")
     if shape and lengths:
         yield Agreement(shape[call.attribute("axis", 0)], add(*lengths))
 
 
 def _squeeze(call: Call) -> Iterator[Agreement]:
     shape = call.shape(0)
-    axes = call.integers(1) if call.input(1) else call.attribute("axes")
+    axes = call.setting(1, "axes")
     for axis in axes or ():
         if shape and axis is not None:
             yield Agreement(shape[axis], 1)
@@ -228,7 +228,7 @@ def _grouped_attention(call: Call) -> str | None:
     for agreement in agreements(call):
         if agreement.is_broken:
             return f"a head has a size of {agreement.first}, and of {agreement.second} in the cache"
-    query, cache, total = call.shape(0), call.shape(3), (call.integers(6) or [None])[0]
+    query, cache, total = call.shape(0), call.shape(3), call.integer(6)
     new = query[1] if query else None
     if total is None or new is None:
         return None

@@ -11,7 +11,7 @@ from onnxray.analysis.operators.shapes.standard import plain_node
 from onnxray.analysis.operators.shapes.stricter import slice_ranges
 from onnxray.analysis.reading.dtypes import Array
 from onnxray.report.base import DEFAULT_DOMAIN
-from onnxray.report.dtypes import DTYPES
+from onnxray.report.dtypes import DTYPES, NUMPY_TYPES
 
 # Each output element is a copy of one element of the first input (of any input, for Concat).
 _MOVING = frozenset(
@@ -34,9 +34,7 @@ EVALUATED = (
         "ScatterElements ScatterND TopK Trilu".split()
     )
 )
-_COMPUTED_TYPES = frozenset(
-    "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64".split()
-)
+_COMPUTED_TYPES = NUMPY_TYPES | {"bfloat16"}
 
 
 def with_values(call: Call, outputs: list[Known], most_elements: int) -> list[Known]:
@@ -84,15 +82,10 @@ def _output_placeholders(call: Call, inputs: list[Known | None], outputs: list[K
 
     if call.op_type in _ELEMENTWISE:
         try:
-            return [
-                np.asarray(
-                    np.logical_or.reduce(
-                        np.broadcast_arrays(*(placeholders(each) for each in inputs if each))
-                    )
-                )
-            ]
+            spread = np.broadcast_arrays(*(placeholders(each) for each in inputs if each))
         except ValueError:
             return None
+        return [np.asarray(np.logical_or.reduce(spread))]
     moved = len(inputs) if call.op_type == "Concat" else 1
     if call.op_type not in _MOVING or any(
         known and known.placeholders is not None for known in inputs[moved:]

@@ -21,7 +21,7 @@ from onnxray.analysis.operators.shapes import attention, microsoft, partial, seq
 from onnxray.analysis.operators.shapes.standard import infer_standard, output_dtype
 from onnxray.analysis.reading.attributes import LARGEST_INTEGER
 
-_RANDOM = frozenset(
+RANDOM_GENERATORS = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 )
 # Operators whose output shape comes from the values of their inputs, from this input on.
@@ -50,7 +50,7 @@ def constant_level(call: Call) -> int:
     inputs = [known for known in call.inputs if known]
     if call.op_type in ("Shape", "Size") and inputs:
         return inputs[0].static
-    if call.op_type in _RANDOM or (call.op_type == "Dropout" and _is_training(call)):
+    if call.op_type in RANDOM_GENERATORS or (call.op_type == "Dropout" and _is_training(call)):
         return NEVER
     if call.op_type == "CastLike":
         inputs = inputs[:1]

@@ -1,6 +1,7 @@
 """What is known of a value, and the call that a shape rule sees."""
 
 from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
 
 from msgspec import Struct
 from onnx import TypeProto, helper
@@ -9,6 +10,7 @@ from onnx.defs import OpSchema
 from onnxray.analysis.reading.attributes import element_count, plain_elements
 from onnxray.analysis.reading.dtypes import Array, describe_type
 from onnxray.analysis.reading.source import Attribute, Opsets
+from onnxray.modelfile.editing import item_type
 from onnxray.report.base import Json, Shape
 from onnxray.report.dtypes import DTYPES
 from onnxray.report.graph import MAX_LISTED_ELEMENTS, Fixity
@@ -111,20 +113,11 @@ def from_type(proto: TypeProto, dims: dict[str, int] | None = None) -> Known:
 
 
 def _with_sizes(proto: TypeProto, dims: dict[str, int]) -> TypeProto:
-    sized, item = _copy_and_item(proto)
-    for dim in item.tensor_type.shape.dim:
+    sized = deepcopy(proto)
+    for dim in item_type(sized).tensor_type.shape.dim:
         if dim.dim_param in dims:
             dim.dim_value = dims[dim.dim_param]
     return sized
-
-
-def _copy_and_item(proto: TypeProto) -> tuple[TypeProto, TypeProto]:
-    """A copy of a type, and within it the type of what its sequences and optionals hold."""
-    item = copy = TypeProto()
-    copy.CopyFrom(proto)
-    while (kind := item.WhichOneof("value")) in ("sequence_type", "optional_type"):
-        item = getattr(item, kind).elem_type
-    return copy, item
 
 
 def sequence(items: Sequence[Known], dtype: str | None) -> Known:
@@ -151,7 +144,8 @@ def merge(alternatives: Sequence[Known]) -> Known:
 
 
 def without_shapes(proto: TypeProto) -> TypeProto:
-    bare, item = _copy_and_item(proto)
+    bare = deepcopy(proto)
+    item = item_type(bare)
     if item.HasField("tensor_type"):
         item.tensor_type.ClearField("shape")
     return bare
@@ -226,6 +220,14 @@ class Call(Struct, gc=False):
     def integers(self, index: int) -> list[int | None] | None:
         known = self.input(index)
         return known.integers() if known else None
+
+    def integer(self, index: int) -> int | None:
+        """The value of an input that holds one integer, if it is known."""
+        return (self.integers(index) or [None])[0]
+
+    def setting(self, index: int, name: str) -> Json:
+        """The integers of an input, or of the attribute that took its place in older opsets."""
+        return self.integers(index) if self.input(index) else self.attribute(name)
 
     def attribute(self, name: str, default: Json = None) -> Json:
         for attribute in self.attributes:

@@ -1,8 +1,11 @@
 """ONNX's definitions of its operators. Fetching one is slow, so each is kept for the life of the process."""
 
+from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import onnx
+from onnx import FunctionProto, NodeProto, TypeProto
 from onnx.defs import OpSchema
 
 from onnxray.report.base import DEFAULT_DOMAIN
@@ -27,3 +30,35 @@ def find_schema(domain: str, op_type: str, opset: int | None) -> OpSchema | None
         if opset is None or schema.since_version <= opset:
             return schema
     return None
+
+
+def body_opsets(schema: Any) -> list[int]:
+    """Return the opsets for which ONNX defines the operator by a function. Its type stubs lack these fields."""
+    return [*schema.function_opset_versions, *schema.context_dependent_function_opset_versions]
+
+
+def body_opset(schema: OpSchema, opset: int) -> int | None:
+    """Return the opset of the function body that holds at `opset`."""
+    return max((each for each in body_opsets(schema) if each <= opset), default=None)
+
+
+def function_body(
+    schema: Any, opset: int, call: NodeProto, types: Sequence[TypeProto]
+) -> FunctionProto | None:
+    """Return the function by which ONNX defines a call with these input types, if there is one."""
+    version = body_opset(schema, opset)
+    if version is None:
+        return None
+    if version in schema.context_dependent_function_opset_versions:
+        try:
+            encoded = schema.get_context_dependent_function_with_opset_version(
+                version, call.SerializeToString(), [each.SerializeToString() for each in types]
+            )
+        except MemoryError:
+            raise
+        except Exception:  # Each builder refuses bad attributes with an error of its own kind.
+            return None
+    else:
+        encoded = schema.get_function_with_opset_version(version)
+    body = FunctionProto.FromString(encoded)
+    return body if body.node else None

@@ -10,6 +10,7 @@ from onnxray.analysis.reading.attributes import element_count
 from onnxray.analysis.reading.dtypes import typed_field
 from onnxray.analysis.reading.payloads import RAW_DATA, Payload
 from onnxray.modelfile import wire
+from onnxray.modelfile.editing import external_entries
 from onnxray.modelfile.locations import match_locations, normalise_location
 from onnxray.modelfile.skeleton import OMITTED_LOCATION, PAYLOAD_KEY, Piece, Skeleton
 from onnxray.modelfile.sniff import is_git_lfs_pointer
@@ -33,7 +34,7 @@ class Locator:
         elements = 0 if shape and min(shape) < 0 else element_count(shape) or 0
         payload = Payload(proto, DTYPES_BY_CODE.get(proto.data_type), shape, elements, "raw")
         if proto.data_location == TensorProto.EXTERNAL:
-            entries = {entry.key: entry.value for entry in proto.external_data}
+            entries = external_entries(proto)
             cut = self._cuts.pop(entries.get(PAYLOAD_KEY, ""), None)
             if cut is None:
                 self._in_data_file(payload, entries)

@@ -24,7 +24,6 @@ from onnx import (
 from onnxray.analysis.reading.attributes import (
     NonFinite,
     attribute_type,
-    non_finite_floats,
     plain_attribute,
     plain_elements,
 )
@@ -39,7 +38,7 @@ from onnxray.analysis.reading.source import (
     SourceModel,
     SourceNode,
 )
-from onnxray.analysis.weights import scan_chunks
+from onnxray.analysis.weights import non_finite_floats, scan_chunks
 from onnxray.modelfile import sniff
 from onnxray.modelfile.skeleton import too_deep
 from onnxray.report.base import DEFAULT_DOMAIN, Json

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from onnxray.analysis.operators.known import ALWAYS, FIXITY_NAMES, InvalidNodeError, Known, from_type
 from onnxray.analysis.operators.shapes.standard import infer_standard
@@ -14,19 +14,19 @@ from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.report.compatibility import COUNTING_FREE_AXES, FUSABLE_OPERATORS, NOTING_VALUE_INFO
 from onnxray.report.graph import Fixity, Node, Value
 
-# The node whose shapes ONNX Runtime finds unfit as it loads a model.
+# The node whose shapes ONNX Runtime finds in conflict as it loads a model.
 #
 # It knows less than the trace does: only what ONNX's own inference makes of the declared inputs.
 
 
-# The operators whose misfits every release refuses. Older ones load a Gemm of unequal widths, for one.
+# The operators whose shape conflicts every release refuses. Older ones load a Gemm of unequal widths, for one.
 _ALWAYS_CHECKED = frozenset(
     {"Add", "Sub", "Mul", "Div", "Pow", "Sum", "Max", "Min", "Where", "Equal", "Less", "Greater", "And", "Or"}
     | {"MatMul", "Concat", "Expand", "Flatten", "Softmax", "Squeeze", "Transpose", "ReduceMean"}
 )
 
 
-def first_misfit(graph: TracedGraph) -> tuple[int, str] | None:
+def first_shape_conflict(graph: TracedGraph) -> tuple[int, str] | None:
     """Returns the id of the first node that is refused whatever sizes the free dimensions take, and why."""
     invalid = [index for index, step in enumerate(graph.steps) if step.gap and step.is_invalid]
     if not invalid:
@@ -111,7 +111,7 @@ class Surroundings(NamedTuple):
     vanishes: Fixity = "never"
     top_level: Fixity = "always"
     dead: bool = False
-    misfit: str | None = None  # How its shapes do not fit, if a runtime's own inference gets as far.
+    shape_conflict: str | None = None  # How its shapes do not fit, if a runtime's own inference gets as far.
     fused: bool = False
     qdq: Literal["operator", "member"] | None = None
     follows: str | None = None
@@ -127,10 +127,10 @@ PLAIN = Surroundings()
 
 def node_contexts(tracer: Tracer, trace: Trace) -> dict[int, Surroundings]:
     """By node id, for the nodes whose context is not plain."""
-    return _Surroundings(trace).contexts(tracer)
+    return _ContextFinder(trace).contexts(tracer)
 
 
-class _Surroundings:
+class _ContextFinder:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._nodes = [step.node for step in trace.steps]
@@ -142,7 +142,9 @@ class _Surroundings:
                 self._contexts[node.id] = Surroundings(dead=True)
 
     def contexts(self, tracer: Tracer) -> dict[int, Surroundings]:
-        self._mark_first_misfit()
+        if found := first_shape_conflict(self._trace.graphs[0]):
+            node_id, problem = found
+            self._mark(node_id, shape_conflict=problem)
         self._mark_copies()
         self._mark_fusions()
         if _DEQUANTIZE in self._by_type:
@@ -152,19 +154,20 @@ class _Surroundings:
         self._mark_uneven_branches()
         self._mark_untyped_bodies()
         self._mark_value_info()
-        self._mark_free_axes(tracer)
+        for node_id, count in count_free_axes(tracer, self._standard(*COUNTING_FREE_AXES)).items():
+            self._mark(node_id, free_axes=count)
         return self._contexts
 
     def _get(self, node_id: int) -> Surroundings:
         return self._contexts.get(node_id, PLAIN)
 
+    def _mark(self, node_id: int, **fields: Any) -> None:
+        self._contexts[node_id] = self._get(node_id)._replace(**fields)
+
     def _standard(self, *op_types: str) -> list[Node]:
         return [
             node for name in op_types for node in self._by_type.get(name, ()) if node.domain == DEFAULT_DOMAIN
         ]
-
-    def _producer(self, value: Value) -> Node | None:
-        return None if value.producer is None else self._nodes[value.producer]
 
     @cached_property
     def _graph_outputs(self) -> set[int | None]:
@@ -179,13 +182,8 @@ class _Surroundings:
 
     def _sole_source(self, node: Node) -> Node | None:
         """The producer of the node's first input, if nothing else reads it."""
-        source = self._producer(node.inputs[0]) if node.inputs else None
-        return source if source and self._reads[source.id] == 1 else None
-
-    def _mark_first_misfit(self) -> None:
-        if found := first_misfit(self._trace.graphs[0]):
-            node_id, problem = found
-            self._contexts[node_id] = self._get(node_id)._replace(misfit=problem)
+        source = node.inputs[0].producer if node.inputs else None
+        return self._nodes[source] if source is not None and self._reads[source] == 1 else None
 
     def _mark_copies(self) -> None:
         for node in self._standard("Identity", "Dropout"):
@@ -193,7 +191,7 @@ class _Surroundings:
                 continue
             # Between a graph's input and its output something has to make the copy.
             if node.id not in self._graph_outputs or self._sole_source(node):
-                self._contexts[node.id] = self._get(node.id)._replace(vanishes="always")
+                self._mark(node.id, vanishes="always")
 
     def _is_idle_dropout(self, node: Node) -> bool:
         training = node.inputs[2] if len(node.inputs) > 2 and node.inputs[2].name else None
@@ -212,11 +210,11 @@ class _Surroundings:
             if conv and conv.op_type == "Conv" and len(node.outputs) == 1:
                 parameters = (*conv.inputs[1:], *node.inputs[1:])
                 if all(each.constant == "always" and not self._is(each, _DEQUANTIZE) for each in parameters):
-                    self._contexts[node.id] = self._get(node.id)._replace(fused=True)
+                    self._mark(node.id, fused=True)
         for node in self._standard(*FUSABLE_OPERATORS):
             if source := self._sole_source(node):
                 follows = "Conv" if self._get(source.id).fused else source.op_type
-                self._contexts[node.id] = self._get(node.id)._replace(follows=follows)
+                self._mark(node.id, follows=follows)
 
     def _is(self, value: Value, op_type: str) -> bool:
         return value.producer is not None and self._nodes[value.producer].op_type == op_type
@@ -226,7 +224,7 @@ class _Surroundings:
         for node in self._nodes:
             positions = [position for position, value in enumerate(node.inputs) if value.producer in unfolded]
             if positions and node.op_type not in ("Shape", "Size"):
-                self._contexts[node.id] = self._get(node.id)._replace(dequantized=tuple(positions))
+                self._mark(node.id, dequantized=tuple(positions))
             elif node.op_type != _DEQUANTIZE:
                 continue
             if node.outputs and node.outputs[0].constant != "never":
@@ -257,9 +255,9 @@ class _Surroundings:
         members = [node.id for node in self._by_type[_DEQUANTIZE] if read_only_by(node, operators)]
         members += [reader.id for node_id in operators for reader in readers[node_id]]
         for node_id in operators:
-            self._contexts[node_id] = self._get(node_id)._replace(qdq="operator")
+            self._mark(node_id, qdq="operator")
         for node_id in members:
-            self._contexts[node_id] = self._get(node_id)._replace(qdq="member")
+            self._mark(node_id, qdq="member")
 
     def _reads_dequantized(self, node: Node) -> bool:
         """Whether all its data comes from DequantizeLinear. Shapes, axes, bounds and scales are no data."""
@@ -281,9 +279,7 @@ class _Surroundings:
             if graph.record.kind == "subgraph" and graph.repeats.exact and not graph.repeats.times:
                 unreached = _highest((unreached, decided))
             unreached_graphs[graph.record.id] = unreached
-            self._contexts[holder.node.id] = inherited._replace(
-                vanishes=_highest((inherited.vanishes, decided))
-            )
+            self._mark(holder.node.id, vanishes=_highest((inherited.vanishes, decided)))
             top_level = min(inherited.top_level, decided, key=FIXITY_NAMES.index)
             if (unreached, top_level) != ("never", "always"):
                 for node_id in graph.record.nodes:
@@ -297,13 +293,13 @@ class _Surroundings:
         for node in self._standard("If"):
             branches = [_output_ranks(self._trace.graphs[each]) for each in self._trace.steps[node.id].graphs]
             if any(len(set(ranks) - {None}) > 1 for ranks in zip(*branches, strict=False)):
-                self._contexts[node.id] = self._get(node.id)._replace(uneven_branches=True)
+                self._mark(node.id, uneven_branches=True)
 
     def _mark_untyped_bodies(self) -> None:
         for node in self._standard("Loop", "Scan"):
             bodies = [self._trace.graphs[each].source for each in self._trace.steps[node.id].graphs]
             if any(port.type.WhichOneof("value") is None for body in bodies for port in body.inputs):
-                self._contexts[node.id] = self._get(node.id)._replace(untyped_body=True)
+                self._mark(node.id, untyped_body=True)
 
     def _mark_value_info(self) -> None:
         for node in self._standard(*NOTING_VALUE_INFO):
@@ -311,11 +307,7 @@ class _Surroundings:
             name = node.outputs[0].name if node.outputs else ""
             is_listed = name in graph.declared and name not in graph.without_value_info
             if is_listed and graph.declared[name].tensor_type.elem_type:
-                self._contexts[node.id] = self._get(node.id)._replace(has_value_info=True)
-
-    def _mark_free_axes(self, tracer: Tracer) -> None:
-        for node_id, count in count_free_axes(tracer, self._standard(*COUNTING_FREE_AXES)).items():
-            self._contexts[node_id] = self._get(node_id)._replace(free_axes=count)
+                self._mark(node.id, has_value_info=True)
 
 
 def _output_ranks(graph: TracedGraph) -> list[int | None]:

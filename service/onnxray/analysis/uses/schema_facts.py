@@ -9,7 +9,7 @@ import onnx
 from onnx import FunctionProto, TypeProto
 from onnx.defs import OpSchema
 
-from onnxray.analysis.operators.schemas import find_schema, revisions
+from onnxray.analysis.operators.schemas import body_opset, body_opsets, find_schema, function_body, revisions
 from onnxray.analysis.reading.attributes import plain_attribute
 from onnxray.analysis.tracing.trace import Step
 from onnxray.report.base import DEFAULT_DOMAIN, Json
@@ -86,13 +86,8 @@ def revision_facts(schema: OpSchema) -> SchemaFacts:
         max_outputs=schema.max_output,
         attributes=frozenset(attributes),
         required_attributes=frozenset(name for name, each in attributes.items() if each.required),
-        has_body=not schema.domain and _has_body(schema),
+        has_body=not schema.domain and bool(body_opsets(schema)),
     )
-
-
-def _has_body(schema: Any) -> bool:
-    """onnx's type stubs lack everything about function bodies."""
-    return bool(schema.has_function or schema.has_context_dependent_function)
 
 
 def _formal(formal: OpSchema.FormalParameter, parameters: set[str]) -> Formal:
@@ -172,39 +167,20 @@ def _given(values: Sequence[Value], position: int) -> bool:
     return position < len(values) and bool(values[position].name)
 
 
-def function_body(step: Step) -> FunctionProto | None:
+def runtime_body(step: Step) -> FunctionProto | None:
     """The body that ONNX Runtime would put in the node's place."""
     schema: Any = step.schema
     opset = step.node.opset
     if schema is None or opset is None:
         return None
+    types = [edge.known.type_proto() if edge else TypeProto() for edge in step.inputs]
     if schema.has_context_dependent_function:
-        version = _newest_up_to(schema.context_dependent_function_opset_versions, opset)
-        if version is None or not all(edge.known.dtype for edge in step.inputs if edge):
-            return None
-        types = [
-            (edge.known.type_proto() if edge else TypeProto()).SerializeToString() for edge in step.inputs
-        ]
-        try:
-            encoded = schema.get_context_dependent_function_with_opset_version(
-                version, step.proto.SerializeToString(), types
-            )
-        except MemoryError:
-            raise
-        except Exception:  # Each builder refuses bad attributes with an error of its own kind.
-            return None
-        return FunctionProto.FromString(encoded) if encoded else None
-    version = _newest_up_to(schema.function_opset_versions, opset)
-    if version is None:
-        return None
-    body = FunctionProto.FromString(schema.get_function_with_opset_version(version))
+        is_typed = all(edge.known.dtype for edge in step.inputs if edge)
+        return function_body(schema, opset, step.proto, types) if is_typed else None
+    body, version = function_body(schema, opset, step.proto, types), body_opset(schema, opset) or 0
     # A fixed body is void once an operator in it has a revision newer than the body.
-    for node in body.node:
+    for node in body.node if body else ():
         used = find_schema(DEFAULT_DOMAIN, node.op_type, opset)
         if used is None or used.since_version > version:
             return None
     return body
-
-
-def _newest_up_to(versions: Sequence[int], opset: int) -> int | None:
-    return max((version for version in versions if version <= opset), default=None)

@@ -12,7 +12,7 @@ from onnxray.analysis.uses.schema_facts import (
     SchemaFacts,
     bind_types,
     form_problem,
-    function_body,
+    runtime_body,
     schema_facts,
 )
 from onnxray.report.base import DEFAULT_DOMAIN, Json
@@ -139,8 +139,7 @@ class _Table:
     def add(self, step: Step, context: Surroundings, depth: int) -> int:
         node = step.node
         facts = schema_facts(node.domain, node.op_type, node.opset)
-        is_constant = node.op_type == "Constant" and node.domain == DEFAULT_DOMAIN
-        use = _CONSTANT if is_constant else _use(step, facts, context, self._free_sizes_are_one)
+        use = _CONSTANT if node.is_constant_node else _use(step, facts, context, self._free_sizes_are_one)
         key = self._encode(use)
         index = self._indices.get(key)
         if index is None:
@@ -152,7 +151,7 @@ class _Table:
         return index
 
     def _body(self, step: Step, depth: int) -> list[int] | None:
-        function = function_body(step)
+        function = runtime_body(step)
         if function is None:
             return None
         distinct = {inner.signature: inner for inner in self._expand(function, step)}
@@ -167,7 +166,7 @@ def _body_context(step: Step) -> Surroundings:
 def _use(step: Step, facts: SchemaFacts, context: Surroundings, free_sizes_are_one: bool) -> OperatorUse:
     node = step.node
     types, type_problem = bind_types(node, facts)
-    invalid = (form_problem(node, facts) or type_problem or context.misfit) if step.schema else None
+    invalid = (form_problem(node, facts) or type_problem or context.shape_conflict) if step.schema else None
     folds: Fixity = node.outputs[0].constant if node.outputs else "never"
     vanishes = context.vanishes
     if node.op_type == "Shape" and vanishes != "always" and folds != "never":
@@ -178,7 +177,7 @@ def _use(step: Step, facts: SchemaFacts, context: Surroundings, free_sizes_are_o
     while output_count > 1 and not node.outputs[output_count - 1].name:
         output_count -= 1
     return OperatorUse(
-        operator=f"{node.domain}::{node.op_type}",
+        operator=node.operator,
         opset=node.opset,
         first_opset=facts.first_opset,
         inputs=operands(step, facts.positions, context, free_sizes_are_one=free_sizes_are_one),

@@ -6,6 +6,7 @@ the head's unless the base's says much more, and a matched node stands where its
 
 from collections import Counter
 from collections.abc import Callable
+from itertools import pairwise
 
 from onnxray.compare.changes.weights import as_used
 from onnxray.compare.matching.pairing import Pairing, unmatched
@@ -13,6 +14,7 @@ from onnxray.compare.matching.side import Side
 from onnxray.compare.records import Change, FigureChange, ModuleChange, NodeChanges, WeightChanges
 from onnxray.report import Report
 from onnxray.report.base import Record
+from onnxray.report.graph import lineage
 
 
 class _Figures(Record):
@@ -92,15 +94,10 @@ def _tree(paths: list[str]) -> dict[str, _Module]:
     """Returns the modules at and above these paths. Children are in the order in which they first appear."""
     tree = {"": _Module("", _Figures(), _Figures())}
     for path in dict.fromkeys(paths):
-        missing = []
-        while path not in tree:
-            missing.append(path)
-            path = path.rpartition("/")[0]
-        parent = tree[path]
-        for child in reversed(missing):
-            tree[child] = _Module(child, _Figures(), _Figures())
-            parent.children.append(tree[child])
-            parent = tree[child]
+        for parent, child in pairwise(lineage(path)):
+            if child not in tree:
+                tree[child] = _Module(child, _Figures(), _Figures())
+                tree[parent].children.append(tree[child])
     return tree
 
 

@@ -1,6 +1,6 @@
 """Nodes added, removed and changed. A matched pair is compared in full, whatever suggested the match."""
 
-from onnxray.compare.matching.operands import Constant, attribute_changes, is_constant_node
+from onnxray.compare.matching.operands import Constant, attribute_changes
 from onnxray.compare.matching.pairing import Pairing
 from onnxray.compare.matching.side import Side, Slot, Vertex
 from onnxray.compare.records import Change, ChangedNode, Diff, InterfaceChange, LoneNode, NodeChanges
@@ -44,13 +44,9 @@ def _tree_figures(report: Report, node: Node) -> dict[str, int]:
 
 
 def _length(listed: Json) -> int:
-    return (
-        listed.get("length", 0)
-        if isinstance(listed, dict)
-        else len(listed)
-        if isinstance(listed, list)
-        else 0
-    )
+    if isinstance(listed, dict):
+        return int(listed.get("length", 0))
+    return len(listed) if isinstance(listed, list) else 0
 
 
 def estimator_clauses(diff: Diff, base: Report, head: Report) -> list[str]:
@@ -122,7 +118,7 @@ def _constants_only_read_by(report: Report, nodes: list[LoneNode]) -> set[int]:
             if value.producer is None or value.producer in seen:
                 continue
             seen.add(value.producer)
-            if not is_constant_node(report.node(value.producer)):
+            if not report.node(value.producer).is_constant_node:
                 continue
             if value.tensor is None or readers.issuperset(report.tensors[value.tensor].users):
                 constants.add(value.producer)
@@ -193,7 +189,7 @@ def _slot_name(slot: Slot) -> str:
 
 
 def _input_name(report: Report, node: Node, slot: Slot) -> str:
-    names = report.input_names.get(f"{node.domain}::{node.op_type}", [])
+    names = report.input_names.get(node.operator, [])
     # Names such as "B" say less than a place does, and one name may stand for many inputs.
     if isinstance(slot, int) and slot < len(node.inputs) <= len(names) and len(names[slot]) > 1:
         return names[slot]

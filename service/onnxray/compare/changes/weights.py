@@ -12,13 +12,7 @@ from onnxray.compare.matching.pairing import MAX_DETOUR, Pairing, shared_groups
 from onnxray.compare.matching.side import Side
 from onnxray.compare.records import ChangedWeight, Weight, WeightAspect, WeightChanges
 from onnxray.report import Report
-from onnxray.report.graph import StoredTensor
-
-# Weights of a few bits, which some operators store packed into bytes.
-
-
-# The input that holds the packed weights.
-_PACKED_INPUT = {"MatMulNBits": 1, "MatMulBnb4": 1, "GatherBlockQuantized": 0}
+from onnxray.report.graph import PACKED_WEIGHT_INPUT, StoredTensor
 
 
 def as_used(report: Report, tensor: StoredTensor) -> StoredTensor:
@@ -26,7 +20,7 @@ def as_used(report: Report, tensor: StoredTensor) -> StoredTensor:
     if tensor.dtype != "uint8":
         return tensor
     for node in map(report.node, tensor.users):
-        slot, bits = _PACKED_INPUT.get(node.op_type), node.attributes.get("bits", 4)
+        slot, bits = PACKED_WEIGHT_INPUT.get(node.op_type), node.attributes.get("bits", 4)
         if slot is not None and slot < len(node.inputs) and node.inputs[slot].tensor == tensor.id:
             return replace(tensor, dtype=f"uint{bits}") if bits in range(1, 8) else tensor
     return tensor

@@ -224,13 +224,11 @@ def _same_above_or_below(pairing: Pairing, prints: BothFingerprints) -> list[Pai
 def _not_contradicted(pairs: list[Pair], by: list[Pair]) -> list[Pair]:
     partner_of_old = dict(by)
     partner_of_new = {new: old for old, new in by}
-    kept = []
-    for old, new in pairs:
-        old_has_another = old in partner_of_old and partner_of_old[old] != new
-        new_has_another = new in partner_of_new and partner_of_new[new] != old
-        if not old_has_another and not new_has_another:
-            kept.append((old, new))
-    return kept
+    return [
+        (old, new)
+        for old, new in pairs
+        if partner_of_old.get(old, new) == new and partner_of_new.get(new, old) == old
+    ]
 
 
 def _join_twins(pairing: Pairing, growth: Growth, base_hashes: Integers, head_hashes: Integers) -> None:

@@ -8,20 +8,18 @@ import xxhash
 from onnxray.compare.records import Change
 from onnxray.report import Report
 from onnxray.report.base import DEFAULT_DOMAIN, Json, Record
-from onnxray.report.graph import Node, StoredTensor, Value
+from onnxray.report.graph import PER_AXIS_DEFAULTS, Node, StoredTensor, Value
 
 # Attributes by what they mean: one left unset equals one that spells out its default.
 
 
-# Defaults that the specification gives in prose, since their length depends on the input's rank.
-_PER_AXIS_DEFAULTS = {"strides": 1, "dilations": 1, "pads": 0, "output_padding": 0}
 _CONVOLUTIONS = ("Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "DeformConv")
 _WINDOWED = (*_CONVOLUTIONS, "AveragePool", "MaxPool", "LpPool", "MaxUnpool", "Col2Im")
 
 
 def attribute_key(report: Report, node: Node) -> bytes:
     """Returns a key that is equal for nodes of one operator and opset whose attributes mean the same."""
-    defaults = _defaults(report, node)
+    defaults = report.attribute_defaults.get(node.operator, {})
     telling = {
         name: value
         for name, value in _spelled_out(report, node).items()
@@ -32,8 +30,8 @@ def attribute_key(report: Report, node: Node) -> bytes:
 
 def attribute_changes(base: Report, old: Node, head: Report, new: Node) -> dict[str, Change]:
     """Returns the attributes that differ, each side's unset ones standing for their defaults."""
-    before = _defaults(base, old) | _spelled_out(base, old)
-    after = _defaults(head, new) | _spelled_out(head, new)
+    before = base.attribute_defaults.get(old.operator, {}) | _spelled_out(base, old)
+    after = head.attribute_defaults.get(new.operator, {}) | _spelled_out(head, new)
     changes = {}
     for name in before | after:
         old_value, new_value = before.get(name), after.get(name)
@@ -54,10 +52,6 @@ def has_unread_attribute(node: Node) -> bool:
     )
 
 
-def _defaults(report: Report, node: Node) -> dict[str, Json]:
-    return report.attribute_defaults.get(f"{node.domain}::{node.op_type}", {})
-
-
 def _spelled_out(report: Report, node: Node) -> dict[str, Json]:
     return {name: _without_ids(report, value) for name, value in node.attributes.items()}
 
@@ -74,7 +68,9 @@ def _without_ids(report: Report, value: Json) -> Json:
 
 
 def _is_unremarkable(report: Report, node: Node, name: str, value: Json) -> bool:
-    return bool(value == _defaults(report, node).get(name)) or _is_implied(node, name, value)
+    return bool(value == report.attribute_defaults.get(node.operator, {}).get(name)) or _is_implied(
+        node, name, value
+    )
 
 
 def _is_implied(node: Node, name: str, value: Json) -> bool:
@@ -82,7 +78,7 @@ def _is_implied(node: Node, name: str, value: Json) -> bool:
         return False
     if name == "kernel_shape":
         return node.op_type in _CONVOLUTIONS  # It can only repeat the weight's shape.
-    return name in _PER_AXIS_DEFAULTS and all(item == _PER_AXIS_DEFAULTS[name] for item in value)
+    return name in PER_AXIS_DEFAULTS and all(item == PER_AXIS_DEFAULTS[name] for item in value)
 
 
 # Constant operands. A Constant node and an initializer are two ways to store one, and compare equal.
@@ -125,10 +121,6 @@ class Constant(Record):
             return self.listed if shape else self.listed[0]
         digest = self.content if isinstance(self.content, str) else None
         return {"dtype": dtype, "shape": list(shape), "hash": digest, "value": self.listed}
-
-
-def is_constant_node(node: Node) -> bool:
-    return node.op_type == "Constant" and node.domain == DEFAULT_DOMAIN
 
 
 def read_constant(report: Report, value: Value, reader: Node | None, slot: int | str) -> Constant:

@@ -18,7 +18,6 @@ from onnxray.compare.matching.operands import (
     Constant,
     attribute_key,
     has_unread_attribute,
-    is_constant_node,
     read_constant,
 )
 from onnxray.compare.opsets import Revisions, restate
@@ -116,10 +115,7 @@ class Side:
         self._edges: list[VertexEdge] = []
         self._operators: dict[Hashable, Operator] = {}
         self._roles = _roles(report.graphs)
-        self._held: dict[int, list[Graph]] = {}
-        for graph in report.graphs:
-            if graph.parent is not None:
-                self._held.setdefault(graph.parent, []).append(graph)
+        self._held = report.graphs_by_parent()
 
         main, nodes = report.graphs[0], self._nodes_in_order()
         # The vertices are the model's inputs, then its nodes, then its outputs.
@@ -163,7 +159,7 @@ class Side:
     def _nodes_in_order(self) -> list[Node]:
         """Returns all nodes but the Constants, with those of a subgraph before its holder."""
         if not self._held:
-            return [node for node in self.report.nodes if not is_constant_node(node)]
+            return [node for node in self.report.nodes if not node.is_constant_node]
         all_nodes = self.report.nodes + self.report.function_nodes
         backwards = []
         pending = list(self.report.graphs[0].nodes)
@@ -172,7 +168,7 @@ class Side:
             backwards.append(all_nodes[node_id])
             if node_id in self._held:
                 pending += [inner for graph in self._held[node_id] for inner in graph.nodes]
-        return [node for node in reversed(backwards) if not is_constant_node(node)]
+        return [node for node in reversed(backwards) if not node.is_constant_node]
 
     def _restated(self, written: Node, revisions: Revisions) -> Node:
         node = restate(self.report, written, revisions)

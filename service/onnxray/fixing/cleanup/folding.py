@@ -89,9 +89,7 @@ def inline_known_branches(draft: Draft) -> list[str]:
         for old, result in zip(node.outputs, results, strict=True):
             if not result.is_initializer():
                 result.type = result.shape = None
-            identity = draft.new_node(node, "Identity", [result])
-            graph.insert_before(node, identity)
-            take_over(old, identity.outputs[0])
+            take_over(old, draft.add_before(node, "Identity", result))
         inlined.append(name_of(node))
         remove_node(node)
     return inlined
@@ -187,9 +185,7 @@ def _replace_with_constant(draft: Draft, value: ir.Value, array: Array) -> None:
     assert producer is not None
     if value.is_graph_output():
         tensor.name = ""
-        node = draft.new_node(producer, "Constant", [], {"value": ir.AttrTensor("value", tensor)})
-        graph.insert_before(producer, node)
-        take_over(value, node.outputs[0])
+        take_over(value, draft.add_before(producer, "Constant", value=ir.AttrTensor("value", tensor)))
         return
     constant = ir.Value(name=value.name, const_value=tensor)
     value.name = draft.unique_name("folded")

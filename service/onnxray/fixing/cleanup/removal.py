@@ -165,18 +165,16 @@ def share_transposed(draft: Draft, facts: DraftAnalysis) -> list[str]:
             _move_to_main_graph(draft, original)
             transpose = draft.new_node(copy.consumers()[0], "Transpose", [original], {"perm": [1, 0]})
             main.insert_before(main[0], transpose)
-            copy.replace_all_uses_with(transpose.outputs[0])
-            shared.append(name_of(copy))
-            del graph_of(copy).initializers[name_of(copy)]
+            shared.append(_replace(copy, transpose.outputs[0]))
     return shared
 
 
 def _large_initializers(draft: Draft) -> list[ir.Value]:
     values = [value for graph in draft.model.graphs() for value in graph.initializers.values()]
-    return [each for each in values if isinstance(each.const_value, ir.ExternalTensor) and _is_free(each)]
+    return [each for each in values if isinstance(each.const_value, ir.ExternalTensor) and _is_internal(each)]
 
 
-def _is_free(value: ir.Value) -> bool:
+def _is_internal(value: ir.Value) -> bool:
     return not value.is_graph_input() and not value.is_graph_output()
 
 
@@ -205,7 +203,7 @@ def _merge_small(graph: ir.Graph, outer: dict[Hashable, ir.Value]) -> list[str]:
     visible, merged = dict(outer), []
     for value in list(graph.initializers.values()):
         tensor = value.const_value
-        if tensor is None or isinstance(tensor, ir.ExternalTensor) or not _is_free(value):
+        if tensor is None or isinstance(tensor, ir.ExternalTensor) or not _is_internal(value):
             continue
         is_text = isinstance(tensor, ir.StringTensor)
         content = tuple(tensor.string_data()) if isinstance(tensor, ir.StringTensor) else tensor.tobytes()

@@ -22,6 +22,7 @@ from onnxray.report import Report
 from onnxray.report.dtypes import DTYPES
 from onnxray.report.fixes import FixOptions
 from onnxray.report.input_sizes import InputSizes
+from onnxray.report.vocabularies import ML_DOMAIN
 from onnxray.text.cleaning import clean_text
 from onnxray.text.units import format_bytes
 
@@ -89,7 +90,7 @@ def inline_functions(draft: Draft) -> bool:
 
 
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
-_INFERRED_DOMAINS = ("ai.onnx.ml",)
+_INFERRED_DOMAINS = (ML_DOMAIN,)
 
 
 def mend_declarations(draft: Draft) -> None:

@@ -12,7 +12,7 @@ from onnxray.modelfile.editing import all_graphs
 from onnxray.report import Report
 from onnxray.report.compatibility import OperatorUse
 from onnxray.report.dtypes import DTYPES, DTYPES_BY_CODE
-from onnxray.report.graph import Value
+from onnxray.report.graph import Statistics, Value
 from onnxray.text.cleaning import clean_text
 
 
@@ -44,6 +44,11 @@ class DraftAnalysis:
 
     def dtype(self, value: ir.Value | None) -> str | None:
         return None if value is None else self.value(value).dtype
+
+    def statistics(self, value: ir.Value) -> Statistics | None:
+        """Returns those of a stored tensor, and None for any other value."""
+        tensor = self.value(value).tensor
+        return None if tensor is None else self.report.tensors[tensor].statistics
 
     def fixed_shape(self, value: ir.Value) -> list[int] | None:
         """Returns the shape, if it is the same for every input."""

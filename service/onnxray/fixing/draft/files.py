@@ -12,7 +12,14 @@ from onnxray.analysis.reading.payloads import RAW_DATA, Payload
 from onnxray.fixing.draft.weights import LARGEST_HELD_BYTES, Weights
 from onnxray.fixing.errors import CannotFixError
 from onnxray.modelfile import wire
-from onnxray.modelfile.editing import all_graphs, all_nodes, all_tensors, refer_to
+from onnxray.modelfile.editing import (
+    all_graphs,
+    all_nodes,
+    all_tensors,
+    external_entries,
+    item_type,
+    refer_to,
+)
 from onnxray.modelfile.skeleton import PAYLOAD_KEY, Piece, read_skeleton
 from onnxray.modelfile.writing import write_model
 from onnxray.report.fixes import Obstacle
@@ -35,8 +42,7 @@ def make_dense(proto: ModelProto, weights: Weights, read_whole: Callable[[Tensor
             read_whole(sparse.indices)
             dense = _dense(sparse)
             if len(dense.raw_data) > LARGEST_HELD_BYTES:
-                path, offset = weights.append(dense.raw_data)
-                location = weights.location(path)
+                location, offset = weights.append(dense.raw_data)
                 refer_to(dense, location=location, offset=offset, length=len(dense.raw_data))
                 dense.ClearField("raw_data")
                 weights.sparse_forms[location, str(offset)] = sparse.SerializeToString()
@@ -48,7 +54,7 @@ def make_sparse_again(proto: ModelProto, weights: Weights) -> None:
     for graph in all_graphs(proto):
         for index in reversed(range(len(graph.initializer))):
             tensor = graph.initializer[index]
-            entries = {entry.key: entry.value for entry in tensor.external_data}
+            entries = external_entries(tensor)
             if form := weights.sparse_forms.get((entries.get("location", ""), entries.get("offset", ""))):
                 graph.sparse_initializer.append(SparseTensorProto.FromString(form))
                 graph.sparse_initializer[-1].values.name = tensor.name
@@ -132,8 +138,8 @@ def _pack(tensor: TensorProto, weights: Weights) -> None:
     if len(content) <= LARGEST_HELD_BYTES:
         tensor.raw_data = content
     else:
-        path, offset = weights.append(content)
-        refer_to(tensor, location=weights.location(path), offset=offset, length=len(content))
+        location, offset = weights.append(content)
+        refer_to(tensor, location=location, offset=offset, length=len(content))
 
 
 # Write a draft as files that stand alone, copying each weight through a small buffer.
@@ -176,7 +182,7 @@ def _gather(tensors: list[TensorProto], weights: Weights, path: Path) -> list[Pi
     pieces = []
     with path.open("wb") as file:
         for tensor in tensors:
-            entries = {entry.key: entry.value for entry in tensor.external_data}
+            entries = external_entries(tensor)
             length = int(entries["length"])
             file.write(bytes(-file.tell() % (_PAGE_BYTES if length >= _LEAST_MAPPED_BYTES else _ALIGNMENT)))
             pieces.append(Piece(RAW_DATA, file.tell(), file.tell() + length))
@@ -208,14 +214,11 @@ def to_proto(model: ir.Model) -> ModelProto:
 
 
 def _innermost_types(proto: ModelProto) -> Iterator[TypeProto]:
-    """Yields each declared type, or what it holds if it is a sequence or an optional."""
+    """Returns the item type of each type that the model declares."""
     values = [
         value for graph in all_graphs(proto) for value in (*graph.input, *graph.output, *graph.value_info)
     ]
     values += [value for function in proto.functions for value in function.value_info]
     types = [value.type for value in values]
     types += [each.tp for node in all_nodes(proto) for each in node.attribute if each.HasField("tp")]
-    for declared in types:
-        while (kind := declared.WhichOneof("value")) in ("sequence_type", "optional_type"):
-            declared = getattr(declared, kind).elem_type
-        yield declared
+    return map(item_type, types)

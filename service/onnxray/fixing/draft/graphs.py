@@ -5,9 +5,11 @@ from collections.abc import Iterator
 import onnx_ir as ir
 from onnx import GraphProto, ValueInfoProto, defs
 
-RANDOM_OPERATORS = frozenset(
-    "Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
-)
+from onnxray.analysis.operators.inference import RANDOM_GENERATORS
+from onnxray.analysis.operators.schemas import find_schema
+from onnxray.report.base import DEFAULT_DOMAIN
+
+RANDOM_OPERATORS = RANDOM_GENERATORS | {"Dropout"}
 
 
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
@@ -23,6 +25,11 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
 def graph_of(item: ir.Node | ir.Value) -> ir.Graph:
     assert item.graph is not None
     return item.graph
+
+
+def standard_schema(node: ir.Node, opset: int) -> defs.OpSchema | None:
+    """Returns None for a node of another domain, and for an operator that the opset lacks."""
+    return find_schema(DEFAULT_DOMAIN, node.op_type, opset) if is_standard(node) else None
 
 
 def name_of(item: ir.Node | ir.Value) -> str:
@@ -45,13 +52,6 @@ def is_used(value: ir.Value) -> bool:
 def stored_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     """Returns the tensor of an initializer, and None for any other value."""
     return value.const_value if value is not None and value.is_initializer() else None
-
-
-def schema_of(node: ir.Node, opset: int) -> defs.OpSchema | None:
-    try:
-        return defs.get_schema(node.op_type, opset, node.domain)
-    except defs.SchemaError:
-        return None
 
 
 def remove_node(node: ir.Node) -> None:

@@ -4,11 +4,11 @@ Every node and value has a name that is unique in the whole model. Names are how
 its analysis, and how they are traced back to the original.
 """
 
-import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from onnxray.analysis import analyze_files
 from onnxray.analysis.reading.dtypes import Array
 from onnxray.fixing.draft.facts import DraftAnalysis
 from onnxray.fixing.draft.files import from_proto, make_sparse_again, read_model, to_proto, write_files
-from onnxray.fixing.draft.graphs import PortDescriptions, name_of
+from onnxray.fixing.draft.graphs import PortDescriptions, graph_of, name_of
 from onnxray.fixing.draft.weights import Weights
 from onnxray.modelfile.editing import all_graphs, all_nodes
 from onnxray.report import Report
@@ -145,6 +145,18 @@ class Draft:
         self.adopt(source, node)
         return node
 
+    def add_before(
+        self, node: ir.Node, op_type: str, *inputs: ir.Value | None, **attributes: Any
+    ) -> ir.Value:
+        """Inserts a new node with one output in front of the node that it comes from, and returns that output."""
+        new = self.new_node(node, op_type, inputs, attributes)
+        graph_of(node).insert_before(node, new)
+        return new.outputs[0]
+
+    def constant_for(self, node: ir.Node, array: Array) -> ir.Value:
+        """Returns a new initializer in the node's graph, named after the node."""
+        return self.new_constant(graph_of(node), array, f"{node.name}_constant")
+
     def adopt(self, source: ir.Node, node: ir.Node) -> None:
         """Names a new node and its outputs after the node that it comes from."""
         node.name = self.unique_name(f"{source.name}_{node.op_type}")
@@ -202,19 +214,15 @@ class Draft:
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
-        folder = Path(tempfile.mkdtemp(dir=self._folder))
-        try:
-            yield folder
-        finally:
-            shutil.rmtree(folder)
+        with tempfile.TemporaryDirectory(dir=self._folder) as folder:
+            yield Path(folder)
 
     def snapshot(self) -> Checkpoint:
         return Checkpoint(self.proto(), self.changes.copy())
 
     def restore(self, snapshot: Checkpoint) -> None:
-        proto = ModelProto()
-        proto.CopyFrom(snapshot.proto)  # onnx-ir renames tensors inside the message that it was read from.
-        self.model = from_proto(proto)
+        # onnx-ir renames tensors inside the message that it was read from.
+        self.model = from_proto(deepcopy(snapshot.proto))
         self.changes = snapshot.changes.copy()
 
     def _report(self, path: Path, data: Mapping[str, Path]) -> Report:

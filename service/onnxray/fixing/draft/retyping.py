@@ -12,7 +12,7 @@ from onnxray.fixing.draft.graphs import (
     RANDOM_OPERATORS,
     graph_of,
     is_used,
-    schema_of,
+    standard_schema,
     stored_tensor,
     subgraphs,
     take_over,
@@ -39,7 +39,7 @@ class Retyper:
 
     def slots(self, node: ir.Node, old: str, new: str) -> Slots | None:
         """Returns where the node can exchange one type for the other, or None if it cannot."""
-        schema = schema_of(node, self._draft.opset) if node.domain == "" else None
+        schema = standard_schema(node, self._draft.opset)
         if schema is None or node.op_type in _NEVER_RETYPED or any(subgraphs(node)):
             return None
         is_quantized = any(mark in node.op_type for mark in ("uantize", "QLinear", "Integer"))

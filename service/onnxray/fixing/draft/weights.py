@@ -29,12 +29,12 @@ class Weights:
         self.files[name] = path
         return name
 
-    def append(self, content: bytes) -> tuple[Path, int]:
-        """Stores bytes, and returns their file and offset."""
+    def append(self, content: bytes) -> tuple[str, int]:
+        """Stores bytes, and returns their location and offset."""
         with self._new.open("ab") as file:
             offset = file.tell()
             file.write(content)
-        return self._new, offset
+        return self.location(self._new), offset
 
     def tensor(self, array: Array) -> ir.TensorProtocol:
         """Returns the array as a tensor, which is on disk if it is large."""
@@ -44,10 +44,8 @@ class Weights:
         held = ir.Tensor(array)
         if held.nbytes <= LARGEST_HELD_BYTES:
             return held
-        path, offset = self.append(held.tobytes())
-        return ir.ExternalTensor(
-            self.location(path), offset, held.nbytes, held.dtype, shape=held.shape, name=""
-        )
+        location, offset = self.append(held.tobytes())
+        return ir.ExternalTensor(location, offset, held.nbytes, held.dtype, shape=held.shape, name="")
 
     def array(self, tensor: ir.TensorProtocol) -> Array:
         """Reads the whole tensor into memory."""

@@ -9,6 +9,7 @@ from onnxray.fixing.draft.graphs import is_standard, name_of
 from onnxray.fixing.draft.model import Draft
 from onnxray.fixing.draft.retyping import Retyper
 from onnxray.fixing.precision.int8 import Ranges
+from onnxray.report.dtypes import LARGEST_FLOAT
 
 # Find the nodes that turn positions into angles, as a rotary or sinusoidal embedding does.
 #
@@ -46,7 +47,6 @@ def angle_nodes(nodes: list[ir.Node], facts: DraftAnalysis) -> set[ir.Node]:
     return found
 
 
-_LARGEST = 65504.0
 _MASK = 1e9  # A number beyond this stands for "never", and is clipped.
 # These count or accumulate, which 11 bits are too few for.
 _KEPT_OPERATORS = ("Cast", "CumSum", "Range", "NonMaxSuppression")
@@ -101,12 +101,12 @@ class Float16:
     def _overflows(self, value: ir.Value | None) -> bool:
         if value is None or self._facts.dtype(value) != "float32":
             return False
-        tensor = self._facts.value(value).tensor
-        statistics = None if tensor is None else self._facts.report.tensors[tensor].statistics
+        statistics = self._facts.statistics(value)
         ends = (
             (statistics.min or 0, statistics.max or 0) if statistics else self.ranges.get(name_of(value), ())
         )
         # Only a negative number is taken for a mask among computed values.
         return any(
-            abs(end) > _LARGEST and not (end <= -_MASK or (statistics and end >= _MASK)) for end in ends
+            abs(end) > LARGEST_FLOAT["float16"] and not (end <= -_MASK or (statistics and end >= _MASK))
+            for end in ends
         )

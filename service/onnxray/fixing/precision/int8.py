@@ -125,6 +125,7 @@ class DynamicInt8:
 
     def __init__(self, draft: Draft, has_integer_products: bool) -> None:
         self._draft = draft
+        self._add, self._constant = draft.add_before, draft.constant_for
         self._has_integer_products = has_integer_products
         self.ranges: Ranges = {}
 
@@ -192,16 +193,8 @@ class DynamicInt8:
         restored = self._add(node, "Mul", self._as_float(node, integers), self._constant(node, scales))
         node.replace_input_with(weight.slot, restored)
 
-    def _add(self, node: ir.Node, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
-        new = self._draft.new_node(node, op_type, inputs, attributes)
-        graph_of(node).insert_before(node, new)
-        return new.outputs[0]
-
     def _as_float(self, node: ir.Node, value: ir.Value) -> ir.Value:
         return self._add(node, "Cast", value, to=ir.DataType.FLOAT.value)
-
-    def _constant(self, node: ir.Node, array: Array) -> ir.Value:
-        return self._draft.new_constant(graph_of(node), array, f"{node.name}_constant")
 
     def _finish(self, node: ir.Node, result: ir.Value) -> None:
         take_over(node.outputs[0], result)
@@ -229,6 +222,7 @@ class CalibratedInt8:
         self._draft = draft
         self._facts = facts
         self._others = others
+        self._constant = draft.constant_for
         self.ranges: Ranges = {}
         self._scales: dict[ir.Value, Scale] = {}  # Of the outputs of DequantizeLinear.
         self._dequantized: dict[ir.Value, ir.Value] = {}
@@ -342,12 +336,7 @@ class CalibratedInt8:
         assert integers.const_value is not None
         zeros: Any = np.zeros(scales.size, integers.const_value.dtype.numpy())
         inputs = [integers, self._constant(node, scales), self._constant(node, zeros)]
-        dequantize = self._draft.new_node(node, "DequantizeLinear", inputs, {"axis": axis})
-        self._draft.model.graph.insert_before(node, dequantize)
-        return dequantize.outputs[0]
-
-    def _constant(self, node: ir.Node, array: Array) -> ir.Value:
-        return self._draft.new_constant(self._draft.model.graph, array, f"{node.name}_constant")
+        return self._draft.add_before(node, "DequantizeLinear", *inputs, axis=axis)
 
 
 def _result(node: ir.Node) -> ir.Value:

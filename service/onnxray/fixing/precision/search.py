@@ -202,7 +202,7 @@ class _Search:
 def _refusals(report: Report, target: Target) -> set[tuple[str, Effect]]:
     """Returns the name of each node that the target refuses, and what follows from that."""
     (entry,) = check_targets(report, [target])
-    issues = [issue for issue in entry.issues if issue.effect in ("blocks", "falls_back")]
+    issues = [issue for issue in entry.issues if issue.is_refusal]
     return {(report.node(node_id).name, issue.effect) for issue in issues for node_id in issue.node_ids}
 
 

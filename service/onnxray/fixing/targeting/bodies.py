@@ -1,15 +1,16 @@
 """Replace a node with the function body by which ONNX defines its operator."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import onnx_ir as ir
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TypeProto, ValueInfoProto, defs, helper
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TypeProto, ValueInfoProto, helper
 
+from onnxray.analysis.operators.schemas import body_opsets, function_body, revisions
 from onnxray.fixing.draft.facts import DraftAnalysis
-from onnxray.fixing.draft.graphs import graph_of, is_used, remove_node, schema_of, subgraphs, take_over
+from onnxray.fixing.draft.graphs import graph_of, is_used, remove_node, standard_schema, subgraphs, take_over
 from onnxray.fixing.draft.model import Draft
 from onnxray.modelfile import editing
+from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.report.dtypes import DTYPES
 
 
@@ -17,11 +18,11 @@ def expand_body(
     draft: Draft, facts: DraftAnalysis, node: ir.Node, allows: Callable[[str], bool]
 ) -> list[ir.Node] | None:
     """Returns the nodes that took its place, or None if it has no body whose operators `allows` accepts."""
-    schema = schema_of(node, draft.opset) if node.domain == "" else None
+    schema = standard_schema(node, draft.opset)
     if schema is None:
         return None
     call = ir.serde.serialize_node(node)
-    function = _body(schema, call, draft.opset, [_type_of(facts, value) for value in node.inputs])
+    function = function_body(schema, draft.opset, call, [_type_of(facts, value) for value in node.inputs])
     if function is None or not all(map(allows, _computing_operators(function))):
         return None
     given = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.type}
@@ -58,33 +59,8 @@ def expand_body(
 
 def first_opset_with_body(op_type: str) -> int | None:
     """An old operator may have got its body later, as Relu did at opset 18."""
-    firsts = []
-    for schema in defs.get_all_schemas_with_history():
-        if schema.name == op_type and schema.domain == "":
-            plain, bound = _body_opsets(schema)
-            firsts += plain + bound
-    return min(firsts, default=None)
-
-
-def _body_opsets(schema: Any) -> tuple[list[int], list[int]]:
-    """Returns the opsets that have a plain body, and those whose body depends on the call."""
-    return schema.function_opset_versions, schema.context_dependent_function_opset_versions
-
-
-def _body(schema: Any, call: NodeProto, opset: int, types: list[TypeProto]) -> FunctionProto | None:
-    plain, bound = ([each for each in opsets if each <= opset] for opsets in _body_opsets(schema))
-    encoded = b""
-    try:
-        if bound:
-            encoded = schema.get_context_dependent_function_with_opset_version(
-                max(bound), call.SerializeToString(), [each.SerializeToString() for each in types]
-            )
-        elif plain:
-            encoded = schema.get_function_with_opset_version(max(plain))
-    except (RuntimeError, ValueError, IndexError, defs.SchemaError):
-        return None
-    function = FunctionProto.FromString(encoded)
-    return function if function.node else None
+    opsets = [opset for schema in revisions(DEFAULT_DOMAIN, op_type) for opset in body_opsets(schema)]
+    return min(opsets, default=None)
 
 
 def _computing_operators(function: FunctionProto) -> Iterator[str]:

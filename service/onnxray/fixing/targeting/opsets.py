@@ -7,11 +7,12 @@ import numpy as np
 import onnx_ir as ir
 from onnx import TensorProto, defs, helper, version_converter
 
+from onnxray.analysis.operators.schemas import find_schema
 from onnxray.fixing.cleanup.folding import fold_constants, inline_known_branches
 from onnxray.fixing.cleanup.steps import FOLDED, inline_functions, tidy
 from onnxray.fixing.draft.facts import DraftAnalysis
 from onnxray.fixing.draft.files import from_proto
-from onnxray.fixing.draft.graphs import graph_of, is_used, name_of, schema_of, stored_tensor
+from onnxray.fixing.draft.graphs import is_used, name_of, standard_schema, stored_tensor
 from onnxray.fixing.draft.model import Draft
 from onnxray.fixing.errors import CannotFixError
 from onnxray.fixing.targeting.rewriting import RewriteLog, Rewriter
@@ -96,10 +97,10 @@ class _Lowering:
 
     def edits(self) -> list[Edit]:
         node = self._node
-        new = schema_of(node, self._draft.opset) if node.domain == "" else None
+        new = standard_schema(node, self._draft.opset)
         if new is None or new.since_version <= self._opset:
             return []
-        old = schema_of(node, self._opset)
+        old = standard_schema(node, self._opset)
         if old is None or old.deprecated:
             raise _NoOlderFormError
         self._keep_meaning()
@@ -211,7 +212,7 @@ class _Lowering:
         node = self._node
         for slot, array in self._new_inputs.items():
             self._inputs += [None] * (slot + 1 - len(self._inputs))
-            self._inputs[slot] = self._draft.new_constant(graph_of(node), array, f"{name_of(node)}_constant")
+            self._inputs[slot] = self._draft.constant_for(node, array)
         node.resize_inputs(len(self._inputs))
         for slot, value in enumerate(self._inputs):
             node.replace_input_with(slot, value)
@@ -289,7 +290,7 @@ def _lower_domain(draft: Draft, domain: str, version: int) -> None:
     if not domain or imported <= version:
         return
     inline_functions(draft)
-    schemas = [schema_of(node, imported) for node in draft.nodes() if node.domain == domain]
+    schemas = [find_schema(domain, node.op_type, imported) for node in draft.nodes() if node.domain == domain]
     if all(schema and schema.since_version <= version for schema in schemas):
         draft.model.opset_imports[domain] = version
         draft.changes.add_one("opset", f"Lowered the opset of {domain} from {imported} to {version}.")

@@ -15,7 +15,7 @@ from onnxray.fixing.draft.graphs import (
     is_used,
     name_of,
     remove_node,
-    schema_of,
+    standard_schema,
     stored_tensor,
     take_over,
 )
@@ -93,7 +93,7 @@ class NodeSite:
         self._draft = draft
         self._facts = facts
         self._node = node
-        self._schema = schema_of(node, draft.opset) if node.domain == "" else None
+        self._schema = standard_schema(node, draft.opset)
         self._constants: list[ir.Value] = []
         self._slots = [self._existing(value) if value else None for value in node.inputs]
         self.inputs: list[Tensor] = [tensor for tensor in self._slots if tensor]
@@ -169,7 +169,7 @@ class NodeSite:
 
     def _existing(self, value: ir.Value) -> _Tensor:
         known = self._facts.value(value)
-        statistics = None if known.tensor is None else self._facts.report.tensors[known.tensor].statistics
+        statistics = self._facts.statistics(value)
         return _Tensor(
             self._draft,
             self._facts,

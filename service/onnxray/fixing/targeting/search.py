@@ -71,7 +71,7 @@ def _rewrite(draft: Draft, target: Target, history: RewriteLog) -> _State:
         if history.sources and fold_leftovers(draft, facts, history):
             facts = draft.analyse()
         (entry,) = check_targets(facts.report, [target])
-        issues = [issue for issue in entry.issues if issue.effect in ("blocks", "falls_back")]
+        issues = [issue for issue in entry.issues if issue.is_refusal]
         state = _State(_score(draft, facts, entry, issues), draft.snapshot(), facts, entry)
         if best is None or state.score < best.score:
             best = state
@@ -133,7 +133,7 @@ def _other_opsets(state: _State, target: Target) -> list[int]:
     report, opsets = state.facts.report, set()
     current = report.summary.opset or 0
     for issue in state.entry.issues:
-        if issue.effect not in ("blocks", "falls_back"):
+        if not issue.is_refusal:
             continue
         if issue.code == "opset_range":
             ranges = [target.opset_range]

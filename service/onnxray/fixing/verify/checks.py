@@ -32,11 +32,8 @@ def figures_of(report: Report, target: Target | None) -> FixFigures:
     )
     if target:
         (entry,) = check_targets(report, [target])
-        figures.verdict, figures.macs_share, figures.partitions = (
-            entry.verdict,
-            entry.macs_share,
-            entry.partitions,
-        )
+        figures.verdict = entry.verdict
+        figures.macs_share, figures.partitions = entry.macs_share, entry.partitions
     return figures
 
 

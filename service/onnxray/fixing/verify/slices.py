@@ -2,22 +2,18 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
 
-import numpy as np
-from onnx import GraphProto, ModelProto, ValueInfoProto, helper
+from onnx import GraphProto, ModelProto, helper
 
 from onnxray.modelfile.editing import keep_only, names_read, set_nodes
+from onnxray.report.dtypes import DTYPES, NUMPY_TYPES
 from onnxray.running.runtimes.base import Feed, LoadOptions
 from onnxray.running.session.client import RemoteSession
 from onnxray.running.session.staging import StagedModel
 
 _SLICE_BYTES = 256 << 20
 _UNOPTIMISED = LoadOptions(optimise=False)
-# Only these can be handed from one slice to the next.
-_PLAIN_TYPES = frozenset(
-    {"bool", "float16", "float32", "float64"}
-    | {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
-)
 
 
 class SlicedModel:
@@ -47,15 +43,15 @@ class SlicedModel:
 def _slices(model: StagedModel) -> list[ModelProto]:
     proto, report = model.editable(), model.report
     types = {
-        value.name: helper.np_dtype_to_tensor_dtype(np.dtype(value.dtype))
+        value.name: DTYPES[value.dtype].code
         for node_id in report.graphs[0].nodes
         for value in report.node(node_id).outputs
-        if value.dtype in _PLAIN_TYPES
+        if value.dtype in NUMPY_TYPES  # Only these can be handed from one slice to the next.
     }
     graph = _Graph(proto.graph)
     slices = []
     for part in graph.parts(passable=set(types)):
-        piece = ModelProto.FromString(proto.SerializeToString())
+        piece = deepcopy(proto)
         graph.cut_down(piece.graph, part, types)
         if piece.graph.output:
             slices.append(piece)
@@ -109,7 +105,7 @@ class _Graph:
         entering = [
             helper.make_tensor_value_info(name, types[name], None) for name in self._crossing(part.start)
         ]
-        ports = [ValueInfoProto.FromString(port.SerializeToString()) for port in copy.input] + entering
+        ports = [deepcopy(port) for port in copy.input] + entering
         del copy.input[:]
         keep_only(copy, outputs)
         read = set(outputs).union(*map(names_read, copy.node))

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.report.compatibility import FixKind, Issue, OperatorUse
 from onnxray.targets.catalog import builtin_targets, operator_table, ort_cpu_targets, ort_release
 from onnxray.targets.explaining.reasons import failing_types, listed
@@ -169,7 +168,7 @@ def _shorter_axis(use: OperatorUse, target: Target) -> str:
 def _other_opsets(refusal: Unsupported, target: Target, census: Census) -> Iterator[Remedy]:
     """Advises the nearest opsets at which the node is supported and the whole model can be exported."""
     use, newest = refusal.use, census.newest_operator
-    if use.opset is None or newest is None or not use.operator.startswith(f"{DEFAULT_DOMAIN}::"):
+    if use.opset is None or newest is None or not use.is_standard:
         return
     floor, ceiling = target.opset_range or (None, None)
     floor = max(floor or 7, 7, newest.first_opset or 1)
@@ -270,7 +269,7 @@ def _newer_runtime(use: OperatorUse, target: Target, census: Census) -> Iterator
     for newer in ort_cpu_targets():
         if ort_release(newer.id) <= ort_release(target.id):
             continue
-        loads_opset = use.opset is None or within(use.opset, newer.opset_range or (None, None))
+        loads_opset = use.opset is None or within(use.opset, newer.opset_range)
         if loads_opset and isinstance(on_runtime(use, newer, census.uses), Entry):
             yield f"Move to ONNX Runtime {newer.release}, which takes it."
             return
@@ -291,11 +290,9 @@ _ALTERNATIVES = (
 )
 # By the start of an operator's name.
 _BY_PURPOSE = {
-    (
-        "Random",
-        "Bernoulli",
-        "Multinomial",
-    ): "Draw the random numbers in the caller, and pass them as an input.",
+    ("Random", "Bernoulli", "Multinomial"): (
+        "Draw the random numbers in the caller, and pass them as an input."
+    ),
     ("NonMaxSuppression", "NonZero", "TopK", "Unique", "Compress"): (
         "Let the model return its scores or mask, and make the selection in the caller."
     ),

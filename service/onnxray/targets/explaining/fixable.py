@@ -22,7 +22,7 @@ def with_fix_command(issue: Issue, target: Target, census: Census, can_verify: b
     """
     if issue.fix in ("none", "cleanup"):  # A finding's advice names the clean-up already.
         return issue
-    if not can_verify or issue.effect not in ("blocks", "falls_back"):
+    if not can_verify or not issue.is_refusal:
         return replace(issue, fix="none")
     option = f"--target {target.id}" if target.id in builtin_targets() else f"--target {target.id}.yaml"
     if issue.fix == "dims":

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from msgspec.structs import replace
+
 from onnxray.report.compatibility import Compatibility, Coverage, Effect, Issue, OperatorUse, Placement
 from onnxray.targets.explaining.advice import FIX_SHAPES, best_fix, last_resort, remedies_for
 from onnxray.targets.explaining.reasons import SHAPE_ARITHMETIC, reason
@@ -78,18 +80,8 @@ def _shortened(issues: list[Issue]) -> list[Issue]:
     first, node_ids = rest[0], sorted(node_id for issue in rest for node_id in issue.node_ids)
     text = f"{plural(len(rest), 'more cause')}, such as: {first.reason}"
     remedy = "Mend the causes above and analyse the model again, which brings these into view."
-    merged = Issue(
-        first.node_id,
-        first.node,
-        first.op_type,
-        text,
-        remedy,
-        node_ids,
-        "more",
-        first.effect,
-        len(node_ids),
-        fix="none",
-    )
+    merged = replace(first, reason=text, advice=remedy, code="more", fix="none")
+    merged.node_ids, merged.node_count = node_ids, len(node_ids)
     merged.macs, merged.cut_count = sum(each.macs for each in rest), sum(each.cut_count for each in rest)
     return [*issues[:_MOST_CAUSES], merged]
 

@@ -116,7 +116,7 @@ def _condition(rule: Rule, use: OperatorUse, *, holds: bool) -> str:
     if rule.attribute is not None:
         if rule.must_be is not None:
             return f"{rule.attribute} {'set' if rule.attribute in use.attributes else 'unset'}"
-        return f"{rule.attribute}={json.dumps(attribute_value(use, rule.attribute), ensure_ascii=False)[:80]}"
+        return _setting(use, rule.attribute)
     if rule.typed_body and not holds:
         return "a body whose inputs have no declared types"
     if rule.no_value_info and not holds:
@@ -125,7 +125,7 @@ def _condition(rule: Rule, use: OperatorUse, *, holds: bool) -> str:
         if rule.max_outputs is not None:
             return plural(use.output_count, "output")
         return plural(len(use.inputs), "input") if rule.max_inputs is not None else "these neighbours"
-    operand = use.inputs[rule.input] if rule.input < len(use.inputs) else None
+    operand = use.operand(rule.input)
     if operand is None or rule.must_be in ("present", "absent"):
         return f"input {rule.input} {'given' if operand else 'omitted'}"
     if rule.rank is not None:
@@ -135,6 +135,10 @@ def _condition(rule: Rule, use: OperatorUse, *, holds: bool) -> str:
         return f"{count} {plural(rule.max_free_axes, 'free dimension')} in input {rule.input}"
     met, broken = _STATES.get(rule.must_be, ("at these values", "at these values"))
     return f"input {rule.input} {met if holds else broken}"
+
+
+def _setting(use: OperatorUse, attribute: str) -> str:
+    return f"{attribute}={json.dumps(attribute_value(use, attribute), ensure_ascii=False)[:80]}"
 
 
 def _type_cause(refusal: Unsupported, name: str, target: Target) -> str:
@@ -161,8 +165,7 @@ def _rule_cause(rule: Rule, use: OperatorUse, undecided: bool) -> str:
             return f"has a limit on {rule.attribute}, whose value is not kept in the report"
         if rule.attribute == "to" and use.types.get("T2"):
             return f"is not supported to {use.types['T2']}"
-        value = json.dumps(attribute_value(use, rule.attribute), ensure_ascii=False)[:80]
-        return f"is not supported with {rule.attribute}={value}"
+        return f"is not supported with {_setting(use, rule.attribute)}"
     if rule.input is not None:
         if rule.must_be == "present":
             return f"needs input {rule.input} given"

@@ -8,7 +8,7 @@ from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.report.compatibility import Effect, FixKind, Issue
 from onnxray.report.dtypes import DTYPES
 from onnxray.report.findings import CLEANED_UP, Finding
-from onnxray.targets.judging.census import Census, effect_of_redefinition, is_constant
+from onnxray.targets.judging.census import Census
 from onnxray.targets.spec import Target
 from onnxray.text.units import plural
 
@@ -28,6 +28,7 @@ _OVERLOOKED = re.compile(
     r"|for operator Constant\b"
 )
 _MISSING_TYPE = "Field 'type' of 'value_info' is required"
+_DEFINED_TWICE = re.compile(r"single static assignment.*?however '(.*)' has been used as (output|graph)")
 # ONNX Runtime's own list of operators settles these.
 _ABOUT_THE_OPERATOR = re.compile(r"No Op registered for|is deprecated in domain_version")
 
@@ -43,12 +44,12 @@ def fault_issues(census: Census, target: Target) -> Iterator[Issue]:
         if finding.code in _BROKEN_GRAPH:
             yield _finding_issue(finding, _effect_of_break(report, finding, target))
         elif target.onnx_runtime and _defines_a_value_twice(finding):
-            yield _finding_issue(finding, effect_of_redefinition(report, finding.message))
+            yield _finding_issue(finding, _effect_of_redefinition(report, finding.message))
         elif target.onnx_runtime and finding.code == "unsorted_graph" and _is_in_a_subgraph(report, finding):
             yield _finding_issue(finding, "blocks")  # It sorts only the main graph.
         elif finding.code == "missing_external_data":
             reason = f"{finding.message} The verdict assumes that the files are deployed with the model."
-            yield _issue(reason, finding.advice, "warning")
+            yield Issue.of_model("invalid", reason, finding.advice, "warning")
         elif finding.code == "shape_error" and not has_invalid_node:
             yield _shape_issue(census, finding)
         elif finding.code == "checker_error" and not has_invalid_node and _may_stop(report, finding, target):
@@ -57,7 +58,7 @@ def fault_issues(census: Census, target: Target) -> Iterator[Issue]:
         yield issue
     if target.onnx_runtime and (nodes := census.nodes_of_one_name):
         reason = f'Names are shared between {plural(len(nodes), "node")}, such as "{nodes[0].name}".'
-        yield _issue(reason, "Give each node its own name, or none.", "blocks")
+        yield Issue.of_model("invalid", reason, "Give each node its own name, or none.", "blocks")
 
 
 def unregistered_operator_issues(report: Report) -> list[Issue]:
@@ -72,17 +73,29 @@ def unregistered_operator_issues(report: Report) -> list[Issue]:
     ]
 
 
-def _issue(reason: str, advice: str, effect: Effect) -> Issue:
-    return Issue(None, None, None, reason, advice, [], "invalid", effect, fix="none")
-
-
 def _finding_issue(finding: Finding, effect: Effect) -> Issue:
     fix: FixKind = "cleanup" if finding.code in CLEANED_UP else "none"
-    return Issue(None, None, None, finding.message, finding.advice, [], "invalid", effect, fix=fix)
+    return Issue.of_model("invalid", finding.message, finding.advice, effect, fix)
 
 
 def _defines_a_value_twice(finding: Finding) -> bool:
     return finding.code == "checker_error" and "single static assignment" in finding.message
+
+
+def _effect_of_redefinition(report: Report, objection: str) -> Effect:
+    """Returns what the checker's objection to a value that is defined twice means for the load."""
+    found = _DEFINED_TWICE.search(objection)
+    if found is None:
+        return "unknown"
+    name, role = found.groups()
+    if role == "graph":  # An input is listed twice.
+        return "blocks"
+    nodes = (*report.nodes, *report.function_nodes)
+    definers = [node for node in nodes if any(value.name == name for value in node.outputs)]
+    if not definers or any(node.is_constant_node and node.graph != 0 for node in definers):
+        return "unknown"  # It is in a function that nothing calls, or the releases differ.
+    # ONNX Runtime turns Constant nodes into initializers before it looks.
+    return "warning" if all(node.is_constant_node for node in definers) else "blocks"
 
 
 def _is_in_a_subgraph(report: Report, finding: Finding) -> bool:
@@ -130,10 +143,12 @@ def _may_stop(report: Report, objection: Finding, target: Target) -> bool:
 
 def _mistyped_output(report: Report) -> Issue | None:
     for declared, inferred in zip(report.summary.outputs, report.graphs[0].outputs, strict=False):
-        is_computed = inferred.producer is not None and not is_constant(report.node(inferred.producer))
+        is_computed = inferred.producer is not None and not report.node(inferred.producer).is_constant_node
         if is_computed and _are_different_types(declared.dtype, inferred.dtype):
             reason = f'The output "{declared.name}" is declared {declared.dtype} but is {inferred.dtype}.'
-            return _issue(reason, "Declare the type that the node gives, or add a Cast.", "blocks")
+            return Issue.of_model(
+                "invalid", reason, "Declare the type that the node gives, or add a Cast.", "blocks"
+            )
     return None
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.report.compatibility import Effect, Issue, OperatorUse
 from onnxray.targets.catalog import ort_cpu_targets
 from onnxray.targets.judging.census import Census
@@ -92,7 +91,7 @@ def lacks_a_cpu_kernel(use: OperatorUse) -> bool:
 
 
 def _expands(use: OperatorUse, outcome: Entry | Unsupported) -> bool:
-    return use.body is not None and use.operator.startswith(f"{DEFAULT_DOMAIN}::") and _expandable(outcome)
+    return use.body is not None and use.is_standard and _expandable(outcome)
 
 
 def _expandable(outcome: Entry | Unsupported) -> bool:
@@ -193,7 +192,7 @@ def judge_delegate(target: Target, cpu: Judgement, census: Census) -> Judgement:
         if not (target.qdq_units and use.qdq == "member"):
             unfolded[index] = use
     opset = census.report.summary.opset
-    out_of_range = opset is not None and not within(opset, target.opset_range or (None, None))
+    out_of_range = opset is not None and not within(opset, target.opset_range)
     loads = not any(issue.code == "opset" for issue in cpu.whole)
     for index, use in (census.view(target, fixed=False).seen | unfolded).items():
         if use.invalid is not None:

@@ -23,7 +23,7 @@ def model_issues(census: Census, target: Target) -> list[Issue]:
 
 def _issue(code: str, reason: str, advice: str | None, effect: Effect = "blocks") -> Issue:
     fix: FixKind = "convert" if code in ("opset", "ir_version", "local_function") else "none"
-    return Issue(None, None, None, reason, advice, [], code, effect, fix=fix)
+    return Issue.of_model(code, reason, advice, effect, fix)
 
 
 def _version_issues(census: Census, target: Target) -> Iterator[Issue]:
@@ -99,7 +99,7 @@ def _opset_issues(census: Census, target: Target, opset: int) -> Iterator[Issue]
             advice += (
                 f" {newest.op_type} exists only from opset {newest.first_opset}, so it must be decomposed."
             )
-        advice += _newer_runtime(target, lambda newer: within(opset, newer.opset_range or (None, None)))
+        advice += _newer_runtime(target, lambda newer: within(opset, newer.opset_range))
         yield _issue("opset", f"The model has opset {opset}; the highest that loads is {high}.", advice)
     elif low is not None and opset < low:
         reason = f"The model has opset {opset}; the lowest that is supported is {low}."

@@ -21,10 +21,7 @@ class Flow:
         self._use_by_node = report.operator_uses.by_node
         self._seen = seen
         self._constant = constant
-        self._children: dict[int, list[Graph]] = {}
-        for graph in report.graphs:
-            if graph.parent is not None:
-                self._children.setdefault(graph.parent, []).append(graph)
+        self._children = report.graphs_by_parent()
         # For each node in the flow: its id, its use, and the positions of the nodes that it reads.
         self._ids: list[int] = []
         self._uses: list[int] = []

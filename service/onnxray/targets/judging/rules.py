@@ -104,7 +104,7 @@ def rule_code(rule: Rule) -> str:
 
 def rule_miss(rule: Rule, use: OperatorUse, target: Target) -> Miss | None:
     if rule.input is not None:
-        operand = use.inputs[rule.input] if rule.input < len(use.inputs) else None
+        operand = use.operand(rule.input)
         if rule.must_be == "present":
             return Miss.CERTAIN if operand is None else None
         return None if operand is None else _input_miss(rule, operand, use, target)
@@ -197,7 +197,7 @@ def known_failure(use: OperatorUse, target: Target) -> Unsupported | None:
 
 def failure_miss(use: OperatorUse, entry: Entry, target: Target) -> Miss | None:
     """Returns None unless the use is known to meet all the entry's conditions and none of its ways out."""
-    if entry.opsets is not None and use.opset is not None and not within(use.opset, entry.opsets):
+    if use.opset is not None and not within(use.opset, entry.opsets):
         return None
     if entry_refusal(use, entry, target) is not None:
         return None

@@ -3,18 +3,20 @@
 import math
 
 from onnxray.report.compatibility import OperatorUse
-from onnxray.targets.rewrites.table import Site, Tensor, of_floats, require, rewrite
+from onnxray.targets.rewrites.table import (
+    Site,
+    Tensor,
+    has_constant_second_input,
+    of_floats,
+    require,
+    rewrite,
+)
 
 _LARGEST_EXPONENT = 8
 
 
 def _is_signed(use: OperatorUse) -> bool:
     return not (use.types.get("T") or "").startswith("uint")
-
-
-def _has_constant_exponent(use: OperatorUse) -> bool:
-    exponent = use.inputs[1] if len(use.inputs) > 1 else None
-    return exponent is not None and exponent.constant == "always"
 
 
 @rewrite("Abs", "Max Mul", "Write it as Max(x, -1 * x).", when=_is_signed)
@@ -38,7 +40,10 @@ def reciprocal(site: Site) -> Tensor:
 
 
 @rewrite(
-    "Pow", "Mul", "Write it with Mul, if the exponent is a small whole number.", when=_has_constant_exponent
+    "Pow",
+    "Mul",
+    "Write it with Mul, if the exponent is a small whole number.",
+    when=has_constant_second_input,
 )
 def power(site: Site) -> Tensor:
     x, exponents = site.inputs

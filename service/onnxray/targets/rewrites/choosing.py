@@ -1,6 +1,5 @@
 """Which rewrites a target allows. Advice and fixes both ask here."""
 
-from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.report.compatibility import OperatorUse
 from onnxray.targets.catalog import operator_table
 from onnxray.targets.judging.rules import Miss, best_entry, failure_miss
@@ -27,7 +26,7 @@ def takes(target: Target, name: str, like: OperatorUse) -> bool:
         return True
     first = like.inputs[:1]
     parameter = operator_table()[key].inputs[0]
-    opset = like.opset if like.operator.startswith(f"{DEFAULT_DOMAIN}::") else None
+    opset = like.opset if like.is_standard else None
     probe = OperatorUse(
         key, opset, inputs=first, types={parameter: first[0].dtype} if first and first[0] else {}
     )

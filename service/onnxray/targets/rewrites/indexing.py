@@ -8,6 +8,7 @@ from onnxray.targets.rewrites.table import (
     Tensor,
     cast,
     from_the_front,
+    has_constant_second_input,
     of_floats,
     require,
     reshape,
@@ -20,13 +21,8 @@ _LARGEST_ONE_HOT = 1 << 20  # Elements of a stored matrix.
 _END = 2**31 - 1  # To the end, also for a target that counts in int32.
 
 
-def _constant_indices(use: OperatorUse) -> bool:
-    indices = use.inputs[1] if len(use.inputs) > 1 else None
-    return indices is not None and indices.constant == "always"
-
-
 def _constant_indices_of_floats(use: OperatorUse) -> bool:
-    return _constant_indices(use) and of_floats(use)
+    return has_constant_second_input(use) and of_floats(use)
 
 
 def _on_first_axis(use: OperatorUse) -> bool:
@@ -34,7 +30,7 @@ def _on_first_axis(use: OperatorUse) -> bool:
 
 
 def _is_embedding(use: OperatorUse) -> bool:
-    table = use.inputs[0] if use.inputs else None
+    table = use.operand(0)
     is_table = table is not None and table.constant == "always" and table.rank in (1, 2)
     return is_table and of_floats(use) and _on_first_axis(use)
 
@@ -64,7 +60,7 @@ def _with_axes_of_indices(site: Site, picked: Tensor, axis: int) -> Tensor:
     "Gather",
     "Slice Concat",
     "Write it as Slice, with Concat, since its indices are constant.",
-    when=_constant_indices,
+    when=has_constant_second_input,
 )
 def gather_by_slices(site: Site) -> Tensor:
     data, indices = site.inputs
@@ -79,7 +75,7 @@ def gather_by_slices(site: Site) -> Tensor:
     "Gather",
     "Slice",
     "Write it as Slice, if its constant indices are adjacent.",
-    when=_constant_indices,
+    when=has_constant_second_input,
 )
 def gather_by_slice(site: Site) -> Tensor:
     require(len(_runs(site.inputs[1].numbers())) == 1)

@@ -28,9 +28,6 @@ class Tensor(Protocol):
     def shape(self) -> list[int]: ...
 
     @property
-    def is_constant(self) -> bool: ...
-
-    @property
     def is_finite(self) -> bool:
         """Whether it is a stored tensor with no NaN or infinity."""
 
@@ -126,8 +123,13 @@ def always(_: OperatorUse) -> bool:
 
 
 def of_floats(use: OperatorUse) -> bool:
-    first = use.inputs[0] if use.inputs else None
+    first = use.operand(0)
     return first is not None and "float" in (first.dtype or "")
+
+
+def has_constant_second_input(use: OperatorUse) -> bool:
+    second = use.operand(1)
+    return second is not None and second.constant == "always"
 
 
 def rewrite(

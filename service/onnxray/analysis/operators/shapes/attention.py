@@ -52,7 +52,7 @@ def _multi_head(call: Call) -> AttentionSizes:
     past = call.dims(6, 4)[2] if call.input(6) else 0
     attended = cached = add(past, new)
     if call.input(8):  # The past is a buffer that is filled only up to this input's value.
-        attended, cached = add((call.integers(8) or [None])[0], new), past
+        attended, cached = add(call.integer(8), new), past
     return AttentionSizes(query[0], query[1], heads, heads, key_size, value_size, attended, cached)
 
 
@@ -62,7 +62,7 @@ def _grouped(call: Call) -> AttentionSizes:
     size = divide(width, heads if call.input(1) else heads + 2 * key_heads)
     past = call.dims(3, 4)[2] if call.input(3) else 0
     # The past may be a buffer with room to spare, so only the total length tells how much is attended.
-    total = (call.integers(6) or [None])[0]
+    total = call.integer(6)
     if total is None and past == 0:
         total = steps
     cached = None if total is None or past is None else max(total, past)

@@ -21,13 +21,13 @@ MICROSOFT = "com.microsoft"
 RUNTIME_ONLY_OPERATORS = frozenset({"LayerNormalization", "SimplifiedLayerNormalization"})
 
 
-def shapes_as(call: Call, op_type: str, *shapes: Dims | None, outputs: int = 1) -> list[Dims | None]:
-    """The output shapes of a standard operator with this call's attributes, on float inputs of these shapes."""
+def _shape_as(call: Call, op_type: str, *shapes: Dims | None) -> Dims | None:
+    """The output shape of a standard operator with this call's attributes, on float inputs of these shapes."""
     schema = find_schema(DEFAULT_DOMAIN, op_type, 19)
     assert schema is not None
     inputs = [tensor("float32", shape) for shape in shapes]
-    standard = Call(op_type, DEFAULT_DOMAIN, {}, schema, call.attributes, inputs, [True] * outputs)
-    return [known.shape for known in infer_standard(standard, schema)]
+    standard = Call(op_type, DEFAULT_DOMAIN, {}, schema, call.attributes, inputs, [True])
+    return infer_standard(standard, schema)[0].shape
 
 
 def _with_last(shape: Dims | None, size: int | None) -> Dims | None:
@@ -37,8 +37,8 @@ def _with_last(shape: Dims | None, size: int | None) -> Dims | None:
 def _spatial(call: Call, op_type: str, *others: Dims | None, channels_last: bool) -> Dims | None:
     shape = call.shape(0)
     if not (channels_last and shape):
-        return shapes_as(call, op_type, shape, *others)[0]
-    result = shapes_as(call, op_type, (shape[0], shape[-1], *shape[1:-1]), *others)[0]
+        return _shape_as(call, op_type, shape, *others)
+    result = _shape_as(call, op_type, (shape[0], shape[-1], *shape[1:-1]), *others)
     return result and (result[0], *result[2:], result[1])
 
 
@@ -109,9 +109,7 @@ def quantized_where(call: Call) -> list[Known]:
 
 @rule(MICROSOFT, "QLinearConcat")
 def quantized_concat(call: Call) -> list[Known]:
-    return [
-        tensor(call.dtype(1), shapes_as(call, "Concat", *map(call.shape, range(2, len(call.inputs), 3)))[0])
-    ]
+    return [tensor(call.dtype(1), _shape_as(call, "Concat", *map(call.shape, range(2, len(call.inputs), 3))))]
 
 
 @rule(MICROSOFT, "QLinearAveragePool", "QLinearGlobalAveragePool", "NhwcMaxPool")
@@ -123,7 +121,7 @@ def quantized_pool(call: Call) -> list[Known]:
 
 @rule(MICROSOFT, "FusedConv")
 def fused_conv(call: Call) -> list[Known]:
-    return [tensor(call.dtype(0), shapes_as(call, "Conv", call.shape(0), call.shape(1))[0])]
+    return [tensor(call.dtype(0), _shape_as(call, "Conv", call.shape(0), call.shape(1)))]
 
 
 @rule(MICROSOFT, "NhwcConv")
@@ -142,13 +140,13 @@ def quantized_conv(call: Call) -> list[Known]:
 @rule(MICROSOFT, "FusedGemm", "GemmFloat8")
 def fused_gemm(call: Call) -> list[Known]:
     dtype = dtype_name(call.attribute("dtype", 1)) if call.op_type == "GemmFloat8" else call.dtype(0)
-    return [tensor(dtype, shapes_as(call, "Gemm", call.shape(0), call.shape(1))[0])]
+    return [tensor(dtype, _shape_as(call, "Gemm", call.shape(0), call.shape(1)))]
 
 
 @rule(MICROSOFT, "QGemm")
 def quantized_gemm(call: Call) -> list[Known]:
     dtype = call.dtype(8) if call.input(8) else "float32"
-    return [tensor(dtype, shapes_as(call, "Gemm", call.shape(0), call.shape(3))[0])]
+    return [tensor(dtype, _shape_as(call, "Gemm", call.shape(0), call.shape(3)))]
 
 
 @rule(MICROSOFT, "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulInteger16", "GemmFastGelu")
@@ -158,12 +156,8 @@ def matrix_product(call: Call) -> list[Known]:
         "MatMulIntegerToFloat": call.dtype(2),
         "MatMulInteger16": "uint32" if both_unsigned else "int32",
     }
-    return [
-        tensor(
-            dtypes.get(call.op_type, call.dtype(0)),
-            shapes_as(call, "MatMul", call.shape(0), call.shape(1))[0],
-        )
-    ]
+    shape = _shape_as(call, "MatMul", call.shape(0), call.shape(1))
+    return [tensor(dtypes.get(call.op_type, call.dtype(0)), shape)]
 
 
 @rule(MICROSOFT, "FusedMatMul", "TransposeMatMul", "FusedMatMulActivation")
@@ -176,7 +170,7 @@ def fused_matmul(call: Call) -> list[Known]:
             shape = (*shape[1:-1], shape[0], shape[-1])
         return (*shape[:-2], shape[-1], shape[-2]) if call.attribute(f"trans{letter}") else shape
 
-    return [tensor(call.dtype(0), shapes_as(call, "MatMul", operand(0, "A"), operand(1, "B"))[0])]
+    return [tensor(call.dtype(0), _shape_as(call, "MatMul", operand(0, "A"), operand(1, "B")))]
 
 
 @rule(MICROSOFT, "MatMulNBits", "MatMulBnb4")
@@ -224,39 +218,30 @@ def to_blocks(call: Call) -> list[Known]:
     batch, *rest = call.dims(0, 4)
     channels = rest.pop(-1 if call.attribute("channels_last") else 0)
     # Other counts are padded to the block size, which depends on the processor.
-    return [
-        tensor("float32", [batch, None if channels is None or channels % _LARGEST_BLOCK else channels, *rest])
-    ]
+    padded = None if channels is None or channels % _LARGEST_BLOCK else channels
+    return [tensor("float32", [batch, padded, *rest])]
 
 
 @rule(NCHWC, "ReorderOutput")
 def from_blocks(call: Call) -> list[Known]:
     batch, _, *image = call.dims(0, 4)
     channels = call.attribute("channels")
-    return [
-        tensor(
-            "float32",
-            [batch, *image, channels] if call.attribute("channels_last") else [batch, channels, *image],
-        )
-    ]
+    shape = [batch, *image, channels] if call.attribute("channels_last") else [batch, channels, *image]
+    return [tensor("float32", shape)]
 
 
 @rule(NCHWC, "Conv")
 def convolution(call: Call) -> list[Known]:
     batch, _, *image = call.dims(0, 4)
-    return [tensor("float32", shapes_as(call, "Conv", (batch, None, *image), call.shape(1))[0])]
+    return [tensor("float32", _shape_as(call, "Conv", (batch, None, *image), call.shape(1)))]
 
 
 @rule(NCHWC, "MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
 def pool(call: Call) -> list[Known]:
-    return [tensor("float32", shapes_as(call, call.op_type, call.shape(0))[0])]
+    return [tensor("float32", _shape_as(call, call.op_type, call.shape(0)))]
 
 
 @rule(NCHWC, "Upsample")
 def upsample(call: Call) -> list[Known]:
-    return [
-        tensor(
-            "float32",
-            [multiply(*pair) for pair in zip(call.dims(0, 4), call.attribute("scales"), strict=True)],
-        )
-    ]
+    scaled = [multiply(*pair) for pair in zip(call.dims(0, 4), call.attribute("scales"), strict=True)]
+    return [tensor("float32", scaled)]

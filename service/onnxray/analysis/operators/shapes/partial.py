@@ -20,6 +20,16 @@ from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.report.dtypes import DTYPES
 from onnxray.report.vocabularies import ML_DOMAIN as ML
 
+# For each attribute of Constant that is no tensor, its element type and the field that holds it.
+_PLAIN_CONSTANTS = {
+    "value_int": ("int64", "i"),
+    "value_ints": ("int64", "ints"),
+    "value_float": ("float32", "f"),
+    "value_floats": ("float32", "floats"),
+    "value_string": ("string", "s"),
+    "value_strings": ("string", "strings"),
+}
+
 
 def _from_sizes(sizes: Dims, shape: Dims) -> Known:
     data = np.array([1 if size is None else size for size in sizes], np.int64).reshape(shape)  # type: ignore[arg-type]
@@ -35,38 +45,18 @@ def _is_whole(call: Call, *indices: int) -> bool:
 def constant(call: Call) -> list[Known] | None:
     """A `value` tensor is a stored tensor, which the tracer handles."""
     for attribute in call.attributes:
-        proto = attribute.proto
-        match attribute.name:
-            case "value_int" | "value_ints":
-                dtype, data = (
-                    "int64",
-                    np.array(proto.i if attribute.name == "value_int" else proto.ints, np.int64),
-                )
-            case "value_float" | "value_floats":
-                dtype, data = (
-                    "float32",
-                    np.array(proto.f if attribute.name == "value_float" else proto.floats, "f4"),
-                )
-            case "value_string" | "value_strings":
-                dtype, data = (
-                    "string",
-                    np.array(proto.s if attribute.name == "value_string" else [*proto.strings], "O"),
-                )
-            case "value" | "sparse_value" if isinstance(attribute.value, dict) and "dtype" in attribute.value:
-                # A function's Constant whose tensor comes from the caller.
-                known = tensor(attribute.value["dtype"], attribute.value["shape"])
-                if attribute.value["value"] is not None and known.dtype in (
-                    "int64",
-                    "int32",
-                    "float32",
-                    "bool",
-                ):
-                    known.data = np.array(attribute.value["value"], DTYPES[known.dtype].numpy)
-                    known.data = known.data.reshape(attribute.value["shape"])
-                return [known]
-            case _:
-                continue
-        return [Known(dtype, data.shape, data)]
+        if attribute.name in _PLAIN_CONSTANTS:
+            dtype, field = _PLAIN_CONSTANTS[attribute.name]
+            elements = getattr(attribute.proto, field)
+            data = np.array([*elements] if field == "strings" else elements, DTYPES[dtype].numpy)
+            return [Known(dtype, data.shape, data)]
+        given = attribute.value
+        if attribute.name in ("value", "sparse_value") and isinstance(given, dict) and "dtype" in given:
+            # A function's Constant whose tensor comes from the caller.
+            known = tensor(given["dtype"], given["shape"])
+            if given["value"] is not None and known.dtype in ("int64", "int32", "float32", "bool"):
+                known.data = np.array(given["value"], DTYPES[known.dtype].numpy).reshape(given["shape"])
+            return [known]
     return None
 
 
@@ -92,7 +82,7 @@ def size_of(call: Call) -> list[Known]:
 
 @rule(DEFAULT_DOMAIN, "Reshape")
 def reshape(call: Call) -> list[Known]:
-    target = call.integers(1) if call.input(1) else call.attribute("shape")
+    target = call.setting(1, "shape")
     if target is None:
         return [Known(call.dtype(0))]
     source = call.shape(0)

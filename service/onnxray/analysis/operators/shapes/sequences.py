@@ -1,7 +1,8 @@
 """Rules that follow the items of a sequence, which ONNX's types cannot tell apart."""
 
+import numpy as np
+
 from onnxray.analysis.operators.known import Call, Known, add, merge, rule, sequence, tensor
-from onnxray.analysis.operators.shapes.partial import size_of
 from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.report.dtypes import dtype_name
 
@@ -15,7 +16,7 @@ def _items(call: Call) -> list[Known] | None:
 
 
 def _position(call: Call, index: int, default: int) -> int | None:
-    return (call.integers(index) or [None])[0] if call.input(index) else default
+    return call.integer(index) if call.input(index) else default
 
 
 @rule(DEFAULT_DOMAIN, "SequenceEmpty")
@@ -58,9 +59,7 @@ def at(call: Call) -> list[Known] | None:
 @rule(DEFAULT_DOMAIN, "SequenceLength")
 def length(call: Call) -> list[Known] | None:
     items = _items(call)
-    if items is None:
-        return None
-    return size_of(Call("Size", DEFAULT_DOMAIN, call.opsets, None, (), [tensor(None, [len(items)])], [True]))
+    return None if items is None else [Known("int64", (), np.array(len(items), np.int64))]
 
 
 @rule(DEFAULT_DOMAIN, "SplitToSequence")

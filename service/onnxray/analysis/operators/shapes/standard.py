@@ -46,12 +46,9 @@ def infer_standard(call: Call, schema: OpSchema) -> list[Known]:
     if usable and all(known.dtype for known in call.inputs if known):
         types = {f"i{index}": known.type_proto() for index, known in enumerate(call.inputs) if known}
         data = {
-            f"i{index}": _tensor_proto(known, known.data)
+            f"i{index}": _tensor_proto(known, array)
             for index, known in enumerate(call.inputs)
-            if known
-            and known.data is not None
-            and known.placeholders is None
-            and known.data.dtype.kind in "iuf"
+            if known and (array := known.whole_data) is not None and array.dtype.kind in "iuf"
         }
         imports = [_import(usable.domain, usable.since_version)]
         try:
@@ -112,10 +109,8 @@ def _import(domain: str, version: int) -> onnx.OperatorSetIdProto:
 @lru_cache(maxsize=4096)
 def _schema_with_inference(schema: OpSchema) -> OpSchema | None:
     """The oldest schemas have no inference and deprecated ones refuse it; their nearest revision serves."""
-    domain, since = (
-        schema.domain or DEFAULT_DOMAIN,
-        max(schema.since_version, _RIGHT_SINCE.get(schema.name, 0)),
-    )
+    domain = schema.domain or DEFAULT_DOMAIN
+    since = max(schema.since_version, _RIGHT_SINCE.get(schema.name, 0))
     for version in (since, *((since - 1,) if schema.deprecated else ()), *range(since + 1, since + 8)):
         other = find_schema(domain, schema.name, version)
         if other and other.has_type_and_shape_inference_function and not other.deprecated:

@@ -88,10 +88,7 @@ def einsum(call: Call) -> list[Known] | None:
 def slice_ranges(call: Call, shape: Dims) -> dict[int, range | None] | None:
     """The positions that a Slice keeps along each axis that it cuts; None where that is unknown."""
     names = ("starts", "ends", "axes", "steps")
-    starts, ends, axes, steps = (
-        call.integers(index) if call.input(index) else call.attribute(name)
-        for index, name in enumerate(names, 1)
-    )
+    starts, ends, axes, steps = (call.setting(index, name) for index, name in enumerate(names, 1))
     if starts is None or ends is None or (call.input(3) and (axes is None or None in axes)):
         return None
     steps = steps or [None if call.input(4) else 1] * len(starts)
@@ -151,8 +148,8 @@ def range_length(call: Call) -> list[Known]:
 def fourier_frames(call: Call) -> list[Known]:
     """ONNX Runtime also takes a signal of rank 2, which ONNX's inference refuses."""
     batch, samples = (call.shape(0) or (None, None))[:2]
-    step = (call.integers(1) or [None])[0]
-    length = call.dims(2, 1)[0] if call.input(2) else (call.integers(3) or [None])[0]
+    step = call.integer(1)
+    length = call.dims(2, 1)[0] if call.input(2) else call.integer(3)
     frames = None if samples is None or length is None else add(divide(samples - length, step), 1)
     bins = add(divide(length, 2), 1) if call.attribute("onesided", 1) else length
     return [tensor(call.dtype(0), [batch, frames, bins, 2])]
