@@ -57,6 +57,6 @@ def test_a_node_that_fails_on_every_input_is_an_error(report_of, name):
 
 
 def test_an_index_beyond_an_assumed_size_is_no_error(report_of):
-    proto = parsed("g (float[n] x) => (float y) { y = Gather(x, at) }", tensor("at", 2, "int64"))
-    assert runs_at(proto, {"n": 3})
+    proto = parsed("g (float[n] x) => (float y) { y = Gather(x, at) }", tensor("at", 20_000, "int64"))
+    assert runs_at(proto, {"n": 20_001})
     assert codes(report_of(proto)) == {"assumed_dims_unfit"}

@@ -123,7 +123,7 @@ def test_items_of_a_sequence_keep_their_own_shapes(report_of):
 def test_a_node_that_cannot_run_is_an_error_unless_dims_were_assumed(report_of):
     proto = parsed("g (float[n, k] x) => (float[n, 3] y) { y = MatMul(x, w) }", weight("w", 4, 3))
     wide_kernel = parsed(
-        "g (float[1, 1, k] x) => (float[1, 1, m] y) { y = Conv(x, w) }", weight("w", 1, 1, 5)
+        "g (float[1, 1, k] x) => (float[1, 1, m] y) { y = Conv(x, w) }", weight("w", 1, 1, 20_000)
     )
     assert codes(report_of(wide_kernel)) == {"assumed_dims_unfit"}
     assert codes(report_of(proto, {"n": 1, "k": 5})) == {"shape_error"}
@@ -144,8 +144,8 @@ def test_a_node_that_fails_at_any_size_is_an_error_although_the_batch_is_assumed
     assert codes(report_of(parsed(text, stored, imports=', "com.microsoft" : 1'))) == {"shape_error"}
 
 
-def test_an_assumed_image_smaller_than_the_kernel_gives_no_figures(report_of):
-    text = "g (float[1, 3, h, w] x) => (float[1, 4, ?, ?] y) { y = Conv<strides = [16, 16]>(x, k) }"
+def test_a_model_that_works_at_no_assumed_size_gives_no_figures(report_of):
+    text = "g (float[1, 3, h, w] x) => (float[1, 4, ?, ?] y) { y = Conv<dilations = [99, 99]>(x, k) }"
     report = report_of(parsed(text, weight("k", 4, 3, 16, 16)))
     assert (codes(report), report.summary.macs, report.summary.macs_complete) == (
         {"assumed_dims_unfit"},

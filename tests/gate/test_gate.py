@@ -1,9 +1,11 @@
 import msgspec
 import pytest
 
+from onnxray.analysis import engine
 from onnxray.gate import Acceptance, Baseline, apply_acceptances, check, parse_policy
 from onnxray.report.compatibility import Compatibility
 from tests.compare.reports import report_of
+from tests.support.dynamic_models import detector, recogniser
 
 MODEL = "g (float[N,2] x) => (float[N,2] y) <float[2,2] w = {1, 2, 3, 4}> { y = MatMul(x, w) }"
 
@@ -81,6 +83,17 @@ def test_an_unknown_or_partial_figure_never_passes_silently(report, limit, macs,
     result = judge(f"limits: {{macs: {{{limit}}}}}", head, report)
     assert result.status == status
     assert words in result.message
+
+
+@pytest.mark.parametrize("model", [detector(5), recogniser()])
+def test_a_baseline_that_was_analysed_at_sizes_of_1_raises_no_false_alarm(model, monkeypatch):
+    head = report_of(model)
+    monkeypatch.setattr(engine, "find_working_sizes", lambda *_: None)  # As releases up to 0.2.0 analysed it.
+    base = report_of(model)
+    result = judge("limits: {macs: {max_increase: 10%, allow_partial: true}}", head, base)
+    assert result.status == "warning" and "Reanalyse" in result.message
+    assert not judge("limits: {macs: {max_increase: 10%}}", head, base).passed
+    assert judge("forbid: [breaking_change]", head, base).status == "passed"
 
 
 def test_compute_at_other_dims_is_not_compared(report):

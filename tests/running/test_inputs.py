@@ -7,6 +7,7 @@ from onnxray.running.dataflow import Dataflow
 from onnxray.running.inputs.generating import InputGenerator
 from onnxray.running.inputs.sizes import SizeLadder
 from tests.running.models import alarms, finding, ints, model
+from tests.support.dynamic_models import detector, recogniser
 
 SIZES = {
     "a batch of 1 and other axes beyond 1": (
@@ -191,3 +192,11 @@ def test_samples_are_converted_with_a_note_or_not_tried(run_of):
     assert "from float64 to float32" in finding(run, "samples_converted").message
     unfit = run_of(proto, samples={"x": np.ones((4, 2))})
     assert unfit.outcome == "not_tried" and "takes float32 [N, 3]" in unfit.error.message
+
+
+@pytest.mark.parametrize(
+    ("proto", "sides"), [(recogniser(), [48, 224]), (detector(6), [256, 256])], ids=["recogniser", "detector"]
+)
+def test_a_run_uses_the_sizes_at_which_the_analysis_found_the_model_to_work(run_of, proto, sides):
+    run = run_of(proto)
+    assert (run.outcome, run.input_shapes, alarms(run)) == ("ran", {"x": [1, 3, *sides]}, {})

@@ -37,6 +37,7 @@ from onnxray.analysis.tracing.memo import Memo
 from onnxray.analysis.tracing.pinning import Pin, find_pins
 from onnxray.analysis.tracing.trace import Trace, release
 from onnxray.analysis.tracing.tracer import Tracer
+from onnxray.analysis.tracing.working_sizes import find_working_sizes
 from onnxray.analysis.uses.schema_facts import revision_facts
 from onnxray.analysis.uses.table import describe_operators
 from onnxray.analysis.weights import find_duplicates, listed_sample, scan_weights
@@ -146,12 +147,17 @@ def _describe_model(
 
 
 def _trace(tracer: Tracer) -> tuple[Binding, Trace, list[Pin], OperatorUses]:
-    """Trace the model, again if a dimension turns out to be pinned, and describe its operators."""
+    """Trace the model, again if the assumed sizes turn out not to work, and describe its operators."""
     trace = tracer.run()
     pins = find_pins(tracer, trace)
     binding = tracer.binding.with_pins({pin.dim: pin.size for pin in pins})
     if binding.dims != tracer.binding.dims:
         release(trace.steps)
+        tracer = tracer.at(binding)
+        trace = tracer.run()
+    if sizes := find_working_sizes(tracer, trace):
+        release(trace.steps)
+        binding = binding.assuming(sizes)
         tracer = tracer.at(binding)
         trace = tracer.run()
     mark_dead_nodes(trace)

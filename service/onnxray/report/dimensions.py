@@ -1,4 +1,4 @@
-"""Tell what a dynamic dimension stands for, from its name and its places in the model's inputs."""
+"""Tell from its name and its places in the inputs what a dynamic dimension stands for, and its likely sizes."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -7,6 +7,10 @@ from onnxray.report.graph import Port
 
 _BATCH_NAME = re.compile(r"batch|^(n|b|bs)$", re.IGNORECASE)
 _SEQUENCE_NAME = re.compile(r"seq|len|time|frame|token|sample|past|cache|^t$", re.IGNORECASE)
+# The likeliest first.
+_USUAL_SIZES = (32, 64, 256, 512, 224, 16_000, 3, 2)
+_USUAL_IMAGE_SIDES = (224, 256, 512, 640, 384, 64, 32, 3)
+LARGEST_GUESSED_SIZE = 200_000
 
 
 def axes_of(port: Port, dims: Collection[str]) -> list[str]:
@@ -35,7 +39,12 @@ def is_batch(name: str, inputs: Sequence[Port]) -> bool:
     return not is_named_as_length(name) and not is_later_axis and any(len(names) > 1 for names in axes)
 
 
-def has_image_sides(inputs: Sequence[Port], dims: Collection[str]) -> bool:
+def usual_sizes(inputs: Sequence[Port], dims: Collection[str]) -> tuple[int, ...]:
+    """Returns the sizes to try for those of `dims` that are no batch."""
+    return _USUAL_IMAGE_SIDES if _has_image_sides(inputs, dims) else _USUAL_SIZES
+
+
+def _has_image_sides(inputs: Sequence[Port], dims: Collection[str]) -> bool:
     """Whether two of `dims` look like the height and width of an image."""
     for port in inputs:
         later = [name for name in axes_of(port, dims)[1:] if name]

@@ -65,9 +65,7 @@ def shape_error(facts: Facts) -> Iterator[Found]:
 @check("assumed_dims_unfit")
 def assumed_dims_unfit(facts: Facts) -> Iterator[Found]:
     advice = f"Give real sizes for {listed(facts.binding.assumed, 8)} with `dim` or `shape`."
-    yield from _cannot_run(
-        _invalid_steps(facts, by_assumption=True), ", with unbound dimensions taken as 1,", advice
-    )
+    yield from _cannot_run(_invalid_steps(facts, by_assumption=True), ", at the assumed sizes,", advice)
 
 
 @check("pinned_dimension")
@@ -116,13 +114,17 @@ def data_dependent_shape(facts: Facts) -> Iterator[Found]:
 def shape_mismatch(facts: Facts) -> Iterator[Found]:
     described: dict[bytes, tuple[str | None, Shape]] = {}
     wrong = []
+    # Exporters reuse an input's name for an output's length. That is no fault at a size that nobody asked for.
+    binding = facts.binding
+    chosen = {name for name in binding.assumed if binding.dims[name] != 1}
+    main_dims = {name: size for name, size in binding.dims.items() if name not in chosen}
     for graph in facts.trace.graphs:
         declared = graph.source.declared
         # A function's types are those of one call, and it may have others.
         if not declared or graph.repeats == Repeats(0, exact=True) or graph.record.kind == "function":
             continue
         # A branch may be meant for other sizes, as a merged decoder's is for an empty cache.
-        dims = facts.binding.dims if graph.record.kind == "main" else {}
+        dims = main_dims if graph.record.kind == "main" else {}
         for value in [value for step in graph.steps for value in step.node.outputs if value.name in declared]:
             key = declared[value.name].SerializeToString()
             if key not in described:

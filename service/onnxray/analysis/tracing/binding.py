@@ -86,11 +86,13 @@ class Binding:
     def with_pins(self, pins: Mapping[str, int]) -> "Binding":
         """Return the binding with each assumed dimension that works at one size only set to that size."""
         pinned = {name: size for name, size in pins.items() if name in self.assumed}
-        sized = self.resized(self.independent_dims | pinned)
         assumed = [name for name in self.assumed if name not in pinned]
-        return replace(
-            self, dims=sized.dims, shapes=sized.shapes, assumed=assumed, implied=[*self.implied, *pinned]
-        )
+        return replace(self.assuming(pinned), assumed=assumed, implied=[*self.implied, *pinned])
+
+    def assuming(self, sizes: Mapping[str, int]) -> "Binding":
+        """Return the binding with other sizes for some of its assumed dimensions."""
+        sized = self.resized({**self.independent_dims, **sizes})
+        return replace(self, dims=sized.dims, shapes=sized.shapes)
 
     def assumed_or_resting_on_assumed(self) -> list[str]:
         """Return the assumed dimensions, and those that follow from one without their name saying so."""

@@ -9,6 +9,7 @@ import msgspec
 
 from onnxray.compare.figures import FIGURES, Figure, size_mismatch
 from onnxray.gate.causes.figures import causes_of_change, largest_contributors
+from onnxray.gate.causes.naming import ReportPair
 from onnxray.gate.policy import RELATIVE_BOUNDS, Limit
 from onnxray.gate.rule_names import RuleName
 from onnxray.gate.rules.base import (
@@ -132,6 +133,11 @@ def _relative(figure: Figure, bound: int | str, direction: int, allow_partial: b
     change = figure.change(base.summary, head.summary)
     if allow_partial and change.base is None and change.head is None:
         return doubtful(f"{figure.title}: unknown here and in the baseline, so there is no part to judge.")
+    if allow_partial and sides.scenario is None and _baseline_has_unfit_sizes(figure, case.change):
+        return doubtful(
+            f"{figure.title}: the baseline does not work at the sizes that were assumed for it, so there is "
+            "no part to judge. Reanalyse it to compare the two."
+        )
     if change.base is None or change.head is None:
         where = "here" if change.head is None else "in the baseline"
         message = f"{figure.title}: unknown {where}, so the limit cannot be checked."
@@ -208,6 +214,15 @@ def _other_sizes(figure: Figure, base: Report, head: Report) -> str | None:
     if ranks_known and before.inputs == after.inputs and before.dims == after.dims:
         return None
     return size_mismatch(base, head)
+
+
+def _baseline_has_unfit_sizes(figure: Figure, pair: ReportPair) -> bool:
+    """Whether working sizes were assumed for the version, and for its baseline sizes at which that fails."""
+    before, after = pair.base.summary, pair.head.summary
+    moved = [name for name, size in after.dims.items() if before.dims.get(name, 1) != size]
+    if not figure.completeness or not moved or not set(moved) <= set(after.assumed_dims):
+        return False
+    return bool(finding_messages(pair.base, "assumed_dims_unfit"))
 
 
 def _missing_data_files(figure: Figure, report: Report | ScenarioFigures) -> list[str]:

@@ -8,17 +8,14 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from onnxray.analysis.tracing.binding import bind_inputs
+from onnxray.report.dimensions import LARGEST_GUESSED_SIZE, axes_of, is_batch, usual_sizes
 from onnxray.report.graph import Port
 from onnxray.report.input_sizes import InputSizes
 from onnxray.running.compare.outputs import pair_across_precision
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.inputs.roles import InputRole
 
-_LADDER = (32, 64, 256, 512, 224, 16_000, 3, 2, 1)
-_IMAGE_LADDER = (224, 256, 512, 640, 384, 64, 32, 3, 1)
-_BATCH_NAME = re.compile(r"batch|^(n|b|bs)$", re.IGNORECASE)
-_SEQUENCE_NAME = re.compile(r"seq|len|time|frame|token|sample|past|cache|^t$", re.IGNORECASE)
-_LARGEST_SUGGESTED = 200_000
+_LINE_HEIGHT = 48  # Of a text recogniser, which may work at no other.
 _MOST_SUGGESTED = 8
 _MOST_VARIED_DIMS = 4
 
@@ -42,7 +39,7 @@ class SizeLadder:
         self._free = bind_inputs(self._ports, dims, shapes).assumed
         self._axes = self._name_axes()
         self._settle(roles)
-        self._batches = [name for name in self._free if self._is_batch(name)]
+        self._batches = [name for name in self._free if is_batch(name, self._ports)]
         self._others = [name for name in self._free if name not in self._batches]
         self._preferred = self._fixed_in(base_inputs)
 
@@ -65,13 +62,14 @@ class SizeLadder:
         # If 32 frames give 16 steps and a table has 1,500 rows, it wants 3,000 frames. An image's patches
         # grow with the square of its side, and come with a class token.
         for scaled in (size * wanted / got, size * math.sqrt(wanted - 1) / math.sqrt(got - 1)):
-            if scaled.is_integer() and size < scaled <= _LARGEST_SUGGESTED:
+            if scaled.is_integer() and size < scaled <= LARGEST_GUESSED_SIZE:
                 self._hints.append(self._uniform(1, int(scaled)))
 
     def _planned(self) -> Iterator[tuple[dict[str, int], int]]:
         """Yields sizes for the free dimensions, and the rank to give an input that declares none."""
-        ladder = _IMAGE_LADDER if self._takes_images() else _LADDER
+        ladder = usual_sizes(self._ports, self._free)
         first = ladder[0]
+        yield self._uniform(1, first) | self._analysed() | self._preferred, 2
         yield self._uniform(1, first) | self._preferred, 2
         for size in ladder[:5]:
             yield self._uniform(1, size), 2
@@ -79,7 +77,7 @@ class SizeLadder:
             yield hint, 2
         yield self._uniform(2, first), 2
         suggested = self._suggested()
-        for size in (*suggested, *ladder[5:]):
+        for size in (*suggested, *ladder[5:], _LINE_HEIGHT, 1):
             yield self._uniform(1, size), 2
         for rank in (1, 3, 4, 0):
             yield self._uniform(1, first), rank
@@ -90,6 +88,12 @@ class SizeLadder:
         for size in suggested:
             for name in self._others[:_MOST_VARIED_DIMS]:
                 yield self._uniform(1, first) | {name: size}, 2
+
+    def _analysed(self) -> dict[str, int]:
+        """Returns the sizes that the analysis assumed, if it had to look for ones that work."""
+        summary = self._flow.report.summary
+        assumed = {name: summary.dims[name] for name in self._free if name in summary.assumed_dims}
+        return assumed if any(size != 1 for size in assumed.values()) else {}
 
     def _uniform(self, batch: int, size: int) -> dict[str, int]:
         return dict.fromkeys(self._batches, batch) | dict.fromkeys(self._others, size)
@@ -105,13 +109,7 @@ class SizeLadder:
 
     def _name_axes(self) -> dict[str, list[str]]:
         """Returns for each input the name of each free axis, and "" for the others."""
-        free, axes = set(self._free), {}
-        for port in self._ports:
-            names = [
-                size if size in free else f"{port.name}[{axis}]" for axis, size in enumerate(port.shape or ())
-            ]
-            axes[port.name] = [str(name) if name in free else "" for name in names]
-        return axes
+        return {port.name: axes_of(port, self._free) for port in self._ports}
 
     def _settle(self, roles: Mapping[str, InputRole]) -> None:
         """Fixes the dimensions that the analysis worked out, or that a layer's weights demand."""
@@ -138,23 +136,6 @@ class SizeLadder:
                     fixed[name] = size
         return fixed
 
-    def _is_batch(self, name: str) -> bool:
-        if _BATCH_NAME.search(name):
-            return True
-        if _SEQUENCE_NAME.search(name.rpartition("[")[2] if name.endswith("]") else name):
-            return False
-        axes = self._axes.values()
-        is_later_axis = any(name in names[1:] for names in axes)
-        has_batched_input = any(len(names) > 1 for names in axes)
-        return has_batched_input and not is_later_axis
-
-    def _takes_images(self) -> bool:
-        for port in self._ports:
-            free = [name for name in self._axes[port.name][1:] if name]
-            if len(port.shape or ()) == 4 and len(free) >= 2 and not _SEQUENCE_NAME.search(" ".join(free)):
-                return True
-        return False
-
     def _suggested(self) -> list[int]:
         """Returns sizes that the graph's constants hold, first those where the analysis met a misfit."""
         report = self._flow.report
@@ -171,4 +152,4 @@ class SizeLadder:
                     sizes += [*numbers, math.prod(numbers)]
                 elif node in misfits or node.op_type in ("Add", "Concat", "Where"):
                     sizes += [size for size in value.shape or () if isinstance(size, int)]
-        return [size for size in dict.fromkeys(sizes) if 1 < size <= _LARGEST_SUGGESTED][:_MOST_SUGGESTED]
+        return [size for size in dict.fromkeys(sizes) if 1 < size <= LARGEST_GUESSED_SIZE][:_MOST_SUGGESTED]
