@@ -5299,6 +5299,7 @@ paths:
         '503':
           $ref: '#/components/responses/Unavailable'
       summary: Get a target, with its operators
+      description: For a target of your own, the ETag names this revision.
       tags:
       - targets
       operationId: get_target
@@ -5337,6 +5338,8 @@ paths:
           $ref: '#/components/responses/Stalled'
         '409':
           $ref: '#/components/responses/Conflict'
+        '412':
+          $ref: '#/components/responses/Changed'
         '413':
           $ref: '#/components/responses/TooLarge'
         '422':
@@ -5346,7 +5349,10 @@ paths:
         '503':
           $ref: '#/components/responses/Unavailable'
       summary: Create or replace a target of your own
-      description: It applies to existing versions too, from their stored reports.
+      description: 'It applies to existing versions too, from their stored reports. With If-Match, only that revision
+        is
+
+        replaced; with `If-None-Match: *`, none is.'
       tags:
       - targets
       operationId: set_target
@@ -5388,6 +5394,8 @@ paths:
           $ref: '#/components/responses/NotFound'
         '409':
           $ref: '#/components/responses/Conflict'
+        '412':
+          $ref: '#/components/responses/Changed'
         '422':
           $ref: '#/components/responses/Invalid'
         '429':
@@ -5464,6 +5472,7 @@ paths:
         '503':
           $ref: '#/components/responses/Unavailable'
       summary: Get a webhook, without its secret
+      description: Its ETag names this revision.
       tags:
       - webhooks
       operationId: get_webhook
@@ -5501,6 +5510,8 @@ paths:
           $ref: '#/components/responses/NotFound'
         '408':
           $ref: '#/components/responses/Stalled'
+        '412':
+          $ref: '#/components/responses/Changed'
         '413':
           $ref: '#/components/responses/TooLarge'
         '422':
@@ -5510,6 +5521,7 @@ paths:
         '503':
           $ref: '#/components/responses/Unavailable'
       summary: Create or change a webhook
+      description: 'With If-Match, only that revision is changed; with `If-None-Match: *`, none is.'
       tags:
       - webhooks
       operationId: set_webhook
@@ -5538,6 +5550,8 @@ paths:
           $ref: '#/components/responses/Forbidden'
         '404':
           $ref: '#/components/responses/NotFound'
+        '412':
+          $ref: '#/components/responses/Changed'
         '422':
           $ref: '#/components/responses/Invalid'
         '503':

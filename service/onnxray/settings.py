@@ -93,7 +93,7 @@ class Settings:
     broker_url: str | None = _setting(None, _url("redis", "rediss"))
     storage_url: str | None = _setting(None, _url("file", "s3"))
 
-    auth: str = _setting("tokens", _one_of("tokens", "open"))
+    auth: str = _setting("tokens", _one_of("tokens", "own-user", "open"))
     session_days: float = _setting(14.0, _duration)
     allowed_hosts: tuple[str, ...] = _setting((), _hosts)
     public_url: str | None = _setting(None, _url("http", "https"))

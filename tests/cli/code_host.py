@@ -51,6 +51,7 @@ class CodeHost:
         self.requests = []  # The method and path of each.
         self.loses_an_answer = False  # To the next new comment, which is stored all the same.
         self.moved_to = None
+        self.rate_limits = {}  # By method and path, the status and headers of one refusal.
 
     def __enter__(self):
         host = self
@@ -99,6 +100,8 @@ class CodeHost:
     def respond(self, method, target, headers, body):
         path, query = urlsplit(target).path, dict(parse_qsl(urlsplit(target).query))
         self.requests.append((method, path))
+        if limit := self.rate_limits.pop((method, path), None):
+            return limit[0], {"message": "You have exceeded a secondary rate limit."}, limit[1]
         if self.moved_to:
             return 307, {}, {"Location": self.moved_to + target}
         is_gitlab = path.startswith("/api/v4/")

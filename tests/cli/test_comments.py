@@ -1,5 +1,7 @@
 """Which comment the client writes or edits, on both code hosts."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from onnxray.client.build_info import BuildInfo
@@ -82,3 +84,38 @@ def test_the_token_follows_no_redirect(code_host, comment):
         code_host.moved_to = other.url
         assert "307" in comment(code_host.github(), "Failed")
     assert other.requests == []
+
+
+@pytest.mark.parametrize(
+    "request_line",
+    [
+        ("PATCH", "/api/v3/repos/ml/models/issues/comments/1"),
+        ("GET", "/api/v3/user"),
+        ("POST", "/api/graphql"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("status", "headers", "seconds"),
+    [
+        (403, {"Retry-After": 90}, 90),
+        (429, {"Retry-After": 90}, 90),
+        (403, {"X-RateLimit-Remaining": 0, "X-RateLimit-Reset": 1_000_200}, 201),
+        (403, {}, 60),
+    ],
+)
+def test_a_rate_limit_is_waited_out(code_host, comment, monkeypatch, request_line, status, headers, seconds):
+    comment(code_host.github("app"), "Passed")
+    pauses = []
+    monkeypatch.setattr("onnxray.client.transport.time", SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr("onnxray.client.comments.time", SimpleNamespace(time=lambda: 1_000_000))
+    code_host.rate_limits[request_line] = status, headers
+    comment(code_host.github("app"), "Failed")
+    (body,) = code_host.bodies(12)
+    assert "Failed" in body and pauses == [seconds]
+
+
+def test_a_rate_limit_of_an_hour_is_named_and_not_defied(code_host, comment):
+    code_host.rate_limits["GET", "/api/v3/user"] = 403, {"Retry-After": 3600}
+    log = comment(code_host.github(), "Failed")
+    assert "rate limit ends in 3600 s" in log and "out of date" in log and "fork" not in log
+    assert len(code_host.requests) == 1

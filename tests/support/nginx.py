@@ -27,14 +27,15 @@ http {{
 class Nginx(_Server):
     """In front of the service at `upstream`. Its certificate signs itself."""
 
-    def __init__(self, upstream):
-        self._upstream = upstream
+    def __init__(self, upstream, location=None):
+        self._upstream, self._location = upstream, location
 
     def prepare(self):
         super().prepare()
         self._program = program("nginx")
         (location,) = re.findall(r"```nginx\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)
-        self.url = f"https://127.0.0.1:{self.port}{re.search(r'location (/.*)/ ', location)[1]}"
+        location = self._location or location
+        self.url = f"https://127.0.0.1:{self.port}{re.search(r'location (.*)/ ', location)[1]}"
         location, replaced = re.subn(r"http://127\.0\.0\.1:8000", self._upstream, location)
         assert replaced == location.count("proxy_pass") == 1
         kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")

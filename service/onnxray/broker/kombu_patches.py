@@ -26,8 +26,11 @@ class _FolderChannel(filesystem.Channel):
 
     def _put(self, queue: str, payload: Any, **_: Any) -> None:  # type: ignore[override]
         draft = self._folder / f"{time.time_ns()}_{uuid.uuid4().hex}"
-        draft.write_text(json.dumps(payload))
-        draft.replace(f"{draft}.{queue}.msg")
+        try:
+            draft.write_text(json.dumps(payload))
+            draft.replace(f"{draft}.{queue}.msg")
+        finally:
+            draft.unlink(missing_ok=True)  # On a full disk, each of the sweeper's rounds would leave one.
 
     def _get(self, queue: str, timeout: float | None = None) -> Any:
         for path in sorted(self._folder.glob(f"*.{queue}.msg")):

@@ -31,8 +31,8 @@ _log = logging.getLogger(__name__)
 def command(host: str, port: int, data_dir: Path) -> None:
     """Migrate, then run the web server, the workers and the sweeper.
 
-    On loopback it needs no token; on any other address it does. Ctrl-C stops everything, and a process that dies is
-    started again.
+    On loopback you need no token, but other users and callers through a proxy do. On any other address everyone
+    does. Ctrl-C stops everything, and a process that dies is started again.
     """
     with listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
@@ -44,7 +44,7 @@ def command(host: str, port: int, data_dir: Path) -> None:
         # Behind a proxy, loopback no longer means that the caller is on this machine.
         is_behind_proxy = settings.public_url or settings.trusted_proxies
         if ipaddress.ip_address(address).is_loopback and not is_behind_proxy:
-            _open_to_this_machine(shown)
+            _default("ONNXRAY_AUTH", "own-user")
         click.echo(f"onnxray is at http://{shown}:{port}, with its data in {settings.data_dir}", err=True)
         if Settings.from_environment().auth == "tokens":
             click.echo(
@@ -63,14 +63,6 @@ def _worker_queues(settings: Settings) -> list[str]:
         return ["analyses,reports"] * settings.workers + ["deliveries"] + ["runs"] * run_workers
     # With no host allowed, a delivery that is left over fails at once.
     return ["analyses,reports,deliveries"] * settings.workers + ["runs"] * run_workers
-
-
-def _open_to_this_machine(host: str) -> None:
-    """Needs no token and answers only to local names, unless the settings say otherwise."""
-    _default("ONNXRAY_AUTH", "open")
-    if Settings.from_environment().auth == "open":
-        hosts = dict.fromkeys(["localhost", "127.0.0.1", "[::1]", host])
-        _default("ONNXRAY_ALLOWED_HOSTS", ",".join(hosts))
 
 
 def _default(variable: str, value: str) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import json
 import os
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -26,6 +27,8 @@ from onnxray.text.blocks import Links, Paragraph, to_markdown
 _PAGE_SIZE = 100  # The most that either API gives.
 _ANSWER_SECONDS = 60
 _RETRIES = 3
+_LONGEST_PAUSE_SECONDS = 600
+_RATE_LIMIT_SECONDS = 60  # What GitHub asks for when its answer names no time.
 _OWN_TOKEN = "ONNXRAY_COMMENT_TOKEN"
 
 
@@ -40,9 +43,11 @@ def publish(model: str, markdown: str, build: BuildInfo, *, notable: bool) -> No
     try:
         discussion = _find_discussion(os.environ, build.pull_request)
         # Each attempt looks for the comment again, since a request whose answer was lost may have created it.
-        note(with_retries(lambda: _write(discussion, marker, body, notable), _RETRIES))
+        note(
+            with_retries(lambda: _write(discussion, marker, body, notable), _RETRIES, _LONGEST_PAUSE_SECONDS)
+        )
     except RequestError as error:
-        note(f"Notice: no comment was written: {error}")
+        note(f"Notice: no comment was written: {error} Any earlier comment is out of date.")
     except (ValueError, LookupError, TypeError, AttributeError):
         note("Notice: no comment was written: the API does not answer as GitHub and GitLab do.")
 
@@ -130,8 +135,23 @@ class Discussion(ABC):
         reason = f"{self._api} answered {response.status} {response.reason}"
         with suppress(ValueError, LookupError, TypeError):
             reason += f" ({json.loads(response.content)['message']})"
+        if (seconds := _rate_limit_seconds(response, reason)) is not None:
+            message = f"{reason}. Its rate limit ends in {seconds} s."
+            return RequestError(message, 429, None, seconds <= _LONGEST_PAUSE_SECONDS, seconds)
         advice = f" {self._when_forbidden}" if response.status in (401, 403, 404) else ""
         return response.as_error(f"{reason}.{advice}")
+
+
+def _rate_limit_seconds(response: Response, reason: str) -> int | None:
+    """Returns how long to wait, if the answer is that of a rate limit. GitHub gives those as 403 too."""
+    if response.status not in (403, 429):
+        return None
+    wait, reset = response.headers.get("Retry-After", ""), response.headers.get("X-RateLimit-Reset", "")
+    if wait.isdecimal():
+        return int(wait)
+    if response.headers.get("X-RateLimit-Remaining") == "0" and reset.isdecimal():
+        return max(int(reset) - int(time.time()), 0) + 1
+    return _RATE_LIMIT_SECONDS if response.status == 429 or "rate limit" in reason.lower() else None
 
 
 class GitHub(Discussion):
@@ -153,10 +173,15 @@ class GitHub(Discussion):
                 raise
         # The token is an app's, as a job's own is. Only GraphQL says which app.
         if is_web_address(self._graphql_url):
-            with suppress(RequestError, LookupError, TypeError):
+            try:
                 answer = self._call("POST", self._graphql_url, {"query": "{ viewer { login } }"})
                 login = answer["data"]["viewer"]["login"]
                 return f"{login.removesuffix('[bot]')}[bot]"
+            except RequestError as error:
+                if error.status == 429:  # A guess at the name could leave an earlier comment standing.
+                    raise
+            except (LookupError, TypeError):
+                pass
         return "github-actions[bot]"
 
     def comments(self) -> Iterator[Comment]:

@@ -16,6 +16,7 @@ from onnxray.settings import Settings, SettingsError
 OUTAGES = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.InternalError, sa.exc.TimeoutError)
 
 _POSTGRESQL_DEFAULTS = {"connect_timeout": "5", "keepalives_idle": "30", "tcp_user_timeout": "30000"}
+_POSTGRESQL_DISK_FULL = "53100"
 _OLDEST_SQLITE = (3, 35)  # The first with RETURNING.
 _KEPT_CONNECTIONS, _MOST_CONNECTIONS = 5, 15
 _POOL_SECONDS = 30
@@ -27,6 +28,7 @@ class Lock(IntEnum):
     MIGRATION = 0x6F6E6E78_0001
     FILES = 0x6F6E6E78_0002
     TARGETS = 0x6F6E6E78_0003
+    WEBHOOK_EDITS = 0x6F6E6E78_0004
 
 
 class Database:
@@ -102,6 +104,14 @@ def upsert(connection: sa.Connection, table: sa.Table) -> sqlite.Insert | postgr
 
 def describe_outage(error: Exception) -> str:
     return " ".join(str(getattr(error, "orig", error)).split())
+
+
+def is_disk_full(error: Exception) -> bool:
+    """Whether one of OUTAGES says that the database has no room."""
+    cause = getattr(error, "orig", None)
+    if isinstance(cause, sqlite3.Error):
+        return cause.sqlite_errorcode in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE)
+    return getattr(cause, "sqlstate", None) == _POSTGRESQL_DISK_FULL
 
 
 def _is_sqlite(connection: sa.Connection) -> bool:

@@ -57,6 +57,7 @@ def create_app(registry: Registry) -> Flask:
     routes = sessions, health, client_file, api, dashboard
     for part in (*hooks, *routes, problems, proxy):
         part.register(app)
+    metrics.start_counting(app)
     return app
 
 

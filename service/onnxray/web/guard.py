@@ -1,5 +1,6 @@
 """Decides, before any view runs, who is asking and whether they may. A route is closed unless it says not."""
 
+import ipaddress
 from collections.abc import Callable
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -10,7 +11,7 @@ from werkzeug import Response
 from onnxray.registry import Access
 from onnxray.registry.access import Scope, session_access, token_access
 from onnxray.registry.errors import NotAllowed, NotFound, Unauthorized
-from onnxray.web import csrf
+from onnxray.web import csrf, own_user, proxy
 from onnxray.web.context import current_registry
 from onnxray.web.problems import wants_page
 
@@ -59,10 +60,10 @@ def admit(scope: Scope) -> Response | None:
             "token_required", "Your sign-in has ended. Sign in again in another tab, then try again here."
         )
     if access is None:
-        raise Unauthorized(
-            "token_required",
-            "Send a token as `Authorization: Bearer TOKEN`. `onnxray token create` makes one.",
-        )
+        advice = "Send a token as `Authorization: Bearer TOKEN`. `onnxray token create` makes one."
+        if current_registry().settings.auth == "own-user":
+            advice += " Only the user who started the service needs none, and not through a proxy."
+        raise Unauthorized("token_required", advice)
     g.access = access
     access.require(scope)
     if "\x00" in request.path:
@@ -80,9 +81,14 @@ def _required_scope() -> Scope | None:
     return scope
 
 
+def needs_no_token() -> bool:
+    auth = current_registry().settings.auth
+    return auth == "open" or (auth == "own-user" and own_user.is_calling())
+
+
 def _identify() -> Access | None:
     registry = current_registry()
-    if registry.settings.auth == "open":
+    if needs_no_token():
         return Access()
     kind, _, secret = request.headers.get("Authorization", "").partition(" ")
     if kind.lower() == "bearer":
@@ -100,14 +106,39 @@ def _identify() -> Access | None:
 
 def _check_host() -> None:
     """Stops a page on the web from pointing its own name at this machine and reading the answers."""
-    allowed = current_registry().settings.allowed_hosts
-    host = request.host.lower()
-    name = host if host.endswith("]") else host.rsplit(":", 1)[0]
-    if allowed and name not in allowed and host not in allowed:
+    settings = current_registry().settings
+    allowed = settings.allowed_hosts
+    if allowed and not _is_among(request.host, allowed):
         raise NotAllowed(
             "host_not_allowed",
             f"This service answers only as {', '.join(allowed)}. ONNXRAY_ALLOWED_HOSTS sets the names.",
         )
+    if settings.auth == "tokens":
+        return
+    names = ("localhost", *allowed, urlsplit(settings.public_url or "").hostname or "localhost")
+    # Such a page can forge a forwarded host, but not the Host header.
+    if not (_is_among(proxy.sent_host(), names) or _is_address(proxy.sent_host())):
+        raise NotAllowed(
+            "host_not_allowed",
+            f"This service needs no token, so it answers only as {', '.join(dict.fromkeys(names))} or an IP address. "
+            "Add other names to ONNXRAY_ALLOWED_HOSTS, or behind a proxy set ONNXRAY_PUBLIC_URL.",
+        )
+
+
+def _without_port(host: str) -> str:
+    return host if host.endswith("]") else host.rsplit(":", 1)[0]
+
+
+def _is_among(host: str, names: tuple[str, ...]) -> bool:
+    return host.lower() in names or _without_port(host).lower() in names
+
+
+def _is_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(_without_port(host).strip("[]"))
+    except ValueError:
+        return False
+    return True
 
 
 def _check_origin() -> None:

@@ -1,15 +1,13 @@
 """/metrics. Figures about jobs come from SQL; those about requests are summed over this machine's processes."""
 
 import hashlib
-import os
 from collections.abc import Iterator
 from itertools import accumulate
 
 import werkzeug
-from flask import Blueprint, Flask, Response, request
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Histogram, generate_latest
+from flask import Blueprint, Flask, Response, current_app, request
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
-from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
 from onnxray.db.engine import OUTAGES
@@ -17,24 +15,13 @@ from onnxray.registry.errors import Refusal
 from onnxray.registry.jobs import counters
 from onnxray.web import guard
 from onnxray.web.context import current_registry
+from onnxray.web.request_counts import RequestCounts
 from onnxray.web.request_log import seconds_so_far
 
 blueprint = Blueprint("metrics", __name__)
 
 # Digests of the tokens that this process last saw to be valid here.
 _scrapers: set[bytes] = set()
-
-_this_process = CollectorRegistry()
-_requests = Counter(
-    "onnxray_http_requests", "Requests answered.", ["endpoint", "status"], registry=_this_process
-)
-_seconds = Histogram(
-    "onnxray_http_request_seconds",
-    "Time until the answer began.",
-    ["endpoint"],
-    buckets=(0.01, 0.025, 0.1, 0.25, 1, 2.5, 10, 60, 600),
-    registry=_this_process,
-)
 
 _COUNTERS = (
     (counters.OUTCOMES, "onnxray_jobs", "Analyses that have ended.", "outcome"),
@@ -101,6 +88,17 @@ def register(app: Flask) -> None:
     app.after_request(_observe)
 
 
+def start_counting(app: Flask) -> None:
+    """Call it once the app has all its routes."""
+    processes = app.extensions["onnxray.registry"].settings.web_processes
+    app.extensions["onnxray.request_counts"] = RequestCounts([*app.view_functions, "none"], processes)
+
+
+def request_counts(app: Flask) -> RequestCounts:
+    counts: RequestCounts = app.extensions["onnxray.request_counts"]
+    return counts
+
+
 @blueprint.get("/metrics", provide_automatic_options=False)
 @guard.public
 def metrics() -> werkzeug.Response:
@@ -121,15 +119,11 @@ def metrics() -> werkzeug.Response:
         collected.register(_Jobs())
         if request.authorization and request.authorization.type == "bearer":
             _scrapers.add(credentials)
-    if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
-        MultiProcessCollector(collected)  # type: ignore[no-untyped-call]
-    else:
-        collected.register(_this_process)
+    collected.register(request_counts(current_app))
     return Response(generate_latest(collected), content_type=CONTENT_TYPE_LATEST)
 
 
 def _observe(response: Response) -> Response:
     endpoint = request.endpoint or "none"  # Never the path, which holds names of models.
-    _requests.labels(endpoint, response.status_code).inc()
-    _seconds.labels(endpoint).observe(seconds_so_far())
+    request_counts(current_app).add(endpoint, response.status_code, seconds_so_far())
     return response

@@ -6,7 +6,7 @@ from http import HTTPStatus
 from flask import Flask, Response, jsonify, make_response, render_template, request
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
-from onnxray.db.engine import OUTAGES, describe_outage
+from onnxray.db.engine import OUTAGES, describe_outage, is_disk_full
 from onnxray.registry.errors import Refusal
 from onnxray.report import ModelError
 from onnxray.report.base import Record
@@ -73,6 +73,8 @@ def _describe(error: Exception) -> tuple[int, str, str]:
         return 503, "storage_unavailable", "The service's storage is failing. Nothing was stored; try again."
     if isinstance(error, OUTAGES):
         _log.error("The database is failing: %s", describe_outage(error))
+        if is_disk_full(error):
+            return 507, "storage_full", "The database's disk is full. Nothing was stored; free some space."
         return 503, "database_unavailable", "The service cannot use its database. It is safe to try again."
     _log.error("The request failed", exc_info=error)
     return (

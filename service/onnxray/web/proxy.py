@@ -4,20 +4,32 @@ from collections.abc import Iterable
 from urllib.parse import urlsplit
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from flask import Flask
+from flask import Flask, request
 from werkzeug.middleware.proxy_fix import ProxyFix
 
 from onnxray.settings import Settings
 
+_SENT_HOST = "onnxray.sent_host"
+
+
+def sent_host() -> str:
+    """Returns the Host header as it arrived, before the public address or a forwarded one took its place."""
+    return str(request.environ[_SENT_HOST])
+
 
 def register(app: Flask) -> None:
     settings: Settings = app.extensions["onnxray.registry"].settings
-    application: WSGIApplication = app.wsgi_app
+    application: WSGIApplication = _without_prefix(app.wsgi_app)
     if settings.public_url:
         application = _at_public_url(application, settings.public_url)
     if hops := settings.trusted_proxies:
         application = ProxyFix(application, x_for=hops, x_proto=1, x_host=1, x_prefix=1)
-    app.wsgi_app = application  # type: ignore[method-assign,assignment]
+
+    def noting_host(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        environ[_SENT_HOST] = environ.get("HTTP_HOST", environ["SERVER_NAME"])
+        return application(environ, start_response)
+
+    app.wsgi_app = noting_host  # type: ignore[method-assign,assignment]
 
 
 def _at_public_url(application: WSGIApplication, public_url: str) -> WSGIApplication:
@@ -26,17 +38,19 @@ def _at_public_url(application: WSGIApplication, public_url: str) -> WSGIApplica
     host = url.netloc.removesuffix(":443" if url.scheme == "https" else ":80")
 
     def wrapped(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        path = environ.get("PATH_INFO", "")
-        if f"{path}/".startswith(f"{prefix}/"):  # The proxy may or may not have cut it off.
-            path = path.removeprefix(prefix)
-        environ.update(
-            {
-                "wsgi.url_scheme": url.scheme,
-                "HTTP_HOST": host,
-                "SCRIPT_NAME": prefix,
-                "PATH_INFO": path or "/",
-            }
-        )
+        environ.update({"wsgi.url_scheme": url.scheme, "HTTP_HOST": host, "SCRIPT_NAME": prefix})
+        return application(environ, start_response)
+
+    return wrapped
+
+
+def _without_prefix(application: WSGIApplication) -> WSGIApplication:
+    """Cuts the public address's prefix off the path, unless the proxy has."""
+
+    def wrapped(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        prefix, path = environ.get("SCRIPT_NAME", ""), environ.get("PATH_INFO", "")
+        if f"{path}/".startswith(f"{prefix}/"):
+            environ["PATH_INFO"] = path.removeprefix(prefix) or "/"
         return application(environ, start_response)
 
     return wrapped

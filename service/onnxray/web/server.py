@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import gc
-import os
 import platform
 import socket
 import struct
@@ -19,8 +18,9 @@ from gunicorn.http.errors import ParseException
 from gunicorn.workers.gthread import ThreadWorker
 
 from onnxray.registry import Registry
-from onnxray.storage.scratch import Scratch
 from onnxray.web import capacity
+from onnxray.web.app import create_app
+from onnxray.web.metrics import request_counts
 from onnxray.web.problems import MEDIA_TYPE, Problem
 
 _LINGER_SECONDS, _LINGER_SILENCE_SECONDS = 30, 2
@@ -31,15 +31,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 def run_web(registry: Registry, listener: socket.socket) -> None:
     """Until SIGTERM, which lets requests under way end, or SIGINT."""
     _reuse_large_buffers()
-    with Scratch(registry.settings.data_dir.absolute() / "scratch").folder() as folder:
-        # prometheus_client reads this when it is imported, which the app does.
-        os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(folder)
-        from onnxray.web.app import create_app
-
-        app = create_app(registry)
-        registry.broker.warm_up()
-        gc.freeze()  # Else every full collection walks all that is imported, and stops each request meanwhile.
-        _Server(app, registry, listener).run()
+    app = create_app(registry)
+    registry.broker.warm_up()
+    gc.freeze()  # Else every full collection walks all that is imported, and stops each request meanwhile.
+    _Server(app, registry, listener).run()
 
 
 class _Server(BaseApplication):  # type: ignore[misc]
@@ -57,6 +52,7 @@ class _Server(BaseApplication):  # type: ignore[misc]
             "worker_connections": self.settings.web_threads + 1000,
             "worker_class": _Worker,
             "logger_class": _Logger,
+            "pre_fork": self._give_table_of_counts,
             "pre_request": _close_after_large_body,
             "graceful_timeout": max(1, round(self.settings.shutdown_seconds)),
             "timeout": 120,
@@ -67,6 +63,13 @@ class _Server(BaseApplication):  # type: ignore[misc]
         }
         for name, value in options.items():
             self.cfg.set(name, value)
+
+    def _give_table_of_counts(self, arbiter: Any, worker: Any) -> None:
+        """The new process inherits a table that no living one writes to."""
+        counts = request_counts(self._app)
+        taken = {other.table_of_counts for other in arbiter.WORKERS.values()}
+        free = set(range(len(counts.tables))) - taken
+        counts.own_table = worker.table_of_counts = min(free, default=0)
 
     def load(self) -> Flask:
         return self._app

@@ -10,7 +10,7 @@ from werkzeug import Response
 from onnxray.registry import access
 from onnxray.web import csrf
 from onnxray.web.context import current_registry
-from onnxray.web.guard import public
+from onnxray.web.guard import needs_no_token, public
 
 blueprint = Blueprint("sessions", __name__)
 
@@ -29,7 +29,7 @@ def signed_in_as() -> str | None:
 @blueprint.route("/sign-in", methods=["GET", "POST"])
 @public
 def sign_in() -> Response:
-    if current_registry().settings.auth == "open":
+    if needs_no_token():
         return _go_on()
     if request.method != "POST":
         return _form()

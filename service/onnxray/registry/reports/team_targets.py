@@ -13,6 +13,7 @@ from onnxray.registry.core import Registry
 from onnxray.registry.errors import Conflict, Invalid, NotFound
 from onnxray.registry.reports import parts
 from onnxray.registry.reports.parts import SectionTooLarge
+from onnxray.registry.revisions import Expectation, require_expected, revision_of
 from onnxray.report import Report
 from onnxray.report.base import Record
 from onnxray.report.compatibility import Compatibility
@@ -61,8 +62,10 @@ def find_definition(registry: Registry, name: str) -> dict[str, Any]:
     return definition
 
 
-def put_target(registry: Registry, access: Access, name: str, text: bytes) -> tuple[Target, bool]:
-    """The target, and whether it is new."""
+def put_target(
+    registry: Registry, access: Access, name: str, text: bytes, is_expected: Expectation
+) -> tuple[Target, str, bool]:
+    """Returns the target, its revision, and whether it is new."""
     access.require_all_models()
     _refuse_built_in(name)
     try:
@@ -73,7 +76,7 @@ def put_target(registry: Registry, access: Access, name: str, text: bytes) -> tu
         raise Invalid("invalid_target", str(error)) from error
     with registry.database.write() as connection:
         lock(connection, Lock.TARGETS)
-        before = connection.scalar(sa.select(targets.c.definition).where(targets.c.name == name))
+        before = _expected_definition(connection, name, is_expected)
         if before != definition:
             connection.execute(sa.delete(targets).where(targets.c.name == name))
             insert = sa.insert(targets).values(name=name, definition=definition).returning(targets.c.id)
@@ -82,19 +85,27 @@ def put_target(registry: Registry, access: Access, name: str, text: bytes) -> tu
                 read=True, key_share=True
             )
             connection.execute(sa.insert(target_verdicts).from_select(["version_id", "target_id"], pairs))
-    return target, before is None
+    return target, revision_of(definition), before is None
 
 
-def delete_target(registry: Registry, access: Access, name: str) -> None:
+def delete_target(registry: Registry, access: Access, name: str, is_expected: Expectation) -> None:
     access.require_all_models()
     _refuse_built_in(name)
     find_target(registry, name)
     with registry.database.write() as connection:
         lock(connection, Lock.TARGETS)
+        _expected_definition(connection, name, is_expected)
         if users := _models_that_require(connection, name):
             listed = ", ".join(users[:10]) + (" and others" if len(users) > 10 else "")
             raise Conflict("target_in_use", f"{name} is in the policy of {listed}. Remove it there first.")
         connection.execute(sa.delete(targets).where(targets.c.name == name))
+
+
+def _expected_definition(connection: sa.Connection, name: str, is_expected: Expectation) -> object:
+    """Returns the stored definition, or None. Raises Changed unless that is what the caller expects."""
+    stored = connection.scalar(sa.select(targets.c.definition).where(targets.c.name == name))
+    require_expected(is_expected, None if stored is None else revision_of(stored), "target", name)
+    return stored
 
 
 def _models_that_require(connection: sa.Connection, target: str) -> list[str]:

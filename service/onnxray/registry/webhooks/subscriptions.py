@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 import sqlalchemy as sa
 
+from onnxray.db import engine
 from onnxray.db.engine import now, upsert
 from onnxray.db.tables import webhooks
 from onnxray.registry import names
@@ -15,6 +16,7 @@ from onnxray.registry.access import Access
 from onnxray.registry.core import Registry
 from onnxray.registry.errors import Invalid, NotFound
 from onnxray.registry.lookup import Row
+from onnxray.registry.revisions import Expectation, require_expected, revision_of
 from onnxray.registry.webhooks import schedule
 from onnxray.registry.webhooks.records import EventType, Webhook
 from onnxray.registry.webhooks.signing import new_secret
@@ -86,7 +88,13 @@ def _invalid(fault: str) -> Invalid:
 
 
 def put_webhook(
-    registry: Registry, access: Access, name: str, url: str, events: list[EventType], models: list[str] | None
+    registry: Registry,
+    access: Access,
+    name: str,
+    url: str,
+    events: list[EventType],
+    models: list[str] | None,
+    is_expected: Expectation,
 ) -> Webhook:
     """Creates or changes the webhook. The result has the secret only if the webhook is new."""
     access.require_all_models()
@@ -94,6 +102,7 @@ def put_webhook(
     allowed_address(url, registry.settings.webhook_hosts)
     secret = new_secret()
     with registry.database.write() as connection:
+        _require_expected(connection, name, is_expected)
         time = now(connection)
         values = {
             "url": url,
@@ -131,9 +140,11 @@ def list_webhooks(registry: Registry, access: Access) -> list[Webhook]:
         return [_webhook(row) for row in connection.execute(sa.select(webhooks).order_by(webhooks.c.name))]
 
 
-def delete_webhook(registry: Registry, access: Access, name: str) -> None:
+def delete_webhook(registry: Registry, access: Access, name: str, is_expected: Expectation) -> None:
     """Deletes the webhook with its log and all that it has not been sent yet."""
+    access.require_all_models()
     with registry.database.write() as connection:
+        _require_expected(connection, name, is_expected)
         webhook = find_webhook(connection, access, name, lock=True)
         connection.execute(sa.delete(webhooks).where(webhooks.c.id == webhook.id))
         schedule.cancel_all(connection, webhook.id)
@@ -147,6 +158,17 @@ def find_webhook(connection: sa.Connection, access: Access, name: str, *, lock: 
     if row is None:
         raise NotFound("webhook_not_found", f"There is no webhook {name[:200]!r}.")
     return row
+
+
+def webhook_revision(webhook: Webhook) -> str:
+    """It covers what an edit can change, so a new secret leaves it as it is."""
+    return revision_of([webhook.url, webhook.events, webhook.models])
+
+
+def _require_expected(connection: sa.Connection, name: str, is_expected: Expectation) -> None:
+    engine.lock(connection, engine.Lock.WEBHOOK_EDITS)  # One that is being created has no row to lock.
+    row = connection.execute(sa.select(webhooks).where(webhooks.c.name == name)).first()
+    require_expected(is_expected, None if row is None else webhook_revision(_webhook(row)), "webhook", name)
 
 
 def _webhook(row: Row, *, with_secret: bool = False) -> Webhook:

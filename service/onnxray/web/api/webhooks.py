@@ -11,6 +11,7 @@ from onnxray.registry.webhooks.records import EVENT_TYPES, Delivery, DeliverySta
 from onnxray.web.api import bodies
 from onnxray.web.api.answers import list_of, listing
 from onnxray.web.api.parameters import Paged, Parameters, Text, choice, whole
+from onnxray.web.api.revisions import etag, is_expected
 from onnxray.web.api.routes import NOTHING, ResponseSpec, Routes, json_body
 from onnxray.web.context import current_access, current_registry
 
@@ -53,9 +54,13 @@ def list_webhooks(paging: tuple[Window, object]) -> object:
 
 
 @routes.operation("GET /webhooks/<name>", Webhook, scope="admin")
-def get_webhook(name: str) -> Webhook:
-    """Get a webhook, without its secret"""
-    return subscriptions.get_webhook(current_registry(), current_access(), name)
+def get_webhook(name: str) -> tuple[Webhook, dict[str, str]]:
+    """Get a webhook, without its secret
+
+    Its ETag names this revision.
+    """
+    webhook = subscriptions.get_webhook(current_registry(), current_access(), name)
+    return webhook, etag(subscriptions.webhook_revision(webhook))
 
 
 @routes.operation(
@@ -65,21 +70,25 @@ def get_webhook(name: str) -> Webhook:
     ),
     scope="admin",
     body=json_body(WebhookRequest, _EXAMPLE),
+    errors=(412,),
 )
-def set_webhook(name: str) -> tuple[Webhook, int]:
-    """Create or change a webhook"""
+def set_webhook(name: str) -> tuple[Webhook, int, dict[str, str]]:
+    """Create or change a webhook
+
+    With If-Match, only that revision is changed; with `If-None-Match: *`, none is.
+    """
     given = bodies.json_document(WebhookRequest())
     events = given["events"] or list(EVENT_TYPES)
     webhook = subscriptions.put_webhook(
-        current_registry(), current_access(), name, given["url"], events, given["models"]
+        current_registry(), current_access(), name, given["url"], events, given["models"], is_expected
     )
-    return webhook, 201 if webhook.secret else 200
+    return webhook, 201 if webhook.secret else 200, etag(subscriptions.webhook_revision(webhook))
 
 
-@routes.operation("DELETE /webhooks/<name>", NOTHING, scope="admin")
+@routes.operation("DELETE /webhooks/<name>", NOTHING, scope="admin", errors=(412,))
 def delete_webhook(name: str) -> None:
     """Delete a webhook, with its log and its pending deliveries"""
-    subscriptions.delete_webhook(current_registry(), current_access(), name)
+    subscriptions.delete_webhook(current_registry(), current_access(), name, is_expected)
 
 
 @routes.operation("POST /webhooks/<name>/secret", Webhook, scope="admin", query=Rotation)

@@ -4,7 +4,8 @@ import yaml
 from flask import Blueprint, render_template, request
 
 from onnxray.registry.reports import team_targets
-from onnxray.targets import builtin_targets, describe_target
+from onnxray.registry.revisions import revision_of
+from onnxray.targets import builtin_targets, describe_target, parse_target
 from onnxray.web.context import current_registry
 
 pages = Blueprint("targets", __name__)
@@ -32,15 +33,15 @@ def listing() -> str:
 
 @pages.get("/targets/<target>")
 def page(target: str) -> str:
-    found = team_targets.find_target(current_registry(), target)
+    definition = (
+        None if target in builtin_targets() else team_targets.find_definition(current_registry(), target)
+    )
+    found = builtin_targets()[target] if definition is None else parse_target(definition, target)
     return render_template(
         "targets/target.html",
         target=found,
         facts=describe_target(found),
-        definition=None if target in builtin_targets() else _definition_text(target),
+        definition=definition
+        and yaml.safe_dump(definition, sort_keys=False, default_flow_style=None, width=100),
+        revision=revision_of(definition),
     )
-
-
-def _definition_text(target: str) -> str:
-    definition = team_targets.find_definition(current_registry(), target)
-    return yaml.safe_dump(definition, sort_keys=False, default_flow_style=None, width=100)

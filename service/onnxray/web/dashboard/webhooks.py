@@ -31,9 +31,11 @@ def listing() -> str:
 def page(name: str) -> str:
     registry, access = current_registry(), current_access()
     window, filters = read_parameters(DeliverySearch())
+    webhook = subscriptions.get_webhook(registry, access, name)
     return render_template(
         "webhooks/webhook.html",
-        webhook=subscriptions.get_webhook(registry, access, name),
+        webhook=webhook,
+        revision=subscriptions.webhook_revision(webhook),
         page=log.list_deliveries(registry, access, name, window, filters.get("status")),
         window=window,
         event_types=EVENT_TYPES,
