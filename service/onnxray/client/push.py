@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import posixpath
-import re
 import time
 from argparse import Namespace
 from collections.abc import Iterator
@@ -13,7 +12,6 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from urllib.parse import urlencode
-from xml.etree import ElementTree
 
 from onnxray.client import comments
 from onnxray.client.arguments import Parser, add_service_options, model_name, whole_number
@@ -34,7 +32,8 @@ from onnxray.client.uploads import UploadBody, store_samples
 from onnxray.modelfile.locations import local_data_files
 from onnxray.modelfile.part_names import is_hidden, name_parts
 from onnxray.report.errors import ModelError
-from onnxray.text.blocks import Block, Paragraph, Title, one_line, to_markdown
+from onnxray.text.blocks import Block, Paragraph, Title, to_markdown
+from onnxray.text.junit import JunitCase, to_junit
 from onnxray.text.plain import print_text, to_text
 from onnxray.text.units import format_bytes, plural
 
@@ -49,7 +48,6 @@ _NO_MODEL_CODES = (
     *("invalid_archive", "invalid_path"),
 )
 _VERDICT_FIELDS = ("passed", "baseline", "results")
-_NOT_XML = re.compile("[\ufffe\uffff]")
 _NO_VERDICT = "Failed before the policy could be checked."
 
 
@@ -214,18 +212,7 @@ def _error_markdown(subject: str, error: CommandError) -> str:
 
 
 def _error_junit(subject: str, error: CommandError) -> str:
-    """Returns a report with one failed test, laid out like the service's."""
-    message = _NOT_XML.sub("\ufffd", one_line(str(error)))
-    counts = {"tests": "1", "failures": "1", "errors": "0", "skipped": "0"}
-    root = ElementTree.Element("testsuites", counts)
-    suite = ElementTree.SubElement(root, "testsuite", counts, name=subject)
-    case = ElementTree.SubElement(
-        suite, "testcase", classname=f"onnxray.{subject.partition('@')[0]}", name="push"
-    )
-    ElementTree.SubElement(case, "failure", message=message).text = message
-    ElementTree.SubElement(suite, "system-out").text = _NO_VERDICT
-    ElementTree.indent(root)
-    return f'<?xml version="1.0" encoding="UTF-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'
+    return to_junit(subject, [JunitCase("push", "failed", str(error))], [_NO_VERDICT])
 
 
 @dataclass

@@ -1,18 +1,16 @@
 """A verdict for people and for CI systems."""
 
-import re
 from collections.abc import Sequence
-from xml.etree import ElementTree
 
 from onnxray.gate.verdict import WORST_FIRST, RuleResult, Verdict
 from onnxray.report.findings import Finding
-from onnxray.text.blocks import Block, Bullets, Paragraph, Table, Title, capped, one_line, to_markdown
+from onnxray.text.blocks import Block, Bullets, Paragraph, Table, Title, capped, to_markdown
+from onnxray.text.junit import JunitCase, to_junit
 from onnxray.text.remedies import plain_advice
 
 _LISTED_FINDINGS = 10
 _UNFOLDED_PASSES = 3
 _LONGEST_REASON = 300
-_NOT_XML = re.compile("[\ufffe\uffff]")
 
 
 def verdict_outline(verdict: Verdict, subject: str) -> list[Block]:
@@ -50,31 +48,9 @@ def verdict_junit(verdict: Verdict, subject: str) -> str:
     """One test case for each rule. Only what stops the build is a failure."""
     # Jenkins fails a build whose report holds no test.
     results = verdict.results or [RuleResult("policy", True, "passed", verdict.headline)]
-    statuses = [result.status for result in results]
-    counts = {
-        "tests": str(len(results)),
-        "failures": str(statuses.count("failed")),
-        "errors": "0",
-        "skipped": str(statuses.count("skipped")),
-    }
-    root = ElementTree.Element("testsuites", counts)
-    suite = ElementTree.SubElement(root, "testsuite", counts, name=_xml_text(subject))
-    # Without the version, so that a CI system can follow one rule from build to build.
-    classname = _xml_text(f"onnxray.{subject.partition('@')[0]}")
-    for result in results:
-        case = ElementTree.SubElement(suite, "testcase", classname=classname, name=_xml_text(result.rule))
-        detail = _xml_text(_detail(result))
-        text = "\n".join([detail, *(f"- {_xml_text(cause)}" for cause in further_causes(result))])
-        if result.status in ("failed", "skipped"):
-            tag = "failure" if result.status == "failed" else "skipped"
-            ElementTree.SubElement(case, tag, message=detail).text = text
-        else:
-            ElementTree.SubElement(case, "system-out").text = f"{result.status}: {text}"
+    cases = [JunitCase(each.rule, each.status, _detail(each), further_causes(each)) for each in results]
     errors = [f"Error {_finding_line(each)}" for each in verdict.findings if each.severity == "error"]
-    summary = [verdict.headline, *errors, *verdict.measurements]
-    ElementTree.SubElement(suite, "system-out").text = "\n".join(map(_xml_text, summary))
-    ElementTree.indent(root)
-    return f'<?xml version="1.0" encoding="UTF-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'
+    return to_junit(subject, cases, [verdict.headline, *errors, *verdict.measurements])
 
 
 def worst_first(results: Sequence[RuleResult]) -> list[RuleResult]:
@@ -129,7 +105,3 @@ def _detail(result: RuleResult) -> str:
     if result.accepted_because is None:
         return result.message
     return f"Accepted: {accepted_note(result)}{result.message}"
-
-
-def _xml_text(text: str) -> str:
-    return _NOT_XML.sub("\ufffd", one_line(text))

@@ -15,7 +15,8 @@ _SHARED_MODULES = (
     *("modelfile/locations.py", "modelfile/skeleton.py", "modelfile/sniff.py", "modelfile/wire.py"),
     "modelfile/part_names.py",
     "report/errors.py",
-    *("text/blocks.py", "text/cleaning.py", "text/names.py", "text/plain.py", "text/units.py"),
+    *("text/blocks.py", "text/cleaning.py", "text/junit.py"),
+    *("text/names.py", "text/plain.py", "text/units.py"),
 )
 # Their own __init__.py is left out, since it may import what the client has no use for.
 _BARE_PACKAGES = ("modelfile", "report", "text")
