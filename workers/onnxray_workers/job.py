@@ -3,12 +3,13 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
 
 from onnxray import logs
 from onnxray.db.engine import OUTAGES
+from onnxray.leases import renewing
 from onnxray.registry import Registry
 from onnxray.registry.errors import Refusal
 from onnxray.registry.jobs import queue
@@ -128,20 +129,10 @@ class _Attempt:
         details = logs.fields(error=code, seconds=round(time.monotonic() - self._start, 3))
         _log.info("Stored the result" if stored else "Dropped a result that came too late", extra=details)
 
-    @contextmanager
-    def _renewing(self) -> Iterator[None]:
-        done = threading.Event()
-        thread = threading.Thread(target=self._renew, args=[done], name="lease")
-        thread.start()
-        try:
-            yield
-        finally:
-            done.set()
-            thread.join()
+    def _renewing(self) -> AbstractContextManager[None]:
+        return renewing(self._renew, self._registry.settings.lease_seconds, join=True)
 
-    def _renew(self, done: threading.Event) -> None:
-        # Short enough that the gaps between the three phases cannot add up to a whole lease.
-        while not done.wait(self._registry.settings.lease_seconds / 6):
-            with suppress(*OUTAGES):
-                if not queue.renew(self._registry, self._claim):
-                    self._lost.set()
+    def _renew(self) -> None:
+        with suppress(*OUTAGES):
+            if not queue.renew(self._registry, self._claim):
+                self._lost.set()

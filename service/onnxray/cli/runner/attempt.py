@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -18,6 +18,7 @@ from onnxray.cli.runner import task
 from onnxray.cli.runner.cache import CacheError, DamagedDownloadError, FileCache
 from onnxray.cli.runner.connection import Connection, JobLostError, until_answered
 from onnxray.client.errors import RequestError
+from onnxray.leases import renewing
 from onnxray.report.runners import LARGEST_RESULT_BYTES, JobFile, JobOutcome, RunnerJob
 from onnxray.report.runs import Runtime
 
@@ -46,7 +47,7 @@ class JobAttempt:
     def run(self) -> None:
         """Does the job and posts its result. Raises RequestError if the runner may no longer work."""
         try:
-            with self._renewing():
+            with renewing(self._renew, self._job.lease_seconds, join=False):
                 self._post(self._outcome())
         except JobLostError:
             _log.warning("The job is no longer this runner's, so this attempt was dropped")
@@ -149,21 +150,11 @@ class JobAttempt:
         with suppress(JobLostError, RequestError):  # Its lease then runs out, to the same end.
             self._connection.hand_back(self._job, crashed=crashed)
 
-    @contextmanager
-    def _renewing(self) -> Iterator[None]:
-        done = threading.Event()
-        threading.Thread(target=self._renew, args=[done], name="lease", daemon=True).start()
+    def _renew(self) -> None:
         try:
-            yield
-        finally:
-            done.set()
-
-    def _renew(self, done: threading.Event) -> None:
-        while not done.wait(self._job.lease_seconds / 6):
-            try:
-                self._connection.renew(self._job)
-            except (JobLostError, RequestError) as error:
-                if isinstance(error, RequestError) and error.is_retryable:
-                    continue  # Only the service knows whether the lease has run out.
+            self._connection.renew(self._job)
+        except JobLostError:
+            self._lost.set()
+        except RequestError as error:
+            if not error.is_retryable:  # Only the service knows whether the lease has run out.
                 self._lost.set()
-                return
