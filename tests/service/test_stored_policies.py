@@ -111,3 +111,11 @@ def test_such_a_policy_breaks_no_page_if_it_is_stored_already(service, owner, po
     tabs = ("/versions/2/changes", "/versions/2/gate") if owner.kind == "model" else ()
     for page in ("", "/versions/2", *tabs):
         assert service.request("GET", f"{service.url}{owner.url}{page}").status_code == 200
+
+
+def test_a_policy_can_be_stored_before_the_first_upload(owner):
+    refused(owner.request("PUT", "/policy", data="limits: 3"), 422, "invalid_policy")
+    refused(owner.request("GET", ""), 404, f"{owner.kind}_not_found")
+    ok(owner.request("PUT", "/policy", data="limits: {parameter_count: 1}"), 200)
+    owner.upload(dense())
+    assert not ok(owner.request("GET", "/versions/latest/check"), 200)["passed"]

@@ -15,7 +15,7 @@ from onnxray.registry.access import Access
 from onnxray.registry.bundles.lookup import part_versions
 from onnxray.registry.catalog import Catalog
 from onnxray.registry.errors import Changed, Invalid
-from onnxray.registry.history.kinds import BUNDLES, History, Row
+from onnxray.registry.history.kinds import History, Row
 from onnxray.registry.names import LATEST, split_address
 from onnxray.registry.reports import team_targets
 from onnxray.registry.runners import roster
@@ -56,15 +56,13 @@ def find_policy(catalog: Catalog, history: History, name: str) -> StoredPolicy |
 def store_policy(
     catalog: Catalog, history: History, name: str, text: bytes, precondition: Precondition
 ) -> StoredPolicy:
-    """Stores a policy. A bundle is created if need be, while a model must exist."""
-    if history is BUNDLES:
-        history.check_names(catalog.access, name)
+    """Stores a policy. The model or bundle is created if need be."""
+    history.check_names(catalog.access, name)
     typed = StoredPolicy(
         read_policy(catalog, history, text), clean_text(decode_text(text).removeprefix("\ufeff"))
     )
     with catalog.registry.database.write() as connection:
-        if history is BUNDLES:
-            history.lock_or_create_owner(connection, name)
+        history.lock_or_create_owner(connection, name)
         owner = _lock_for_edit(connection, catalog.access, history, name, precondition)
         policy = msgspec.to_builtins(typed.policy)
         history.update_owner(connection, owner.id, policy=policy, policy_text=typed.text)
