@@ -40,7 +40,7 @@ class Catalog:
 
     def model(self, name: str) -> Model:
         with self.registry.database.read() as connection:
-            return _models(connection, [lookup.find_model(connection, self.access, name)])[0]
+            return _models(connection, [MODELS.find_owner(connection, self.access, name)])[0]
 
     def aliases(self, model: str) -> list[Alias]:
         return aliases.list_aliases(self.registry, self.access, MODELS, model)
@@ -49,7 +49,7 @@ class Catalog:
         """Of one model, or of all."""
         settled = self._settle(query.target)
         with self.registry.database.read() as connection:
-            model_id = None if model is None else lookup.find_model(connection, self.access, model).id
+            model_id = None if model is None else MODELS.find_owner(connection, self.access, model).id
             ids = find_version_ids(connection, self.access, model_id, query, window)
             items = lookup.load_versions(connection, ids.items)
         return Page(items, ids.total, ids.next, ids.total_complete and settled)
@@ -60,12 +60,12 @@ class Catalog:
 
     def version(self, model: str, ref: str) -> Version:
         with self.registry.database.read() as connection:
-            return lookup.load_version(connection, lookup.locate(connection, self.access, model, ref).id)
+            return lookup.load_version(connection, MODELS.locate(connection, self.access, model, ref).id)
 
     def version_id(self, model: str, ref: str) -> int:
         """Returns the id of the version's row, which stays the same when an alias moves."""
         with self.registry.database.read() as connection:
-            return int(lookup.locate(connection, self.access, model, ref).id)
+            return int(MODELS.locate(connection, self.access, model, ref).id)
 
     def wait(self, version: Version, seconds: float) -> Version:
         """Returns the version once its analysis has ended, or as it stands when the wait is over."""
@@ -79,7 +79,7 @@ class Catalog:
     def report(self, model: str, ref: str) -> StoredReport:
         """Raises Conflict if the version has none."""
         with self.registry.database.read() as connection:
-            version_id = lookup.locate(connection, self.access, model, ref).id
+            version_id = MODELS.locate(connection, self.access, model, ref).id
             version = lookup.load_version(connection, version_id)
         subject = version.subject
         if version.summary is not None:
@@ -91,11 +91,11 @@ class Catalog:
     def files(self, model: str, ref: str) -> list[UploadedFile]:
         """The model file first."""
         with self.registry.database.read() as connection:
-            return files_of(connection, lookup.locate(connection, self.access, model, ref).id)
+            return files_of(connection, MODELS.locate(connection, self.access, model, ref).id)
 
     def open_file(self, model: str, ref: str, path: str) -> tuple[UploadedFile, IO[bytes]]:
         with self.registry.database.read() as connection:
-            version = lookup.locate(connection, self.access, model, ref)
+            version = MODELS.locate(connection, self.access, model, ref)
             files = files_of(connection, version.id)
         file = next((file for file in files if file.path == path), None)
         if file is None:

@@ -11,6 +11,7 @@ from onnxray.gate.evidence import PlannedFigures, PlannedRun
 from onnxray.registry import lookup, names
 from onnxray.registry.catalog import Catalog
 from onnxray.registry.errors import Busy, NotFound, Refusal, deleted
+from onnxray.registry.history.kinds import MODELS
 from onnxray.registry.jobs import queue
 from onnxray.registry.lookup import Row
 from onnxray.registry.records import Failure
@@ -117,7 +118,7 @@ class _ServiceExecutor:
             raise RunsPending("The policy needs a run that nobody has asked for.")
         queue.check_room(registry, "runs")
         with registry.write() as connection:
-            lookup.version_by_id(connection, version.id, lock=True)  # So that two checks start one run.
+            MODELS.by_id(connection, version.id, lock=True)  # So that two checks start one run.
             run_id = requests.find_run(connection, version.id, request)
             return run_id or requests.start_run(connection, version.id, request)
 
@@ -127,7 +128,7 @@ class _ServiceExecutor:
         model, ref = names.split_address(address)
         if "@" not in address and commit:
             with self._registry.database.read() as connection:
-                of_model = versions.c.model_id == lookup.find_model(connection, catalog.access, model).id
+                of_model = versions.c.model_id == MODELS.find_owner(connection, catalog.access, model).id
                 same_commit = sa.select(versions.c.label).where(of_model, versions.c.commit == commit)
                 label = connection.scalar(same_commit.order_by(versions.c.id.desc()).limit(1))
             if label is None:
@@ -144,7 +145,7 @@ class _ServiceExecutor:
             message = f"{address} is this very version, so there is nothing to compare with."
             raise NotFound("version_not_found", message)
         with self._registry.database.read() as connection:
-            return lookup.version_by_id(connection, stored.id)
+            return MODELS.by_id(connection, stored.id)
 
     def _wait_for(self, run_id: int) -> Run | Missing:
         self._catalog.waiter(

@@ -97,7 +97,7 @@ class VersionFixes:
             find_target(self._registry, order.target)
         queue.check_room(self._registry, "runs")
         with self._registry.write() as connection:
-            version = lookup.version_by_id(connection, self._version_id, lock=True)
+            version = MODELS.by_id(connection, self._version_id, lock=True)
             if version.files_since is None:
                 raise files_dropped()
             samples = order.samples and usual_request(connection, version, samples=order.samples).samples
@@ -220,7 +220,7 @@ def _add_result(
         origin=Origin(branch=source.branch, pull_request=source.pull_request, base_branch=source.base_branch),
         build_url=source.build_url,
         tags=source.tags,
-        sizes=_still_free(lookup.version_by_id(connection, source_id).sizes, request.options),
+        sizes=_still_free(MODELS.by_id(connection, source_id).sizes, request.options),
         derived_from=source.subject,
     )
     version_id, _ = add_version(connection, upload)

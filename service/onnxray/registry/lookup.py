@@ -1,4 +1,4 @@
-"""Finds the rows of models and their versions, and makes a version's record of its row."""
+"""Makes a version's record of its row."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,17 +9,11 @@ import sqlalchemy as sa
 from onnxray.db.tables import aliases, jobs, models, search_terms, versions
 from onnxray.registry import search
 from onnxray.registry.errors import deleted
-from onnxray.registry.history.kinds import MODELS
 from onnxray.registry.history.kinds import Row as Row
 from onnxray.registry.jobs.records import ANALYSIS
 from onnxray.registry.records import AnalysisStatus, Failure, Version
 from onnxray.report.document import check_format
 from onnxray.report.structure import Summary
-
-# Most of the registry deals with models alone.
-find_model = MODELS.find_owner
-locate = MODELS.locate
-version_by_id = MODELS.by_id
 
 _LACKS_DATA = sa.exists().where(
     search_terms.c.term == search.hash_term("finding", "missing_external_data"),

@@ -4,7 +4,8 @@ import sqlalchemy as sa
 
 from onnxray.analysis import Limits, analyze_files, suggested_scenarios
 from onnxray.garbage import without_garbage_collection
-from onnxray.registry import Registry, lookup
+from onnxray.registry import Registry
+from onnxray.registry.history.kinds import MODELS
 from onnxray.registry.jobs.records import ANALYSIS, Claim
 from onnxray.registry.records import Failure
 from onnxray.registry.reports import analyses
@@ -27,7 +28,7 @@ class Analysed(Record):
 def prepare(context: Context) -> Task[Analysed]:
     settings, version_id = context.registry.settings, context.claim.version_id
     with context.registry.database.read() as connection:
-        sizes = lookup.version_by_id(connection, version_id).sizes
+        sizes = MODELS.by_id(connection, version_id).sizes
     model, data = context.fetch_files(version_id)
     limits = Limits(max_nodes=settings.max_nodes, max_depth=settings.max_depth)
 
@@ -47,7 +48,7 @@ def store(registry: Registry, connection: sa.Connection, claim: Claim, result: A
         analyses.store_failure(connection, claim.version_id, result)
         events.version_analysed(connection, claim.version_id, result)
         return
-    version = lookup.version_by_id(connection, claim.version_id)
+    version = MODELS.by_id(connection, claim.version_id)
     analyses.store_report(connection, version.id, result.report)
     follow_report(connection, version.id, result.scenarios)
     events.version_analysed(connection, version.id, None)

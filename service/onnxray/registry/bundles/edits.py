@@ -8,7 +8,7 @@ from onnxray.registry.bundles import lookup
 from onnxray.registry.core import Registry
 from onnxray.registry.history.aliases import refuse_if_aliased
 from onnxray.registry.history.kinds import BUNDLES, MODELS
-from onnxray.registry.lookup import Row, version_by_id
+from onnxray.registry.lookup import Row
 from onnxray.registry.versions import edits, files
 
 
@@ -44,7 +44,7 @@ def remove_release(connection: sa.Connection, bundle: str, release: Row) -> None
         refuse_if_aliased(connection, MODELS, f"The part {bundle}.{name}", part)
     connection.execute(sa.delete(releases).where(releases.c.id == release.id))
     for part in parts.values():
-        edits.remove_version(connection, version_by_id(connection, part.id, lock=True))
+        edits.remove_version(connection, MODELS.by_id(connection, part.id, lock=True))
 
 
 def _lock_part_models(connection: sa.Connection, which: sa.ColumnElement[bool]) -> list[int]:

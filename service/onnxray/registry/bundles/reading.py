@@ -15,8 +15,8 @@ from onnxray.registry.bundles import lookup
 from onnxray.registry.catalog import Catalog, search_owners
 from onnxray.registry.errors import Conflict
 from onnxray.registry.history import aliases
-from onnxray.registry.history.kinds import BUNDLES
-from onnxray.registry.lookup import Row, load_versions, locate
+from onnxray.registry.history.kinds import BUNDLES, MODELS
+from onnxray.registry.lookup import Row, load_versions
 from onnxray.registry.records import AnalysisStatus, Page, ReplacedFigures, Version, Window
 from onnxray.registry.reports.diffs import StoredDiff
 from onnxray.report.base import Record
@@ -113,7 +113,7 @@ def bundle_of(catalog: Catalog, version: Version) -> str | None:
     """Returns the name of the bundle that has this version as a part, if the caller may see one."""
     query = sa.select(bundles.c.name).select_from(release_parts.join(releases).join(bundles))
     with catalog.registry.database.read() as connection:
-        version_id = locate(connection, catalog.access, version.model, version.version).id
+        version_id = MODELS.locate(connection, catalog.access, version.model, version.version).id
         own = release_parts.c.version_id == version_id
         name: str | None = connection.scalar(query.where(own, catalog.access.visible_bundles()))
     return name

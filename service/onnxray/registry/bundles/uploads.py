@@ -25,7 +25,7 @@ from onnxray.registry.history import aliases, pushes
 from onnxray.registry.history.baselines import Baselines
 from onnxray.registry.history.kinds import BUNDLES, MODELS
 from onnxray.registry.history.pushes import Push
-from onnxray.registry.lookup import Row, version_by_id
+from onnxray.registry.lookup import Row
 from onnxray.registry.versions import edits as version_edits
 from onnxray.registry.versions import files, uploads
 from onnxray.registry.versions.uploads import describe_replacement
@@ -157,7 +157,7 @@ def _add_part(connection: sa.Connection, release: Row, upload: ReleaseUpload, na
         run=upload.run,
     )
     version_id, _ = uploads.add_version(connection, own_upload)
-    version = version_by_id(connection, version_id)
+    version = MODELS.by_id(connection, version_id)
     if version.sizes != sizes:  # A part with no sizes inherits its model's. Replace them with the release's.
         version_edits.requeue(connection, version, sizes)
     row = {"release_id": release.id, "name": name, "path": part.path, "version_id": version_id}

@@ -12,9 +12,9 @@ import msgspec
 import sqlalchemy as sa
 
 from onnxray.db.tables import target_verdicts, targets
-from onnxray.registry import lookup
 from onnxray.registry.core import Registry
 from onnxray.registry.errors import Busy, Conflict, NotFound
+from onnxray.registry.history.kinds import MODELS
 from onnxray.registry.reports import parts, real_loads
 from onnxray.registry.reports.computing import Computation
 from onnxray.registry.reports.team_targets import TeamVerdict, find_definition, judge, verdict_rows
@@ -45,7 +45,7 @@ def verdicts(registry: Registry, waiter: Waiter, version_id: int) -> list[Compat
     if missing := [row for row in rows if row.verdict is None]:
         result = TEAM_VERDICTS.obtain(registry, waiter, missing, version_id)
         with registry.database.write() as connection:
-            lookup.version_by_id(connection, version_id, lock=True)  # A run may be correcting them too.
+            MODELS.by_id(connection, version_id, lock=True)  # A run may be correcting them too.
             for row in missing:
                 row.verdict = result.decode(row.name, Compatibility)
                 body = parts.compress(msgspec.json.encode(row.verdict))

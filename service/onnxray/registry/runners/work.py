@@ -14,6 +14,7 @@ from onnxray.registry.access import Access
 from onnxray.registry.catalog import files_dropped, files_of
 from onnxray.registry.core import Registry
 from onnxray.registry.errors import Conflict, Gone, NotFound, Refusal
+from onnxray.registry.history.kinds import MODELS
 from onnxray.registry.jobs import queue
 from onnxray.registry.jobs.records import MOST_CRASHES, Claim
 from onnxray.registry.reports.parts import Parts
@@ -156,7 +157,7 @@ def _job_model(connection: sa.Connection, version_id: int) -> JobModel:
     version = lookup.load_version(connection, version_id)
     if not version.files_kept:
         raise files_dropped()
-    sizes = lookup.version_by_id(connection, version_id).sizes
+    sizes = MODELS.by_id(connection, version_id).sizes
     model, *data = (JobFile(each.path, each.sha256, each.bytes) for each in files_of(connection, version_id))
     return JobModel(version.subject, model, data, sizes.dims, sizes.shapes, sizes.values)
 

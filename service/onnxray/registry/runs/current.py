@@ -7,8 +7,8 @@ import msgspec
 import sqlalchemy as sa
 
 from onnxray.db.tables import runs, versions
-from onnxray.registry import lookup
 from onnxray.registry.catalog import Catalog
+from onnxray.registry.history.kinds import MODELS
 from onnxray.registry.runners.roster import absence_of_runner
 from onnxray.registry.runs import results
 from onnxray.registry.runs.requests import RunRequest
@@ -22,7 +22,7 @@ def current_runs(catalog: Catalog, model: str, labels: Sequence[str]) -> dict[st
     and then the newest. It takes three queries for any number of versions.
     """
     with catalog.registry.database.read() as connection:
-        model_id = lookup.find_model(connection, catalog.access, model).id
+        model_id = MODELS.find_owner(connection, catalog.access, model).id
         alike = versions.c.label, runs.c.request, runs.c.outcome.is_(None)
         query = sa.select(sa.func.max(runs.c.id), *alike).join_from(runs, versions).group_by(*alike)
         query = query.where(versions.c.model_id == model_id, versions.c.label.in_(labels))

@@ -44,7 +44,7 @@ class SampleSetDetails(SampleSet):
 def list_sets(catalog: Catalog, model: str) -> list[SampleSet]:
     columns = sample_sets.c["name", "case_count", "size", "sha256", "created_at"]
     with catalog.registry.database.read() as connection:
-        own = sample_sets.c.model_id == lookup.find_model(connection, catalog.access, model).id
+        own = sample_sets.c.model_id == MODELS.find_owner(connection, catalog.access, model).id
         return [
             SampleSet(*row) for row in connection.execute(sa.select(*columns).where(own).order_by("name"))
         ]
@@ -52,7 +52,7 @@ def list_sets(catalog: Catalog, model: str) -> list[SampleSet]:
 
 def get_set(catalog: Catalog, model: str, name: str) -> SampleSetDetails:
     with catalog.registry.database.read() as connection:
-        row = require_set(connection, lookup.find_model(connection, catalog.access, model).id, name)
+        row = require_set(connection, MODELS.find_owner(connection, catalog.access, model).id, name)
     summary = msgspec.json.decode(row.summary, type=SampleSummary)
     try:
         notes = _fit_newest(catalog, model, summary)
@@ -94,7 +94,7 @@ def put_set(catalog: Catalog, model: str, name: str, file: Member, *, must_fit: 
 
 def delete_set(catalog: Catalog, model: str, name: str) -> None:
     with catalog.registry.database.write() as connection:
-        model_id = lookup.find_model(connection, catalog.access, model, lock=True).id
+        model_id = MODELS.find_owner(connection, catalog.access, model, lock=True).id
         require_set(connection, model_id, name)
         _remove(connection, model_id, name)
     files.collect_now(catalog.registry)

@@ -13,6 +13,7 @@ from onnxray.registry import lookup, names
 from onnxray.registry.catalog import Catalog, files_dropped
 from onnxray.registry.errors import Conflict, NotFound, deleted
 from onnxray.registry.history import baselines
+from onnxray.registry.history.kinds import MODELS
 from onnxray.registry.jobs import queue
 from onnxray.registry.records import Page, Window
 from onnxray.registry.reports import parts
@@ -121,8 +122,8 @@ class VersionRuns:
             inputs = run_inputs(self._catalog, self.version.model, self.version.version, options.scenario)
         queue.check_room(self._registry, "runs", None if options.runner == LOCAL_RUNNER else options.runner)
         with self._registry.write() as connection:
-            version = lookup.version_by_id(connection, self._version_id, lock=True)
-            base = lookup.version_by_id(connection, other.id) if other else _usual_base(connection, version)
+            version = MODELS.by_id(connection, self._version_id, lock=True)
+            base = MODELS.by_id(connection, other.id) if other else _usual_base(connection, version)
             if version.files_since is None or (base and base.files_since is None):
                 raise files_dropped()
             require_runner(settings, connection, options.runner, version, base)

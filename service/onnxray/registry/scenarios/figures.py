@@ -10,10 +10,10 @@ import sqlalchemy as sa
 
 from onnxray.db.engine import upsert
 from onnxray.db.tables import jobs, scenario_figures, versions
-from onnxray.registry import lookup
 from onnxray.registry.catalog import Catalog, files_dropped
 from onnxray.registry.core import Registry
 from onnxray.registry.errors import deleted
+from onnxray.registry.history.kinds import MODELS
 from onnxray.registry.jobs import queue
 from onnxray.registry.jobs.records import SCENARIO, Job
 from onnxray.registry.records import Failure
@@ -123,5 +123,5 @@ def _request_all(registry: Registry, wanted: Sequence[Wanted]) -> list[State]:
 
 def _request_one(registry: Registry, wanted: Wanted) -> State:
     with registry.write() as connection:
-        lookup.version_by_id(connection, wanted.version_id, lock=True)
+        MODELS.by_id(connection, wanted.version_id, lock=True)
         return request(connection, wanted)

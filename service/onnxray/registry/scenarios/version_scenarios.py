@@ -79,7 +79,7 @@ def follow_report(connection: sa.Connection, version_id: int, automatic: dict[st
     """Queues the figures of a version's scenarios, in the transaction that stores its report."""
     MODELS.update_version(connection, version_id, automatic_scenarios=automatic)
     figures.refresh(connection, version_id)
-    version = lookup.version_by_id(connection, version_id)
+    version = MODELS.by_id(connection, version_id)
     for name, definition in _definitions_of(connection, version).items():
         sizes = _sizes_for(connection, version, name, definition.given)
         if isinstance(sizes, Scenario):
@@ -110,7 +110,7 @@ def list_scenarios(catalog: Catalog, model: str, ref: str, seconds: float) -> li
     deadline = time.monotonic() + seconds
     stored = catalog.report(model, catalog.wait(catalog.version(model, ref), seconds).version)
     with catalog.registry.database.read() as connection:
-        version = lookup.version_by_id(connection, stored.id)
+        version = MODELS.by_id(connection, stored.id)
         definitions = _definitions_of(connection, version)
         resolved = {
             name: _sizes_for(connection, version, name, each.given) for name, each in definitions.items()
@@ -132,14 +132,14 @@ def list_scenarios(catalog: Catalog, model: str, ref: str, seconds: float) -> li
 def scenario_names(catalog: Catalog, model: str, ref: str) -> list[str]:
     """Unlike `list_scenarios`, this queues no figures."""
     with catalog.registry.database.read() as connection:
-        return list(_definitions_of(connection, lookup.locate(connection, catalog.access, model, ref)))
+        return list(_definitions_of(connection, MODELS.locate(connection, catalog.access, model, ref)))
 
 
 def run_inputs(catalog: Catalog, model: str, ref: str, name: str) -> Scenario:
     """Returns the inputs for a run of the scenario. Its figures settle them, so it may wait for those."""
     stored = catalog.report(model, ref)
     with catalog.registry.database.read() as connection:
-        version = lookup.version_by_id(connection, stored.id)
+        version = MODELS.by_id(connection, stored.id)
         definitions = _definitions_of(connection, version)
         if name not in definitions:
             raise _no_such_scenario(stored.version.subject, name, list(definitions))
@@ -181,7 +181,7 @@ def _shown(name: str, source: Source, sizes: Scenario, state: figures.State) -> 
 def scenario_limits(catalog: Catalog, stored: StoredReport) -> dict[str, dict[str, Limit]]:
     """Returns the limits by scenario and then by figure. A scenario that no policy names is left out."""
     with catalog.registry.database.read() as connection:
-        definitions = _definitions_of(connection, lookup.version_by_id(connection, stored.id))
+        definitions = _definitions_of(connection, MODELS.by_id(connection, stored.id))
     return {name: given.limits for name, (_, given) in definitions.items() if isinstance(given, ScenarioRule)}
 
 
@@ -195,7 +195,7 @@ def scenario_history(
     page = catalog.history(model, query, window)
     wanted = {}
     with catalog.registry.database.read() as connection:
-        model_id = lookup.find_model(connection, catalog.access, model).id
+        model_id = MODELS.find_owner(connection, catalog.access, model).id
         given = _present_definition(catalog, connection, model, model_id, name, query)
         listed = versions.c.model_id == model_id, versions.c.label.in_([each.version for each in page.items])
         for version in connection.execute(
@@ -223,7 +223,7 @@ def _present_definition(
     ).items
     known: list[str] = []
     for version_id in newest:
-        definitions = _definitions_of(connection, lookup.version_by_id(connection, version_id))
+        definitions = _definitions_of(connection, MODELS.by_id(connection, version_id))
         if name in definitions and definitions[name].source != "automatic":
             return definitions[name].given
         known += definitions

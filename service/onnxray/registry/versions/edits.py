@@ -20,7 +20,7 @@ from onnxray.report.input_sizes import InputSizes
 
 def delete_version(registry: Registry, access: Access, name: str, ref: str) -> None:
     with registry.database.write() as connection:
-        version = lookup.locate(connection, access, name, ref, lock=True)
+        version = MODELS.locate(connection, access, name, ref, lock=True)
         refuse_if_aliased(connection, MODELS, name, version)
         remove_version(connection, version)
     files.collect_now(registry)
@@ -29,7 +29,7 @@ def delete_version(registry: Registry, access: Access, name: str, ref: str) -> N
 def discard_version(registry: Registry, access: Access, name: str, ref: str) -> None:
     """Deletes a version whose analysis failed, and its model if that then holds nothing."""
     with registry.database.write() as connection:
-        version = lookup.locate(connection, access, name, ref, lock=True)
+        version = MODELS.locate(connection, access, name, ref, lock=True)
         if version.outcome != "failed":
             raise Conflict(
                 "not_failed",
@@ -38,7 +38,7 @@ def discard_version(registry: Registry, access: Access, name: str, ref: str) -> 
         refuse_if_aliased(connection, MODELS, name, version)
         remove_version(connection, version)
         has_samples = sa.exists().where(sample_sets.c.model_id == models.c.id)
-        model = lookup.find_model(connection, access, name)
+        model = MODELS.find_owner(connection, access, name)
         if not model.version_count and model.policy is None:
             connection.execute(sa.delete(models).where(models.c.id == model.id, ~has_samples))
     files.collect_now(registry)
@@ -47,7 +47,7 @@ def discard_version(registry: Registry, access: Access, name: str, ref: str) -> 
 def delete_model(registry: Registry, access: Access, name: str) -> None:
     """Deletes the model with its versions, aliases, samples and policy."""
     with registry.database.write() as connection:
-        model = lookup.find_model(connection, access, name, lock=True)
+        model = MODELS.find_owner(connection, access, name, lock=True)
         remove_model(connection, model.id)
     files.collect_now(registry)
 
@@ -68,7 +68,7 @@ def reanalyze(registry: Registry, access: Access, name: str, ref: str, sizes: In
     """Queues a new analysis in place of any pending one. With no sizes given, the version's own apply."""
     queue.check_room(registry, "analyses")
     with registry.write() as connection:
-        version = lookup.locate(connection, access, name, ref, lock=True)
+        version = MODELS.locate(connection, access, name, ref, lock=True)
         if version.files_since is None:
             raise files_dropped()
         requeue(connection, version, sizes or version.sizes)

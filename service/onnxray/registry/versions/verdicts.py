@@ -89,7 +89,7 @@ def check_version(
     """Returns the verdict on an analysed version, before any acceptance. `wait` is as for `Gate.judge`."""
     base = found.version
     with catalog.registry.database.read() as connection:
-        version = lookup.version_by_id(connection, version_id)
+        version = MODELS.by_id(connection, version_id)
         facts = None if base is None else _facts(connection, version, base)
     question = Question(policy, facts, found.none_yet, evidence.gather(catalog, version, base, policy, wait))
     result = VERDICT.obtain(catalog.registry, catalog.waiter, question, version.id, base.id if base else None)
@@ -99,7 +99,7 @@ def check_version(
 def usual_baseline_label(catalog: Catalog, stored: StoredReport) -> str | None:
     """Returns the label of the baseline by the stored policy, or else by `auto`. It reads no report."""
     with catalog.registry.database.read() as connection:
-        base = baselines.usual_baseline(connection, lookup.version_by_id(connection, stored.id))
+        base = baselines.usual_baseline(connection, MODELS.by_id(connection, stored.id))
     return None if base is None else str(base.label)
 
 
