@@ -110,6 +110,19 @@ def test_a_model_with_nothing_to_convert_says_so(fix):
     )
 
 
+@pytest.mark.parametrize(
+    "graph",
+    [
+        "(float[n,8] x) => (float[n,4] y) { [small] y = MatMul(x, w) }",
+        "(int64[n] x) => (float[n,4] y) { [small] y = Gather(w, x) }",
+    ],
+)
+def test_weights_that_are_too_small_for_int8_are_named_as_the_cause(fix, graph):
+    result = fix(parsed(graph, w=np.arange(32, dtype=np.float32).reshape(8, 4)), int8=True)
+    assert "too small to quantize: the largest has 32 elements, and int8 starts at 1,024" in reasons(result)
+    assert result.fix.obstacles[0].nodes == ["small"]
+
+
 def test_an_integer_product_does_not_saturate(fix):
     """Two neighbouring products of 255 and 127 overflow the 16 bits that AVX2 adds them in."""
     model = parsed("(float[n,64] x) => (float[n,32] y) { y = MatMul(x, w) }", w=np.ones((64, 32), np.float32))

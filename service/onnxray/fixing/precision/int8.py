@@ -34,7 +34,7 @@ def weight_of(node: ir.Node, least_elements: int = LEAST_QUANTIZED_ELEMENTS) -> 
     tensor = stored_tensor(value)
     if value is None or tensor is None or tensor.dtype != ir.DataType.FLOAT:
         return None
-    if tensor.size < (LEAST_QUANTIZED_ELEMENTS if node.op_type == "Gather" else least_elements):
+    if tensor.size < least_elements:
         return None
     if not is_quantizable(node.op_type, len(tensor.shape), node.attributes.get_int("axis", 0)):
         return None

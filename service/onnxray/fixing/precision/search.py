@@ -17,6 +17,7 @@ from onnxray.fixing.precision.int8 import (
     CalibratedInt8,
     DynamicInt8,
     Ranges,
+    WeightOperand,
     measure_ranges,
     weight_of,
 )
@@ -24,12 +25,14 @@ from onnxray.fixing.verify.reference import Original, Shortfall, explain, float_
 from onnxray.report import Report
 from onnxray.report.compatibility import Effect
 from onnxray.report.fixes import FixOptions, Obstacle
+from onnxray.report.size import LEAST_QUANTIZED_ELEMENTS
 from onnxray.running.compare.suspects import isolated_errors
 from onnxray.running.runtimes.base import RuntimeFailure
 from onnxray.running.session.client import OutOfTimeError
 from onnxray.running.session.staging import StagedModel
 from onnxray.targets import Target, check_targets
 from onnxray.targets.spec import operator_key
+from onnxray.text.units import plural
 
 _MOST_HALVINGS = 7
 
@@ -111,15 +114,14 @@ class _Search:
         self._goal = goal_for(options, draft.original.report, approximates=True)
         nodes = conversion.candidates()
         self._candidates = [name_of(node) for node in nodes]
-        self._weight_sizes = {name_of(node): _weight_size(node) for node in nodes}
+        self._weight_sizes = {name_of(node): _weight_size(weight_of(node)) for node in nodes}
         self._start = draft.snapshot()
 
     def run(self, in_float32: Report) -> None:
         """Takes the analysis of the draft as it stands, before any conversion."""
         name = self._conversion.name
         if not self._candidates:
-            what = "float32 nodes" if name == "float16" else "float32 weights of MatMul, Gemm, Conv or Gather"
-            raise CannotFixError(Obstacle(f"The model has no {what} that can be converted to {name}."))
+            raise CannotFixError(_nothing_to_convert(self._draft, name))
         self._leave_out_what_the_target_refuses(in_float32)
         errors: dict[str, float] = {}
         if (miss := self._miss([], errors)) is None:
@@ -199,6 +201,21 @@ class _Search:
             return {}
 
 
+def _nothing_to_convert(draft: Draft, precision: str) -> Obstacle:
+    if precision == "float16":
+        return Obstacle("The model has no float32 nodes that can be converted to float16.")
+    sizes = {name_of(node): _weight_size(weight_of(node, least_elements=1)) for node in draft.nodes()}
+    if small := [name for name, size in sizes.items() if 0 < size < LEAST_QUANTIZED_ELEMENTS]:
+        reason = (
+            f"The model's weights are too small to quantize: the largest has {plural(max(sizes.values()), 'element')}, "
+            f"and int8 starts at {LEAST_QUANTIZED_ELEMENTS:,}."
+        )
+        return draft.obstacle(reason, "Keep the model in float32.", small)
+    return Obstacle(
+        "The model has no float32 weights of MatMul, Gemm, Conv or Gather that can be converted to int8."
+    )
+
+
 def _refusals(report: Report, target: Target) -> set[tuple[str, Effect]]:
     """Returns the name of each node that the target refuses, and what follows from that."""
     (entry,) = check_targets(report, [target])
@@ -206,6 +223,5 @@ def _refusals(report: Report, target: Target) -> set[tuple[str, Effect]]:
     return {(report.node(node_id).name, issue.effect) for issue in issues for node_id in issue.node_ids}
 
 
-def _weight_size(node: ir.Node) -> int:
-    weight = weight_of(node)
+def _weight_size(weight: WeightOperand | None) -> int:
     return weight.value.const_value.size if weight and weight.value.const_value else 0
