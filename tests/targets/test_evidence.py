@@ -15,7 +15,7 @@ from onnxray.report.compatibility import Operand, OperatorUse
 from onnxray.targets import Target, TargetError, parse_target
 from onnxray.targets.definition.parsing import as_definition, one_per_line
 from onnxray.targets.judging.rules import Miss, known_failure
-from onnxray.targets.rewrites.choosing import takes
+from onnxray.targets.rewrites.table import takes
 from onnxray.targets.spec import Entry, Rule
 from tests.fixing.models import run
 from tests.targets.models import judge, write

@@ -18,6 +18,15 @@ _PRESENT = re.compile(r"(?<![a-z])present", re.IGNORECASE)
 _ENCODER = re.compile(r"encoder|cross", re.IGNORECASE)
 _LENGTH = re.compile(r"past|seq|len", re.IGNORECASE)
 _TOKENS = re.compile(r"(^|_)(ids|tokens?|embeds|embeddings?)$", re.IGNORECASE)
+_CONTEXT = 2048
+_PROMPT = 512
+# A decoder that reads an encoder's output starts from a few control tokens.
+_PROMPT_AFTER_ENCODER = 4
+_ENCODER_LENGTH = 512
+# Whisper's encoder always yields 1,500 frames. Its decoder shows only its 448 positions.
+_ENCODER_LENGTH_BY_POSITIONS = {448: 1500}
+_POSITION_TABLE = re.compile(r"position|pos_emb|(?<![a-z])wpe(?![a-z])|cos_cache", re.IGNORECASE)
+_COSINE_INPUT = {"GroupQueryAttention": 7, "RotaryEmbedding": 2}
 
 
 def axis_names(port: Port) -> list[Axis]:
@@ -107,9 +116,6 @@ def _cache_port(port: Port) -> CachePort:
     return CachePort(port.name, axes, batch_axis, length_axis)
 
 
-# How many bytes a KV cache grows by with each token.
-
-
 def bytes_per_token(decoder: Decoder | None, main: Graph, assumed: Collection[str]) -> int | None:
     """Return the bytes for one sequence, over all layers. The cache of an encoder's output does not grow."""
     if decoder is None:
@@ -132,20 +138,6 @@ def _of_port(port: CachePort, value: Value, assumed: Collection[str]) -> int | N
     return None if elements is None else dtype.bytes_for(elements)
 
 
-# The scenarios that a model with a KV cache gets by itself.
-
-
-_CONTEXT = 2048
-_PROMPT = 512
-# A decoder that reads an encoder's output starts from a few control tokens.
-_PROMPT_AFTER_ENCODER = 4
-_ENCODER_LENGTH = 512
-# Whisper's encoder always yields 1,500 frames. Its decoder shows only its 448 positions.
-_ENCODER_LENGTH_BY_POSITIONS = {448: 1500}
-_POSITION_TABLE = re.compile(r"position|pos_emb|(?<![a-z])wpe(?![a-z])|cos_cache", re.IGNORECASE)
-_COSINE_INPUT = {"GroupQueryAttention": 7, "RotaryEmbedding": 2}
-
-
 def suggested_scenarios(report: Report) -> dict[str, Scenario]:
     """Return `prefill` and `decode` for a model with a KV cache, and nothing for any other.
 
@@ -157,7 +149,7 @@ def suggested_scenarios(report: Report) -> dict[str, Scenario]:
     positions = _positions(report)
     context = min(_CONTEXT, positions or _CONTEXT)
     encoder_length = _ENCODER_LENGTH_BY_POSITIONS.get(positions or 0, min(_ENCODER_LENGTH, context))
-    common = _free({decoder.batch: 1}) | dict.fromkeys(decoder.encoder_lengths, encoder_length)
+    common = _dynamic_dims({decoder.batch: 1}) | dict.fromkeys(decoder.encoder_lengths, encoder_length)
     past_lengths = [port.length for port in decoder.past]
     if any(isinstance(length, int) for length in past_lengths):
         return {}  # A cache of fixed size costs the same however full it is.
@@ -166,19 +158,19 @@ def suggested_scenarios(report: Report) -> dict[str, Scenario]:
     takes_one_token = decoder.new_tokens == 1 or report.summary.pinned_dims.get(str(decoder.new_tokens)) == 1
     if not takes_one_token and (decoder.takes_encoder_output or not decoder.takes_encoder_cache):
         prompt = min(_PROMPT_AFTER_ENCODER if decoder.takes_encoder_output else _PROMPT, context)
-        dims = common | _free({decoder.new_tokens: prompt, **dict.fromkeys(past_lengths, 0)})
+        dims = common | _dynamic_dims({decoder.new_tokens: prompt, **dict.fromkeys(past_lengths, 0)})
         if not decoder.past:
-            dims |= _free({decoder.mask_length: prompt})
+            dims |= _dynamic_dims({decoder.mask_length: prompt})
         scenarios["prefill"] = Scenario(dims, values=_flag(decoder, uses_cache=False))
     if decoder.past:
         new_tokens = decoder.new_tokens if isinstance(decoder.new_tokens, int) else 1
         past = max(0, context - new_tokens)
-        dims = common | _free({decoder.new_tokens: 1, **dict.fromkeys(past_lengths, past)})
+        dims = common | _dynamic_dims({decoder.new_tokens: 1, **dict.fromkeys(past_lengths, past)})
         scenarios["decode"] = Scenario(dims, values=_flag(decoder, uses_cache=True))
     return scenarios
 
 
-def _free(sizes: dict[Axis | None, int]) -> dict[str, int]:
+def _dynamic_dims(sizes: dict[Axis | None, int]) -> dict[str, int]:
     return {name: size for name, size in sizes.items() if isinstance(name, str)}
 
 

@@ -22,6 +22,14 @@ _BLOCK = 1 << 17
 _ZERO = np.array(0, np.float32)
 _ONES = aligned_empty(4 * _BLOCK).view(np.float32)
 _ONES[:] = 1
+SAMPLE_SIZE = 64
+# A few bytes of sparse tensor can stand for any number of zeros, so the work on them is bounded.
+_DENSIFIED_ELEMENTS = 2**30
+_STRING_WORK = 256
+# Stored samples are compared between releases: these positions must never change.
+_SAMPLE_FRACTIONS = np.sort(np.arange(1, SAMPLE_SIZE + 1) * (math.sqrt(5) - 1) / 2 % 1)
+_MODULUS = 1 << 64
+_LONGEST_SIDE = 1 << 22
 
 
 class RunningStatistics:
@@ -128,17 +136,6 @@ def _moments(values: Array, magnitude: float) -> tuple[float, float]:
     return mean, float(np.add.reduce(wide))
 
 
-# One streaming pass over every stored tensor, for its hash, statistics and sample.
-
-
-SAMPLE_SIZE = 64
-# A few bytes of sparse tensor can stand for any number of zeros, so the work on them is bounded.
-_DENSIFIED_ELEMENTS = 2**30
-_STRING_WORK = 256
-# Stored samples are compared between releases: these positions must never change.
-_SAMPLE_FRACTIONS = np.sort(np.arange(1, SAMPLE_SIZE + 1) * (math.sqrt(5) - 1) / 2 % 1)
-
-
 class Scanned(Struct, gc=False):
     hash: str
     statistics: Statistics | None
@@ -227,15 +224,10 @@ def _sample_positions(elements: int) -> Array:
     return np.asarray(_SAMPLE_FRACTIONS * elements, np.int64)
 
 
-# Weights that are stored more than once, as they are or transposed.
-
-
-_MODULUS = 1 << 64
-_LONGEST_SIDE = 1 << 22
-
-
 @dataclass(frozen=True)
 class Duplicate:
+    """A weight that is stored a second time, as it is or transposed."""
+
     copy: StoredTensor
     original: StoredTensor
     transposed: bool

@@ -239,9 +239,6 @@ REVISIONS = (
 )
 
 
-# Restates nodes of two opsets in common terms, so that they differ exactly where their meanings do.
-
-
 Revisions = Mapping[str, list[Revision]]  # By operator.
 
 _OMITTED = Value("")

@@ -22,6 +22,11 @@ ANY_PROBED_RUNTIME = Target("probe", "probe", probes=1)
 
 _CONTROL_FLOW = ("If", "Loop", "Scan")
 _LIKELY, _POSSIBLE, _UNLIKELY = 1, 2, 4
+_MOST_CONDITIONS = 4
+_HIGHEST_COST = 5  # A rule that costs more fits its probes by chance, and blocks other models falsely.
+_BEAM = 40
+
+Uses = int  # A set of uses, with a bit for each.
 
 
 class Condition(NamedTuple):
@@ -180,15 +185,15 @@ def with_certainty(failure: Entry, loaded: Sequence[OperatorUse], refused: Seque
     if _independent_count(evidence, failure) <= _FEW:
         return replace(failure, certain_for=_in_common(evidence, uses))
     # An empty input has no values to compute, so a runtime that needs a constant may still take it.
-    doubts = [
+    limits = [
         Rule(input=rule.input, must_be="non_empty") for rule in failure.unless if rule.must_be == "constant"
     ]
     # Another input may stand in for an omitted one, as STFT's frame length does for its window.
     omitted = [rule.input for rule in failure.unless if rule.must_be == "present" and rule.input is not None]
     if omitted:
         others = [position for position in range(_input_count(uses)) if position not in omitted]
-        doubts += [Rule(input=position, must_be="absent") for position in others]
-    shared = tuple(rule for rule in doubts if all(matches(use, Entry(rules=(rule,))) for use in evidence))
+        limits += [Rule(input=position, must_be="absent") for position in others]
+    shared = tuple(rule for rule in limits if all(matches(use, Entry(rules=(rule,))) for use in evidence))
     # The node tests have many empty inputs, and real models few.
     non_empty = (Rule(input=position, must_be="non_empty") for position in range(_input_count(uses)))
     empty = tuple(
@@ -234,13 +239,6 @@ def _is_implied(exception: Rule, rules: Sequence[Rule]) -> bool:
     if exception.rank is not None:
         return any(rule.rank is not None for rule in of_input)
     return exception.must_be == "absent" and bool(of_input)
-
-
-_MOST_CONDITIONS = 4
-_HIGHEST_COST = 5  # A rule that costs more fits its probes by chance, and blocks other models falsely.
-_BEAM = 40
-
-Uses = int  # A set of uses, with a bit for each.
 
 
 def failures_of(loaded: Sequence[OperatorUse], refused: Sequence[OperatorUse]) -> list[Entry]:

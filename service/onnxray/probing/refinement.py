@@ -20,7 +20,7 @@ from onnxray.targets.spec import Entry, Target
 _MOST_RETRIED = 4  # Of the probes behind one failure.
 
 
-def second_looks(
+def retry_refusals(
     refused: Iterable[tuple[ModelProto, Observation]], target: Target, loader: CachedLoader
 ) -> list[Observation]:
     """Tries probes behind each failure again: with no input stored if all had one, and the other way round."""
@@ -58,15 +58,17 @@ _FLOATS = (TensorProto.FLOAT, *OTHER_FLOATS)
 _MOST_VARIED = 12  # Of an operator's probes that loaded, and as many of those that were refused.
 
 
-def crossings(tried: Iterable[tuple[ModelProto, Observation]], target: Target) -> list[ModelProto]:
+def pairwise_probes(tried: Iterable[tuple[ModelProto, Observation]], target: Target) -> list[ModelProto]:
     """Returns new, valid probes: some of the one-node probes that were tried, each with one more change."""
-    in_doubt = {operator for operator, entries in target.failures.items() if any(map(_is_in_doubt, entries))}
+    uncertain = {
+        operator for operator, entries in target.failures.items() if any(map(_is_uncertain, entries))
+    }
     known = set()
     groups = defaultdict(list)
     for model, observation in tried:
         known.add(model.SerializeToString())
         # ONNX has no schema to tell which other forms of a runtime's own operator are valid.
-        if observation.last and observation.last.operator in in_doubt and not model.graph.node[0].domain:
+        if observation.last and observation.last.operator in uncertain and not model.graph.node[0].domain:
             groups[observation.last.operator, observation.refusal is None].append(model)
     highest_opset = target.opset_range and target.opset_range[1]
     changed = {}
@@ -78,7 +80,7 @@ def crossings(tried: Iterable[tuple[ModelProto, Observation]], target: Target) -
     return [model for content, model in changed.items() if content not in known and is_valid(model)]
 
 
-def _is_in_doubt(failure: Entry) -> bool:
+def _is_uncertain(failure: Entry) -> bool:
     tests = [rule for rule in failure.rules if rule.must_be != "present"]
     conditions = len(tests) + len(failure.unless) + len(failure.types or ()) + bool(failure.opsets)
     rests_on_few = failure.certain_for is not None and bool(failure.certain_for.types)

@@ -20,6 +20,8 @@ from onnxray.targets.catalog import ort_cpu_targets, ort_release
 from onnxray.targets.judging.census import Census
 from onnxray.targets.spec import Target
 
+_SECONDS = 60  # A load that takes longer counts as a hang.
+
 
 class UndecidedError(Exception):
     """A load failed for a reason that says nothing of the model, such as a missing driver. It is not cached."""
@@ -60,9 +62,6 @@ class CachedLoader:
             with self._file.open("a") as file:
                 file.write("\n" + json.dumps([key, self._known[key]]))
         return self._known[key]
-
-
-_SECONDS = 60  # A load that takes longer counts as a hang.
 
 
 class RuntimeLoader:
@@ -112,10 +111,9 @@ def _cpu_target(version: str) -> Target:
     return older[-1] if older else ort_cpu_targets()[0]
 
 
-# A probe's outcome, beside what a target would see of the model.
-
-
 class Observation(NamedTuple):
+    """A probe's outcome, beside what a target would see of the model."""
+
     refusal: str | None  # None if the model loaded.
     uses: list[OperatorUse]  # Those that a target judges.
     last: OperatorUse | None  # Of the main graph's last node, unless targets do not see that node.

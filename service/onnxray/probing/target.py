@@ -11,7 +11,7 @@ from onnx import IR_VERSION, ModelProto, defs, parser
 from onnxray.probing import edits
 from onnxray.probing.learning import failures_of, with_certainty
 from onnxray.probing.probes import OLDEST_OPSET, operator_of, probes_of
-from onnxray.probing.refinement import crossings, second_looks
+from onnxray.probing.refinement import pairwise_probes, retry_refusals
 from onnxray.probing.runtime import CachedLoader, Observation, UndecidedError, first_failure, observe
 from onnxray.probing.seeds import Seed
 from onnxray.report.compatibility import OperatorUse
@@ -63,13 +63,13 @@ def probe_target(
     ]
 
     target = _learnt(base, observations, blaming)
-    crossed, _ = _try_each(crossings(nodes, target), loader, on_progress)
+    crossed, _ = _try_each(pairwise_probes(nodes, target), loader, on_progress)
     if more := [observation for _, observation in crossed]:
         observations += more
         blaming += more
         target = _learnt(base, observations, blaming)
     refused_nodes = [(model, each) for model, each in (*nodes, *crossed) if each.refusal is not None]
-    if retried := second_looks(refused_nodes, target, loader):
+    if retried := retry_refusals(refused_nodes, target, loader):
         observations += retried
         blaming += retried
         target = _learnt(base, observations, blaming)

@@ -102,9 +102,6 @@ class Graph(Record):
     nodes: list[int]  # Ids of its own nodes, in execution order.
 
 
-# Stored tensors: initializers, sparse initializers and the values of Constant nodes.
-
-
 Encoding = Literal["raw", "typed", "external", "sparse"]
 
 
@@ -121,6 +118,8 @@ class Statistics(Record):
 
 
 class StoredTensor(Record):
+    """An initializer, a sparse initializer or the value of a Constant node."""
+
     id: int
     name: str
     kind: Literal["initializer", "constant"]
@@ -142,10 +141,7 @@ class StoredTensor(Record):
     sample: list[float | None] = []
 
 
-# Paths in a model's module tree, such as `encoder/layer.0/attention`. The root's path is empty.
-
-
 def lineage(path: str) -> list[str]:
-    """Return the paths from the root down to this one: `a/b` gives `["", "a", "a/b"]`."""
+    """Return the module paths from the root down to this one: `a/b` gives `["", "a", "a/b"]`."""
     names = path.split("/") if path else []
     return ["/".join(names[:depth]) for depth in range(len(names) + 1)]

@@ -6,8 +6,7 @@ from functools import cache
 from onnxray.report import Report
 from onnxray.report.compatibility import Compatibility, Effect, Placement, TargetVerdict
 from onnxray.targets.catalog import builtin_targets, ort_cpu_targets
-from onnxray.targets.explaining.fixable import with_fix_command
-from onnxray.targets.explaining.issues import all_issues, general_caveats, verdict_message
+from onnxray.targets.explaining.issues import all_issues, general_caveats, verdict_message, with_fix_command
 from onnxray.targets.judging.census import Census, View
 from onnxray.targets.judging.kernels import Judgement, judge_delegate, judge_runtime
 from onnxray.targets.judging.rules import Miss

@@ -10,6 +10,18 @@ from onnxray.targets.catalog import ort_cpu_targets, ort_release
 from onnxray.targets.spec import ORT_CPU_PREFIX
 from onnxray.text.units import plural
 
+_RELEASE = re.compile(r"([0-9]{1,9})\.([0-9]{1,9})")
+# By the runtime's id, which is also its target's.
+_OTHER_RUNTIMES = {"openvino": "OpenVINO", "tract": "tract", "mnn": "MNN"}
+_TARGET_OF_PROVIDER = {
+    "CUDAExecutionProvider": "ort-cuda",
+    "DmlExecutionProvider": "ort-directml",
+    "CoreMLExecutionProvider": "ort-coreml-nn",  # NeuralNetwork is the format that it takes by default.
+    "NnapiExecutionProvider": "ort-nnapi",
+    "XnnpackExecutionProvider": "ort-xnnpack",
+    "QNNExecutionProvider": "ort-qnn",
+}
+
 # One target's verdict after a load or a refusal. `name` is the runtime in words, with its release.
 
 
@@ -166,19 +178,6 @@ def _fallback(nodes: ProviderNodes) -> Issue:
     issue = Issue.of_model(_FELL_BACK, reason, _FALLBACK_ADVICE, "falls_back")
     first = next(iter(nodes.cpu_node_ids), None)
     return replace(issue, node_id=first, node_ids=nodes.cpu_node_ids, node_count=count)
-
-
-_RELEASE = re.compile(r"([0-9]{1,9})\.([0-9]{1,9})")
-# By the runtime's id, which is also its target's.
-_OTHER_RUNTIMES = {"openvino": "OpenVINO", "tract": "tract", "mnn": "MNN"}
-_TARGET_OF_PROVIDER = {
-    "CUDAExecutionProvider": "ort-cuda",
-    "DmlExecutionProvider": "ort-directml",
-    "CoreMLExecutionProvider": "ort-coreml-nn",  # NeuralNetwork is the format that it takes by default.
-    "NnapiExecutionProvider": "ort-nnapi",
-    "XnnpackExecutionProvider": "ort-xnnpack",
-    "QNNExecutionProvider": "ort-qnn",
-}
 
 
 def correct_by_run(entries: list[Compatibility], run: Run) -> list[Compatibility]:

@@ -21,6 +21,12 @@ _REPEAT = re.compile(r"(?<=[^/])_\d+(?=/|$)")
 _BETWEEN_LEVELS = re.compile(r"\.(?!\d+(?:\.|$))")
 _QUOTED = re.compile(r"'([^']*)'")
 _WEIGHT_NAME = re.compile(r"(?:[A-Za-z_][\w-]*\.|(?<=\.)\d+\.)+[A-Za-z_]\w*")
+_LAST_NUMBER = re.compile(r"\d+(?=\D*$)")
+_MOST_BLOCKS = 200
+# Exporters share these between blocks, so the first block has them and the others do not.
+PLUMBING = frozenset(
+    {"Constant", "Identity", "Shape", "Unsqueeze", "Squeeze", "Reshape", "DynamicQuantizeLinear"}
+)
 
 
 def assign_modules(trace: Trace, tensors: Sequence[Stored]) -> None:
@@ -144,17 +150,6 @@ def _fill_from_neighbours(steps: list[Step], modules: list[str | None]) -> None:
             neighbours = [each.split("/") for each in (before[node.id], after[node.id]) if each is not None]
             shared = takewhile(lambda names: len(set(names)) == 1, zip(*neighbours, strict=False))
             modules[node.id] = "/".join(names[0] for names in shared)
-
-
-# The module tree with its figures, and the blocks that repeat in it.
-
-
-_LAST_NUMBER = re.compile(r"\d+(?=\D*$)")
-_MOST_BLOCKS = 200
-# Exporters share these between blocks, so the first block has them and the others do not.
-PLUMBING = frozenset(
-    {"Constant", "Identity", "Shape", "Unsqueeze", "Squeeze", "Reshape", "DynamicQuantizeLinear"}
-)
 
 
 def module_tree(

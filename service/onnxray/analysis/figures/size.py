@@ -18,6 +18,7 @@ from onnxray.text.units import format_bytes, plural
 
 _LARGEST = 20
 _UNUSED = "(unused)"
+_NEARLY_ALL = 0.9
 
 
 def measure_size(
@@ -79,9 +80,6 @@ def _module_size(module: Module, own_bytes: Counter[str]) -> ModuleSize:
     children = [size for child in module.children if (size := _module_size(child, own_bytes)).bytes]
     children.sort(key=lambda child: -child.bytes)
     return ModuleSize(module.name, own_bytes[module.path] + sum(child.bytes for child in children), children)
-
-
-_NEARLY_ALL = 0.9
 
 
 def find_savings(facts: Facts) -> list[Saving]:

@@ -141,9 +141,6 @@ def _schemas(facts: Facts) -> dict[str, SchemaFacts]:
     }
 
 
-# The report's headline figures.
-
-
 def summarise(model: SourceModel, pins: list[Pin], structure: Structure, file_bytes: int) -> Summary:
     """Return the figures that hold at any input size. `at_sizes` fills in the others."""
     metadata, totals = structure.metadata, structure.modules

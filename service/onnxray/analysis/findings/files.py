@@ -20,6 +20,18 @@ from onnxray.text.units import format_bytes
 
 # Objections that have a finding of their own.
 _REPORTED_OTHERWISE = re.compile(r"topologically sorted|is not an output of any node")
+# The specification asks for SHA-1. A digest of another length is checked by the algorithm that it suggests.
+_OTHER_ALGORITHMS = {32: "md5", 64: "sha256"}
+Described = ModelProto | GraphProto | FunctionProto | NodeProto
+
+_PROTOBUF_LIMIT = 2**31
+# One pattern with these as its branches would search megabytes of metadata several times more slowly.
+_PATHS = [
+    re.compile(r'File "'),
+    re.compile(r'\.py(?:[:(]\d|", line)'),
+    re.compile(r"/(?:home|Users|root|mnt|tmp|opt|usr|var)/\w"),
+    re.compile(r":\\{1,2}(?:Users|\w+\\)"),
+]
 
 
 @check("checker_error")
@@ -57,13 +69,6 @@ def _objection(facts: Facts) -> Iterator[Found]:
     )
 
 
-# Check data files against the checksums that their tensors state.
-
-
-# The specification asks for SHA-1. A digest of another length is checked by the algorithm that it suggests.
-_OTHER_ALGORITHMS = {32: "md5", 64: "sha256"}
-
-
 @check("checksum_mismatch")
 def checksum_mismatch(facts: Facts) -> Iterator[Found]:
     """The checksum is that of the whole file. One of the tensor's own bytes is accepted too."""
@@ -93,21 +98,6 @@ def _digest(path: Path, algorithm: str, start: int, end: int) -> str:
         for chunk in read_span(file, start, end):
             digest.update(chunk)
     return digest.hexdigest()
-
-
-# Checks of the files as a whole.
-
-
-Described = ModelProto | GraphProto | FunctionProto | NodeProto
-
-_PROTOBUF_LIMIT = 2**31
-# One pattern with these as its branches would search megabytes of metadata several times more slowly.
-_PATHS = [
-    re.compile(r'File "'),
-    re.compile(r'\.py(?:[:(]\d|", line)'),
-    re.compile(r"/(?:home|Users|root|mnt|tmp|opt|usr|var)/\w"),
-    re.compile(r":\\{1,2}(?:Users|\w+\\)"),
-]
 
 
 @check("near_protobuf_limit")

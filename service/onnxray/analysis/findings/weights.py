@@ -140,12 +140,9 @@ def missing_external_data(facts: Facts) -> Iterator[Found]:
         )
 
 
-# The check for NaN and infinity in stored tensors and in attributes, which spares those that are meant.
-
-
 @check("non_finite_weights")
 def non_finite_weights(facts: Facts) -> Iterator[Found]:
-    judge = _Judge(facts)
+    judge = _NonFiniteCheck(facts)
     tensors = [
         at_tensor(stored.record)
         for stored in facts.model.tensors
@@ -162,7 +159,9 @@ def non_finite_weights(facts: Facts) -> Iterator[Found]:
     yield from grouped("NaN or infinity is stored in {}", noun, tensors + attributes, advice)
 
 
-class _Judge:
+class _NonFiniteCheck:
+    """Tells a NaN or infinity that is a fault from one that is meant, such as a mask or a bound."""
+
     def __init__(self, facts: Facts) -> None:
         self._facts = facts
 

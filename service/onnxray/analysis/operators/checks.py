@@ -1,4 +1,4 @@
-"""What an operator's specification demands of its inputs, where ONNX's shape inference does not look.
+"""What an operator's specification demands of its inputs: sizes that must agree, and checks that ONNX lacks.
 
 A check returns why the node cannot run, or None. It speaks only when no input values could make the node work.
 """

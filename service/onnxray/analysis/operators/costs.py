@@ -4,8 +4,7 @@ import re
 from collections.abc import Callable
 
 from onnxray.analysis.operators.known import Call, Known, add, divide, multiply
-from onnxray.analysis.operators.shapes.attention import attention_sizes
-from onnxray.analysis.operators.shapes.microsoft import MICROSOFT, NCHWC
+from onnxray.analysis.operators.shapes.microsoft import MICROSOFT, NCHWC, attention_sizes
 from onnxray.analysis.operators.shapes.stricter import einsum_operands
 from onnxray.analysis.reading.attributes import element_count
 from onnxray.report.base import DEFAULT_DOMAIN

@@ -17,7 +17,7 @@ from onnxray.analysis.operators.known import (
     InvalidNodeError,
     Known,
 )
-from onnxray.analysis.operators.shapes import attention, microsoft, partial, sequences, standard, stricter  # noqa: F401 - they register rules
+from onnxray.analysis.operators.shapes import microsoft, partial, standard, stricter  # noqa: F401 - they register rules
 from onnxray.analysis.operators.shapes.standard import infer_standard, output_dtype
 from onnxray.analysis.reading.attributes import LARGEST_INTEGER
 

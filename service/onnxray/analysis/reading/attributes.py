@@ -1,4 +1,7 @@
-"""Node attributes and numbers as the plain data that a report may hold."""
+"""Node attributes and numbers as the plain data that a report may hold: finite floats and 64-bit integers.
+
+`report.graph.Node` describes the forms that attributes take.
+"""
 
 import math
 from collections.abc import Iterable
@@ -11,9 +14,6 @@ from onnx import AttributeProto
 from onnxray.analysis.reading.dtypes import Array, describe_type
 from onnxray.report.base import Json
 from onnxray.text.cleaning import clean_text
-
-# Numbers as a report may hold them: finite floats and 64-bit integers.
-
 
 LARGEST_INTEGER = 2**63 - 1
 
@@ -64,9 +64,6 @@ def plain_elements(array: Array) -> list[Json]:
     else:
         numbers = list(map(float, flat))
     return numbers if all(map(math.isfinite, numbers)) else [plain_float(number) for number in numbers]
-
-
-# Node attributes as plain data, in the forms that `report.graph.Node` describes.
 
 
 _LONGEST_KEPT = 4096
@@ -131,10 +128,9 @@ def _abridged(length: int, content: bytes, first: Json) -> Json:
     return {"length": length, "hash": xxhash.xxh3_128_hexdigest(content), "first": first}
 
 
-# What NaN and infinity a tensor or an attribute holds.
-
-
 class NonFinite(Struct, gc=False):
+    """The NaN and infinity that a tensor or an attribute holds."""
+
     elements: int  # All of them, finite or not.
     has_nan: bool
     has_infinity: bool

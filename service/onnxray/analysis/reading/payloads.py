@@ -1,4 +1,7 @@
-"""The model's stored tensors, dense and sparse, streamed in chunks whatever their encoding."""
+"""The model's stored tensors, dense and sparse, streamed in chunks whatever their encoding.
+
+This is the only place where an analysis reads weights from disk.
+"""
 
 import os
 from collections.abc import Iterator
@@ -19,11 +22,6 @@ from onnxray.modelfile.skeleton import Piece
 from onnxray.report.dtypes import Dtype
 from onnxray.report.graph import Encoding, StoredTensor
 
-# The elements of a stored tensor, streamed in chunks whatever their encoding.
-#
-# This is the only place where weights are read from disk.
-
-
 # Stays in a processor's cache, and is a whole number of elements of every type.
 CHUNK_BYTES = 384 * 1024
 
@@ -36,6 +34,8 @@ _FIELD_TYPES = {
     "int64_data": np.int64,
     "uint64_data": np.uint64,
 }
+_CONTINUATION_BYTES = bytes(range(0x80, 0x100))
+_DENSE_CHUNK_ELEMENTS = 64 * 1024
 
 
 class UnreadableError(Exception):
@@ -154,9 +154,6 @@ class PayloadReader:
             self._path = None
 
 
-_CONTINUATION_BYTES = bytes(range(0x80, 0x100))
-
-
 def _from_fields(encoded: bytes, dtype: Dtype) -> Array:
     try:
         return _from_typed_field(TensorProto.FromString(encoded), dtype)
@@ -186,9 +183,6 @@ def _from_bytes(block: Array, dtype: Dtype) -> Array:
     if dtype.bits > 8:
         raise UnreadableError(f"its data is not a whole number of {dtype.name} elements")
     return (block != 0) if dtype.name == "bool" else block.view(dtype.numpy)
-
-
-_DENSE_CHUNK_ELEMENTS = 64 * 1024
 
 
 class Stored(Struct, gc=False):

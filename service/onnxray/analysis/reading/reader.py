@@ -45,6 +45,11 @@ from onnxray.report.base import DEFAULT_DOMAIN, Json
 from onnxray.report.graph import MAX_LISTED_ELEMENTS, Port, StoredTensor
 from onnxray.text.cleaning import clean_text, clean_texts
 
+_TENSOR_TYPES = (AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR)
+_TENSOR_LIST_TYPES = (AttributeProto.TENSORS, AttributeProto.SPARSE_TENSORS)
+NEWEST_IR: int = onnx.IR_VERSION
+NEWEST_OPSET: int = onnx.defs.onnx_opset_version()
+
 
 class Ordering(NamedTuple):
     nodes: list[SourceNode]
@@ -87,10 +92,6 @@ def order_nodes(nodes: list[SourceNode], given: set[str], outputs: list[str]) ->
                     heapq.heappush(ready, reader)
     cyclic = [node for node, count in zip(nodes, waiting, strict=True) if count]
     return Ordering(ordered + cyclic, [] if cyclic else unsorted, cyclic, free_names)
-
-
-_TENSOR_TYPES = (AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR)
-_TENSOR_LIST_TYPES = (AttributeProto.TENSORS, AttributeProto.SPARSE_TENSORS)
 
 
 def parse_model(encoded: bytes) -> ModelProto:
@@ -294,13 +295,6 @@ class SourceReader:
 
 def _port(proto: ValueInfoProto) -> Port:
     return Port(clean_text(proto.name), *describe_type(proto.type))
-
-
-# Whether a model is newer than the installed onnx package.
-
-
-NEWEST_IR: int = onnx.IR_VERSION
-NEWEST_OPSET: int = onnx.defs.onnx_opset_version()
 
 
 def is_newer_than_onnx(model: SourceModel) -> bool:

@@ -14,20 +14,20 @@ from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.report.compatibility import COUNTING_FREE_AXES, FUSABLE_OPERATORS, NOTING_VALUE_INFO
 from onnxray.report.graph import Fixity, Node, Value
 
-# The node whose shapes ONNX Runtime finds in conflict as it loads a model.
-#
-# It knows less than the trace does: only what ONNX's own inference makes of the declared inputs.
-
-
 # The operators whose shape conflicts every release refuses. Older ones load a Gemm of unequal widths, for one.
 _ALWAYS_CHECKED = frozenset(
     {"Add", "Sub", "Mul", "Div", "Pow", "Sum", "Max", "Min", "Where", "Equal", "Less", "Greater", "And", "Or"}
     | {"MatMul", "Concat", "Expand", "Flatten", "Softmax", "Squeeze", "Transpose", "ReduceMean"}
 )
+_DEQUANTIZE, _QUANTIZE = "DequantizeLinear", "QuantizeLinear"
 
 
 def first_shape_conflict(graph: TracedGraph) -> tuple[int, str] | None:
-    """Returns the id of the first node that is refused whatever sizes the free dimensions take, and why."""
+    """Returns the id of the first node that is refused whatever sizes the free dimensions take, and why.
+
+    ONNX Runtime finds it as it loads. It knows less than the trace does: only what ONNX's own inference makes of
+    the declared inputs.
+    """
     invalid = [index for index, step in enumerate(graph.steps) if step.gap and step.is_invalid]
     if not invalid:
         return None
@@ -68,9 +68,6 @@ def _disagree(declared: Known, inferred: Known) -> bool:
     return any(first != second and None not in (first, second) for first, second in pairs)
 
 
-# Which nodes read a tensor with several axes that change with the model's free dimensions.
-
-
 def count_free_axes(tracer: Tracer, nodes: Sequence[Node]) -> dict[int, int]:
     """Returns by node id how many axes of the first input are free, for the nodes where that is more than one.
 
@@ -102,9 +99,6 @@ def _changed_axes(before: Sequence[object] | None, after: Sequence[object] | Non
     if before is None or after is None or len(before) != len(after):
         return 0
     return sum(None not in (old, new) and old != new for old, new in zip(before, after, strict=True))
-
-
-_DEQUANTIZE, _QUANTIZE = "DequantizeLinear", "QuantizeLinear"
 
 
 class Surroundings(NamedTuple):

@@ -22,6 +22,9 @@ from onnxray.targets.judging.kernels import lacks_a_cpu_kernel
 
 Fill = Literal["zeros", "ones", "other"]
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
+_DEEPEST_EXPANSION = 8
+_LONGEST_TEXT = 200
+_CONSTANT = OperatorUse(f"{DEFAULT_DOMAIN}::Constant", vanishes="always", folds="always")
 
 
 def has_free_sizes_of_one(trace: Trace) -> bool:
@@ -103,11 +106,6 @@ def _largest(numbers: Sequence[object]) -> int | None:
         if isinstance(number, int) and number > largest:
             largest = number
     return largest if largest > LARGEST_UNRECORDED else None
-
-
-_DEEPEST_EXPANSION = 8
-_LONGEST_TEXT = 200
-_CONSTANT = OperatorUse(f"{DEFAULT_DOMAIN}::Constant", vanishes="always", folds="always")
 
 
 def describe_operators(tracer: Tracer, trace: Trace) -> OperatorUses:

@@ -1,4 +1,7 @@
-"""Extends a pairing along edges, likeliest pair first, stepping over what was added or removed."""
+"""Scores pairs of vertices by their surroundings, and extends a pairing along edges, likeliest pair first.
+
+It steps over what was added or removed.
+"""
 
 import heapq
 from collections import defaultdict
@@ -13,6 +16,18 @@ from onnxray.compare.matching.pairing import MAX_DETOUR, Pair, Pairing, unique_p
 from onnxray.compare.matching.side import Integers, Side, Slot, Vertex, VertexEdge, integers, mixed
 from onnxray.report.base import Record
 from onnxray.report.graph import Value
+
+_REACHES = (1, 3)
+_COMPARED_SHAPES = 3
+_SAME_RANK = 0.875  # Just short of an equal shape, which still wins a tie.
+_MAX_GAP = 6  # Steps through unmatched vertices; a quantized MatMul takes five.
+_MAX_RIVALS = 64  # Pairs that are weighed against each other at one place.
+_CONVINCING = 3
+_MARGIN = 2  # A pair waits for better evidence while a rival scores within this of it.
+
+_SEVERAL = -1  # In place of a vertex, where there is not exactly one.
+
+_CLEAR, _CLOSE, _LEVEL = range(3)  # Ambiguity: no rival is near; one is; one is level, or went unseen.
 
 # Hashes of what surrounds a vertex. They only suggest matches, so a collision cannot hide a change.
 
@@ -83,15 +98,9 @@ def _by_reach(own: Integers, starts: Integers, ends: Integers, slots: Integers) 
     return [hashes.data for hashes in rounds]  # A memoryview gives plain integers, which compare faster.
 
 
-# How strongly the evidence says that a vertex of the base and one of the head are the same.
-
-
-_REACHES = (1, 3)
-_COMPARED_SHAPES = 3
-_SAME_RANK = 0.875  # Just short of an equal shape, which still wins a tie.
-
-
 class Likeness:
+    """Scores how strongly the evidence says that a vertex of the base and one of the head are the same."""
+
     def __init__(
         self,
         pairing: Pairing,
@@ -178,16 +187,6 @@ def _shape_likeness(old: Value, new: Value, at_other_sizes: bool) -> float:
     return _SAME_RANK if follows_the_inputs and len(old.shape) == len(new.shape) else 0
 
 
-_MAX_GAP = 6  # Steps through unmatched vertices; a quantized MatMul takes five.
-_MAX_RIVALS = 64  # Pairs that are weighed against each other at one place.
-_CONVINCING = 3
-_MARGIN = 2  # A pair waits for better evidence while a rival scores within this of it.
-
-_SEVERAL = -1  # In place of a vertex, where there is not exactly one.
-
-_CLEAR, _CLOSE, _LEVEL = range(3)  # A pair's doubt: no rival is near; one is; one is level, or went unseen.
-
-
 class _Route(Record):
     """A way from a matched vertex to an unmatched one."""
 
@@ -199,7 +198,7 @@ class _Route(Record):
 class _Candidate(NamedTuple):
     """A pair that waits to be joined. The least is taken first."""
 
-    doubt: int
+    ambiguity: int
     cost: float
     old: int
     new: int
@@ -221,13 +220,15 @@ class Growth:
         """Joins all that can be reached from these pairs."""
         self._spread(list(seeds))
         while self._candidates:
-            doubt, cost, old, new, route = heapq.heappop(self._candidates)
+            ambiguity, cost, old, new, route = heapq.heappop(self._candidates)
             if not self._pairing.are_free(old, new):
                 continue
             # Pairs made since it was queued may speak against it.
             cost_now = -(self._likeness.score(old, new) + route)
             if cost_now > cost:
-                heapq.heappush(self._candidates, _Candidate(max(doubt, _CLOSE), cost_now, old, new, route))
+                heapq.heappush(
+                    self._candidates, _Candidate(max(ambiguity, _CLOSE), cost_now, old, new, route)
+                )
             else:
                 self._pairing.join(old, new)
                 self._spread([(old, new)])
@@ -339,12 +340,12 @@ class Growth:
         for (old, new), (score, route) in scored.items():
             lead = leads.get((old, new), _MARGIN)
             if crowded or lead <= 0:
-                doubt = _LEVEL
+                ambiguity = _LEVEL
             elif lead < _MARGIN or score < _CONVINCING:
-                doubt = _CLOSE
+                ambiguity = _CLOSE
             else:
-                doubt = _CLEAR
-            heapq.heappush(self._candidates, _Candidate(doubt, -score, old, new, route))
+                ambiguity = _CLEAR
+            heapq.heappush(self._candidates, _Candidate(ambiguity, -score, old, new, route))
 
     def _continue_alike(self, old: int, new: int, upward: bool) -> bool:
         if upward:

@@ -28,6 +28,12 @@ from onnxray.report.graph import Graph, Node, Value
 Integers = NDArray[np.int64]
 
 _MULTIPLIER = 0x2545F4914F6CDD1D  # Any large odd number with irregular bits would do.
+Slot = int | str  # An ordinary input or output by its place; a subgraph's by a phrase.
+Operands = Iterable[tuple[Slot, Value]]
+
+MODEL_INPUT = "model input"
+MODEL_OUTPUT = "model output"
+FUNCTION_CALL = "function call"
 
 
 class EdgeColumns(NamedTuple):
@@ -48,14 +54,6 @@ def mixed(numbers: Integers) -> Integers:
     for _ in range(2):
         numbers = (numbers ^ (numbers.view(np.uint64) >> 32).view(np.int64)) * _MULTIPLIER + 1
     return numbers
-
-
-Slot = int | str  # An ordinary input or output by its place; a subgraph's by a phrase.
-Operands = Iterable[tuple[Slot, Value]]
-
-MODEL_INPUT = "model input"
-MODEL_OUTPUT = "model output"
-FUNCTION_CALL = "function call"
 
 
 class VertexEdge(Record):

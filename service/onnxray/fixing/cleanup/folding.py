@@ -40,7 +40,7 @@ def fold_constants(draft: Draft, facts: DraftAnalysis, demanded: Collection[ir.N
     nodes = draft.nodes()
     known: dict[ir.Value, Array] = {}
     constant: dict[ir.Node, None] = {}  # In execution order.
-    unsettled = _after_a_free_rank(nodes, facts)
+    unsettled = _after_a_dynamic_rank(nodes, facts)
     for node in nodes:
         if not is_pure(node) or node.op_type == "Constant" or node in unsettled:
             continue
@@ -95,7 +95,7 @@ def inline_known_branches(draft: Draft) -> list[str]:
     return inlined
 
 
-def _after_a_free_rank(nodes: list[ir.Node], facts: DraftAnalysis) -> set[ir.Node]:
+def _after_a_dynamic_rank(nodes: list[ir.Node], facts: DraftAnalysis) -> set[ir.Node]:
     """Returns the nodes that depend on a value whose rank can change with the inputs.
 
     The analysis takes a rank for constant. A Squeeze without axes, or an If, can give another at other sizes.
@@ -104,10 +104,10 @@ def _after_a_free_rank(nodes: list[ir.Node], facts: DraftAnalysis) -> set[ir.Nod
     for node in nodes:
         sources = [value for value in node.inputs if value is not None]
         squeezes_all = is_standard(node, "Squeeze") and len(sources) == 1 and "axes" not in node.attributes
-        is_free = (squeezes_all or is_standard(node, "If")) and any(
+        is_dynamic = (squeezes_all or is_standard(node, "If")) and any(
             facts.fixed_shape(value) is None for value in node.outputs
         )
-        if is_free or any(value.producer() in found for value in sources):
+        if is_dynamic or any(value.producer() in found for value in sources):
             found.add(node)
     return found
 

@@ -27,6 +27,13 @@ from onnxray.modelfile.skeleton import Piece
 from onnxray.report.dtypes import DTYPES_BY_CODE
 from onnxray.text.cleaning import clean_text
 
+_PLAIN_CONSTANTS = {
+    "value_int": np.int64,
+    "value_ints": np.int64,
+    "value_float": np.float32,
+    "value_floats": np.float32,
+}
+
 
 def remove_unused(draft: Draft) -> tuple[list[str], list[str]]:
     """Removes dead nodes and unused initializers, and returns the names of each."""
@@ -106,14 +113,6 @@ def merge_equal_nodes(draft: Draft) -> list[str]:
                 removed.append(name_of(node))
                 remove_node(node)
     return removed
-
-
-_PLAIN_CONSTANTS = {
-    "value_int": np.int64,
-    "value_ints": np.int64,
-    "value_float": np.float32,
-    "value_floats": np.float32,
-}
 
 
 def lift_constants(draft: Draft) -> list[str]:

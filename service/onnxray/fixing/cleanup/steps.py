@@ -1,4 +1,4 @@
-"""The clean-up, in order, and its steps that change only what a model declares."""
+"""The clean-up, in order, and its steps that change only what a model declares, such as its input sizes."""
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, TopologicalSortPass
@@ -167,9 +167,6 @@ def _correct_outputs(draft: Draft) -> None:
         differs = any(isinstance(old, int) and isinstance(new, int) and old != new for old, new in pairs)
         if differs or len(value.shape) != len(known.shape):
             value.shape = ir.Shape(known.shape if known.static == "always" else [None] * len(known.shape))
-
-
-# Give a model's free input dimensions fixed sizes.
 
 
 def given_sizes(report: Report, options: FixOptions) -> Binding:

@@ -70,11 +70,8 @@ def take_over(old: ir.Value, new: ir.Value) -> None:
     old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 
-# Keep what describes a model's inputs and outputs, which edits and ONNX's converter drop.
-
-
 class PortDescriptions:
-    """The doc strings, metadata and denotations of the original's inputs and outputs."""
+    """The doc strings, metadata and denotations of the original's inputs and outputs, which edits drop."""
 
     def __init__(self, graph: GraphProto) -> None:
         self._ports = GraphProto(input=graph.input, output=graph.output)

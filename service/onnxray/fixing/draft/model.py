@@ -19,9 +19,15 @@ from onnx import ModelProto
 from onnxray.analysis import analyze_files
 from onnxray.analysis.reading.dtypes import Array
 from onnxray.fixing.draft.facts import DraftAnalysis
-from onnxray.fixing.draft.files import from_proto, make_sparse_again, read_model, to_proto, write_files
+from onnxray.fixing.draft.files import (
+    Weights,
+    from_proto,
+    make_sparse_again,
+    read_model,
+    to_proto,
+    write_files,
+)
 from onnxray.fixing.draft.graphs import PortDescriptions, graph_of, name_of
-from onnxray.fixing.draft.weights import Weights
 from onnxray.modelfile.editing import all_graphs, all_nodes
 from onnxray.report import Report
 from onnxray.report.fixes import FixChange, Obstacle

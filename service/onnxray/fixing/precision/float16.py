@@ -11,22 +11,20 @@ from onnxray.fixing.draft.retyping import Retyper
 from onnxray.fixing.precision.int8 import Ranges
 from onnxray.report.dtypes import LARGEST_FLOAT
 
-# Find the nodes that turn positions into angles, as a rotary or sinusoidal embedding does.
-#
-# float16 counts exactly only up to 2,048, and a sine shows every lost digit. A run on a short input would not
-# notice.
-
-
 _COUNTING = ("Range", "CumSum")
 _ARITHMETIC = tuple(
     "Add Cast Concat Div Einsum Expand Identity MatMul Mul Reshape Slice Squeeze Sub Transpose Unsqueeze".split()
 )
+_MASK = 1e9  # A number beyond this stands for "never", and is clipped.
+# These count or accumulate, which 11 bits are too few for.
+_KEPT_OPERATORS = ("Cast", "CumSum", "Range", "NonMaxSuppression")
 
 
 def angle_nodes(nodes: list[ir.Node], facts: DraftAnalysis) -> set[ir.Node]:
     """Returns each Sin and Cos of a number made from integers and constants alone, and the nodes that make it.
 
-    `nodes` are in execution order.
+    Those turn positions into angles, as a rotary or sinusoidal embedding does. float16 counts exactly only up to
+    2,048, and a sine shows every lost digit. A run on a short input would not notice. `nodes` are in execution order.
     """
     makers: set[ir.Node] = set()
     found: set[ir.Node] = set()
@@ -45,11 +43,6 @@ def angle_nodes(nodes: list[ir.Node], facts: DraftAnalysis) -> set[ir.Node]:
         if node in makers and not found.isdisjoint(node.successors()):
             found.add(node)
     return found
-
-
-_MASK = 1e9  # A number beyond this stands for "never", and is clipped.
-# These count or accumulate, which 11 bits are too few for.
-_KEPT_OPERATORS = ("Cast", "CumSum", "Range", "NonMaxSuppression")
 
 
 class Float16:

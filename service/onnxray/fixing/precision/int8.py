@@ -18,6 +18,17 @@ from onnxray.running.inputs.trials import Trial
 from onnxray.running.session.staging import StagedModel
 
 UNSIGNED_ZERO = 128
+Ranges = dict[str, tuple[float, float]]  # By a value's name. An empty value has none.
+_REDUCTIONS = ("ReduceMin", "ReduceMax")
+# What a target must have for a product to be computed in integers.
+PRODUCT_OPERATORS = ("Abs", "ReduceMax", "Add", "Div", "DynamicQuantizeLinear", "MatMulInteger")
+_FIRST_OPSET_WITH_AXES_AS_INPUT = 18
+_TINY = 1e-30  # Keeps a row of zeros from being divided by 0.
+# These have no weights, and are quantized where all their inputs are, so that an accelerator keeps them.
+_COMBINING = ("Add", "AveragePool", "Concat", "GlobalAveragePool")
+_KEEPING_THE_SCALE = ("Flatten", "MaxPool", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+
+Scale = tuple[float, int]  # With its zero point.
 
 
 class WeightOperand(NamedTuple):
@@ -71,15 +82,11 @@ class QuantizedWeights:
         return self._done[key]
 
 
-# Measure the range of values inside a model, in the runtime's own process.
-
-
-Ranges = dict[str, tuple[float, float]]  # By a value's name. An empty value has none.
-_REDUCTIONS = ("ReduceMin", "ReduceMax")
-
-
 def measure_ranges(model: StagedModel, names: Collection[str], trials: list[Trial]) -> Ranges:
-    """Returns the least and greatest element of these float32 values of the main graph, over all trials."""
+    """Returns the least and greatest element of these float32 values of the main graph, over all trials.
+
+    They are measured in the runtime's own process.
+    """
     if not names:
         return {}
     proto = model.editable()
@@ -111,16 +118,9 @@ def measure_ranges(model: StagedModel, names: Collection[str], trials: list[Tria
     return ranges
 
 
-# int8 without calibration: weights are stored in int8, and a product quantizes its input as it runs.
-
-
-# What a target must have for a product to be computed in integers.
-PRODUCT_OPERATORS = ("Abs", "ReduceMax", "Add", "Div", "DynamicQuantizeLinear", "MatMulInteger")
-_FIRST_OPSET_WITH_AXES_AS_INPUT = 18
-_TINY = 1e-30  # Keeps a row of zeros from being divided by 0.
-
-
 class DynamicInt8:
+    """int8 without calibration: weights are stored in int8, and a product quantizes its input as it runs."""
+
     name = "int8"
 
     def __init__(self, draft: Draft, has_integer_products: bool) -> None:
@@ -201,20 +201,12 @@ class DynamicInt8:
         remove_node(node)
 
 
-# Calibrated int8 in the QDQ format: each quantized node reads from DequantizeLinear and feeds a QuantizeLinear.
-#
-# Activations are uint8 over their measured range, weights int8 by channel, and biases int32.
-
-
-# These have no weights, and are quantized where all their inputs are, so that an accelerator keeps them.
-_COMBINING = ("Add", "AveragePool", "Concat", "GlobalAveragePool")
-_KEEPING_THE_SCALE = ("Flatten", "MaxPool", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
-
-Scale = tuple[float, int]  # With its zero point.
-
-
 class CalibratedInt8:
-    """Tables, and nodes inside subgraphs, whose values cannot be measured, are left to `DynamicInt8`."""
+    """int8 in the QDQ format: each quantized node reads from DequantizeLinear and feeds a QuantizeLinear.
+
+    Activations are uint8 over their measured range, weights int8 by channel, and biases int32. Tables, and nodes
+    inside subgraphs, whose values cannot be measured, are left to `DynamicInt8`.
+    """
 
     name = "int8"
 

@@ -1,4 +1,8 @@
-"""Bring a model's opsets and IR version within what a target loads."""
+"""Bring a model's opsets and IR version within what a target loads.
+
+ONNX's converter goes up well, and has few steps down. Going down is done here from the schemas: a constant input
+becomes the attribute that it used to be, and a new attribute goes if it has its default.
+"""
 
 import math
 from collections.abc import Callable
@@ -22,16 +26,20 @@ from onnxray.report.fixes import Obstacle
 from onnxray.running.findings import as_sentence, bounded
 from onnxray.targets import Target, builtin_targets
 
-# Move a model to another opset.
-#
-# ONNX's converter goes up well, and has few steps down. Going down is done here from the schemas: a constant input
-# becomes the attribute that it used to be, and a new attribute goes if it has its default.
-
-
 Edit = Callable[[], None]
 _OLD_GRID_MODES = {"linear": "bilinear", "cubic": "bicubic", "nearest": "nearest"}
 # Attributes that matter only for types which the older opset lacks.
 _IGNORABLE = {"saturate", "round_mode"}
+_MOST_ROUNDS = 8
+_FIRST_IR_WITH_OVERLOADS = 10
+# The last element type that each IR version has. Later ones have them all.
+_LAST_TYPE = dict.fromkeys(range(4, 9), TensorProto.BFLOAT16) | {
+    9: TensorProto.FLOAT8E5M2FNUZ,
+    10: TensorProto.INT4,
+    11: TensorProto.FLOAT4E2M1,
+    12: TensorProto.FLOAT8E8M0,
+    13: TensorProto.INT2,
+}
 
 
 class _NoOlderFormError(Exception):
@@ -221,18 +229,6 @@ class _Lowering:
         if self._needs_even_parts:
             text = "At this opset, an axis must divide evenly in {}. Any other size fails to run."
             self._draft.changes.add("even_split", text, "Split node", [name_of(node)])
-
-
-_MOST_ROUNDS = 8
-_FIRST_IR_WITH_OVERLOADS = 10
-# The last element type that each IR version has. Later ones have them all.
-_LAST_TYPE = dict.fromkeys(range(4, 9), TensorProto.BFLOAT16) | {
-    9: TensorProto.FLOAT8E5M2FNUZ,
-    10: TensorProto.INT4,
-    11: TensorProto.FLOAT4E2M1,
-    12: TensorProto.FLOAT8E8M0,
-    13: TensorProto.INT2,
-}
 
 
 def fit_versions(draft: Draft, target: Target, history: RewriteLog) -> None:

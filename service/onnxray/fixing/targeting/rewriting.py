@@ -32,12 +32,11 @@ from onnxray.targets.rewrites import REWRITES, Rewrite, offered_rewrites
 from onnxray.targets.rewrites.table import DoesNotApplyError, Operand, Tensor, require
 from onnxray.targets.spec import Entry, operator_key, short_name
 
-# Carry out a rewrite's replacement on a draft. `targets.rewrites.table` describes the interface.
-
-
 _T = TypeVar("_T")
 _MOST_NUMBERS = 1 << 20
 _FIXED_OUTPUT_TYPES = {"Equal": "bool", "Shape": "int64"}
+_LONGEST_CHAIN = 2
+_RETYPED = "retyped"
 
 
 def _known(fact: _T | None) -> _T:
@@ -84,7 +83,7 @@ class _Tensor:
 
 
 class NodeSite:
-    """Collects a replacement's nodes. The draft changes only on `commit`."""
+    """The `Site` of `targets.rewrites.table`. It collects a replacement's nodes, and edits the draft on `commit`."""
 
     def __init__(self, draft: Draft, facts: DraftAnalysis, node: ir.Node) -> None:
         self.opset = draft.opset
@@ -194,10 +193,6 @@ class NodeSite:
         value = ir.Value(name=name, const_value=self._draft.weights.tensor(array))
         self._constants.append(value)
         return _Tensor(self._draft, self._facts, value, array.dtype.name, True, array.ndim, list(array.shape))
-
-
-_LONGEST_CHAIN = 2
-_RETYPED = "retyped"
 
 
 @dataclass

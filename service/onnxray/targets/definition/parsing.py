@@ -15,9 +15,6 @@ from onnxray.text.cleaning import clean_text
 from onnxray.text.suggestions import nearest_hint
 from onnxray.text.typed_files import BOOLEANS, DocumentError, load_document
 
-# A team's own target: an operator list, or a built-in target plus changes.
-
-
 MAX_DEFINITION_BYTES = 512 * 1024
 _MAX_VALUES = 100_000  # YAML's aliases can multiply a small file.
 _MAX_DEPTH = 10
@@ -26,6 +23,7 @@ _TEXT_FIELDS = ("id", "title", "version", "caveat", "caveats", "commit")
 _WORDS = {**BOOLEANS, "null": None, "~": None, "": None}
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 _DECIMAL = re.compile(r"-?[0-9]{1,18}(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?")
+_LAST = ("failures", "ops")
 
 
 def load_target(id_or_path: str) -> Target:
@@ -152,9 +150,6 @@ def _as_text(value: object) -> str:
         return clean_text(str(value)).strip()
     except ValueError:  # Python refuses to print an integer of thousands of digits.
         raise TargetError("The target holds a number that is far too long.") from None
-
-
-_LAST = ("failures", "ops")
 
 
 def as_definition(target: Target) -> dict[str, Any]:

@@ -38,8 +38,6 @@ from onnxray.text.suggestions import nearest_hint
 from onnxray.text.typed_files import DocumentError
 
 # The letter case of the words that ONNX's attributes take. A rule in another case would match no node.
-
-
 # Every other word that these attributes take is in lower case.
 _WORDS_WITH_CAPITALS = {
     "activations": (

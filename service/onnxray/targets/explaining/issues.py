@@ -1,5 +1,7 @@
-"""Refused nodes grouped by cause, and a verdict in a sentence."""
+"""Groups refused nodes by cause, adds the `onnxray fix` command that mends one, and words the verdict."""
 
+import re
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -7,6 +9,8 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from onnxray.report.compatibility import Compatibility, Coverage, Effect, Issue, OperatorUse, Placement
+from onnxray.report.findings import fix_command
+from onnxray.targets.catalog import builtin_targets
 from onnxray.targets.explaining.advice import FIX_SHAPES, best_fix, last_resort, remedies_for
 from onnxray.targets.explaining.reasons import SHAPE_ARITHMETIC, reason
 from onnxray.targets.judging.census import Census
@@ -18,6 +22,12 @@ from onnxray.text.units import plural
 
 _GRAVITY: dict[Effect, int] = {"blocks": 0, "unknown": 1, "falls_back": 2, "warning": 3}
 _MOST_CAUSES = 100  # Of one effect. The rest become one issue.
+_UNCHECKED: dict[Coverage, str] = {
+    "names": "Little more than operator names could be checked, so this is no guarantee.",
+    "limits": "Few or no element types could be checked, so this is no guarantee.",
+    "types": "",
+}
+_MOST_DIMS = 4
 
 
 def all_issues(judgement: Judgement, census: Census, cuts: Sequence[int]) -> list[Issue]:
@@ -84,13 +94,6 @@ def _shortened(issues: list[Issue]) -> list[Issue]:
     merged.node_ids, merged.node_count = node_ids, len(node_ids)
     merged.macs, merged.cut_count = sum(each.macs for each in rest), sum(each.cut_count for each in rest)
     return [*issues[:_MOST_CAUSES], merged]
-
-
-_UNCHECKED: dict[Coverage, str] = {
-    "names": "Little more than operator names could be checked, so this is no guarantee.",
-    "limits": "Few or no element types could be checked, so this is no guarantee.",
-    "types": "",
-}
 
 
 def verdict_message(
@@ -180,3 +183,35 @@ def general_caveats(target: Target, census: Census) -> Iterator[str]:
             yield "Some MACs cannot be known; the share is of the known ones."
         if any(finding.code == "initializer_as_input" for finding in report.findings):
             yield "Initializers that are also inputs are judged as constants. Remove them from the inputs."
+
+
+def with_fix_command(issue: Issue, target: Target, census: Census, can_verify: bool) -> Issue:
+    """Returns the issue with the command in its advice, or with no fix if none can be offered.
+
+    It never changes `issue`, since a delegate shares the issues of the whole model with its CPU.
+    """
+    if issue.fix in ("none", "cleanup"):  # A finding's advice names the clean-up already.
+        return issue
+    if not can_verify or not issue.is_refusal:
+        return replace(issue, fix="none")
+    option = f"--target {target.id}" if target.id in builtin_targets() else f"--target {target.id}.yaml"
+    if issue.fix == "dims":
+        advice = either(issue.advice, f"Run {fix_command(f'{option} {_dim_options(census)}')}.")
+    elif issue.fix == "rewrite":
+        advice = either(
+            issue.advice, f"Run {fix_command(option)}, which changes the nodes and verifies the result."
+        )
+    elif issue.node_id is None:
+        advice = either(issue.advice, f"Try {fix_command(option)}.")
+    else:
+        advice = either(f"Try {fix_command(option)}.", issue.advice)
+    return replace(issue, advice=advice)
+
+
+def _dim_options(census: Census) -> str:
+    """A name comes from the model, so one that a shell or Markdown would act on is not written out."""
+    dims = census.report.summary.dims
+    is_plain = all(re.fullmatch(r"[\w.\[\]]{1,60}", name, re.ASCII) for name in dims)
+    if not dims or len(dims) > _MOST_DIMS or not is_plain:
+        return "--dim NAME=SIZE"
+    return " ".join(f"--dim {shlex.quote(name)}=SIZE" for name in dims)

@@ -85,7 +85,7 @@ class Census:
         return {self.report.operator_uses.by_node[node_id] for node_id in callers if node_id is not None}
 
     @cached_property
-    def nodes_of_one_name(self) -> list[Node]:
+    def nodes_with_duplicate_names(self) -> list[Node]:
         """The nodes that share their name with another in the same graph or function."""
         report = self.report
         is_reported = any(finding.code == "duplicate_node_name" for finding in report.findings)

@@ -8,8 +8,7 @@ from msgspec.structs import replace
 from onnxray.report.compatibility import Effect, Issue, OperatorUse
 from onnxray.targets.catalog import ort_cpu_targets
 from onnxray.targets.judging.census import Census
-from onnxray.targets.judging.faults import unregistered_operator_issues
-from onnxray.targets.judging.model_issues import model_issues
+from onnxray.targets.judging.model_issues import model_issues, unregistered_operator_issues
 from onnxray.targets.judging.rules import Miss, Unsupported, best_entry, known_failure, static_miss
 from onnxray.targets.spec import Entry, Target, short_name, within
 

@@ -7,13 +7,11 @@ An entry holds its condition, its advice and its replacement. The replacement is
 from onnxray.targets.rewrites import (  # noqa: F401 - each registers its entries.
     activations,
     arithmetic,
-    by_hand,
     indexing,
     layout,
     matrices,
     normalization,
 )
-from onnxray.targets.rewrites.choosing import offered_rewrites
-from onnxray.targets.rewrites.table import REWRITES, Rewrite
+from onnxray.targets.rewrites.table import REWRITES, Rewrite, offered_rewrites
 
 __all__ = ["REWRITES", "Rewrite", "offered_rewrites"]

@@ -1,11 +1,13 @@
-"""One rewrite, what it sees of the node that it replaces, and the table of them all."""
+"""One rewrite, what it sees of the node that it replaces, the table of them all, and which of them a target allows."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from onnxray.report.compatibility import OperatorUse
+from onnxray.targets.catalog import operator_table
 from onnxray.targets.explaining.reasons import listed
-from onnxray.targets.spec import Target
+from onnxray.targets.judging.rules import Miss, best_entry, failure_miss
+from onnxray.targets.spec import Entry, Target, operator_key, short_name
 
 
 class DoesNotApplyError(Exception):
@@ -175,3 +177,55 @@ def _add(operators: str, entry: Rewrite) -> None:
 
 def _listing(needs: str) -> str:
     return f"Decompose it into {listed(needs.split(), 'and')}."
+
+
+def offered_rewrites(use: OperatorUse, target: Target) -> list[Rewrite]:
+    """Returns the rewrites that apply to the use and need only what the target has, the best first.
+
+    Advice and fixes both ask here.
+    """
+    return [
+        rewrite
+        for rewrite in REWRITES.get(short_name(use.operator), ())
+        if rewrite.suits(use, target) and all(takes(target, name, use) for name in rewrite.needs)
+    ]
+
+
+def takes(target: Target, name: str, like: OperatorUse) -> bool:
+    """Whether the target has an operator for the opset, type and rank of `like`."""
+    key = operator_key(name)
+    entries = target.ops.get(key)
+    if entries is None:
+        return False
+    if name in ("QuantizeLinear", "DequantizeLinear", "Not"):  # Their types are not those of the node.
+        return True
+    first = like.inputs[:1]
+    parameter = operator_table()[key].inputs[0]
+    opset = like.opset if like.is_standard else None
+    probe = OperatorUse(
+        key, opset, inputs=first, types={parameter: first[0].dtype} if first and first[0] else {}
+    )
+    # The stand-in has no attributes or further inputs, so only failures by type or opset say anything of it.
+    plain = [each for each in target.failures.get(key, ()) if not each.rules and not each.unless]
+    if target.probes and any(failure_miss(probe, each, target) for each in plain):
+        return False
+    outcome = best_entry(probe, entries, target)
+    return isinstance(outcome, Entry) or outcome.miss is Miss.UNLESS_FIXED
+
+
+# Advice that no replacement carries out: it needs a new export, a new quantization or a newer opset.
+
+
+advise(
+    "Attention com.microsoft::Attention com.microsoft::MultiHeadAttention",
+    "MatMul Mul Add Softmax Reshape Transpose",
+)
+advise(
+    "ConvInteger DynamicQuantizeLinear MatMulInteger",
+    "QuantizeLinear DequantizeLinear",
+    "Quantize statically in the QDQ format instead, or deploy the float model.",
+)
+advise("GRU LSTM", "MatMul Add Mul Sigmoid Tanh", "Export one step of the cell, and loop in the caller.")
+advise("com.microsoft::DynamicQuantizeLSTM", "LSTM", "Leave the LSTM out of the quantization.")
+advise("Scatter", "ScatterElements", "Rename it ScatterElements, which replaced it at opset 11.", opset=11)
+advise("Upsample", "Resize", "Write it as Resize, which replaced it at opset 10.", opset=10)
