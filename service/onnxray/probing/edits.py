@@ -8,7 +8,6 @@ from onnx import (
     AttributeProto,
     GraphProto,
     ModelProto,
-    NodeProto,
     TensorProto,
     defs,
     helper,
@@ -65,16 +64,16 @@ def with_ones_stored(model: ModelProto) -> ModelProto:
 
 def with_attribute(model: ModelProto, attribute: AttributeProto) -> ModelProto:
     """Sets an attribute of the model's one node."""
-    edited = deepcopy(model)
-    _remove_attribute(edited.graph.node[0], attribute.name)
+    edited = without_attribute(model, attribute.name)
     edited.graph.node[0].attribute.append(attribute)
-    _forget_output_sizes(edited)
     return edited
 
 
 def without_attribute(model: ModelProto, name: str) -> ModelProto:
     edited = deepcopy(model)
-    _remove_attribute(edited.graph.node[0], name)
+    attributes = edited.graph.node[0].attribute
+    for attribute in [each for each in attributes if each.name == name]:
+        attributes.remove(attribute)
     _forget_output_sizes(edited)
     return edited
 
@@ -126,11 +125,6 @@ def _fit_to_schema(graph: GraphProto, newest: defs.OpSchema, schema: defs.OpSche
             node.attribute.append(helper.make_attribute(name, elements if is_list else elements[0]))
             graph.initializer.remove(stored[value])
         del node.input[-1]
-
-
-def _remove_attribute(node: NodeProto, name: str) -> None:
-    for attribute in [each for each in node.attribute if each.name == name]:
-        node.attribute.remove(attribute)
 
 
 def _forget_output_sizes(model: ModelProto) -> None:

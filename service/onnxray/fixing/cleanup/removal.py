@@ -9,6 +9,7 @@ import xxhash
 from onnx import TensorProto
 from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 
+from onnxray.analysis.operators.shapes.partial import PLAIN_CONSTANTS
 from onnxray.analysis.reading.payloads import RAW_DATA, Payload, PayloadReader, Stored
 from onnxray.analysis.weights import find_duplicates
 from onnxray.fixing.draft.facts import DraftAnalysis
@@ -24,15 +25,8 @@ from onnxray.fixing.draft.graphs import (
 )
 from onnxray.fixing.draft.model import Draft
 from onnxray.modelfile.skeleton import Piece
-from onnxray.report.dtypes import DTYPES_BY_CODE
+from onnxray.report.dtypes import DTYPES, DTYPES_BY_CODE
 from onnxray.text.cleaning import clean_text
-
-_PLAIN_CONSTANTS = {
-    "value_int": np.int64,
-    "value_ints": np.int64,
-    "value_float": np.float32,
-    "value_floats": np.float32,
-}
 
 
 def remove_unused(draft: Draft) -> tuple[list[str], list[str]]:
@@ -122,12 +116,15 @@ def lift_constants(draft: Draft) -> list[str]:
         if not is_standard(node, "Constant") or len(node.attributes) != 1:
             continue
         (attribute,), result = node.attributes.values(), node.outputs[0]
-        if result.is_graph_output() or attribute.name not in ("value", *_PLAIN_CONSTANTS):
+        dtype, _ = PLAIN_CONSTANTS.get(attribute.name, (None, None))
+        if result.is_graph_output():
             continue
         if attribute.name == "value":
             tensor = attribute.as_tensor()
+        elif dtype in ("int64", "float32"):
+            tensor = draft.weights.tensor(np.array(attribute.value, DTYPES[dtype].numpy))
         else:
-            tensor = draft.weights.tensor(np.array(attribute.value, _PLAIN_CONSTANTS[attribute.name]))
+            continue
         value = ir.Value(name=result.name, const_value=tensor)
         graph_of(node).register_initializer(value)
         result.replace_all_uses_with(value)

@@ -23,7 +23,7 @@ from onnxray.report.dtypes import DTYPES, dtype_name
 from onnxray.report.vocabularies import ML_DOMAIN as ML
 
 # For each attribute of Constant that is no tensor, its element type and the field that holds it.
-_PLAIN_CONSTANTS = {
+PLAIN_CONSTANTS = {
     "value_int": ("int64", "i"),
     "value_ints": ("int64", "ints"),
     "value_float": ("float32", "f"),
@@ -47,8 +47,8 @@ def _is_whole(call: Call, *indices: int) -> bool:
 def constant(call: Call) -> list[Known] | None:
     """A `value` tensor is a stored tensor, which the tracer handles."""
     for attribute in call.attributes:
-        if attribute.name in _PLAIN_CONSTANTS:
-            dtype, field = _PLAIN_CONSTANTS[attribute.name]
+        if attribute.name in PLAIN_CONSTANTS:
+            dtype, field = PLAIN_CONSTANTS[attribute.name]
             elements = getattr(attribute.proto, field)
             data = np.array([*elements] if field == "strings" else elements, DTYPES[dtype].numpy)
             return [Known(dtype, data.shape, data)]
