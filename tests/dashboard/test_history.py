@@ -8,8 +8,7 @@ from playwright.sync_api import expect
 from onnxray.analysis import analyze
 from onnxray.compare.figures import FIGURES, size_mismatch
 from onnxray.web.app import create_app
-from onnxray.web.dashboard.charts import axis_labels
-from onnxray.web.dashboard.deltas import why_incomparable
+from onnxray.web.dashboard.charts import axis_labels, why_incomparable
 from tests.dashboard.conftest import one_database
 from tests.dashboard.samples import classifier
 from tests.service.test_runners import ByHand, ask_for_run

@@ -46,9 +46,7 @@ def test_only_health_signing_in_and_the_client_are_open_without_a_token(service,
                 "/sign-in?"
             ):
                 opened.add(rule.endpoint)
-    style_sheets_and_scripts = {
-        endpoint for endpoint in opened if endpoint.endswith((".static", ".assets.file"))
-    }
+    style_sheets_and_scripts = {endpoint for endpoint in opened if endpoint.endswith((".static", ".asset"))}
     assert opened - style_sheets_and_scripts == {
         "health.healthz",
         "health.readyz",

@@ -3,7 +3,8 @@
 import math
 import re
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -19,7 +20,7 @@ from onnxray.compare.records import (
     ModuleChange,
     Weight,
 )
-from onnxray.text.blocks import Block, Bullets, Paragraph, Table, Title, to_markdown
+from onnxray.text.blocks import Block, Bullets, Paragraph, Table, Title, capped, to_markdown
 from onnxray.text.units import format_bytes, format_percent, format_shape
 
 # The few rows that best tell where a diff's changes lie. Numbered siblings that changed alike share one.
@@ -28,6 +29,7 @@ from onnxray.text.units import format_bytes, format_percent, format_shape
 _NUMBER = re.compile(r"\d+$")
 _MAX_DEPTH = 6
 
+T = TypeVar("T")
 Children = dict[str, list[ModuleChange]]
 
 
@@ -47,10 +49,16 @@ class _Row:
         return self.total("change_count")
 
 
+def by_parent(modules: Sequence[T], path_of: Callable[[T], str]) -> dict[str, list[T]]:
+    """Groups modules by the path of their parent. The root, whose path is empty, is left out."""
+    children: dict[str, list[T]] = defaultdict(list)
+    for module in filter(path_of, modules):
+        children[path_of(module).rpartition("/")[0]].append(module)
+    return children
+
+
 def module_table(modules: list[ModuleChange], limit: int) -> list[Block]:
-    children: Children = {}
-    for module in modules[1:]:
-        children.setdefault(module.path.rpartition("/")[0], []).append(module)
+    children = by_parent(modules, lambda module: module.path)
     if not children:
         return []
     rows = [_Row("", modules[:1])]
@@ -113,8 +121,6 @@ def _cells(row: _Row) -> list[str]:
     return [row.label, nodes, weights, after if before == after else f"{before} → {after}"]
 
 
-T = TypeVar("T")
-
 BRIEF = 6  # Entries in a list, for a diff that fits one screen.
 _NOT_IN_EVERY_REPORT = ("working_memory_bytes", "kv_cache_bytes_per_token", "tree_count", "tree_node_count")
 
@@ -126,8 +132,8 @@ def diff_markdown(diff: Diff, base_label: str = "base", head_label: str = "head"
 def diff_outline(diff: Diff, base_label: str, head_label: str, limit: int = BRIEF) -> list[Block]:
     blocks: list[Block] = [Title(f"Changes from {base_label} to {head_label}"), Paragraph(diff.headline)]
     blocks += [Paragraph(warning, "Warning") for warning in diff.warnings]
-    blocks += _bullets("Breaking changes", diff.breaking, lambda change: change.message, limit)
-    blocks += _bullets("Interface", diff.interface, lambda change: change.message, limit)
+    blocks += _bullets("Breaking changes", (change.message for change in diff.breaking), limit)
+    blocks += _bullets("Interface", (change.message for change in diff.interface), limit)
     if rows := [row for f in FIGURES.values() if (row := _figure_row(f, getattr(diff.summary, f.name)))]:
         blocks.append(Table(["Figure", "Base", "Head", "Change"], rows))
     blocks += _targets(diff, limit)
@@ -140,9 +146,9 @@ def diff_outline(diff: Diff, base_label: str, head_label: str, limit: int = BRIE
         blocks += module_table(diff.modules, limit + 2)
         operators = [f"{change.op_type} {change.count.delta:+,}" for change in diff.operators]
         blocks += _line("Operators", operators, 2 * limit)
-    blocks += _bullets("Nodes", list(_node_lines(diff, node_entries <= limit, limit)), str, limit)
+    blocks += _bullets("Nodes", _node_lines(diff, node_entries <= limit, limit), limit)
     if weight_entries <= limit:
-        blocks += _bullets("Weights", list(_weight_lines(diff)), str, limit)
+        blocks += _bullets("Weights", _weight_lines(diff), limit)
     else:
         blocks.append(Paragraph(_weight_digest(diff), "Weights"))
     blocks += _line(
@@ -151,17 +157,13 @@ def diff_outline(diff: Diff, base_label: str, head_label: str, limit: int = BRIE
     return blocks
 
 
-def _capped(items: Sequence[T], describe: Callable[[T], str], limit: int) -> list[str]:
-    more = [f"and {len(items) - limit:,} more"] if len(items) > limit else []
-    return [describe(item) for item in items[:limit]] + more
-
-
-def _bullets(label: str, items: Sequence[T], describe: Callable[[T], str], limit: int) -> list[Block]:
-    return [Bullets(label, _capped(items, describe, limit))] if items else []
+def _bullets(label: str, lines: Iterable[str], limit: int) -> list[Block]:
+    listed = capped(list(lines), limit)
+    return [Bullets(label, listed)] if listed else []
 
 
 def _line(label: str, items: list[str], limit: int) -> list[Block]:
-    return [Paragraph(", ".join(_capped(items, str, limit)), label)] if items else []
+    return [Paragraph(", ".join(capped(items, limit)), label)] if items else []
 
 
 def _figure_row(figure: Figure, change: FigureChange) -> list[str] | None:
@@ -189,8 +191,8 @@ def _targets(diff: Diff, limit: int) -> list[Block]:
             groups.setdefault("Share of MACs", []).append(f"{name} {' → '.join(shares)}")
         else:
             groups.setdefault(f"Now {change.head}", []).append(f"{name} (was {change.base})")
-    lines = [f"{what}: {', '.join(_capped(names, str, limit))}" for what, names in groups.items()]
-    return _bullets("Targets", lines, str, len(lines))
+    lines = [f"{what}: {', '.join(capped(names, limit))}" for what, names in groups.items()]
+    return _bullets("Targets", lines, len(lines))
 
 
 def _findings(diff: Diff, limit: int) -> list[Block]:
@@ -203,7 +205,7 @@ def _findings(diff: Diff, limit: int) -> list[Block]:
         lines.append(f"Places: {', '.join(counts)}")
     if findings.removed:
         lines.append(f"Gone: {', '.join(finding.code for finding in findings.removed)}")
-    return _bullets("Findings", lines, str, limit)
+    return _bullets("Findings", lines, limit)
 
 
 def _node_lines(diff: Diff, with_lone: bool, limit: int) -> Iterator[str]:

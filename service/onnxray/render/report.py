@@ -8,7 +8,7 @@ from onnxray.report import Report
 from onnxray.report.compatibility import Compatibility, Issue
 from onnxray.report.graph import Port
 from onnxray.report.input_sizes import InputSizes
-from onnxray.report.structure import Module, Summary
+from onnxray.report.structure import Module, OperatorCount, Summary
 from onnxray.report.vocabularies import Vocabulary, input_categories, output_labels
 from onnxray.targets import oldest_ort_version, placement_text
 from onnxray.text.blocks import Block, Bullets, Paragraph, Table, Title
@@ -121,28 +121,12 @@ def _size(report: Report) -> Iterator[Block]:
 def _structure(report: Report) -> Iterator[Block]:
     structure = report.structure
     operators = sorted(structure.operators, key=lambda each: (-each.macs, -each.weight_bytes, -each.count))
-    rows = [
-        [
-            each.op_type,
-            f"{each.count:,}",
-            format_bytes(each.weight_bytes),
-            _macs(each.macs, each.macs_complete),
-        ]
-        for each in operators[:_ROWS]
-    ]
+    rows = [[each.op_type, *_costs(each.count, each)] for each in operators[:_ROWS]]
     if others := operators[_ROWS:]:
         rows.append([plural(len(others), "other"), f"{sum(each.count for each in others):,}", "", ""])
     yield Table(["Operator", "Nodes", "Weights", "MACs"], rows)
     if modules := _top_modules(structure.modules):
-        rows = [
-            [
-                each.path,
-                f"{each.node_count:,}",
-                format_bytes(each.weight_bytes),
-                _macs(each.macs, each.macs_complete),
-            ]
-            for each in modules
-        ]
+        rows = [[each.path, *_costs(each.node_count, each)] for each in modules]
         yield Table(["Module", "Nodes", "Weights", "MACs"], rows)
     if structure.repeated_blocks:
         yield Paragraph(
@@ -202,5 +186,7 @@ def _at_least(figure: str, is_complete: bool) -> str:
     return figure if is_complete else f"at least {figure}"
 
 
-def _macs(macs: int, is_complete: bool) -> str:
-    return _at_least(format_count(macs), is_complete) if macs or is_complete else "unknown"
+def _costs(node_count: int, group: OperatorCount | Module) -> list[str]:
+    is_known = group.macs or group.macs_complete
+    macs = _at_least(format_count(group.macs), group.macs_complete) if is_known else "unknown"
+    return [f"{node_count:,}", format_bytes(group.weight_bytes), macs]

@@ -47,7 +47,7 @@ def sign_in() -> Response:
 def sign_out() -> Response:
     """Public, so that it also works once the sign-in has ended by itself."""
     if request.method != "POST":
-        return redirect(url_for("dashboard.browse.home"), 303)
+        return redirect(url_for("dashboard.home"), 303)
     csrf.check()
     _end_session()
     response = redirect(url_for("sessions.sign_in"), 303)

@@ -106,12 +106,9 @@ def _compute(_format: object, report: Report, _base: Report | None) -> dict[str,
 GRAPH_OUTLINE = Computation("outline", object, _compute)
 
 
-def outline_json(stored: StoredReport) -> Iterator[bytes]:
-    return stored.compute(GRAPH_OUTLINE, _FORMAT).stream("outline")
-
-
-def names_json(stored: StoredReport) -> Iterator[bytes]:
-    return stored.compute(GRAPH_OUTLINE, _FORMAT).stream("names")
+def graph_json(stored: StoredReport, part: str) -> Iterator[bytes]:
+    """Returns the "outline" or the "names"."""
+    return stored.compute(GRAPH_OUTLINE, _FORMAT).stream(part)
 
 
 class _Groups:

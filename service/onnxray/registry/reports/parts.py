@@ -209,11 +209,6 @@ class Parts:
         chunks = {position: _split_chunk(body) for position, body in bodies.items()}
         return [msgspec.json.decode(chunks[chunk][place], type=shape) for chunk, place in places]
 
-    def page(
-        self, table: str, shape: type[T], filters: Mapping[str, Filter], sort: str, window: Window
-    ) -> Page[T]:
-        return self.page_of(table, shape, self.matching(table, filters, sort), window)
-
     def page_of(self, table: str, shape: type[T], indexes: Indexes, window: Window) -> Page[T]:
         items = self.records(table, indexes[window.span].tolist(), shape)
         return Page(items, len(indexes), window.following(len(indexes)))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import compress
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import msgspec
 import numpy as np
@@ -40,10 +40,6 @@ _RULES: dict[str, Callable[[Report], list[StoredTensor]]] = {
     "int8": lambda report: size.float_matrices(report.tensors),
     "float_in_quantized_model": lambda report: size.large_float_matrices(report.tensors),
 }
-
-
-def is_listed_whole(saving: Saving) -> bool:
-    return len(saving.tensors) < size.LISTED_TENSORS or saving.code not in _RULES
 
 
 def _compute(code: str, report: Report, _base: Report | None) -> dict[str, object]:
@@ -103,22 +99,18 @@ class StoredReport:
         self.version = version
 
     def structure(self) -> Structure:
-        with self._parts() as parts:
-            return cast(Structure, parts.section("structure"))
+        return cast(Structure, self._section("structure"))
 
     def size(self) -> Size:
-        with self._parts() as parts:
-            return cast(Size, parts.section("size"))
+        return cast(Size, self._section("size"))
 
     def input_names(self, node: Node) -> list[str]:
         """The names that the operator's schema gives its inputs; none for an unknown operator."""
-        with self._parts() as parts:
-            by_operator: dict[str, list[str]] = parts.section("input_names")
+        by_operator: dict[str, list[str]] = self._section("input_names")
         return by_operator.get(f"{node.domain}::{node.op_type}", [])
 
     def findings(self) -> list[Finding]:
-        with self._parts() as parts:
-            return cast(list[Finding], parts.section("findings"))
+        return cast(list[Finding], self._section("findings"))
 
     def compatibility(self) -> list[Compatibility]:
         """The built-in targets, then the team's own, as far as a real load has not corrected them."""
@@ -170,7 +162,7 @@ class StoredReport:
         )
         if query.target is None:
             with self._parts() as parts:
-                return parts.page("nodes", Node, filters, query.sort, window)
+                return parts.page_of("nodes", Node, parts.matching("nodes", filters, query.sort), window)
         ids = sorted({each for issue in self.issues(query.target, query.issue) for each in issue.node_ids})
         with self._parts() as parts:
             listed = parts.matching("nodes", filters, query.sort)
@@ -221,9 +213,13 @@ class StoredReport:
 
     def _saving_tensors(self, code: str) -> list[int]:
         saving = self.saving(code)
-        if is_listed_whole(saving):
+        if len(saving.tensors) < size.LISTED_TENSORS or code not in _RULES:  # The report lists them all.
             return saving.tensors
         return self.compute(SAVING_TENSORS, code).decode("ids", list[int])
+
+    def _section(self, name: str) -> Any:
+        with self._parts() as parts:
+            return parts.section(name)
 
     @contextmanager
     def _parts(self) -> Iterator[Parts]:

@@ -89,6 +89,4 @@ def _changed_parts(verdict: BundleVerdict, gate: Gate) -> tuple[list[Block], str
 
 
 def _diff_url(model: str, base: str, head: str) -> str:
-    return url_for(
-        "dashboard.changes.comparison", _external=True, base=f"{model}@{base}", head=f"{model}@{head}"
-    )
+    return url_for("dashboard.comparison", _external=True, base=f"{model}@{base}", head=f"{model}@{head}")

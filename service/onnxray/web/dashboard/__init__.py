@@ -1,37 +1,12 @@
 """The pages that people browse. They read through the registry, and write through the JSON API."""
 
-from flask import Blueprint, Flask
+from flask import Flask
 
-from onnxray.web.dashboard import (
-    assets,
-    browse,
-    bundles,
-    changes,
-    fixes,
-    formats,
-    graph,
-    history,
-    libraries,
-    lookups,
-    runners,
-    runs,
-    scenarios,
-    security,
-    targets,
-    version,
-    webhooks,
-)
+# Importing a module adds its views to `pages`.
+from onnxray.web.dashboard import admin, assets, browse, changes, formats, graph, runs, version  # noqa: F401
+from onnxray.web.dashboard.common import pages
 
 
 def register(app: Flask) -> None:
-    dashboard = Blueprint(
-        "dashboard", __name__, template_folder="templates", static_folder="static", static_url_path="/assets"
-    )
-    for part in (browse, history, bundles, version, runs, scenarios, graph, changes, libraries):
-        dashboard.register_blueprint(part.pages)
-    for part in (assets, fixes, runners, targets, webhooks):
-        dashboard.register_blueprint(part.pages)
-    app.register_blueprint(dashboard)
-    lookups.register(app)
+    app.register_blueprint(pages)
     formats.register(app)
-    security.register(app)

@@ -1,28 +1,36 @@
-"""The lists of all models and of all analyses."""
+"""The lists of models, analyses and bundles, and the history of each model and bundle."""
 
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
-from flask import Blueprint, render_template, request
+from flask import render_template, request
 from werkzeug.datastructures import MultiDict
 
 from onnxray.compare.figures import FIGURES
+from onnxray.gate import STARTER_POLICY
+from onnxray.gate.bundles.changes import BundleDiff
 from onnxray.registry import names
-from onnxray.registry.errors import Invalid, NotFound
+from onnxray.registry.bundles import reading
+from onnxray.registry.bundles.reading import Bundle, Release
+from onnxray.registry.bundles.verdicts import ReleaseGate
+from onnxray.registry.errors import Conflict, Invalid, NotFound
+from onnxray.registry.history import policies
+from onnxray.registry.history.kinds import BUNDLES, MODELS, History
 from onnxray.registry.records import Model, Version, Window
 from onnxray.registry.reports import team_targets
+from onnxray.registry.runs.current import current_runs
 from onnxray.registry.search import VersionQuery
 from onnxray.report.findings import FINDING_SEVERITIES
 from onnxray.report.runs import RUN_FINDING_SEVERITIES
 from onnxray.targets.catalog import miscased_operator
+from onnxray.web.api.bundles import ReleaseSearch
 from onnxray.web.api.parameters import ModelSearch, VersionSearch
 from onnxray.web.context import current_catalog, current_registry
-from onnxray.web.dashboard.addresses import given_parameters, read_parameters
-from onnxray.web.dashboard.charts import Chart, chart
-from onnxray.web.dashboard.gate import ShownVerdict, recorded_gate
-
-pages = Blueprint("browse", __name__)
+from onnxray.web.dashboard.charts import Chart, axis_labels, chart, runner_charts
+from onnxray.web.dashboard.common import ShownVerdict, given_parameters, pages, read_parameters, recorded_gate
+from onnxray.web.dashboard.formats import TRACKED_FIGURES
 
 _MODELS_ON_A_PAGE = 20
 _TREND_VERSIONS = 20
@@ -112,3 +120,97 @@ def _model_row(model: Model) -> ModelRow:
     size, macs = (chart(FIGURES[name], versions) for name in ("file_bytes", "macs"))
     gate = recorded_gate(model.latest) if model.latest else None
     return ModelRow(model, versions[0] if versions else None, gate, size, macs)
+
+
+# One model's history: charts, its versions and its policy.
+
+
+_CHART_VERSIONS = 100
+
+
+@pages.get("/models/<model>")
+def model_page(model: str) -> str:
+    catalog = current_catalog()
+    window, query = read_parameters(VersionSearch())
+    listed = catalog.versions(model, query, window)
+    charted = catalog.versions(model, query, Window(_CHART_VERSIONS, cursor=window.cursor)).items
+    analysed = [version for version in reversed(charted) if version.summary]
+    runs = current_runs(catalog, model, [version.version for version in analysed])
+    return render_template(
+        "model.html",
+        model=catalog.model(model),
+        page=listed,
+        analysed=analysed,
+        earlier={version.version: before for before, version in pairwise(analysed)},
+        runs=runs,
+        axis=axis_labels([version.version for version in analysed]),
+        runner_charts=runner_charts(analysed, runs),
+        charts=[chart(FIGURES[name], charted) for name in TRACKED_FIGURES],
+        **_policy_editor(MODELS, model, STARTER_POLICY),
+    )
+
+
+def _policy_editor(history: History, name: str, starter: str) -> dict[str, object]:
+    """Returns what parts/policy.html shows."""
+    stored = policies.find_policy(current_catalog(), history, name)
+    warnings = policies.warnings_about(current_catalog(), history, name, stored.policy) if stored else []
+    return {"policy": stored, "policy_doubts": warnings, "starter_policy": starter}
+
+
+# The list of bundles, a bundle's history, and one of its versions.
+
+
+_RELEASE_ROWS = "20"  # Each row reads all the parts of a release.
+_BUNDLE_STARTER_POLICY = f"""{STARTER_POLICY}
+# The rules above apply to each part. These are for all parts together.
+total:
+  file_bytes: {{max_increase: 10%}}
+"""
+
+
+@pages.get("/bundles")
+def bundle_list() -> str:
+    window, text = read_parameters(ModelSearch(), limit=_RELEASE_ROWS)
+    page = reading.list_bundles(current_catalog(), window, text)
+    latest = {bundle.name: _latest_release(bundle) for bundle in page.items}
+    return render_template("bundles/list.html", page=page, window=window, latest=latest)
+
+
+@pages.get("/bundles/<bundle>")
+def bundle_page(bundle: str) -> str:
+    catalog = current_catalog()
+    window, filters = read_parameters(ReleaseSearch(), limit=_RELEASE_ROWS)
+    return render_template(
+        "bundles/history.html",
+        bundle=reading.get_bundle(catalog, bundle),
+        page=reading.list_releases(catalog, bundle, window, filters.get("branch", "").strip()),
+        window=window,
+        **_policy_editor(BUNDLES, bundle, _BUNDLE_STARTER_POLICY),
+    )
+
+
+@pages.get("/bundles/<bundle>/versions/<ref>")
+def release_page(bundle: str, ref: str) -> str:
+    catalog = current_catalog()
+    found = reading.get_release(catalog, bundle, ref)
+    verdict = ReleaseGate(catalog, bundle, found.version).recorded()
+    return render_template(
+        "bundles/release.html",
+        bundle=reading.get_bundle(catalog, bundle),
+        release=found,
+        verdict=verdict,
+        diff=_changes_since(verdict.baseline if verdict else None, found),
+    )
+
+
+def _latest_release(bundle: Bundle) -> Release | None:
+    with suppress(NotFound):  # It may have been deleted since the list was read.
+        return reading.get_release(current_catalog(), bundle.name, bundle.latest) if bundle.latest else None
+    return None
+
+
+def _changes_since(baseline: str | None, head: Release) -> BundleDiff | None:
+    if baseline:
+        with suppress(NotFound, Conflict):  # It may have been deleted since.
+            return reading.diff_releases(current_catalog(), head.bundle, baseline, head.version)
+    return None

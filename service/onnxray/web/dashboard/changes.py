@@ -1,33 +1,33 @@
 """What changed between two versions, and what the gate made of it."""
 
-from collections import defaultdict
 from contextlib import suppress
-from typing import get_args
+from typing import Literal, get_args
 
-from flask import Blueprint, render_template
+from flask import render_template
 
 from onnxray.compare import Diff
-from onnxray.compare.changes.notes import weight_note
-from onnxray.compare.records import ModuleChange
+from onnxray.compare.changes.notes import attribute_note, weight_note
+from onnxray.compare.records import ChangedNode, ModuleChange
 from onnxray.registry.errors import Conflict, Invalid, NotFound
 from onnxray.registry.names import split_address
-from onnxray.registry.records import Version, Window
+from onnxray.registry.records import Window
 from onnxray.registry.reports.diffs import DiffDigest, StoredDiff
 from onnxray.registry.reports.stored import StoredReport
 from onnxray.registry.search import VersionQuery
 from onnxray.registry.versions import verdicts
+from onnxray.render.diff import by_parent
+from onnxray.report.base import Record
 from onnxray.report.graph import lineage
 from onnxray.web.api.parameters import Parameters, Text, choice
+from onnxray.web.api.routes import VERSION
 from onnxray.web.context import current_catalog
-from onnxray.web.dashboard.addresses import read_parameters
-from onnxray.web.dashboard.gate import ShownVerdict, find_gate
-from onnxray.web.dashboard.graph import Side, change_marks, node_notes
-from onnxray.web.dashboard.tabs import VERSION
-
-pages = Blueprint("changes", __name__)
+from onnxray.web.dashboard.common import ShownVerdict, find_gate, pages, read_parameters
+from onnxray.web.dashboard.formats import literal
 
 _SUGGESTED_VERSIONS = 100
 _PLACES = 4
+
+Side = Literal["base", "head"]
 
 
 class _Sides(Parameters):
@@ -44,7 +44,7 @@ def comparison() -> str | tuple[str, int]:
         given = read_parameters(_Sides())
         if not {"base", "head"} <= given.keys():
             return render_template("diff_choice.html", suggestions=suggestions)
-        versions = [_version_at(given[side]) for side in ("base", "head")]
+        versions = [catalog.version(*split_address(given[side])) for side in ("base", "head")]
     except (Invalid, NotFound) as refusal:
         form = render_template("diff_choice.html", suggestions=suggestions, error=refusal.detail)
         return form, refusal.status
@@ -60,7 +60,7 @@ def comparison() -> str | tuple[str, int]:
         head=head.version,
         diff=changes,
         gate=find_gate(head, base.version.version) if base.version.model == head.version.model else None,
-        children=_module_children(changes),
+        children=by_parent(changes.modules, lambda module: module.path),
         side=side,
         marks=change_marks(changes, side),
         node_notes=node_notes,
@@ -103,10 +103,10 @@ def _busiest_modules(changes: DiffDigest, gate: ShownVerdict | None) -> list[Mod
 
     If a rule has failed, only the modules that hold its causes count, so that the page blames nothing else.
     """
-    children = _module_children(changes)
+    children = by_parent(changes.modules, lambda module: module.path)
     places = []
     for module in children[""]:
-        while len(inner := children[module.path]) == 1 and _change_count(inner[0]) == _change_count(module):
+        while len(inner := children[module.path]) == 1 and inner[0].change_count == module.change_count:
             module = inner[0]
         places.append(module)
     results = gate.verdict.results if gate else []
@@ -115,20 +115,8 @@ def _busiest_modules(changes: DiffDigest, gate: ShownVerdict | None) -> list[Mod
     ]
     if blamed:
         places = [place for place in places if any(place.path in lineage(module) for module in blamed)]
-    places.sort(key=lambda module: (abs(module.weight_bytes.delta or 0), _change_count(module)), reverse=True)
+    places.sort(key=lambda module: (abs(module.weight_bytes.delta or 0), module.change_count), reverse=True)
     return places[:_PLACES]
-
-
-def _change_count(module: ModuleChange) -> int:
-    return module.nodes_added + module.nodes_removed + module.nodes_changed + module.weights_changed
-
-
-def _module_children(changes: Diff | DiffDigest) -> dict[str, list[ModuleChange]]:
-    children = defaultdict(list)
-    for module in changes.modules:
-        if module.path:
-            children[module.path.rpartition("/")[0]].append(module)
-    return children
 
 
 def _baseline(head: StoredReport, gate: ShownVerdict | None) -> StoredReport | None:
@@ -145,5 +133,37 @@ def _baseline(head: StoredReport, gate: ShownVerdict | None) -> StoredReport | N
     return catalog.report(version.model, earlier.items[0].version) if earlier.items else None
 
 
-def _version_at(address: str) -> Version:
-    return current_catalog().version(*split_address(address))
+class Mark(Record, array_like=True):
+    """What a diff says of one node, for colouring its side's graph."""
+
+    kind: Literal["added", "removed", "changed", "weights"]
+    notes: list[str]
+
+
+def change_marks(changes: Diff, side: Side) -> dict[int, Mark]:
+    marks: dict[int, Mark] = {}
+    head = side == "head"
+    for lone in changes.nodes.added if head else changes.nodes.removed:
+        marks[lone.id] = Mark("added" if head else "removed", [])
+    for node in changes.nodes.changed:
+        marks[node.head_id if head else node.base_id] = Mark("changed", node_notes(node))
+    notes = [
+        (weight.head if head else weight.base, weight_note(weight)) for weight in changes.weights.changed
+    ] + [
+        (weight, "added" if head else "removed")
+        for weight in (changes.weights.added if head else changes.weights.removed)
+    ]
+    for weight, note in notes:
+        for node_id in weight.node_ids:
+            marks.setdefault(node_id, Mark("weights", [])).notes.append(f"{weight.name}: {note}")
+    return marks
+
+
+def node_notes(node: ChangedNode) -> list[str]:
+    attributes = [
+        f"{name}: {attribute_note(node.op_type, name, c, literal)}" for name, c in node.attributes.items()
+    ]
+    return attributes + [
+        f"{slot}: {change.base or 'absent'} → {change.head or 'absent'}"
+        for slot, change in node.rewired.items()
+    ]

@@ -1,4 +1,4 @@
-"""What templates use to show figures. Each gives plain text, which the template escapes."""
+"""What every template can call. Each format gives plain text, which the template escapes."""
 
 import json
 from datetime import UTC, datetime
@@ -8,10 +8,15 @@ from flask import Flask, g
 from onnxray import __version__
 from onnxray.compare.figures import FIGURES
 from onnxray.registry.access import Scope
+from onnxray.registry.bundles import reading
+from onnxray.registry.runners import roster
+from onnxray.registry.runs import sample_sets
+from onnxray.registry.scenarios.version_scenarios import scenario_names
 from onnxray.render.run import comparison_in_words
 from onnxray.render.shapes import ShapeText
 from onnxray.report.base import Json
 from onnxray.report.input_sizes import InputSizes
+from onnxray.report.runs import LOCAL_RUNNER
 from onnxray.text.units import (
     format_bytes,
     format_cosine,
@@ -21,9 +26,10 @@ from onnxray.text.units import (
     format_share,
     plural,
 )
-from onnxray.web.dashboard import addresses, assets
-from onnxray.web.dashboard.deltas import delta_between, delta_of, why_incomparable
-from onnxray.web.dashboard.run_standing import has_moved, run_standing, worst_first
+from onnxray.web.context import current_catalog, current_registry
+from onnxray.web.dashboard import common
+from onnxray.web.dashboard.charts import delta_between, delta_of, why_incomparable
+from onnxray.web.dashboard.runs import has_moved, run_standing, worst_first
 
 TRACKED_FIGURES = ("file_bytes", "parameter_count", "macs", "peak_activation_bytes")
 
@@ -50,7 +56,6 @@ def register(app: Flask) -> None:
         in_words=comparison_in_words,
         has_moved=has_moved,
         worst_first=worst_first,
-        subject=addresses.subject,
     )
     app.jinja_env.globals.update(
         FIGURES=FIGURES,
@@ -62,13 +67,18 @@ def register(app: Flask) -> None:
         why_incomparable=why_incomparable,
         may=may,
         run_standing=run_standing,
-        api_url=addresses.api_url,
-        asset_url=assets.asset_url,
-        diff_url=addresses.diff_url,
-        node_url=addresses.node_url,
-        this_page=addresses.this_page,
-        version_api_url=addresses.version_api_url,
-        version_url=addresses.version_url,
+        api_url=common.api_url,
+        aliases_of=aliases_of,
+        bundle_of=lambda version: reading.bundle_of(current_catalog(), version),
+        is_unlimited_admin=is_unlimited_admin,
+        runner_choices=runner_choices,
+        samples_of=lambda model: sample_sets.list_sets(current_catalog(), model),
+        scenario_names=lambda version: scenario_names(current_catalog(), version.model, version.version),
+        diff_url=common.diff_url,
+        node_url=common.node_url,
+        this_page=common.this_page,
+        version_api_url=common.version_api_url,
+        version_url=common.version_url,
     )
 
 
@@ -120,3 +130,26 @@ def literal(value: Json) -> str:
 
 def dims(sizes: dict[str, int]) -> str:
     return InputSizes(sizes).describe()
+
+
+# What forms look up, so that a form can stand on any page without that page's view knowing of it.
+
+
+def aliases_of(model: str) -> dict[str, str]:
+    """Returns each alias's version label."""
+    return {each.alias: each.version for each in current_catalog().aliases(model)}
+
+
+def is_unlimited_admin() -> bool:
+    """Targets, runners and webhooks concern every model, so an admin of some models may not change them."""
+    return "access" in g and g.access.allows("admin") and not g.access.pattern
+
+
+def runner_choices() -> dict[str, str]:
+    """Returns the runners that can be asked for a run, each with its words in a list."""
+    registry = current_registry()
+    built_in = {LOCAL_RUNNER: f"{LOCAL_RUNNER} (built in)"} if registry.settings.run == "on" else {}
+    return built_in | {
+        runner.name: f"{runner.name} ({runner.runtime.in_words}, {runner.status})"
+        for runner in roster.list_runners(registry)
+    }

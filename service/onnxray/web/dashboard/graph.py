@@ -1,25 +1,22 @@
 """The computation graph: its page, its data, one node's details, and what it can be coloured by."""
 
-from typing import Literal, get_args
+from typing import get_args
 
 import msgspec
-from flask import Blueprint, Response, render_template
+from flask import Response, render_template
 
-from onnxray.compare import Diff
-from onnxray.compare.changes.notes import attribute_note, weight_note
-from onnxray.compare.records import ChangedNode
 from onnxray.registry.errors import NotFound
-from onnxray.registry.reports.graph_outline import names_json, outline_json
+from onnxray.registry.reports.graph_outline import graph_json
 from onnxray.registry.reports.stored import StoredReport
 from onnxray.registry.runs.version_runs import Figure, NodeFigures, node_errors
 from onnxray.report.base import Record
 from onnxray.report.graph import Node
 from onnxray.report.runs import Run
 from onnxray.web.api.parameters import LARGEST_ID, Parameters, Text, choice, whole
+from onnxray.web.api.routes import VERSION
 from onnxray.web.context import current_catalog
-from onnxray.web.dashboard.addresses import read_parameters
-from onnxray.web.dashboard.formats import dims, literal, share
-from onnxray.web.dashboard.tabs import VERSION, render_tab, tab
+from onnxray.web.dashboard.common import pages, read_parameters, render_tab, tab
+from onnxray.web.dashboard.formats import dims, share
 
 _NEVER_MEASURED: dict[Figure, str] = {
     "time": "No run of this version has measured the time of its nodes.",
@@ -88,11 +85,6 @@ def _setting(run: Run) -> str:
     return f"{run.runtime.in_words if run.runtime else 'Run'} on {inputs}{sizes}."
 
 
-# The computation graph: its page, its data, and the details of one node.
-
-
-pages = Blueprint("graph", __name__)
-
 _MOST_LISTED_VALUES = 64
 
 
@@ -107,24 +99,19 @@ class _Colouring(Parameters):
     run = Text("By default, the newest that has the figure.", load_default=None)
 
 
-@tab(pages, "/graph")
-def page(stored: StoredReport) -> str:
+@tab("/graph")
+def graph_page(stored: StoredReport) -> str:
     runs = NodeFigures(current_catalog(), stored).runs_by_figure()
     return render_tab("graph", stored, targets=stored.compatibility(), runs_by_figure=runs)
 
 
-@pages.get(f"{VERSION}/graph/outline")
-def data(model: str, ref: str) -> Response:
-    return Response(outline_json(current_catalog().report(model, ref)), mimetype="application/json")
-
-
-@pages.get(f"{VERSION}/graph/names")
-def names(model: str, ref: str) -> Response:
-    return Response(names_json(current_catalog().report(model, ref)), mimetype="application/json")
+@pages.get(f"{VERSION}/graph/<any(outline, names):part>")
+def graph_data(model: str, ref: str, part: str) -> Response:
+    return Response(graph_json(current_catalog().report(model, ref), part), mimetype="application/json")
 
 
 @pages.get(f"{VERSION}/graph/measurements")
-def measured(model: str, ref: str) -> Response:
+def graph_measurements(model: str, ref: str) -> Response:
     figures = NodeFigures(current_catalog(), current_catalog().report(model, ref))
     given = read_parameters(_Colouring())
     found = measurements(figures, given["colour"], given["run"])
@@ -132,7 +119,7 @@ def measured(model: str, ref: str) -> Response:
 
 
 @pages.get(f"{VERSION}/graph/node")
-def node(model: str, ref: str) -> str:
+def graph_node(model: str, ref: str) -> str:
     stored = current_catalog().report(model, ref)
     given = read_parameters(_Choice())
     found, chosen = stored.node(given["id"]), given["target"]
@@ -172,43 +159,3 @@ def _slot_names(node: Node, formal: list[str]) -> list[str]:
         return formal[:count]
     *single, variadic = formal
     return single + [f"{variadic}[{index}]" for index in range(count - len(single))]
-
-
-# What a diff says of each node of one side, for colouring its graph.
-
-
-Side = Literal["base", "head"]
-
-
-class Mark(Record, array_like=True):
-    kind: Literal["added", "removed", "changed", "weights"]
-    notes: list[str]
-
-
-def change_marks(changes: Diff, side: Side) -> dict[int, Mark]:
-    marks: dict[int, Mark] = {}
-    head = side == "head"
-    for lone in changes.nodes.added if head else changes.nodes.removed:
-        marks[lone.id] = Mark("added" if head else "removed", [])
-    for node in changes.nodes.changed:
-        marks[node.head_id if head else node.base_id] = Mark("changed", node_notes(node))
-    notes = [
-        (weight.head if head else weight.base, weight_note(weight)) for weight in changes.weights.changed
-    ] + [
-        (weight, "added" if head else "removed")
-        for weight in (changes.weights.added if head else changes.weights.removed)
-    ]
-    for weight, note in notes:
-        for node_id in weight.node_ids:
-            marks.setdefault(node_id, Mark("weights", [])).notes.append(f"{weight.name}: {note}")
-    return marks
-
-
-def node_notes(node: ChangedNode) -> list[str]:
-    attributes = [
-        f"{name}: {attribute_note(node.op_type, name, c, literal)}" for name, c in node.attributes.items()
-    ]
-    return attributes + [
-        f"{slot}: {change.base or 'absent'} → {change.head or 'absent'}"
-        for slot, change in node.rewired.items()
-    ]

@@ -1,24 +1,33 @@
-"""A version's runs: their list, one run's page, and what the overview says of them."""
+"""A version's runs and scenarios: their lists, one run's page, and what other pages say of them."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import msgspec
-from flask import Blueprint
+from flask import render_template
 
+from onnxray.gate.verdict import RuleResult
 from onnxray.registry.errors import NotFound
 from onnxray.registry.records import Version
 from onnxray.registry.reports.stored import StoredReport
 from onnxray.registry.runs.current import current_runs, why_waiting
 from onnxray.registry.runs.version_runs import VersionRuns
-from onnxray.report.runs import GroupTime, Profile, Run
+from onnxray.registry.scenarios.version_scenarios import VersionScenario, list_scenarios, scenario_limits
+from onnxray.render.diff import by_parent
+from onnxray.report.runs import Comparison, OutputComparison, Profile, Run
+from onnxray.text.units import format_share
 from onnxray.web.api.parameters import Paged
+from onnxray.web.api.routes import VERSION
 from onnxray.web.context import current_catalog, current_registry
-from onnxray.web.dashboard.addresses import read_parameters
-from onnxray.web.dashboard.tabs import VERSION, render_tab, tab
-
-pages = Blueprint("runs", __name__)
+from onnxray.web.dashboard.common import (
+    ShownVerdict,
+    find_gate,
+    pages,
+    read_parameters,
+    recorded_gate,
+    render_tab,
+    tab,
+)
 
 _LISTED_MODULES = 500
 _LISTED_CPU_NODES = 30
@@ -53,8 +62,8 @@ def progress_of(runs: Iterable[Run]) -> str:
     return " ".join(f"{run.id}:{run.status}" for run in runs if run.status != "ended")
 
 
-@tab(pages, "/runs")
-def listing(stored: StoredReport) -> str:
+@tab("/runs")
+def run_list(stored: StoredReport) -> str:
     window, _ = read_parameters(Paged())
     version = stored.version
     digest = runs_digest(version)  # Read first, so that the page reloads if a run ends between the two reads.
@@ -63,16 +72,17 @@ def listing(stored: StoredReport) -> str:
 
 
 @pages.get(f"{VERSION}/runs/progress")
-def progress(model: str, ref: str) -> dict[str, str]:
+def run_progress(model: str, ref: str) -> dict[str, str]:
     """What a page with pending runs polls."""
     return {"status": progress_of(runs_of(current_catalog().version(model, ref)))}
 
 
-@tab(pages, "/runs/<run>")
-def page(stored: StoredReport, run: str) -> str:
+@tab("/runs/<run>")
+def run_page(stored: StoredReport, run: str) -> str:
     runs = VersionRuns(current_catalog(), stored.version.model, stored.version.version)
     found = runs.get(run)
     profile = _profile(runs, found)
+    slowest = profile.modules[:_LISTED_MODULES] if profile else []
     left_to_cpu = found.provider_nodes.cpu_node_ids[:_LISTED_CPU_NODES] if found.provider_nodes else []
     return render_tab(
         "run",
@@ -80,7 +90,7 @@ def page(stored: StoredReport, run: str) -> str:
         run=found,
         absence=why_waiting(current_catalog(), found),
         profile=profile,
-        module_times=_module_times(profile) if profile else {},
+        module_times=by_parent(slowest, lambda module: module.name),
         error_node=stored.node(found.error.node_id)
         if found.error and found.error.node_id is not None
         else None,
@@ -97,10 +107,127 @@ def _profile(runs: VersionRuns, run: Run) -> Profile | None:
         return None
 
 
-def _module_times(profile: Profile) -> dict[str, list[GroupTime]]:
-    """Returns the slowest modules, by the path of their parent."""
-    children = defaultdict(list)
-    for module in profile.modules[:_LISTED_MODULES]:
-        if module.name:
-            children[module.name.rpartition("/")[0]].append(module)
-    return dict(children)
+# What a run says about whether the model works. Every page that shows a run takes its words and colour from here.
+
+
+# Below this relative error, outputs differ only by the order of a sum. A run names no suspects there either.
+_ROUNDING_ERROR = 1e-4
+# From this relative error on, outputs of all zeros would be as close.
+_TOTAL_ERROR = 1.0
+
+
+@dataclass(frozen=True)
+class RunStanding:
+    state: str  # One that `ui.badge` knows.
+    label: str  # For a badge.
+    headline: str
+
+    @property
+    def tone(self) -> str:
+        return {"passed": "good", "failed": "bad", "warning": "warn", "unknown": "plain"}.get(
+            self.state, "note"
+        )
+
+
+def run_standing(run: Run) -> RunStanding:
+    """Only a run with nothing against it is green. How far outputs may move is for a policy to say."""
+    if run.status == "queued":
+        return RunStanding("queued", "run queued", "Waiting to be run")
+    if run.status == "running":
+        return RunStanding("running", "being run", "Being run")
+    if run.outcome == "refused":
+        return RunStanding("failed", "does not load", "The model does not load")
+    if run.outcome == "failed":
+        return RunStanding("failed", "fails to run", "The model loads, but does not run")
+    if run.outcome != "ran":
+        return RunStanding("unknown", "not tried", "Not tried, so whether the model works is unknown")
+    severities = {finding.severity for finding in run.findings}
+    if "error" in severities:
+        return RunStanding("failed", "runs with errors", "The model runs, with errors")
+    if "warning" in severities:
+        return RunStanding("warning", "runs with warnings", "The model runs, with warnings")
+    for comparison, other in ((run.expected, "the expected"), (run.against, "the baseline's")):
+        if comparison and (comparison.relative_error or 0) >= _TOTAL_ERROR:
+            headline = f"The model runs, but its outputs are far from {other}: off{_by_how_much(comparison)}"
+            return RunStanding("warning", "outputs far off", headline)
+    if run.expected and has_moved(run.expected):
+        headline = f"The model runs, and its outputs differ from the expected{_by_how_much(run.expected)}"
+        return RunStanding("info", "outputs differ", headline)
+    if run.against and has_moved(run.against):
+        headline = f"The model runs, and its outputs moved{_by_how_much(run.against)}"
+        return RunStanding("info", "outputs moved", headline)
+    return RunStanding("passed", "runs", "The model runs")
+
+
+def has_moved(comparison: Comparison) -> bool:
+    return any(_output_moved(output) for output in comparison.outputs if not output.random)
+
+
+def worst_first(outputs: list[OutputComparison]) -> list[OutputComparison]:
+    return sorted(
+        outputs,
+        key=lambda each: (each.random, not each.mismatch, -(each.relative_error or 0), each.agreement or 0),
+    )
+
+
+def _output_moved(output: OutputComparison) -> bool:
+    if output.mismatch:
+        return True
+    if output.relative_error is None:
+        return output.agreement not in (None, 1)
+    return output.relative_error >= _ROUNDING_ERROR
+
+
+def _by_how_much(comparison: Comparison) -> str:
+    """Returns nothing where the figure leaves out what moved, such as an output of strings."""
+    error = comparison.relative_error
+    return f" by {format_share(error)}" if error is not None and error >= _ROUNDING_ERROR else ""
+
+
+# A version's scenarios: their sizes, figures, limits and runs.
+
+
+@tab("/scenarios")
+def scenario_list(stored: StoredReport) -> str:
+    scenarios, runs = _scenarios_and_runs(stored.version)
+    return render_tab(
+        "scenarios",
+        stored,
+        scenarios=scenarios,
+        runs=runs,
+        limits=scenario_limits(current_catalog(), stored),
+        gate=recorded_gate(stored.version),
+        rules_of=_rules_of,
+        progress=_pending(scenarios, runs),
+    )
+
+
+@pages.get(f"{VERSION}/scenarios/progress")
+def scenario_progress(model: str, ref: str) -> dict[str, str]:
+    """What the page polls while figures or runs are pending."""
+    return {"status": _pending(*_scenarios_and_runs(current_catalog().version(model, ref)))}
+
+
+@pages.get(f"{VERSION}/scenarios/<name>/rules")
+def scenario_rules(model: str, ref: str, name: str) -> str:
+    """The stored policy's verdict on one scenario. It may wait for a worker, so the page does not wait for it."""
+    stored = current_catalog().report(model, ref)
+    gate = find_gate(stored)
+    return render_template(
+        "parts/scenario_rules.html", version=stored.version, gate=gate, results=_rules_of(gate, name)
+    )
+
+
+def _scenarios_and_runs(version: Version) -> tuple[list[VersionScenario], list[Run]]:
+    scenarios = list_scenarios(current_catalog(), version.model, version.version, seconds=0)
+    return scenarios, [run for run in runs_of(version) if run.scenario is not None]
+
+
+def _pending(scenarios: list[VersionScenario], runs: list[Run]) -> str:
+    pending = [each.name for each in scenarios if each.status in ("queued", "running")]
+    return " ".join([*pending, progress_of(runs)]).strip()
+
+
+def _rules_of(gate: ShownVerdict | None, name: str) -> list[RuleResult]:
+    results = gate.verdict.results if gate else []
+    return [result for result in results if (result.name.section, result.name.subject) == ("scenarios", name)]
