@@ -71,15 +71,13 @@ def take_snapshot(connection: sa.Connection, version_id: int, *, only_small: boo
 
 
 class _LazyReport:
-    node = Report.node
-
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
 
     def __getattr__(self, name: str) -> Any:
-        """Python calls this only for a section that has not been decoded yet."""
+        """Python calls this for a report's methods, and for a section that has not been decoded yet."""
         if name not in SECTIONS:
-            raise AttributeError(name)
+            return getattr(Report, name).__get__(self)
         section = self._snapshot.section(name)
         if name == "compatibility":
             section = real_loads.corrected(section + self._team_verdicts(), self._snapshot.real_loads)

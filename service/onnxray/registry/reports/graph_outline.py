@@ -54,10 +54,7 @@ class Name(Record, array_like=True):
 
 def outline(report: Report) -> Outline:
     nodes, main = [*report.nodes, *report.function_nodes], report.graphs[0]
-    held: dict[int, list[Graph]] = {}
-    for graph in report.graphs:
-        if graph.parent is not None:
-            held.setdefault(graph.parent, []).append(graph)
+    held = report.graphs_by_parent()
     declared = {port.name for port in report.summary.inputs}
     inputs = [value for value in main.inputs if value.name in declared]
     input_ids = {value.slot: len(nodes) + index for index, value in enumerate(inputs)}
