@@ -119,7 +119,7 @@ def use_local_commands(stack):
     (stack.folder / "policy.yaml").write_text(
         "limits: {parameter_count: {max: 40}}\nrun: {latency: {max: 10s}}"
     )
-    listed = stack.output("--help")  # It imports every command.
+    listed = stack.output("--help")
     assert all(f"\n  {name} " in listed for name in cli.list_commands(None))
     assert json.loads(stack.output("analyze model.onnx --json"))["summary"]["macs"] == 8 * 4
     assert not json.loads(stack.output("diff model.onnx wider.onnx --json", 1))["identical"]
