@@ -2,7 +2,8 @@
 
 import os
 from argparse import ArgumentTypeError
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,6 +20,18 @@ from onnxray.text.cleaning import printable
 from onnxray.text.quantities import parse_amount
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+@contextmanager
+def usage_errors(*kinds: type[Exception], option: str | None = None) -> Iterator[None]:
+    """Turns these errors into a message about the usage, or about that option, and exit code 2."""
+    try:
+        yield
+    except kinds as error:
+        message = printable(str(error))
+        if option:
+            raise click.BadParameter(message, param_hint=option) from None
+        raise click.UsageError(message) from None
 
 
 def read_by(read: Callable[[str], object]) -> Callable[[click.Context, click.Parameter, str | None], object]:
@@ -48,10 +61,8 @@ def size_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def with_sizes(dims: Sequence[str], shapes: Sequence[str], values: Sequence[str], **others: Any) -> None:
-        try:
+        with usage_errors(ValueError):
             sizes = parse_sizes(dims, shapes, values)
-        except ValueError as error:
-            raise click.UsageError(printable(str(error))) from None
         command(sizes=sizes, **others)
 
     dim = click.option(

@@ -6,12 +6,11 @@ import click
 import msgspec
 
 from onnxray.cli.local.common import MODEL_FILE, analyze_or_exit, print_outline
-from onnxray.cli.options import size_options
+from onnxray.cli.options import size_options, usage_errors
 from onnxray.render.report import report_outline
 from onnxray.report import encode_report
 from onnxray.report.input_sizes import InputSizes
 from onnxray.targets import TargetError, check_targets, load_target
-from onnxray.text.cleaning import printable
 
 
 @click.command("analyze")
@@ -35,10 +34,8 @@ def command(
 
     Exits 0 for any readable model, 2 on bad usage and 3 if the file is not a model.
     """
-    try:
+    with usage_errors(TargetError, option="--target"):
         targets = [load_target(name) for name in target_names]
-    except TargetError as error:
-        raise click.BadParameter(printable(str(error)), param_hint="--target") from None
     report = analyze_or_exit(file, sizes)
     if targets:
         report.compatibility = check_targets(report, targets)

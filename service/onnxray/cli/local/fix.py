@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 
 from onnxray.cli.local.common import MODEL_FILE, exit_if_not_a_model, print_json, print_outline
-from onnxray.cli.options import limit_options, samples_option
+from onnxray.cli.options import limit_options, samples_option, usage_errors
 from onnxray.fixing import DEFAULT_LIMITS, OptionsError, fix_model
 from onnxray.render.fix import fix_blocks
 from onnxray.report.fixes import FixOptions, check_options
@@ -63,7 +63,7 @@ def command(
 
     Exits 0 if it was written, and 1 if nothing was; 2 on bad usage and 3 if FILE is not a model.
     """
-    try:
+    with usage_errors(ValueError):
         options = FixOptions(
             dims=parse_dims(dims),
             shapes=parse_shapes(shapes),
@@ -74,18 +74,14 @@ def command(
         check_options(options)
         limits = RunLimits(timeout, memory)
         chosen = None if target is None else load_target(target)
-    except ValueError as error:
-        raise click.UsageError(printable(str(error))) from None
     _check_output(output, [file, samples, Path(target) if target else None])
     with _tidy_on_termination(), tempfile.TemporaryDirectory(prefix="onnxray-") as unpacked:
         with exit_if_not_a_model(file):
             model = open_model(file, Path(unpacked))
-        try:
+        with usage_errors(OptionsError, SamplesError):
             result = fix_model(
                 model, options, output.parent, name=output.name, target=chosen, samples=samples, limits=limits
             )
-        except (OptionsError, SamplesError) as error:
-            raise click.UsageError(printable(str(error))) from None
     if as_json:
         print_json(result.fix)
     else:

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import click
 
-from onnxray.cli.options import default_cache, read_by, runtime_options, token_option
+from onnxray.cli.options import default_cache, read_by, runtime_options, token_option, usage_errors
 from onnxray.client.arguments import service_url
 from onnxray.client.errors import RequestError
 from onnxray.client.service import Client
@@ -79,10 +79,8 @@ def command(
 
 def _client(url: str, token: str | None, target_id: str) -> Client:
     """Returns the service's client. The id is checked now, and not after minutes of probing."""
-    try:
+    with usage_errors(TargetError, option="--id"):
         parse_target(["Relu"], target_id)
-    except TargetError as error:
-        raise click.BadParameter(printable(str(error)), param_hint="--id") from None
     return Client(url, token, _RETRIES, scope="admin")
 
 

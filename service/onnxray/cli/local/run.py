@@ -9,7 +9,14 @@ from pathlib import Path
 import click
 
 from onnxray.cli.local.common import MODEL_FILE, exit_if_not_a_model, print_json, print_outline
-from onnxray.cli.options import identify_or_exit, limit_options, runtime_options, samples_option, size_options
+from onnxray.cli.options import (
+    identify_or_exit,
+    limit_options,
+    runtime_options,
+    samples_option,
+    size_options,
+    usage_errors,
+)
 from onnxray.render.run import run_blocks
 from onnxray.report.base import Json
 from onnxray.report.input_sizes import InputSizes
@@ -82,12 +89,8 @@ def _check_usage(model: Model, samples: Path | None, values: Mapping[str, Json])
     for finding in model.report.findings:
         if finding.code == "unknown_dim":
             raise click.UsageError(printable(f"{finding.message} {finding.advice}"))
-    try:
+    with usage_errors(ValueError, option="--value"):
         check_values(summary.inputs, values)
-    except ValueError as error:
-        raise click.BadParameter(printable(str(error)), param_hint="--value") from None
-    try:
+    with usage_errors(SamplesError, option="--samples"):
         if samples:
             check_fit(describe_samples(samples), summary.inputs, summary.outputs)
-    except SamplesError as error:
-        raise click.BadParameter(printable(str(error)), param_hint="--samples") from None

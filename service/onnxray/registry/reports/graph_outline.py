@@ -8,7 +8,7 @@ from onnxray.registry.reports.stored import StoredReport
 from onnxray.render.shapes import ShapeText
 from onnxray.report import Report
 from onnxray.report.base import Record
-from onnxray.report.graph import Graph, Node, Value
+from onnxray.report.graph import Node, Value
 
 # Outlines are stored. Raise this when they change, so that those of an earlier build are not served.
 _FORMAT = 2
