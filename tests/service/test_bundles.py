@@ -65,6 +65,15 @@ def test_a_file_beside_the_folder_renames_no_part(service, name, other):
     assert ok(send(service, name, files), 200) == with_other
 
 
+@pytest.mark.parametrize("other", ["old.onnx", "tests/tiny.onnx"])
+def test_a_model_beside_the_folder_is_refused_since_it_would_rename_every_part(service, name, other):
+    files = packed_in("out/", {"a.onnx": encoder(), "int8/a.onnx": encoder(5)})
+    release(service, name, files)
+    assert other in refused(send(service, name, files | {other: encoder(6)}), 422, "invalid_path")
+    moved = release(service, name, files | {"out/b.onnx": encoder(6)})
+    assert [part["part"] for part in moved["parts"]] == ["a", "b", "int8.a"]
+
+
 def test_parts_keep_their_names_when_those_left_share_a_folder(service, name):
     release(service, name, packed_in("out/", {"a.onnx": encoder(), "int8/a.onnx": encoder(5)}))
     (part,) = release(service, name, {"out/int8/a.onnx": encoder(5)})["parts"]

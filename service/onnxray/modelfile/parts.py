@@ -42,9 +42,30 @@ def without_outer_folder(members: Sequence[Member], earlier_paths: Collection[st
     steps = [f"{step}/" for step in common.split("/") if step]
     folders = ["".join(steps[:depth]) for depth in range(len(steps) + 1)]  # The outermost first.
     known = {each: sum(path.removeprefix(each) in earlier_paths for path in models) for each in folders}
+    if earlier_paths and not any(known.values()):
+        _refuse_model_beside(models, earlier_paths)
     folder = max(folders, key=known.__getitem__) if any(known.values()) else folders[-1]
     inside = [member for member in members if member.name.startswith(folder)]
     return [replace(member, name=member.name.removeprefix(folder)) for member in inside]
+
+
+def _refuse_model_beside(models: Sequence[str], earlier_paths: Collection[str]) -> None:
+    """Raises ModelError if one folder holds the previous release's parts, and another model lies outside it.
+
+    Keeping that model would rename every part, and leaving it out would let it go unchecked.
+    """
+    candidates = {path.removesuffix(min(earlier_paths)) for path in models}
+    folders = [
+        folder
+        for folder in candidates
+        if folder.endswith("/") and all(folder + path in models for path in earlier_paths)
+    ]
+    if len(folders) == 1 and (beside := [path for path in models if not path.startswith(folders[0])]):
+        raise ModelError(
+            "invalid_path",
+            f"{beside[0]!r} lies outside {folders[0]!r}, which holds the bundle's parts, and would rename them all. "
+            "Move it into that folder, or leave it out. To rename the parts, push the folder or send a form.",
+        )
 
 
 def _part(path: str, files: Mapping[str, Member], max_nodes: int) -> PartFiles:
