@@ -78,7 +78,7 @@ def test_the_whole_way(browser, guarded):
         expect(page.locator(".box.bad")).to_contain_text("Relu")
 
         page.get_by_role("link", name="API", exact=True).click()
-        operation = page.locator(".opblock", has_text="Check before a long upload")
+        operation = page.locator(".opblock", has_text="/models/{model}/preflight")
         operation.locator(".opblock-summary-control").click()
         operation.get_by_role("button", name="Try it out").click()
         operation.get_by_role("button", name="Execute").click()

@@ -57,9 +57,9 @@ def test_the_manual_names_every_route_and_error_code():
     codes = {
         code
         for path in sources
-        if "dashboard" not in path.parts and path.name != "tokens.py"  # Only the command line reaches that.
+        if "dashboard" not in path.parts
         for code in re.findall(raised, path.read_text())
-    }
+    } - {"invalid_pattern", "token_exists", "token_not_found"}  # Only the command line reaches these.
     assert len(codes) > 30 and {code for code in codes if f"`{code}`" not in manual} == set()
 
 
