@@ -52,6 +52,12 @@ services:
     command: [worker, --queues, runs]
     healthcheck: { disable: true }
 
+  # Likewise for fixes, so that no build's run waits for one.
+  fix-worker:
+    <<: *onnxray
+    command: [worker, --queues, fixes]
+    healthcheck: { disable: true }
+
   # Likewise for webhooks, whose receivers can be slow to answer.
   delivery-worker:
     <<: *onnxray

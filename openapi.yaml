@@ -2927,6 +2927,32 @@ paths:
       schema:
         type: string
       required: true
+    delete:
+      responses:
+        '204':
+          description: Done.
+        '400':
+          $ref: '#/components/responses/BadRequest'
+        '401':
+          $ref: '#/components/responses/Unauthorized'
+        '403':
+          $ref: '#/components/responses/Forbidden'
+        '404':
+          $ref: '#/components/responses/NotFound'
+        '409':
+          $ref: '#/components/responses/Conflict'
+        '422':
+          $ref: '#/components/responses/Invalid'
+        '429':
+          $ref: '#/components/responses/Busy'
+        '503':
+          $ref: '#/components/responses/Unavailable'
+      summary: Cancel a run that has not ended
+      description: It ends as `not_tried`, so a rule that needs it fails until the version is pushed again.
+      tags:
+      - runs
+      operationId: cancel_run
+      x-scope: write
   /api/v1/models/{model}/versions/{ref}/runs/{run}/profile:
     get:
       responses:
@@ -3791,6 +3817,32 @@ paths:
       schema:
         type: string
       required: true
+    delete:
+      responses:
+        '204':
+          description: Done.
+        '400':
+          $ref: '#/components/responses/BadRequest'
+        '401':
+          $ref: '#/components/responses/Unauthorized'
+        '403':
+          $ref: '#/components/responses/Forbidden'
+        '404':
+          $ref: '#/components/responses/NotFound'
+        '409':
+          $ref: '#/components/responses/Conflict'
+        '422':
+          $ref: '#/components/responses/Invalid'
+        '429':
+          $ref: '#/components/responses/Busy'
+        '503':
+          $ref: '#/components/responses/Unavailable'
+      summary: Cancel a fix that has not ended
+      description: It ends as `not_fixed`, and stores nothing.
+      tags:
+      - fixes
+      operationId: cancel_fix
+      x-scope: write
   /api/v1/models/{model}/versions/{ref}/scenarios:
     get:
       responses:

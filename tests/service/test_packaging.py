@@ -198,14 +198,15 @@ def test_compose_takes_settings_from_the_env_file(tmp_path):
     lines = [f"{name}={value}\n" for name, value in settings.items()]
     (tmp_path / ".env").write_text("".join(["POSTGRES_PASSWORD=secret\n", *lines]))
     services = json.loads(compose(tmp_path).stdout)["services"]
-    for role in ("migrate", "web", "worker", "run-worker", "delivery-worker", "sweeper"):
+    for role in ("migrate", "web", "worker", "run-worker", "fix-worker", "delivery-worker", "sweeper"):
         assert settings.items() <= services[role]["environment"].items()
 
 
 def test_compose_serves_every_queue_and_runs_apart(tmp_path):
     services = json.loads(compose(tmp_path, POSTGRES_PASSWORD="secret").stdout)["services"]
     assert services["run-worker"]["command"] == ["worker", "--queues", "runs"]
-    assert set(services["worker"]["command"][-1].split(",")) == set(QUEUES) - {"runs", "deliveries"}
+    assert set(services["worker"]["command"][-1].split(",")) == set(QUEUES) - {"runs", "fixes", "deliveries"}
+    assert services["fix-worker"]["command"] == ["worker", "--queues", "fixes"]
     assert services["delivery-worker"]["command"] == ["worker", "--queues", "deliveries"]
     assert services["web"]["environment"]["ONNXRAY_BROKER_URL"] == "redis://redis:6379/0"
 
@@ -240,7 +241,7 @@ def use_each_role(home, folder, postgres, s3=None):
 
         try:
             stack.output(shlex.join(services["migrate"]["command"]))
-            names = ("web", "worker", "run-worker", "delivery-worker", "sweeper")
+            names = ("web", "worker", "run-worker", "fix-worker", "delivery-worker", "sweeper")
             roles = [stack.start(*here(services[name]["command"])) for name in names]
             stack.wait_until_up(roles[0])
             python, *probe = json.loads(re.search(r"^HEALTHCHECK .* CMD (.*)$", DOCKERFILE, re.MULTILINE)[1])

@@ -250,7 +250,7 @@ def test_the_host_is_checked_again_at_delivery(rig, bystander, hook):
 
 def test_a_trickling_receiver_holds_up_others_for_one_attempt(rig, receiver, hook):
     queues = {worker.cmdline()[-1] for worker in rig.parts("worker")}
-    assert queues == {"analyses,reports", "deliveries", "runs"}
+    assert queues == {"analyses,reports", "deliveries", "runs", "fixes"}
     hook.answers += [trickle] * 5
     for _ in range(3):
         hook.move()

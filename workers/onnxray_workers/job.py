@@ -120,6 +120,7 @@ class _Attempt:
                         claim,
                         lambda connection: self._kind.store(registry, connection, claim, result),
                         code,
+                        lambda connection: self._kind.lock_model(connection, claim, result),
                     )
                     break
                 except OUTAGES:

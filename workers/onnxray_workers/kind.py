@@ -94,6 +94,8 @@ class Kind(Generic[R]):
     # Runs in the worker, outside any transaction, to put files that the child wrote into storage.
     # `store` is called within it, with the result that it gives.
     put_files: Callable[[Registry, R], AbstractContextManager[R]] = no_files
+    # Locks any model that `store` changes. It runs in the same transaction, before the job's version is locked.
+    lock_model: Callable[[sa.Connection, Claim, R | Failure], None] = lambda *_: None
 
 
 KINDS: dict[str, Kind[Any]] = {}

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from onnxray.broker.connection import BrokerError
 from onnxray.db.engine import OUTAGES, describe_outage
-from onnxray.registry import Registry
+from onnxray.registry import Registry, leftovers
 from onnxray.registry.jobs import queue, results
 from onnxray.registry.reports import team_verdicts
 from onnxray.registry.versions import files
@@ -29,6 +29,7 @@ _CHORES: tuple[Callable[[Registry], bool | None], ...] = (
     queue.recover_expired,
     queue.announce_forgotten,
     files.drop_old_files,
+    leftovers.drop_unused_samples,
     files.collect,
     results.drop_oldest,
     delivery_log.give_up_overdue,

@@ -6,5 +6,5 @@ a message that is lost, late or repeated does no harm. The sweeper replaces lost
 
 from typing import Literal, get_args
 
-Queue = Literal["analyses", "reports", "deliveries", "runs"]
+Queue = Literal["analyses", "reports", "deliveries", "runs", "fixes"]
 QUEUES: tuple[Queue, ...] = get_args(Queue)

@@ -57,12 +57,14 @@ def command(host: str, port: int, data_dir: Path) -> None:
 
 
 def _worker_queues(settings: Settings) -> list[str]:
-    """Returns the queues of each worker. Runs and deliveries have their own, so that they delay no analysis."""
-    run_workers = settings.run_workers if settings.run == "on" else 0
+    """Returns the queues of each worker. Slow kinds of job have their own, so that they delay no other kind."""
+    running = (
+        ["runs"] * settings.run_workers + ["fixes"] if settings.run == "on" and settings.run_workers else []
+    )
     if settings.webhook_hosts:
-        return ["analyses,reports"] * settings.workers + ["deliveries"] + ["runs"] * run_workers
+        return ["analyses,reports"] * settings.workers + ["deliveries"] + running
     # With no host allowed, a delivery that is left over fails at once.
-    return ["analyses,reports,deliveries"] * settings.workers + ["runs"] * run_workers
+    return ["analyses,reports,deliveries"] * settings.workers + running
 
 
 def _default(variable: str, value: str) -> None:

@@ -116,7 +116,7 @@ class _ServiceExecutor:
             return run_id
         if not self._may_start_runs:
             raise RunsPending("The policy needs a run that nobody has asked for.")
-        queue.check_room(registry, "runs")
+        queue.check_share(registry, "runs", version.id, for_reader=not self._catalog.access.allows("write"))
         with registry.write() as connection:
             MODELS.by_id(connection, version.id, lock=True)  # So that two checks start one run.
             run_id = requests.find_run(connection, version.id, request)

@@ -1,7 +1,7 @@
 """Fixes of stored versions: asking for one, and storing its result as a version."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from onnxray.db.engine import now
 from onnxray.db.tables import fixes, jobs
 from onnxray.modelfile.archives import Member, ModelFiles
-from onnxray.registry import lookup, names
+from onnxray.registry import hiding, lookup, names
 from onnxray.registry.catalog import Catalog, files_dropped
 from onnxray.registry.core import Registry
 from onnxray.registry.errors import Invalid, NotFound, deleted
@@ -62,6 +62,10 @@ def request_of(connection: sa.Connection, fix_id: int) -> StoredRequest:
     return msgspec.json.decode(stored, type=StoredRequest)
 
 
+def fix_job(fix_id: int, version_id: int) -> Job:
+    return Job(FIX, "fixes", str(fix_id), version_id)
+
+
 class VersionFixes:
     def __init__(self, catalog: Catalog, model: str, ref: str) -> None:
         self._catalog = catalog
@@ -80,7 +84,7 @@ class VersionFixes:
             message = f"{self.version.subject} has no fix {ref[:200]!r}. POST to its fixes to start one."
             raise NotFound("fix_not_found", message)
         if seconds:
-            queue.wait_for(self._registry, self._job(fix_id), self._catalog.waiter, seconds)
+            queue.wait_for(self._registry, fix_job(fix_id, self._version_id), self._catalog.waiter, seconds)
         for fix in self._load([fix_id]):
             return fix
         raise deleted()
@@ -95,7 +99,7 @@ class VersionFixes:
         _check_sizes(order.options, interface, self.version.subject)
         if order.target is not None:
             find_target(self._registry, order.target)
-        queue.check_room(self._registry, "runs")
+        queue.check_room(self._registry, "fixes")
         with self._registry.write() as connection:
             version = MODELS.by_id(connection, self._version_id, lock=True)
             if version.files_since is None:
@@ -113,11 +117,8 @@ class VersionFixes:
                 created_at=now(connection),
             )
             fix_id: int = connection.execute(insert.returning(fixes.c.id)).scalar_one()
-            queue.enqueue(connection, self._job(fix_id))
+            queue.enqueue(connection, fix_job(fix_id, self._version_id))
         return fix_id
-
-    def _job(self, fix_id: int) -> Job:
-        return Job(FIX, "runs", str(fix_id), self._version_id)
 
     def _ids(self) -> list[int]:
         own = sa.select(fixes.c.id).where(fixes.c.version_id == self._version_id)
@@ -129,7 +130,7 @@ class VersionFixes:
         query = sa.select(fixes, jobs.c.lease_until).select_from(fixes.outerjoin(jobs, its_job))
         with self._registry.database.read() as connection:
             rows = connection.execute(query.where(fixes.c.id.in_(ids)).order_by(fixes.c.id.desc())).all()
-        return [_fix(row) for row in rows]
+        return [hiding.visible_fix(self._catalog.access, _fix(row)) for row in rows]
 
 
 def _fix(row: lookup.Row) -> Fix:
@@ -181,6 +182,13 @@ def in_storage(registry: Registry, finished: FinishedFix) -> Iterator[FinishedFi
         return
     with files.stored(registry, finished.members()) as holder:
         yield msgspec.structs.replace(finished, holder=holder)
+
+
+def lock_result_model(connection: sa.Connection, fix_id: int, result: FinishedFix | Failure) -> None:
+    """Locks the model that `store_fix` will add a version to, if the fix has one to add and still exists."""
+    if isinstance(result, FinishedFix) and result.holder is not None:
+        with suppress(NotFound):
+            MODELS.lock_or_create_owner(connection, request_of(connection, fix_id).store_as)
 
 
 def store_fix(connection: sa.Connection, fix_id: int, result: FinishedFix | Failure) -> None:

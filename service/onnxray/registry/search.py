@@ -16,6 +16,7 @@ from onnxray.registry.jobs.records import ANALYSIS
 from onnxray.registry.records import AnalysisStatus, Page, Window
 from onnxray.report import Report
 from onnxray.report.compatibility import TargetVerdict
+from onnxray.report.runs import RUN_FINDING_SEVERITIES
 from onnxray.targets import builtin_targets
 
 # What a version can be found by.
@@ -46,6 +47,15 @@ def later_branch_term(branch: str) -> int:
 def add_terms(connection: sa.Connection, version_id: int, added: Iterable[int]) -> None:
     rows = [{"term": each, "version_id": version_id, "from_report": False} for each in added]
     connection.execute(upsert(connection, search_terms).on_conflict_do_nothing(), rows)
+
+
+def replace_run_findings(connection: sa.Connection, version_id: int, codes: Iterable[str]) -> None:
+    """Makes the version found by these findings of its runs, and no longer by any others."""
+    any_run_finding = search_terms.c.term.in_([hash_term("finding", code) for code in RUN_FINDING_SEVERITIES])
+    own = search_terms.c.version_id == version_id, ~search_terms.c.from_report
+    connection.execute(sa.delete(search_terms).where(*own, any_run_finding))
+    if terms := {hash_term("finding", code) for code in codes}:
+        add_terms(connection, version_id, terms)
 
 
 def prefix_terms(text: str) -> set[int]:

@@ -32,4 +32,13 @@ def _wrap_analysis():
         child.analyze_files = faulty
 
 
+def _hold_queue():
+    """While a file `hold-QUEUES` exists, the jobs of the worker for those queues do not get past their start."""
+    folder = Path(os.environ["FAULTS_FOLDER"])
+    while "--queues" in sys.argv and (folder / f"hold-{sys.argv[-1]}").exists():
+        (folder / f"held-{os.getpid()}").touch()
+        time.sleep(0.02)
+
+
 os.register_at_fork(after_in_child=_wrap_analysis)
+os.register_at_fork(after_in_child=_hold_queue)

@@ -6,7 +6,15 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from onnxray.registry import Registry
-from onnxray.registry.fixes import FIX, FinishedFix, WrittenFile, in_storage, request_of, store_fix
+from onnxray.registry.fixes import (
+    FIX,
+    FinishedFix,
+    WrittenFile,
+    in_storage,
+    lock_result_model,
+    request_of,
+    store_fix,
+)
 from onnxray.registry.jobs.records import Claim
 from onnxray.registry.records import Failure
 from onnxray.registry.reports.team_targets import find_target
@@ -52,9 +60,24 @@ def store(_: Registry, connection: sa.Connection, claim: Claim, result: Finished
     store_fix(connection, int(claim.job.key), result)
 
 
+def lock_model(connection: sa.Connection, claim: Claim, result: FinishedFix | Failure) -> None:
+    lock_result_model(connection, int(claim.job.key), result)
+
+
 def _described(path: Path) -> WrittenFile:
     with path.open("rb") as file:
         return WrittenFile(str(path), path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
 
 
-register(Kind(FIX, prepare, FinishedFix, store, limits, remedy="ask for the fix again", put_files=in_storage))
+register(
+    Kind(
+        FIX,
+        prepare,
+        FinishedFix,
+        store,
+        limits,
+        remedy="ask for the fix again",
+        put_files=in_storage,
+        lock_model=lock_model,
+    )
+)

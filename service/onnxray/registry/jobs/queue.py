@@ -4,7 +4,7 @@ Every claim counts an attempt, and a worker's writes name the attempt that it ho
 up for dead can wake at any time and change nothing.
 
 Models take turns. Whenever one of a model's jobs starts or ends, its other jobs in that queue go to the back, so
-a backlog of one model delays another model's job by one running job at most.
+a backlog of one model delays another model's job by one running job at most. A bundle's parts share one turn.
 """
 
 import logging
@@ -18,7 +18,7 @@ import sqlalchemy as sa
 from onnxray import logs
 from onnxray.broker import Queue
 from onnxray.db.engine import Lock, lock, now, upsert
-from onnxray.db.tables import jobs, models, versions
+from onnxray.db.tables import jobs, models, release_parts, releases, versions
 from onnxray.registry.core import Registry, announce_after_commit
 from onnxray.registry.errors import Busy, deleted
 from onnxray.registry.jobs import counters
@@ -27,6 +27,8 @@ from onnxray.registry.waiting import Waiter
 
 _QUEUED = jobs.c.lease_until.is_(None)
 _FOR_WORKERS = jobs.c.runner.is_(None)
+_LONGEST_LAST = sa.case({"runs": 1, "fixes": 2}, value=jobs.c.queue, else_=0)
+_SHARES = 50  # A model may always queue this fraction of the limit, however full others have made the queue.
 _CLAIM_TRIES, _CLAIM_PAUSE_SECONDS = 100, 0.01
 
 _log = logging.getLogger(__name__)
@@ -40,6 +42,23 @@ def check_room(registry: Registry, queue: Queue, runner: str | None = None) -> N
         waiting = connection.execute(waiting_jobs).scalar_one()
     if waiting >= registry.settings.max_queue:
         raise Busy("queue_full", f"{waiting:,} {queue} are waiting, which is the limit. Try again shortly.")
+
+
+def check_share(registry: Registry, queue: Queue, version_id: int, *, for_reader: bool = False) -> None:
+    """Like `check_room`, for work that a reader can ask for: no backlog of other models gets this one refused.
+
+    A token that may only read gets half of the model's share, so the rest stays free for the model's builds.
+    """
+    share = max(registry.settings.max_queue // _SHARES, 2)
+    its_model = sa.select(versions.c.model_id).where(versions.c.id == version_id).scalar_subquery()
+    own = _QUEUED, jobs.c.queue == queue, jobs.c.model_id == its_model
+    with registry.database.read() as connection:
+        waiting = connection.execute(sa.select(sa.func.count(jobs.c.id)).where(*own)).scalar_one()
+    if for_reader and waiting >= share // 2:
+        message = f"{waiting:,} {queue} of this model are waiting, which is a read token's limit. Try again shortly."
+        raise Busy("queue_full", message)
+    if waiting >= share:
+        check_room(registry, queue)
 
 
 def enqueue(connection: sa.Connection, job: Job, delay: float = 0) -> None:
@@ -101,7 +120,7 @@ def wait_for(registry: Registry, job: Job, waiter: Waiter, seconds: float) -> bo
 
 
 def claim_next(registry: Registry, queues: Collection[Queue]) -> Claim | None:
-    """Claims, for a worker, the job whose turn it is. A run comes after all other work, since it takes longest."""
+    """Claims, for a worker, the job whose turn it is. Runs and then fixes come last, since they take longest."""
     which = jobs.c.queue.in_(queues) & _FOR_WORKERS
     # A worker that passes a model's turn locks all its jobs for a moment, and a claim skips locked jobs.
     # Giving up then would use up the message, and leave its job to wait for the sweeper.
@@ -151,12 +170,22 @@ def retry_after_crash(registry: Registry, claim: Claim) -> None:
 
 
 def finish(
-    registry: Registry, claim: Claim, store: Callable[[sa.Connection], None], error_code: str | None
+    registry: Registry,
+    claim: Claim,
+    store: Callable[[sa.Connection], None],
+    error_code: str | None,
+    lock_model: Callable[[sa.Connection], None] = lambda _: None,
 ) -> bool:
-    """Ends the job and calls `store`, in one transaction. Returns false if the job is no longer this worker's."""
+    """Ends the job and calls `store`, in one transaction. Returns false if the job is no longer this worker's.
+
+    If `store` changes a model, `lock_model` must lock it, since everyone locks a model before a version.
+    """
     with registry.write() as connection:
+        lock(connection, Lock.TARGETS, shared=True)
+        lock_model(connection)
         _lock_for_result(connection, claim.job)
         if not connection.execute(sa.delete(jobs).where(_held(claim))).rowcount:
+            connection.rollback()  # `lock_model` may have created the model.
             return False
         store(connection)
         _pass_the_turn(connection, claim)
@@ -197,7 +226,7 @@ def _claim_first(registry: Registry, which: sa.ColumnElement[bool]) -> Claim | N
     with registry.database.write() as connection:
         time = now(connection)
         due = sa.select(jobs.c.id).where(_QUEUED, which, jobs.c.available_at <= time)
-        first = due.order_by(jobs.c.queue == "runs", jobs.c.turn, jobs.c.id).limit(1)
+        first = due.order_by(_LONGEST_LAST, jobs.c.turn, jobs.c.id).limit(1)
         claiming = sa.update(jobs).where(
             jobs.c.id == first.with_for_update(skip_locked=True).scalar_subquery()
         )
@@ -233,10 +262,15 @@ def _lock_for_result(connection: sa.Connection, job: Job) -> None:
 
 
 def _pass_the_turn(connection: sa.Connection, claim: Claim) -> None:
-    """Sends the model's other jobs in this queue to the back, in their order."""
+    """Sends the model's or the bundle's other jobs in this queue to the back, in their order."""
     time = now(connection)
     same_queue = jobs.c.queue == claim.job.queue, jobs.c.runner == claim.job.runner
     same_model = jobs.c.model_id == claim.model_id
+    parts = release_parts.join(releases)
+    its_bundle = sa.select(releases.c.bundle_id).select_from(parts)
+    if bundle_id := connection.scalar(its_bundle.where(release_parts.c.version_id == claim.job.version_id)):
+        all_parts = sa.select(release_parts.c.version_id).select_from(parts)
+        same_model |= jobs.c.version_id.in_(all_parts.where(releases.c.bundle_id == bundle_id))
     others = sa.select(jobs.c.id).where(_QUEUED, *same_queue, same_model, jobs.c.turn < time)
     _update(connection, jobs.c.id.in_(others.with_for_update(skip_locked=True)), turn=time)
 

@@ -68,7 +68,10 @@ def ask(registry: Registry, job: Job, waiter: Waiter, seconds: float = LONGEST_W
     """Returns the job's result, after queuing it and waiting if need be. Raises Busy if that takes too long."""
     if stored := find(registry, job):
         return stored
-    queue.check_room(registry, job.queue)
+    if job.version_id is None:
+        queue.check_room(registry, job.queue)
+    else:
+        queue.check_share(registry, job.queue, job.version_id)
     with registry.write() as connection:
         queue.enqueue(connection, job)
     queue.wait_for(registry, job, waiter, seconds)

@@ -7,10 +7,10 @@ import msgspec
 import sqlalchemy as sa
 
 from onnxray.db.tables import runs, versions
+from onnxray.registry import hiding
 from onnxray.registry.catalog import Catalog
 from onnxray.registry.history.kinds import MODELS
 from onnxray.registry.runners.roster import absence_of_runner
-from onnxray.registry.runs import results
 from onnxray.registry.runs.requests import RunRequest
 from onnxray.report.runs import LOCAL_RUNNER, Run
 
@@ -31,7 +31,7 @@ def current_runs(catalog: Catalog, model: str, labels: Sequence[str]) -> dict[st
             request = msgspec.json.decode(stored, type=RunRequest)
             newest[label, request.runner, request.scenario, request.samples, pending] = run_id, label
         label_of = dict(newest.values())
-        found = results.load_runs(connection, list(label_of))
+        found = hiding.visible_runs(connection, catalog.access, list(label_of))
     by_label = defaultdict(list)
     for run in sorted(found, key=_rank):
         by_label[label_of[run.id]].append(run)

@@ -1,5 +1,6 @@
 """A model's sample sets. The files are in storage, beside the models."""
 
+import re
 from datetime import datetime
 from typing import IO
 
@@ -20,6 +21,9 @@ from onnxray.samples import SamplesError, SampleSummary, check_fit, describe_sam
 from onnxray.storage import MissingFileError
 from onnxray.text.cleaning import clean_text
 from onnxray.text.suggestions import suggestion
+
+# The names that `onnxray push` gives. Such a set is deleted once no version uses it.
+PUSHED_NAME = "^push-[0-9a-f]{16}$"
 
 
 class SampleSet(Record):
@@ -82,12 +86,16 @@ def put_set(catalog: Catalog, model: str, name: str, file: Member, *, must_fit: 
         earlier = find_set(connection, model_id, name)
         # Other content gets a new id, by which a gate tells that an earlier run no longer counts.
         if earlier is None or earlier.sha256 != file.sha256:
-            _remove(connection, model_id, name)
+            remove_set(connection, model_id, name)
             values = {"sha256": file.sha256, "size": file.size, "case_count": summary.case_count}
             insert = sa.insert(sample_sets).values(
                 model_id=model_id, name=name, created_at=now(connection), **values
             )
             connection.execute(insert.values(summary=msgspec.json.encode(summary).decode()))
+        elif re.fullmatch(PUSHED_NAME, name):  # A version that uses it is on its way.
+            connection.execute(
+                sa.update(sample_sets).where(_named(model_id, name)).values(created_at=now(connection))
+            )
         files.keep(connection, holder)
     return earlier is None
 
@@ -96,7 +104,7 @@ def delete_set(catalog: Catalog, model: str, name: str) -> None:
     with catalog.registry.database.write() as connection:
         model_id = MODELS.find_owner(connection, catalog.access, model, lock=True).id
         require_set(connection, model_id, name)
-        _remove(connection, model_id, name)
+        remove_set(connection, model_id, name)
     files.collect_now(catalog.registry)
 
 
@@ -141,7 +149,7 @@ def _fit(summary: SampleSummary, interface: Summary, subject: str) -> list[str]:
         ) from error
 
 
-def _remove(connection: sa.Connection, model_id: int, name: str) -> None:
+def remove_set(connection: sa.Connection, model_id: int, name: str) -> None:
     files.let_go_of_digests(connection, sa.select(sample_sets.c.sha256).where(_named(model_id, name)))
     connection.execute(sa.delete(sample_sets).where(_named(model_id, name)))
 

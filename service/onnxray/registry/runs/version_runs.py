@@ -9,7 +9,7 @@ import msgspec
 import sqlalchemy as sa
 
 from onnxray.db.tables import models, runs
-from onnxray.registry import lookup, names
+from onnxray.registry import hiding, lookup, names
 from onnxray.registry.catalog import Catalog, files_dropped
 from onnxray.registry.errors import Conflict, NotFound, deleted
 from onnxray.registry.history import baselines
@@ -79,7 +79,11 @@ class VersionRuns:
         with self._registry.database.read() as connection:
             own = sa.select(runs.c.id).where(runs.c.version_id == self._version_id)
             ids = connection.scalars(own.order_by(runs.c.id.desc())).all()
-            return Page(results.load_runs(connection, ids[window.span]), len(ids), window.following(len(ids)))
+            return Page(
+                hiding.visible_runs(connection, self._catalog.access, ids[window.span]),
+                len(ids),
+                window.following(len(ids)),
+            )
 
     def get(self, ref: str, seconds: float = 0) -> Run:
         """Returns the run with this id, or the latest, once it has ended or the wait is over."""
@@ -94,7 +98,7 @@ class VersionRuns:
             job = requests.run_job(run_id, self._version_id)
             queue.wait_for(self._registry, job, self._catalog.waiter, seconds)
         with self._registry.database.read() as connection:
-            for run in results.load_runs(connection, [run_id]):
+            for run in hiding.visible_runs(connection, self._catalog.access, [run_id]):
                 return run
         raise deleted()
 
@@ -184,7 +188,7 @@ def node_errors(run: Run) -> dict[int, float]:
 
 class NodeFigures:
     def __init__(self, catalog: Catalog, stored: StoredReport) -> None:
-        self._database = catalog.registry.database
+        self._database, self._access = catalog.registry.database, catalog.access
         self._version_id = stored.id
         self._runs = VersionRuns(catalog, stored.version.model, stored.version.version)
 
@@ -194,7 +198,7 @@ class NodeFigures:
         query = query.where(runs.c.version_id == self._version_id, runs.c.outcome == "ran")
         with self._database.read() as connection:
             rows = connection.execute(query.order_by(runs.c.id.desc()).limit(_MOST_RUNS)).all()
-            recent = results.load_runs(connection, [run_id for run_id, _ in rows])
+            recent = hiding.visible_runs(connection, self._access, [run_id for run_id, _ in rows])
         profiled = {run_id for run_id, has_profile in rows if has_profile}
         return {
             "time": [run for run in recent if run.id in profiled],

@@ -117,7 +117,7 @@ def _request_all(registry: Registry, wanted: Sequence[Wanted]) -> list[State]:
     with registry.database.read() as connection:
         known = [state_of(connection, each) for each in wanted]
     if None in known:
-        queue.check_room(registry, "reports")
+        queue.check_share(registry, "reports", wanted[0].version_id)
     return [state or _request_one(registry, each) for each, state in zip(wanted, known, strict=True)]
 
 

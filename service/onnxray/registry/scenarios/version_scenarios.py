@@ -79,11 +79,15 @@ def follow_report(connection: sa.Connection, version_id: int, automatic: dict[st
     """Queues the figures of a version's scenarios, in the transaction that stores its report."""
     MODELS.update_version(connection, version_id, automatic_scenarios=automatic)
     figures.refresh(connection, version_id)
-    version = MODELS.by_id(connection, version_id)
-    for name, definition in _definitions_of(connection, version).items():
-        sizes = _sizes_for(connection, version, name, definition.given)
-        if isinstance(sizes, Scenario):
-            figures.request(connection, figures.Wanted(version_id, sizes))
+    for wanted in defined_figures(connection, MODELS.by_id(connection, version_id)):
+        figures.request(connection, wanted)
+
+
+def defined_figures(connection: sa.Connection, version: Row) -> list[figures.Wanted]:
+    """Returns the figures that the version's scenarios ask for."""
+    definitions = _definitions_of(connection, version)
+    sizes = [_sizes_for(connection, version, name, each.given) for name, each in definitions.items()]
+    return [figures.Wanted(version.id, each) for each in sizes if isinstance(each, Scenario)]
 
 
 def _defined_in(policy: Policy | None, source: Source) -> dict[str, Definition]:

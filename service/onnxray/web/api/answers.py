@@ -12,10 +12,12 @@ from flask import Response, request
 
 from onnxray.modelfile.archives import CHUNK_BYTES
 from onnxray.registry import records
+from onnxray.registry.hiding import visible_address
 from onnxray.registry.records import Page
 from onnxray.report.base import Record
 from onnxray.web import capacity
 from onnxray.web.api.routes import BINARY, PREFIX, ResponseSpec
+from onnxray.web.context import current_access
 
 T = TypeVar("T")
 
@@ -56,7 +58,9 @@ class Model(records.Model):
 
 
 def linked_version(version: records.Version) -> Version:
-    return Version(**msgspec.structs.asdict(version), links=version_links(version))
+    fields = msgspec.structs.asdict(version)
+    fields["derived_from"] = visible_address(current_access(), version.derived_from)
+    return Version(**fields, links=version_links(version))
 
 
 def version_links(version: records.Version) -> VersionLinks:

@@ -4,13 +4,14 @@ from typing import Any
 
 import marshmallow as ma
 
+from onnxray.registry import cancelling
 from onnxray.registry.fixes import FixOrder, VersionFixes
 from onnxray.registry.records import Window
 from onnxray.report.fixes import Fix, FixOptions, check_options
 from onnxray.web.api import bodies
 from onnxray.web.api.answers import linked_version, list_of, listing
 from onnxray.web.api.parameters import Paged, Parameters, Text, wait_field
-from onnxray.web.api.routes import VERSION, ResponseSpec, Routes, json_body
+from onnxray.web.api.routes import NOTHING, VERSION, ResponseSpec, Routes, json_body
 from onnxray.web.api.sizes import dims_field, shapes_field, take_sizes
 from onnxray.web.context import current_catalog
 
@@ -95,3 +96,12 @@ def start_fix(options: dict[str, float], model: str, ref: str) -> tuple[Fix, int
 def get_fix(options: dict[str, float], model: str, ref: str, fix: str) -> Fix:
     """Get a fix"""
     return VersionFixes(current_catalog(), model, ref).get(fix, options["wait"])
+
+
+@routes.operation(f"DELETE {VERSION}/fixes/<fix>", NOTHING, scope="write", errors=(409,))
+def cancel_fix(model: str, ref: str, fix: str) -> None:
+    """Cancel a fix that has not ended
+
+    It ends as `not_fixed`, and stores nothing.
+    """
+    cancelling.cancel_fix(current_catalog(), model, ref, fix)

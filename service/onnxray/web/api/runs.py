@@ -7,6 +7,7 @@ import marshmallow as ma
 from flask import Response
 
 from onnxray.modelfile.archives import write_member
+from onnxray.registry import cancelling
 from onnxray.registry.errors import NotFound
 from onnxray.registry.names import LATEST
 from onnxray.registry.records import Window, page_of
@@ -111,6 +112,15 @@ def start_run(options: dict[str, float], model: str, ref: str) -> tuple[Run, int
 def get_run(options: dict[str, float], model: str, ref: str, run: str) -> Run:
     """Get a run"""
     return VersionRuns(current_catalog(), model, ref).get(run, options["wait"])
+
+
+@routes.operation(f"DELETE {VERSION}/runs/<run>", NOTHING, scope="write", errors=(409,))
+def cancel_run(model: str, ref: str, run: str) -> None:
+    """Cancel a run that has not ended
+
+    It ends as `not_tried`, so a rule that needs it fails until the version is pushed again.
+    """
+    cancelling.cancel_run(current_catalog(), model, ref, run)
 
 
 @routes.operation(f"GET {VERSION}/runs/<run>/profile", Profile, errors=(409,))

@@ -9,6 +9,7 @@ from onnxray import __version__
 from onnxray.compare.figures import FIGURES
 from onnxray.registry.access import Scope
 from onnxray.registry.bundles import reading
+from onnxray.registry.hiding import visible_address
 from onnxray.registry.runners import roster
 from onnxray.registry.runs import sample_sets
 from onnxray.registry.scenarios.version_scenarios import scenario_names
@@ -66,6 +67,7 @@ def register(app: Flask) -> None:
         delta_between=delta_between,
         why_incomparable=why_incomparable,
         may=may,
+        may_see=lambda address: visible_address(g.access, address),
         run_standing=run_standing,
         api_url=common.api_url,
         aliases_of=aliases_of,

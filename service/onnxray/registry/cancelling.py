@@ -1,0 +1,43 @@
+"""Cancels a run or a fix that has not ended. Its worker or runner stops when it next renews its lease."""
+
+import sqlalchemy as sa
+
+from onnxray.registry.catalog import Catalog
+from onnxray.registry.errors import Conflict
+from onnxray.registry.fixes import VersionFixes, fix_job, store_fix
+from onnxray.registry.jobs import queue
+from onnxray.registry.jobs.records import Job
+from onnxray.registry.records import Failure
+from onnxray.registry.runs import requests, results
+from onnxray.registry.runs.version_runs import VersionRuns
+from onnxray.report.runs import Run, RunError
+
+
+def cancel_run(catalog: Catalog, model: str, ref: str, run_ref: str) -> None:
+    runs = VersionRuns(catalog, model, ref)
+    run_id, version_id = runs.get(run_ref).id, catalog.version_id(model, runs.version.version)
+    assert run_id is not None
+    # The cause is not "machine", since a gate would then start the run again at once.
+    cancelled = Run(outcome="not_tried", error=RunError(_message(catalog, "run"), cause="setup"))
+    with catalog.registry.write() as connection:
+        _take_away(connection, requests.run_job(run_id, version_id))
+        results.store_run(connection, run_id, results.PackedRun(cancelled))
+
+
+def cancel_fix(catalog: Catalog, model: str, ref: str, fix_ref: str) -> None:
+    fixes = VersionFixes(catalog, model, ref)
+    fix_id, version_id = fixes.get(fix_ref).id, catalog.version_id(model, fixes.version.version)
+    assert fix_id is not None
+    with catalog.registry.write() as connection:
+        _take_away(connection, fix_job(fix_id, version_id))
+        store_fix(connection, fix_id, Failure("cancelled", _message(catalog, "fix")))
+
+
+def _take_away(connection: sa.Connection, job: Job) -> None:
+    if not queue.take_away(connection, job):
+        raise Conflict("already_ended", f"The {job.kind} {job.key} has ended, so it cannot be cancelled.")
+
+
+def _message(catalog: Catalog, noun: str) -> str:
+    by = f" by {catalog.access.name}" if catalog.access.name else ""
+    return f"The {noun} was cancelled{by}."

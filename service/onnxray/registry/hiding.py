@@ -1,0 +1,101 @@
+"""Removes, from what a limited token reads about its own models, the names of others and the comparisons with them."""
+
+import re
+from collections.abc import Sequence
+from typing import TypeVar
+
+import msgspec
+import sqlalchemy as sa
+from msgspec.structs import replace
+
+from onnxray.gate import Verdict
+from onnxray.gate.verdict import RuleResult
+from onnxray.registry.access import Access
+from onnxray.registry.records import AcceptedRegression
+from onnxray.registry.runs import results
+from onnxray.report.fixes import Fix
+from onnxray.report.runs import Run
+
+V = TypeVar("V", bound=Verdict)
+
+_HIDDEN = "It was compared with a model that this token may not see."
+_AGAINST = re.compile(r"(?<=[\[,]against=)[^,\]]+")  # In a rule's name.
+_FINDINGS_OF_COMPARING = ("not_compared", "compared_on_generated_inputs", "dead_output")
+
+
+def visible_address(access: Access, address: str | None) -> str | None:
+    """Returns MODEL or MODEL@REF as it is, or None if the token may not see that model."""
+    return address if address and access.sees(_model_of(address)) else None
+
+
+def visible_fix(access: Access, fix: Fix) -> Fix:
+    return replace(fix, stored_as=visible_address(access, fix.stored_as))
+
+
+def visible_runs(connection: sa.Connection, access: Access, ids: Sequence[int]) -> list[Run]:
+    """Returns the runs, newest first."""
+    runs = results.load_runs(connection, ids)
+    if not access.pattern:
+        return runs
+    return [
+        _visible_run(access, run, results.request_of(connection, run.id).against) for run in runs if run.id
+    ]
+
+
+def _visible_run(access: Access, run: Run, against: str | None) -> Run:
+    """`against` is the version that the run was asked to compare with."""
+    if against is None or visible_address(access, against) or run.status != "ended":
+        return run
+    hidden = {_model_of(against)}
+    return replace(
+        run,
+        against=None,
+        not_compared=_HIDDEN,
+        error=run.error and (replace(run.error, message=_HIDDEN) if _names(run.error, hidden) else run.error),
+        gaps=run.gaps and [gap for gap in run.gaps if gap.kind != "comparison" and not _names(gap, hidden)],
+        findings=[
+            each
+            for each in run.findings
+            if each.code not in _FINDINGS_OF_COMPARING and not _names(each, hidden)
+        ],
+    )
+
+
+def visible_verdict(access: Access, verdict: V) -> V:
+    """The outcome of the verdict and of each rule stays."""
+    compared = {address for result in verdict.results for address in _AGAINST.findall(result.rule)}
+    hidden = {_model_of(address) for address in compared if not visible_address(access, address)}
+    if not hidden:
+        return verdict
+    return replace(
+        verdict,
+        policy=None,
+        results=[_visible_result(access, result, hidden) for result in verdict.results],
+        findings=[each for each in verdict.findings if not _names(each, hidden)],
+        measurements=[_HIDDEN if _names(each, hidden) else each for each in verdict.measurements],
+    )
+
+
+def visible_acceptance(access: Access, accepted: AcceptedRegression) -> AcceptedRegression:
+    return replace(accepted, rules=[_visible_rule(access, rule) for rule in accepted.rules])
+
+
+def _visible_result(access: Access, result: RuleResult, hidden: set[str]) -> RuleResult:
+    rule = _visible_rule(access, result.rule)
+    if rule == result.rule and not _names(result, hidden):
+        return result
+    return replace(result, rule=rule, message=_HIDDEN, causes=[], breach=None, quotes=[])
+
+
+def _visible_rule(access: Access, rule: str) -> str:
+    return _AGAINST.sub(lambda found: visible_address(access, found[0]) or "(hidden)", rule)
+
+
+def _names(record: object, models: set[str]) -> bool:
+    """Whether any text in the record names a version of one of these models."""
+    text = msgspec.json.encode(record).decode()
+    return any(f"{model}@" in text for model in models)
+
+
+def _model_of(address: str) -> str:
+    return address.partition("@")[0]

@@ -1,0 +1,57 @@
+"""What builds leave behind is cleaned, and what is in use is not."""
+
+import io
+from datetime import UTC, datetime
+
+import numpy as np
+import onnx
+import pytest
+import sqlalchemy as sa
+
+from onnxray.db import tables
+from onnxray_workers.sweeper import sweep
+from tests.support.stack import ok
+
+LONG_AGO = datetime(2001, 1, 1, tzinfo=UTC)
+MODEL = onnx.parser.parse_model(
+    '<ir_version: 8, opset_import: ["": 17]> main (float[batch,2] x) => (float[batch,2] y) { y = Log(x) }'
+).SerializeToString()
+
+
+@pytest.fixture(scope="module")
+def rig(service_with_runs):
+    return service_with_runs
+
+
+def put_samples(rig, model, name, value):
+    file = io.BytesIO()
+    np.savez(file, x=np.full((1, 2), value, np.float32))
+    return ok(rig.request("PUT", f"/models/{model}/samples/{name}", data=file.getvalue()), 200, 201)
+
+
+def change(rig, statement):
+    with rig.registry.database.write() as connection:
+        connection.execute(statement)
+
+
+def test_pushed_samples_go_with_their_last_version(rig, name):
+    used, abandoned, pushed_again, in_policy = (f"push-{digit * 16}" for digit in "abcd")
+    names = [used, abandoned, pushed_again, in_policy, "push-mine"]
+    digests = {
+        each: put_samples(rig, name, each, 101.5 + index)["sha256"] for index, each in enumerate(names)
+    }
+    rig.upload(name, MODEL, samples=used, run="false")
+    change(rig, sa.update(tables.models).where(tables.models.c.name == name).values(policy_text=in_policy))
+    old = sa.update(tables.sample_sets).values(created_at=LONG_AGO)
+    change(rig, old.where(tables.sample_sets.c.sha256.in_(digests.values())))
+    put_samples(rig, name, pushed_again, 103.5)
+
+    def left():
+        for _ in range(2):
+            sweep(rig.registry)
+        return {each["name"] for each in rig.items(f"/models/{name}/samples")}
+
+    assert left() == set(names) - {abandoned}
+    assert digests[abandoned] not in rig.stored_digests() and digests[used] in rig.stored_digests()
+    ok(rig.request("DELETE", f"/models/{name}/versions/1"), 204)
+    assert left() == set(names) - {abandoned, used}

@@ -1,0 +1,118 @@
+"""Teams share a service: none holds up another's builds, or learns of another's models."""
+
+import io
+import zipfile
+from contextlib import contextmanager
+
+import pytest
+
+from onnxray.db import tables
+from tests.service.conftest import WAYS, running
+from tests.service.samples import dense
+from tests.support.servers import alive, eventually
+from tests.support.stack import ok, refused, unique
+
+
+@pytest.fixture(scope="module", params=WAYS)
+def rig(request, tmp_path_factory):
+    settings = {"auth": "tokens", "run": "on", "max_queue": 6, "lease_seconds": 12}
+    with running(request, tmp_path_factory.mktemp("sharing"), **settings) as rig:
+        yield rig
+
+
+@contextmanager
+def held(rig, queue):
+    """Inside, no job of this queue gets past its start."""
+    eventually(lambda: not rig.count(tables.jobs))
+    (rig.folder / f"hold-{queue}").touch()
+    try:
+        yield
+    finally:
+        (rig.folder / f"hold-{queue}").unlink()
+
+
+def uploaded(rig, **params):
+    name = unique()
+    rig.upload(name, dense(), **params)
+    return name, f"/models/{name}/versions/1"
+
+
+def test_a_gates_run_waits_for_no_fix(rig):
+    _, version = uploaded(rig, run="false")
+    with held(rig, "fixes"):
+        ok(rig.request("POST", f"{version}/fixes"), 202)
+        rig.held_child()
+        verdict = ok(rig.request("POST", f"{uploaded(rig)[1]}/check", data="run: {}"), 200)
+        assert verdict["passed"] and rig.get(f"{version}/fixes/latest")["status"] == "running"
+    assert rig.get(f"{version}/fixes/latest", wait=120)["outcome"] == "fixed"
+
+
+def test_a_bundles_parts_take_one_turn(rig, name):
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as parts:
+        for index in range(4):
+            parts.writestr(f"part{index}.onnx", dense())
+    with held(rig, "runs"):
+        ok(
+            rig.request("POST", f"/bundles/{name}/versions", data=archive.getvalue(), params={"wait": 120}),
+            201,
+        )
+        rig.held_child()
+        model, _ = uploaded(rig)
+    names = [model, *(f"{name}.part{index}" for index in range(4))]
+    ends = {each: rig.get(f"/models/{each}/versions/1/runs/latest", wait=120)["ended_at"] for each in names}
+    assert sorted(ends, key=ends.get).index(model) == 1
+
+
+@pytest.mark.parametrize(("kind", "outcome"), [("runs", "not_tried"), ("fixes", "not_fixed")])
+def test_cancelling_stops_the_work_and_stores_nothing(rig, kind, outcome):
+    model, version = uploaded(rig, run="false")
+    with held(rig, kind):
+        first, second = (
+            f"{version}/{kind}/{ok(rig.request('POST', f'{version}/{kind}'), 202)['id']}" for _ in "12"
+        )
+        child = rig.held_child()
+        refused(rig.client("read").request("DELETE", first), 403, "insufficient_scope")
+        for path, status in ((second, "queued"), (first, "running")):
+            assert rig.get(path)["status"] == status
+            ok(rig.request("DELETE", path), 204)
+            assert rig.get(path)["outcome"] == outcome and "was cancelled by" in str(rig.get(path))
+        eventually(lambda: not alive(child))
+    refused(rig.request("DELETE", first), 409, "already_ended")
+    refused(rig.request("GET", f"/models/{model}-fixed"), 404, "model_not_found")
+    assert ok(rig.request("POST", f"{version}/{kind}", params={"wait": 120}), 201)["outcome"] in (
+        "ran",
+        "fixed",
+    )
+
+
+def test_no_backlog_gets_another_models_gate_refused(rig):
+    others = [uploaded(rig, run="false")[0] for _ in range(4)]
+    (_, flooded), (_, quiet) = uploaded(rig, run="false"), uploaded(rig, run="false")
+
+    def check(client, version, policy):
+        return ok(client.request("POST", f"{version}/check", data=policy, params={"wait": 0}), 429)["code"]
+
+    with held(rig, "runs"):
+        ok(rig.request("POST", f"{flooded}/runs"), 202)
+        rig.held_child()
+        reader = rig.client("read")
+        codes = [check(reader, flooded, f"run: {{against: {other}}}") for other in others]
+        assert codes == ["run_pending", "queue_full", "queue_full", "queue_full"]
+        assert check(rig, flooded, f"run: {{against: {others[-1]}}}") == "run_pending"
+        assert [rig.request("POST", f"{flooded}/runs").status_code for _ in range(5)] == [202] * 4 + [429]
+        assert check(rig, quiet, "run: {}") == "run_pending"
+
+
+def test_a_fix_does_not_name_a_hidden_source_or_result(rig):
+    (source, version), result = uploaded(rig, run="false"), unique()
+    fix = ok(rig.request("POST", f"{version}/fixes", json={"store_as": result}, params={"wait": 120}), 201)
+    rig.get(f"/models/{result}/versions/1", wait=120)
+    for own, hidden, paths in (
+        (source, result, [f"{version}/fixes", f"{version}/fixes/{fix['id']}"]),
+        (result, source, [f"/models/{result}", f"/models/{result}/versions/1"]),
+    ):
+        limited = rig.client("read", own)
+        for path in (*paths, *(rig.url + each for each in paths)):
+            answer = limited.request("GET", path)
+            assert answer.status_code == 200 and hidden not in answer.text, path
