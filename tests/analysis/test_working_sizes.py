@@ -27,6 +27,18 @@ def listener():
     return parsed(text, weight("w", 1, 1, 400))
 
 
+def transcriber():
+    """A speech encoder's start, with a position for each of 1,500 steps of two frames."""
+    return parsed(
+        """g (float[batch, 2, frames] x) => (float[batch, 4, ?] y) {
+            steps = Conv<strides = [2]>(x, kernel)
+            y = Add(steps, positions)
+        }""",
+        weight("kernel", 4, 2, 2),
+        weight("positions", 4, 1500),
+    )
+
+
 @pytest.mark.parametrize(
     ("proto", "dims"),
     [
@@ -35,6 +47,7 @@ def listener():
         (detector(6), {"batch": 1, "height": 256, "width": 256}),
         (patches(224), {"batch": 1, "channels": 3, "height": 224, "width": 224}),
         (patches(336), {"batch": 1, "channels": 3, "height": 336, "width": 336}),
+        (transcriber(), {"batch": 1, "frames": 3000}),
         (listener(), {"batch": 1, "length": 512}),
     ],
 )

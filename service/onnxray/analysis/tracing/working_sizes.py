@@ -4,7 +4,7 @@ The usual sizes are tried first, the same for every dimension but the batch. If 
 two sizes that must agree, and a dimension is moved until they do.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from onnxray.analysis.tracing.probing import FailingNode, OutOfBudgetError, Prober
@@ -14,6 +14,7 @@ from onnxray.report.dimensions import LARGEST_GUESSED_SIZE, is_batch, usual_size
 
 _MOST_SUSPECTS = 8
 _MOST_MOVES = 6
+_SMALL_SIZE = 3
 
 Dims = dict[str, int]
 # How far apart the failing node's two sizes are at a size of the dimension. None if an earlier node fails.
@@ -27,7 +28,7 @@ def find_working_sizes(tracer: Tracer, trace: Trace) -> Dims | None:
     if not (failure and failure.gap and failure.gap.by_assumption):
         return None
     search = _Search(tracer)
-    for attempt in (search.among_usual_sizes, search.by_moving_dimensions):
+    for attempt in (search.among_usual_sizes, search.by_moving_dimensions, search.among_small_sizes):
         with suppress(OutOfBudgetError):
             if sizes := attempt(Prober(tracer, trace)):
                 return {name: sizes[name] for name in tracer.binding.assumed}
@@ -49,17 +50,21 @@ class _Search:
             if prober.first_failure(sizes) is None:
                 return sizes
             self._demanded = {name: size for name, size in sizes.items() if size != start[name]}
-        candidates = [self._uniform(size) for size in self._usual]
-        candidates += [candidates[0] | dict.fromkeys(self._batches, size) for size in (2, self._usual[0])]
-        return next((sizes for sizes in candidates if prober.first_failure(sizes) is None), None)
+        return _first_working(prober, [self._uniform(size) for size in self._usual if size > _SMALL_SIZE])
 
     def by_moving_dimensions(self, prober: Prober) -> Dims | None:
         sides = [name for name in self._others if name not in self._demanded]
         # Where the sides of an image count together, as its patches do, it stays square.
         together = [sides] if self._all_matter(prober, sides) else []
         groups = together + _singly(sides + self._batches)
-        moves = self._moves(prober, self._uniform(self._usual[0]), _root, groups)
-        return next((sizes for sizes in moves if prober.first_failure(sizes) is None), None)
+        return _first_working(prober, self._moves(prober, self._uniform(self._usual[0]), _root, groups))
+
+    def among_small_sizes(self, prober: Prober) -> Dims | None:
+        """These come last, since an axis that strides have shrunk to 1 fits anything by broadcasting."""
+        first = self._usual[0]
+        candidates = [self._uniform(first) | dict.fromkeys(self._batches, size) for size in (2, first)]
+        candidates += [self._uniform(size) for size in self._usual if size <= _SMALL_SIZE]
+        return _first_working(prober, candidates)
 
     def _uniform(self, size: int) -> Dims:
         return self._own | dict.fromkeys(self._others, size) | self._demanded
@@ -83,6 +88,10 @@ class _Search:
                     break
             else:
                 return
+
+
+def _first_working(prober: Prober, candidates: Iterable[Dims]) -> Dims | None:
+    return next((sizes for sizes in candidates if prober.first_failure(sizes) is None), None)
 
 
 def _singly(names: list[str]) -> list[list[str]]:
