@@ -8325,7 +8325,10 @@ components:
           - setup
           - unsupported
           - null
+        advice:
+          type: string
       required:
+      - advice
       - cause
       - message
       - node_id
@@ -8693,7 +8696,10 @@ components:
           - comparison
         message:
           type: string
+        advice:
+          type: string
       required:
+      - advice
       - kind
       - message
       additionalProperties: true

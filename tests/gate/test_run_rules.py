@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from onnxray.gate import (
     STARTER_POLICY,
@@ -12,7 +13,7 @@ from onnxray.gate import (
     plan,
 )
 from onnxray.gate.policy import LatencyLimits, MemoryLimits, OutputLimits
-from onnxray.report.runs import Comparison, Run, RunError
+from onnxray.report.runs import Comparison, Gap, Run, RunError
 from tests.compare.reports import report_of
 from tests.gate.runs import busy_run, compared_run, finding, output, sound_run
 
@@ -21,6 +22,8 @@ REFUSED = Run(outcome="refused", findings=[finding("does_not_load")])
 FAILED = Run(outcome="failed", samples="default", findings=[finding("fails_to_run")])
 FAILED_ON_GENERATED = Run(outcome="failed", findings=[finding("fails_to_run", "warning")])
 NOT_TRIED = Run(outcome="not_tried", error=RunError("It needs 90 GB."))
+PARTLY_COMPARED = Gap("comparison", "Only 3 of 9 were compared.")
+LOWERED_NAN = finding("non_finite_output", "warning")
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +59,7 @@ run:
     ("source", "count"),
     [
         *(("run:", 1), ("run: {}", 1), ({"run": None}, 1), ("run: true", 1), ("run: [{}, {samples: a}]", 2)),
-        *(("run: []", 0), ("run: false", 0), ("{}", 0), ("forbid: [{severity: error}]", 0)),
+        *(("run: []", 0), ("run: false", 0), ("{}", 0), ("forbid: [{severity: error}]", 1)),
         ("forbid: [non_finite_output, does_not_load]", 1),
     ],
 )
@@ -205,7 +208,15 @@ def test_rules_keep_their_names_when_entries_move(judge):
         ("does_not_load", Missing(Why.GAP, "runs are switched off"), "failed"),
         ("{severity: error}", REFUSED, "failed"),
         ("{severity: error}", FAILED_ON_GENERATED, "passed"),
-        ("{severity: error}", Missing(Why.GAP, "runs are switched off"), "passed"),
+        ("{severity: error}", Missing(Why.GAP, "runs are switched off", by_nature=True), "warning"),
+        ("{severity: error}", Missing(Why.GAP, "the samples do not fit"), "failed"),
+        ("{severity: error}", Missing(Why.MACHINE_FAULT, "the disk is full"), "failed"),
+        ("{severity: error}", sound_run(gaps=[Gap("checks", "Only 3 cases ran.")]), "failed"),
+        ("{severity: error}", sound_run(findings=[finding("cut_short", "info")]), "failed"),  # Of 0.2.0.
+        ("{severity: error}", sound_run(gaps=[PARTLY_COMPARED]), "passed"),
+        ("{severity: error}", sound_run(gaps=[PARTLY_COMPARED], findings=[LOWERED_NAN]), "failed"),
+        ("non_finite_output", sound_run(gaps=[Gap("checks", "Only 3 cases ran.")]), "failed"),
+        ("does_not_load", sound_run(gaps=[Gap("checks", "Only 3 cases ran.")]), "passed"),
         ("{severity: warning}", REFUSED, "failed"),
     ],
 )
@@ -240,3 +251,36 @@ def test_computed_and_measured_memory_have_different_names(judge):
     results = judge("{limits: {peak_activation_bytes: 1GB}, run: {peak_memory: 1GB}}", sound_run())
     assert results["limits.peak_activation_bytes.max"].message.startswith("Peak activations: ")
     assert results["run.peak_memory.max"].message.startswith("Measured peak memory: ")
+
+
+def test_a_comparison_of_some_cases_checks_no_limit_on_outputs(judge):
+    run = replace(compared_run([output()]), gaps=[PARTLY_COMPARED])
+    results = judge("run: {outputs: {min_cosine: 0.5}, latency: 1000s}", run)
+    assert [result.status for result in results.values()] == ["passed", "failed", "passed"]
+    assert PARTLY_COMPARED.message in results["run.outputs.min_cosine"].message
+
+
+@pytest.mark.parametrize(("shape", "status"), [("N,2", "failed"), ("1,2", "passed")])
+def test_a_delegate_must_take_some_node(shape, status):
+    """NNAPI takes no node whose shapes are dynamic."""
+    report = report_of(f"g (float[{shape}] x) => (float[{shape}] y) {{ y = Relu(x) }}")
+    [result] = check(parse_policy("targets: [ort-nnapi]"), report).results
+    assert result.status == status
+
+
+@pytest.mark.parametrize(
+    ("head", "status"),
+    [
+        ("(float[1,1] y) { y = ReduceL2(x) }", "passed"),
+        ("(float[2,1] y) { y = ReduceL2<axes = [1]>(x) }", "failed"),
+        ("(float[1] y) { y = ReduceL2<axes = [1]>(x) }", "failed"),
+    ],
+)
+def test_correcting_a_stale_declared_shape_breaks_no_caller(head, status):
+    base = report_of("g (float[2,8] x) => (float[1] y) { y = ReduceL2(x) }")
+    verdict = check(
+        parse_policy("forbid: [breaking_change]"),
+        report_of(f"g (float[2,8] x) => {head}"),
+        Baseline("1", base),
+    )
+    assert verdict.results[0].status == status

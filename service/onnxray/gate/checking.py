@@ -36,7 +36,9 @@ def check(
     `scenarios` are the `Evidence` of the policy's plan. Runs beyond those that the policy requires count only
     for their findings and measurements.
     """
-    not_given = [Missing(Why.GAP, "no run was given")] * (len(needed_runs(policy)) - len(runs))
+    not_given = [Missing(Why.GAP, "no run was given", by_nature=True)] * (
+        len(needed_runs(policy)) - len(runs)
+    )
     case = Candidate(policy, report, baseline, first_version, [*runs, *not_given], scenarios or {})
     results = [judged.result() for judge in _JUDGES for judged in judge(case)]
     label = baseline.label if baseline else None

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 from onnxray.gate.policy import Policy, RunRule, ScenarioRule, needed_runs, needed_scenarios
 from onnxray.report.base import Record
 from onnxray.report.graph import Port
-from onnxray.report.runs import LOCAL_RUNNER, Run
+from onnxray.report.runs import LOCAL_RUNNER, Gap, Run
 from onnxray.report.scenarios import Scenario, ScenarioFigures
 from onnxray.report.structure import Summary
 from onnxray.samples import SampleSummary, first_input_shapes
@@ -32,6 +32,11 @@ class Missing(NamedTuple):  # Not a Record: msgspec cannot decode a union of two
 
     why: Why
     message: str
+    by_nature: bool = False  # A gap that no build can close: the model cannot be run here, or runs are off.
+
+
+class EvidenceLostError(Exception):
+    """A machine failed, so there is no verdict: a rule that can fail the build lacks its run or its figures."""
 
 
 class ScenarioEvidence(Record):
@@ -56,6 +61,7 @@ class PlannedRun:
     compares: bool = False  # Whether a limit needs the other version.
     scenario: str | None = None
     inputs: Scenario | None = None  # The scenario's sizes, once they are known. None is the version's own.
+    decisive: bool = True  # Whether a rule that needs it can fail the build.
 
     @property
     def takes_default_samples(self) -> bool:
@@ -84,27 +90,36 @@ class Executor(Protocol):
 
     def runs(self, planned: Sequence[PlannedRun]) -> Sequence[Run | Missing]: ...
 
-    def usual_run(self, *, needed: bool) -> Run | Missing | None:
-        """Returns the run on the version's own samples and sizes. Unless `needed`, only if it is at hand."""
+    def run_at_hand(self) -> Run | None:
+        """Returns an ended run on the version's own samples and sizes, for a policy that needs none."""
 
 
 @dataclass(frozen=True)
 class Plan:
     runs: list[PlannedRun]  # One for each entry of `run`, or one for the forbidden findings of a run.
-    needs_usual_run: bool  # No rule requires a run, but a forbidden severity covers a run's findings too.
     scenarios: dict[str, ScenarioRule]
     model_inputs: list[Port]
 
     def gather(self, executor: Executor) -> Evidence:
-        """Gets the scenarios' figures from the executor, and then the runs, whose sizes depend on them."""
+        """Gets the scenarios' figures from the executor, and then the runs, whose sizes depend on them.
+
+        Raises EvidenceLostError if the verdict would depend on a machine's failure.
+        """
         sizes = self._scenario_sizes(executor)
         scenarios = self._scenario_figures(sizes, executor)
+        for name, figures in scenarios.items():
+            _require_not_lost(figures.head, f'The scenario "{name}" could not be computed')
+            _require_not_lost(figures.base, f'The scenario "{name}" could not be computed for the baseline')
         if not self.runs:
-            usual = executor.usual_run(needed=self.needs_usual_run)
+            usual = executor.run_at_hand()
             return Evidence([] if usual is None else [usual], scenarios)
         sized = [_with_inputs(run, sizes, scenarios) for run in self.runs]
         done = iter(executor.runs([run for run in sized if isinstance(run, PlannedRun)]))
-        return Evidence([run if isinstance(run, Missing) else next(done) for run in sized], scenarios)
+        runs = [run if isinstance(run, Missing) else next(done) for run in sized]
+        for planned, run in zip(self.runs, runs, strict=True):
+            if planned.decisive:
+                _require_not_lost(why_missing(run), "The model could not be run")
+        return Evidence(runs, scenarios)
 
     def _scenario_sizes(self, executor: Executor) -> dict[str, Scenario | Missing]:
         automatic = executor.automatic_scenarios() if self.scenarios else {}
@@ -136,8 +151,37 @@ class Plan:
 def plan(policy: Policy, summary: Summary) -> Plan:
     """Returns the runs and scenarios that the policy needs of a model. For a bundle, pass a part's policy."""
     runs = [_planned(rule, policy) for rule in needed_runs(policy)]
-    needs_usual_run = not runs and any(forbidden.severity for forbidden in policy.forbid)
-    return Plan(runs, needs_usual_run, needed_scenarios(policy), summary.inputs)
+    return Plan(runs, needed_scenarios(policy), summary.inputs)
+
+
+def why_missing(run: Run | Missing) -> Missing | None:
+    """Returns why a run says nothing about the model. None if it ran, failed or was refused."""
+    if isinstance(run, Missing):
+        return run
+    if run.outcome is None:
+        return Missing(Why.GAP, "its run has not ended")
+    if run.outcome != "not_tried":
+        return None
+    if run.error is None:
+        return Missing(Why.GAP, "no reason was given")
+    why = Why.MACHINE_FAULT if run.error.cause == "machine" else Why.GAP
+    return Missing(why, f"{run.error.message} {run.error.advice}".strip(), run.error.cause == "unsupported")
+
+
+def gaps_of(run: Run) -> list[Gap]:
+    """Returns what the run left undone. Release 0.2.0 listed no gaps, so all that it cut short counts."""
+    if run.gaps is not None:
+        return run.gaps
+    gaps = [Gap("checks", each.message, each.advice) for each in run.findings if each.code == "cut_short"]
+    return [*gaps, Gap("comparison", run.not_compared)] if run.not_compared else gaps
+
+
+def _require_not_lost(evidence: ScenarioFigures | Missing | None, what: str) -> None:
+    if isinstance(evidence, Missing) and evidence.why is Why.MACHINE_FAULT:
+        reason = evidence.message.rstrip(". ")
+        raise EvidenceLostError(
+            f"{what}: {reason}. That says nothing about the model, so there is no verdict."
+        )
 
 
 def scenario_sizes(
@@ -187,7 +231,9 @@ def run_inputs(sizes: Scenario, figures: ScenarioFigures | Missing) -> Scenario 
 def _planned(rule: RunRule, policy: Policy) -> PlannedRun:
     scenario = policy.scenarios.get(rule.scenario or "")
     samples = rule.samples or (scenario.samples if scenario else None)
-    return PlannedRun(rule.runner, samples, rule.against, rule.compares, rule.scenario)
+    forbids_findings = any(each.level == "fail" and each.covers_runs for each in policy.forbid)
+    decisive = rule.can_fail or (forbids_findings and not rule.is_on_optional_device)
+    return PlannedRun(rule.runner, samples, rule.against, rule.compares, rule.scenario, decisive=decisive)
 
 
 def _with_inputs(

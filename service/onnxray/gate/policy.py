@@ -64,6 +64,10 @@ class Forbidden(Record):
     level: Level = "fail"
     severity: Severity | None = None  # Any finding of this severity or a higher one.
 
+    @property
+    def covers_runs(self) -> bool:
+        return self.severity is not None or self.code in RUN_FINDING_SEVERITIES
+
 
 class OutputLimits(Record):
     """How near the worst output must stay to its reference. Each is a share from 0 to 1."""
@@ -119,6 +123,17 @@ class RunRule(Record):
         limits_slowdown = self.latency is not None and self.latency.max_increase is not None
         return self.outputs is not None or limits_slowdown
 
+    @property
+    def can_fail(self) -> bool:
+        """Whether the entry or one of its limits can fail a build."""
+        sections = filter(None, (getattr(self, key) for key in _RUN_SECTIONS))
+        return "fail" in (self.level, *(section.level for section in sections))
+
+    @property
+    def is_on_optional_device(self) -> bool:
+        """Whether it only warns and names a runner. `forbid` then does without it while the runner is away."""
+        return self.runner != LOCAL_RUNNER and not self.can_fail
+
 
 class Policy(Record):
     baseline: str = PREVIOUS  # An alias, a label, "auto", "previous" or "branch:NAME".
@@ -129,11 +144,16 @@ class Policy(Record):
     scenarios: dict[str, ScenarioRule] = {}
 
 
+def default_policy() -> Policy:
+    """Returns the policy of a build that gives none and has none stored."""
+    return Policy(forbid=[Forbidden(severity="error")])
+
+
 def needed_runs(policy: Policy) -> list[RunRule]:
     """Returns the runs that the policy's rules require, in the order of its entries."""
     if policy.run:
         return list(policy.run)
-    if any(forbidden.code in RUN_FINDING_SEVERITIES for forbidden in policy.forbid):
+    if any(forbidden.covers_runs for forbidden in policy.forbid):
         return [RunRule()]
     return []
 

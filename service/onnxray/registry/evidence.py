@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 import sqlalchemy as sa
 
 from onnxray.db.tables import versions
-from onnxray.gate import Evidence, Missing, Policy, Why, plan
+from onnxray.gate import Evidence, EvidenceLostError, Missing, Policy, Why, plan
 from onnxray.gate.evidence import PlannedFigures, PlannedRun
 from onnxray.registry import lookup, names
 from onnxray.registry.catalog import Catalog
-from onnxray.registry.errors import Busy, NotFound, Refusal, deleted
+from onnxray.registry.errors import Busy, Conflict, NotFound, Refusal, deleted
 from onnxray.registry.history.kinds import MODELS
 from onnxray.registry.jobs import queue
 from onnxray.registry.lookup import Row
@@ -24,19 +24,20 @@ from onnxray.report.runs import LOCAL_RUNNER, Run
 from onnxray.report.scenarios import Scenario, ScenarioFigures
 from onnxray.samples import SampleSummary
 
-# By the code of a failed job. Any other code is that of a ModelError.
-_WHY_A_JOB_FAILED = {
-    "files_dropped": Why.GAP,
-    "limit_exceeded": Why.GAP,
-    "scenario_crashed": Why.MACHINE_FAULT,
-    "file_missing": Why.MACHINE_FAULT,
-    "internal_error": Why.MACHINE_FAULT,
-}
+# The codes of a failed job for which neither the model nor the machine is to blame.
+_GAPS = ("files_dropped", "limit_exceeded", "internal_error")
 
 
 class RunsPending(Busy):
     def __init__(self, detail: str) -> None:
         super().__init__("run_pending", detail)
+
+
+class EvidenceLost(Conflict):
+    """A machine kept failing, so there is no verdict. The next request tries afresh."""
+
+    def __init__(self, detail: str) -> None:
+        super().__init__("evidence_lost", detail)
 
 
 def gather(
@@ -45,12 +46,22 @@ def gather(
     """Returns the evidence that the policy needs of an analysed version, and queues what nobody has asked for.
 
     Raises RunsPending unless it is all there within `seconds`. With None, it neither starts a run nor waits.
+    Raises EvidenceLost if a run or a scenario that can decide the verdict was lost, though it was repeated.
     """
     with catalog.registry.database.read() as connection:
         summary = lookup.load_version(connection, version.id).summary
     if summary is None:
         raise RunsPending("The version is being analysed.")
-    return plan(policy, summary).gather(_ServiceExecutor(catalog, version, baseline, seconds))
+    executor = _ServiceExecutor(catalog, version, baseline, seconds)
+    try:
+        evidence = plan(policy, summary).gather(executor)
+    except EvidenceLostError as error:
+        if seconds is None:
+            raise RunsPending(str(error)) from None
+        executor.forget_losses()
+        raise EvidenceLost(str(error)) from None
+    executor.forget_losses()
+    return evidence
 
 
 class _ServiceExecutor:
@@ -59,7 +70,18 @@ class _ServiceExecutor:
         self._version, self._baseline = version, baseline
         self._may_start_runs = seconds is not None
         self._deadline = time.monotonic() + (seconds or 0)
+        self._lost_run_ids: list[int] = []
+        self._versions_with_lost_figures: set[int] = set()
         self.has_baseline = baseline is not None
+
+    def forget_losses(self) -> None:
+        """Lets the next gate try again what this one has given up on."""
+        if self._may_start_runs and (self._lost_run_ids or self._versions_with_lost_figures):
+            with self._registry.write() as connection:
+                for run_id in self._lost_run_ids:
+                    requests.forget_lost(connection, run_id)
+                for version_id in self._versions_with_lost_figures:
+                    figures.forget_failures(connection, version_id)
 
     def automatic_scenarios(self) -> Mapping[str, Scenario]:
         return self._version.automatic_scenarios or {}
@@ -74,13 +96,16 @@ class _ServiceExecutor:
             figures.Wanted(base.id if base and each.of_baseline else head.id, each.sizes) for each in planned
         ]
         states = figures.obtain(self._catalog, wanted, self._seconds_left()) if wanted else []
+        for each, state in zip(wanted, states, strict=True):
+            if isinstance(state, Failure) and state.is_of_machine:
+                self._versions_with_lost_figures.add(each.version_id)
         return [_ended_figures(each.scenario, state) for each, state in zip(planned, states, strict=True)]
 
     def runs(self, planned: Sequence[PlannedRun]) -> list[Run | Missing]:
         started = [self._find_or_start(run) for run in planned]  # All of them, before waiting for any.
-        return [each if isinstance(each, Missing) else self._wait_for(each) for each in started]
+        return [self._ended(run, run_id) for run, run_id in zip(planned, started, strict=True)]
 
-    def usual_run(self, *, needed: bool) -> Run | Missing | None:
+    def run_at_hand(self) -> Run | None:
         """Falls back on the version's first run. One that someone started on other inputs must not count."""
         version = self._version
         with self._registry.database.read() as connection:
@@ -88,11 +113,25 @@ class _ServiceExecutor:
             run_id = requests.find_run(connection, version.id, usual)
             run_id = run_id or results.first_run_id(connection, version.id)
             found = results.load_runs(connection, [run_id] if run_id else [])
-        if not run_id or not found:
-            return None
-        if found[0].status == "ended":
-            return found[0]
-        return self._wait_for(run_id) if needed and self._registry.settings.run == "on" else None
+        return found[0] if found and found[0].status == "ended" else None
+
+    def _ended(self, planned: PlannedRun, run_id: int | Missing) -> Run | Missing:
+        """Waits for the run, and repeats it if its machine failed."""
+        while not isinstance(run_id, Missing):
+            run = self._wait_for(run_id)
+            if isinstance(run, Missing):
+                return run
+            if not requests.is_lost(run):
+                base = self._baseline
+                lacks_base = planned.against is None and base is not None and base.files_since is None
+                return (
+                    results.without_base(run, base.label) if base and lacks_base and not run.against else run
+                )
+            lost_id, run_id = run_id, self._find_or_start(planned)
+            if run_id == lost_id:
+                self._lost_run_ids.append(lost_id)
+                return run
+        return run_id
 
     def _seconds_left(self) -> float:
         return max(self._deadline - time.monotonic(), 0)
@@ -100,6 +139,8 @@ class _ServiceExecutor:
     def _find_or_start(self, run: PlannedRun) -> int | Missing:
         """Returns the run's id."""
         registry, version = self._registry, self._version
+        if run.runner == LOCAL_RUNNER and registry.settings.run == "off":
+            return Missing(Why.GAP, version_runs.RUNS_ARE_OFF, by_nature=True)
         try:
             with registry.database.read() as connection:
                 version_runs.require_runner(registry.settings, connection, run.runner, version)
@@ -180,7 +221,8 @@ def _ended_figures(scenario: str, state: figures.State) -> ScenarioFigures | Mis
     if isinstance(state, str):
         raise RunsPending(pending_text(scenario, state))
     if isinstance(state, Failure):
-        return Missing(_WHY_A_JOB_FAILED.get(state.code, Why.MODEL_FAULT), state.message)
+        why = Why.GAP if state.code in _GAPS else Why.MODEL_FAULT
+        return Missing(Why.MACHINE_FAULT if state.is_of_machine else why, state.message)
     return state
 
 

@@ -16,6 +16,11 @@ class Failure(Record):
     code: str
     message: str
 
+    @property
+    def is_of_machine(self) -> bool:
+        """Whether a job failed by lost processes or files, which says nothing about the model."""
+        return self.code == "file_missing" or self.code.endswith("_crashed")
+
 
 class ReplacedFigures(Record):
     """The sizes that a version had, and its figures at them, until an upload of the same files gave others."""

@@ -81,9 +81,8 @@ class Machine(Record):
 class RunError(Record):
     message: str
     node_id: int | None = None
-    cause: NotTriedCause | None = (
-        None  # Only if the outcome is "not_tried". Releases up to 0.2.0 stored none.
-    )
+    cause: NotTriedCause | None = None  # Only if it was not tried. Release 0.2.0 stored none.
+    advice: str = ""  # Which limit to raise, if the run met one.
 
 
 class Gap(Record):
@@ -91,6 +90,7 @@ class Gap(Record):
 
     kind: GapKind
     message: str
+    advice: str = ""
 
 
 class RunOutput(Record):
@@ -256,9 +256,8 @@ class Run(Record, kw_only=True):
     reference: Comparison | None = None
     # The narrowest type in which the runtime chose to compute float32, such as "bfloat16", where it says.
     precision: str | None = None
-    gaps: list[Gap] | None = (
-        None  # None in a run of 0.2.0, which did not tell a gap from a machine's failure.
-    )
+    # None in a run of 0.2.0, which did not tell a gap from a machine's failure.
+    gaps: list[Gap] | None = None
     task: TaskChoice | None = None  # As it was asked for. None leaves it to be recognised.
     accuracy: Accuracy | None = None  # None unless the samples have labels.
 

@@ -30,7 +30,7 @@ from onnxray.running.compare.versions import (
     same_files_comparison,
 )
 from onnxray.running.dataflow import Dataflow
-from onnxray.running.findings import as_sentence, bounded, run_finding
+from onnxray.running.findings import MORE_TIME, as_sentence, bounded, run_finding
 from onnxray.running.inputs.given import UnfitInputError
 from onnxray.running.inputs.trials import InputSource
 from onnxray.running.observing import Observations
@@ -39,7 +39,7 @@ from onnxray.running.runtimes import DEFAULT_RUNTIME
 from onnxray.running.runtimes.base import LoadOptions, RuntimeFailure
 from onnxray.running.session.client import RemoteSession, RuntimeProcess
 from onnxray.running.session.staging import StagedModel
-from onnxray.running.steps import Steps
+from onnxray.running.steps import Steps, advice_on
 from onnxray.running.timing import (
     build_profile,
     count_macs,
@@ -151,7 +151,9 @@ class _Job:
         except Exception as error:
             self._interruptions.note(error)
             run.outcome = "not_tried"
-            run.error = RunError(bounded(self._reason(error)), cause=self._cause(error, sizes))
+            run.error = RunError(
+                bounded(self._reason(error)), cause=self._cause(error, sizes), advice=advice_on(error)
+            )
         finally:
             for staged in (self._head, *(base.staged for base in self._bases)):
                 for session in staged.sessions:
@@ -260,13 +262,15 @@ class _Job:
                     break
                 if count < source.case_count and process.seconds_left() < reserve:
                     message = f"There was time for only {count:,} of the {source.case_count:,} cases."
-                    self._run.findings.append(run_finding("cut_short", message, "Keep fewer cases."))
+                    self._run.findings.append(run_finding("cut_short", message, MORE_TIME))
                     break
         except RuntimeFailure as failure:
             if not seen.ran:
                 raise
             self._run.findings.append(
-                run_finding("cut_short", f"Not every inference was made. {self._reason(failure)}")
+                run_finding(
+                    "cut_short", f"Not every inference was made. {self._reason(failure)}", advice_on(failure)
+                )
             )
 
     def _repeat_first(self, session: RemoteSession) -> None:
@@ -357,7 +361,10 @@ class _Job:
             run.findings.append(run_finding("not_compared", message))
             # The comparison can raise findings too. Two models that cannot be compared have none to miss.
             if self._interruptions.timeouts or not isinstance(error, NotComparableError | RuntimeFailure):
-                run.gaps = [*(run.gaps or ()), Gap("checks", bounded(message))]
+                run.gaps = [
+                    *(run.gaps or ()),
+                    Gap("checks", bounded(message), MORE_TIME if self._interruptions.timeouts else ""),
+                ]
             return
         finally:
             base.close()

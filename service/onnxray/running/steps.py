@@ -14,8 +14,16 @@ from contextlib import contextmanager
 
 from onnxray.report.findings import Finding
 from onnxray.report.runs import Gap, GapKind, Run
-from onnxray.running.findings import run_finding
+from onnxray.running.findings import MORE_MEMORY, MORE_TIME, run_finding
+from onnxray.running.runtimes.base import RuntimeFailure
 from onnxray.running.session.client import Interruptions, OutOfTimeError
+
+
+def advice_on(error: Exception) -> str:
+    """Says which limit to raise, if the error is that one was met."""
+    if isinstance(error, OutOfTimeError):
+        return MORE_TIME
+    return MORE_MEMORY if isinstance(error, RuntimeFailure) and error.cause == "memory" else ""
 
 
 class Steps:
@@ -39,7 +47,9 @@ class Steps:
             yield
         except Exception as error:
             self._interruptions.note(error)
-            self._run.findings.append(run_finding("cut_short", f"{what_is_missing}. {self._explain(error)}"))
+            self._run.findings.append(
+                run_finding("cut_short", f"{what_is_missing}. {self._explain(error)}", advice_on(error))
+            )
         else:
             self._report_caught_timeout(what_is_missing, first_timeout)
         self._timeouts_accounted += self._interruptions.timeouts[first_timeout:]
@@ -66,7 +76,9 @@ class Steps:
     def _report_caught_timeout(self, what_is_missing: str, first: int) -> None:
         for timeout in self._interruptions.timeouts[first:]:
             if timeout not in self._timeouts_accounted:
-                self._run.findings.append(run_finding("cut_short", f"{what_is_missing}. {timeout.message}"))
+                self._run.findings.append(
+                    run_finding("cut_short", f"{what_is_missing}. {timeout.message}", MORE_TIME)
+                )
                 return
 
     def _account(self, first: int, kind: GapKind | None) -> None:
@@ -74,4 +86,4 @@ class Steps:
             if finding.code == "cut_short" and finding not in self._accounted:
                 self._accounted.append(finding)
                 if kind is not None:
-                    self._run.gaps = [*(self._run.gaps or ()), Gap(kind, finding.message)]
+                    self._run.gaps = [*(self._run.gaps or ()), Gap(kind, finding.message, finding.advice)]

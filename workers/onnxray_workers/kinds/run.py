@@ -13,6 +13,7 @@ from onnxray.registry.runs.requests import RUN
 from onnxray.registry.runs.results import PackedRun
 from onnxray.report.input_sizes import InputSizes
 from onnxray.running import Model, RunLimits, run_model
+from onnxray.running.options import TRIES
 from onnxray.settings import Settings
 from onnxray.storage import MissingFileError
 from onnxray_workers.kind import Context, JobLimits, Kind, Task, register
@@ -23,7 +24,11 @@ def prepare(context: Context) -> Task[PackedRun]:
     with context.registry.database.read() as connection:
         request = results.request_of(connection, int(context.claim.job.key))
     head = context.fetch_model(version_id)
-    base = None if request.against_id is None else _fetch_base(context, request.against_id)
+    try:
+        base = None if request.against_id is None else _fetch_base(context, request.against_id)
+    except MissingFileError:
+        reason = f"Storage no longer has the files of {request.against}. Upload them again, or delete that version."
+        return lambda: PackedRun.not_tried(reason, "machine")
     samples = None if request.samples is None else context.fetch_samples(request.samples)
 
     def run() -> PackedRun:
@@ -43,14 +48,16 @@ def prepare(context: Context) -> Task[PackedRun]:
 
 def store(registry: Registry, connection: sa.Connection, claim: Claim, result: PackedRun | Failure) -> None:
     """A failure of the job is ours, and so says nothing about the model."""
-    packed = PackedRun.not_tried(result.message) if isinstance(result, Failure) else result
-    results.store_run(connection, int(claim.job.key), packed)
+    if isinstance(result, Failure):
+        result = PackedRun.not_tried(result.message, "machine" if result.is_of_machine else "setup")
+    results.store_run(connection, int(claim.job.key), result)
 
 
 def limits(settings: Settings) -> JobLimits:
     """The runtime's process inherits these, so they must leave room for the run's own."""
     return JobLimits(
-        settings.job_seconds + settings.run_seconds, max(settings.job_memory_bytes, settings.run_memory_bytes)
+        settings.job_seconds + TRIES * settings.run_seconds,
+        max(settings.job_memory_bytes, settings.run_memory_bytes),
     )
 
 
@@ -58,7 +65,7 @@ def _fetch_base(context: Context, version_id: int) -> Callable[[], Model] | None
     """Returns None if the version or its files have gone meanwhile. The head is still worth running."""
     try:
         return context.fetch_model(version_id)
-    except (Refusal, MissingFileError):
+    except Refusal:
         return None
 
 

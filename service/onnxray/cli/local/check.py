@@ -15,11 +15,13 @@ from onnxray.compare import Diff, diff
 from onnxray.gate import (
     Acceptance,
     Baseline,
+    EvidenceLostError,
     Policy,
     PolicyError,
     Verdict,
     apply_acceptances,
     check,
+    default_policy,
     parse_policy,
     plan,
 )
@@ -44,6 +46,10 @@ class BadInput(click.ClickException):
     exit_code = 2
 
 
+class MachineFailed(click.ClickException):
+    exit_code = 4
+
+
 @click.command("check")
 @click.argument("file", type=MODEL_FILE)
 @click.option(
@@ -51,7 +57,9 @@ class BadInput(click.ClickException):
     type=MODEL_FILE,
     help="The model to compare with. Without it, the rules that need one are skipped.",
 )
-@click.option("--policy", "policy_file", type=_INPUT, required=True, help="The rules, in YAML or JSON.")
+@click.option(
+    "--policy", "policy_file", type=_INPUT, help="The rules, in YAML or JSON. Default: forbid any error."
+)
 @size_options
 @click.option(
     "--samples", multiple=True, metavar="[NAME=]PATH", help="Inputs for the policy's runs and scenarios."
@@ -74,7 +82,7 @@ class BadInput(click.ClickException):
 def command(
     file: Path,
     baseline: Path | None,
-    policy_file: Path,
+    policy_file: Path | None,
     sizes: InputSizes,
     samples: tuple[str, ...],
     against: tuple[str, ...],
@@ -88,16 +96,16 @@ def command(
 ) -> None:
     """Judge FILE by a policy, with no server. The model is run only if the policy needs that.
 
-    Exits 0 if it passed, 1 if the policy failed, 2 on bad usage, a bad policy or bad samples, and 3 if a
-    file is not a model.
+    Exits 0 if it passed, 1 if the policy failed, 2 on bad usage, a bad policy or bad samples, 3 if a
+    file is not a model, and 4 if this machine failed, as when its disk is full.
     """
     subject = clean_text(file.name)
     # This finds a path that cannot be written before the work, and leaves no older build's verdict.
     _write(markdown, "")
     _write(junit, "")
     try:
-        policy = _read_policy(policy_file)
-        targets = _own_targets(policy, policy_file, target_files)
+        policy = _read_policy(policy_file) if policy_file else default_policy()
+        targets = _own_targets(policy, policy_file, target_files) if policy_file else {}
         options = CheckOptions(file, samples, against, sizes, RunLimits(timeout, memory))
         verdict, changes = _judge(policy, targets, baseline, options)
     except click.ClickException as error:
@@ -130,7 +138,10 @@ def _judge(
         for name, entry in zip(targets, check_targets(report, targets.values()), strict=True):
             report.compatibility.append(msgspec.structs.replace(entry, target=name))
     needed = plan(policy, report.summary)
-    evidence = needed.gather(LocalExecutor(needed, head, base, options))
+    try:
+        evidence = needed.gather(LocalExecutor(needed, head, base, options))
+    except EvidenceLostError as error:
+        raise MachineFailed(printable(str(error))) from None
     for run in evidence.runs:
         if isinstance(run, Run):
             report.compatibility = correct_by_run(report.compatibility, run)

@@ -57,11 +57,10 @@ class LocalExecutor:
         self.has_baseline = base is not None
         self._samples: dict[str | None, Path] = {}
         self._others: dict[str | None, AnalysedFile] = {}
-        runs = [PlannedRun()] if plan.needs_usual_run else plan.runs
-        local_runs = [run for run in runs if run.runner == LOCAL_RUNNER]
+        local_runs = [run for run in plan.runs if run.runner == LOCAL_RUNNER]
         sample_names = [run.samples for run in local_runs]
         sample_names += [scenario.samples for scenario in plan.scenarios.values() if scenario.samples]
-        if not runs and not sample_names:
+        if not plan.runs and not sample_names:
             if options.samples or options.against:
                 click.echo("The policy has no run, so --samples and --against are not used.", err=True)
             return
@@ -92,8 +91,8 @@ class LocalExecutor:
                 done[key] = self._why_not_runnable(run) or self._run(run)
         return [done[key] for key in keys]
 
-    def usual_run(self, *, needed: bool) -> Run | None:
-        return self._run(PlannedRun()) if needed else None
+    def run_at_hand(self) -> None:
+        return None
 
     def _why_not_runnable(self, run: PlannedRun) -> Missing | None:
         if run.runner != LOCAL_RUNNER:

@@ -21,10 +21,10 @@ from onnxray.client.errors import RequestError
 from onnxray.leases import renewing
 from onnxray.report.runners import LARGEST_RESULT_BYTES, JobFile, JobOutcome, RunnerJob
 from onnxray.report.runs import Runtime
+from onnxray.running.options import TRIES
 
 _MOST_DOWNLOADS = 3  # Of one file that keeps arriving damaged.
 _ANALYSIS_SECONDS = 1800
-_FILE_IS_GONE = ("file_not_found", "file_missing")
 
 _log = logging.getLogger(__name__)
 
@@ -63,13 +63,15 @@ class JobAttempt:
             self._fetch_files()
             with tempfile.TemporaryDirectory(dir=self._cache.scratch) as folder:
                 return self._perform(Path(folder))
+        except DamagedDownloadError as error:
+            return task.not_tried(str(error), "machine")
         except CacheError as error:
-            return task.not_tried(str(error))
+            return task.not_tried(str(error), "setup")
         except OSError as error:
-            return task.not_tried(f"The runner could not read or write a file: {error.strerror}.")
+            return task.not_tried(f"The runner could not read or write a file: {error.strerror}.", "machine")
         except RequestError as error:
             if error.code == "file_missing":
-                return task.not_tried(error.message)
+                return task.not_tried(error.message, "machine")
             # Its samples were replaced, and the next claim has the new ones.
             if error.code == "file_not_found":
                 raise _CutShortError(error) from None
@@ -84,9 +86,9 @@ class JobAttempt:
             for file in job.against.files if job.against else []:
                 self._fetch(file)
         except RequestError as error:
-            if error.code not in _FILE_IS_GONE:
+            if error.code != "file_not_found":
                 raise
-            job.against = None  # The head is still worth running.
+            job.against = None  # It was deleted meanwhile. The head is still worth running.
 
     def _fetch(self, file: JobFile) -> None:
         if self._cache.has(file):
@@ -95,7 +97,7 @@ class JobAttempt:
         for _ in range(_MOST_DOWNLOADS):
             with suppress(DamagedDownloadError):
                 return until_answered(lambda: self._cache.add(file, self._chunks(file)))
-        raise CacheError(
+        raise DamagedDownloadError(
             f"{file.path} arrived damaged {_MOST_DOWNLOADS} times. Check storage and the network."
         )
 
@@ -110,7 +112,7 @@ class JobAttempt:
         given = task.Task(self._job, paths, self._runtime, self._memory_bytes)
         (folder / task.TASK_FILE).write_bytes(msgspec.json.encode(given))
         environment = {name: value for name, value in os.environ.items() if not name.startswith("ONNXRAY_")}
-        seconds = self._job.run_seconds + _ANALYSIS_SECONDS
+        seconds = TRIES * self._job.run_seconds + _ANALYSIS_SECONDS
         deadline = time.monotonic() + seconds
         child = subprocess.Popen(
             [sys.executable, "-P", "-m", task.__name__, str(folder), str(os.getpid())],
@@ -123,7 +125,7 @@ class JobAttempt:
                 if self._lost.is_set():
                     raise JobLostError
                 if time.monotonic() > deadline:
-                    return task.not_tried(f"The runner needed more than {seconds:g} seconds.")
+                    return task.not_tried(f"The runner needed more than {seconds:g} seconds.", "setup")
                 time.sleep(0.05)
         finally:
             child.kill()
@@ -141,7 +143,9 @@ class JobAttempt:
         except RequestError as error:
             if error.code not in ("invalid_body", "limit_exceeded", None):  # A proxy may refuse its size.
                 raise
-            outcome = task.not_tried(f"The service did not take the runner's result. {error.message}")
+            outcome = task.not_tried(
+                f"The service did not take the runner's result. {error.message}", "setup"
+            )
             until_answered(lambda: self._connection.finish(self._job, outcome))
         reason = outcome.run.error.message if outcome.run.error else None
         _log.info("Posted the result", extra=logs.fields(outcome=outcome.run.outcome, reason=reason))

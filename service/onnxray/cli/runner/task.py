@@ -17,7 +17,7 @@ from onnxray.report import ModelError
 from onnxray.report.base import Record
 from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runners import JobModel, JobOutcome, RunnerJob
-from onnxray.report.runs import Run, RunError, Runtime
+from onnxray.report.runs import NotTriedCause, Run, RunError, Runtime
 
 TASK_FILE, OUTCOME_FILE = "task.json", "outcome.json"
 
@@ -29,8 +29,8 @@ class Task(Record):
     memory_bytes: int
 
 
-def not_tried(reason: str) -> JobOutcome:
-    return JobOutcome(Run(outcome="not_tried", error=RunError(reason)))
+def not_tried(reason: str, cause: NotTriedCause) -> JobOutcome:
+    return JobOutcome(Run(outcome="not_tried", error=RunError(reason, cause=cause)))
 
 
 def _perform(task: Task, folder: Path) -> JobOutcome:
@@ -48,9 +48,9 @@ def _perform(task: Task, folder: Path) -> JobOutcome:
     try:
         head, base = opened(job.head), opened(job.against) if job.against else None
     except ModelError as error:
-        return not_tried(f"The runner could not read the model. {error.message}")
+        return not_tried(f"The runner could not read the model. {error.message}", "setup")
     except MemoryError:
-        return not_tried("Reading the model needs more memory than the runner has.")
+        return not_tried("Reading the model needs more memory than the runner has.", "unsupported")
     result = run_model(
         head,
         against=base,

@@ -211,7 +211,7 @@ def _output_changes(base: Report, head: Report) -> Iterator[PortChange]:
     base_places = {port.name: place for place, port in enumerate(base_ports)}
     # Declarations often leave every axis open, so the inferred shapes count too where they compare.
     comparable = size_mismatch(base, head) is None
-    base_inferred = _inferred_shapes(base) if comparable else {}
+    base_inferred = _inferred_shapes(base)
     head_inferred = _inferred_shapes(head) if comparable else {}
     removed = 0
     for name, place in base_places.items():
@@ -243,7 +243,10 @@ def _inferred_shapes(report: Report) -> dict[str, Shape]:
 def _output_shape_change(
     old: Port, new: Port, old_inferred: Shape, new_inferred: Shape
 ) -> Iterator[PortChange]:
-    for before, after in ((old.shape, new.shape), (old_inferred, new_inferred)):
+    # A caller never got the declared shape if the graph gives another, so correcting that breaks nobody.
+    was_stale = _contradict(old.shape, old_inferred) and not _contradict(old_inferred, new.shape)
+    declared = [] if was_stale else [(old.shape, new.shape)]
+    for before, after in (*declared, (old_inferred, new_inferred)):
         if _contradict(before, after):
             message = _went("Output", old.name, format_shape(before), format_shape(after))
             yield BreakingChange("output_reshaped", old.name, message)

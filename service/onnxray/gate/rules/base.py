@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+import msgspec
+
 from onnxray.gate.causes.naming import ReportPair
 from onnxray.gate.evidence import Missing, ScenarioEvidence
 from onnxray.gate.policy import Level, Policy
@@ -96,6 +98,12 @@ def broken(message: str, breach: Breach, causes: Sequence[Cause] = ()) -> Outcom
 def unchecked(message: str) -> Outcome:
     """The rule is broken because it cannot be checked."""
     return broken(message, Breach(unchecked=True))
+
+
+def as_unchecked(outcome: Outcome) -> Outcome:
+    """Keeps any excess of the known part, so that accepting an unchecked rule does not accept a later excess."""
+    breach = msgspec.structs.replace(outcome.breach or Breach(), unchecked=True)
+    return replace(outcome, state="broken", breach=breach)
 
 
 def without_baseline(case: Candidate) -> Outcome:

@@ -1,10 +1,11 @@
 """`forbid`: findings, operators and changes that the model must not have."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from onnxray.compare.changes.interface import interface_changes
 from onnxray.gate.causes.naming import MOST_CAUSES, breaking_causes, finding_causes, node_cause
-from onnxray.gate.evidence import Missing
+from onnxray.gate.evidence import Missing, why_missing
 from onnxray.gate.policy import BREAKING_CHANGE, Forbidden, needed_runs
 from onnxray.gate.rule_names import RuleName
 from onnxray.gate.rules.base import (
@@ -17,7 +18,14 @@ from onnxray.gate.rules.base import (
     unchecked,
     without_baseline,
 )
-from onnxray.gate.rules.runs import codes_and_places, inconclusive, is_inconclusive, why_not_run
+from onnxray.gate.rules.runs import (
+    codes_and_places,
+    despite_gaps,
+    gaps_in_findings,
+    inconclusive,
+    is_inconclusive,
+    why_not_run,
+)
 from onnxray.gate.verdict import Breach, Cause
 from onnxray.report import Report
 from onnxray.report.findings import Finding, Severity
@@ -57,30 +65,50 @@ def _report_finding(code: str | None, report: Report) -> Outcome:
 def _run_finding(code: str | None, case: Candidate) -> Outcome:
     if found := [each for each in _run_findings(case) if each.code == code and not is_inconclusive(each)]:
         return _found(found)
-    outcomes = [_absent_from(run, code) for run in case.runs[: len(needed_runs(case.policy))]]
+    return _worst_over_runs(case, lambda run: _absent_from(run, code))
+
+
+def _worst_over_runs(case: Candidate, judge_run: Callable[[Run | Missing], Outcome]) -> Outcome:
+    outcomes = []
+    for rule, run in zip(needed_runs(case.policy), case.runs, strict=False):
+        outcome = judge_run(run)
+        is_excused = outcome.state == "broken" and rule.is_on_optional_device
+        outcomes.append(replace(outcome, state="doubtful") if is_excused else outcome)
     return min(outcomes, key=lambda outcome: ("broken", "doubtful", "holds").index(outcome.state))
 
 
 def _absent_from(run: Run | Missing, code: str | None) -> Outcome:
     """Judges a run that did not report this code as an error: whether it shows that the model is free of it."""
-    if isinstance(run, Missing) or run.outcome in (None, "not_tried"):
-        return unchecked("").quoting([why_not_run(run)]).adding("So this cannot be checked.")
+    if missing := why_missing(run):
+        return unchecked("").quoting([why_not_run(missing)]).adding("So this cannot be checked.")
+    assert isinstance(run, Run)
+    gaps = [] if code == "does_not_load" else gaps_in_findings(run)
     lowered = [finding for finding in run.findings if is_inconclusive(finding)]
     for finding in lowered:
         if finding.code == code:
-            return inconclusive(doubtful("").quoting([finding.message]), run)
+            return despite_gaps(inconclusive(doubtful("").quoting([finding.message]), run), gaps)
     if run.outcome == "ran" or (run.outcome == "failed" and code == "does_not_load"):
-        return holds("Not found.")
+        return despite_gaps(holds("Not found."), gaps)
     message = "The model did not run, so this cannot be checked."
-    return inconclusive(doubtful(message), run) if lowered else unchecked(message)
+    return despite_gaps(inconclusive(doubtful(message), run), gaps) if lowered else unchecked(message)
 
 
 def _severity(severity: Severity, case: Candidate) -> Outcome:
     severities = _SEVERITIES[: _SEVERITIES.index(severity) + 1]
     found = [each for each in (*case.report.findings, *_run_findings(case)) if each.severity in severities]
     if not found:
-        return holds(f"No {' or '.join(severities)} was found.")
+        return _worst_over_runs(case, lambda run: _nothing_found(run, " or ".join(severities)))
     return _found(sorted(found, key=lambda finding: _SEVERITIES.index(finding.severity)))
+
+
+def _nothing_found(run: Run | Missing, severities: str) -> Outcome:
+    """Judges a run with no finding of these severities: whether it looked everywhere."""
+    if missing := why_missing(run):
+        said = f"The analysis found no {severities}."
+        outcome = doubtful(said) if missing.by_nature else unchecked(said)
+        return outcome.quoting([why_not_run(missing)])
+    assert isinstance(run, Run)
+    return despite_gaps(holds(f"No {severities} was found."), gaps_in_findings(run))
 
 
 def _run_findings(case: Candidate) -> list[Finding]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from onnxray.gate.causes.naming import finding_causes
-from onnxray.gate.evidence import Missing
+from onnxray.gate.evidence import Missing, gaps_of, why_missing
 from onnxray.gate.policy import RunRule
 from onnxray.gate.rule_names import RuleName
 from onnxray.gate.rules import measurements
@@ -12,6 +12,7 @@ from onnxray.gate.rules.base import (
     Candidate,
     Judged,
     Outcome,
+    as_unchecked,
     broken,
     doubtful,
     finding_messages,
@@ -21,7 +22,7 @@ from onnxray.gate.rules.base import (
 )
 from onnxray.gate.verdict import Breach
 from onnxray.report.findings import Finding
-from onnxray.report.runs import LOCAL_RUNNER, RUN_FINDING_SEVERITIES, Run
+from onnxray.report.runs import LOCAL_RUNNER, RUN_FINDING_SEVERITIES, Gap, Run
 
 
 def judge(case: Candidate) -> Iterator[Judged]:
@@ -38,6 +39,9 @@ def judge(case: Candidate) -> Iterator[Judged]:
                 outcome = without_baseline(case)
             elif isinstance(run, Run) and run.outcome == "ran":
                 outcome = limit.judge(run, bound)
+                if limit.key != "latency":  # Only that is measured on one case alone.
+                    gaps = [gap for gap in gaps_of(run) if gap.kind == "checks" or limit.compares]
+                    outcome = despite_gaps(outcome, gaps)
             else:
                 outcome = _without_measurement(runs, reported_above=section.level in (None, rule.level))
             name = RuleName("run", subject, f"{limit.key}.{limit.bound}")
@@ -62,21 +66,43 @@ def _subjects(rules: Sequence[RunRule]) -> Iterator[str]:
 
 
 def _runs_with_finite_outputs(run: Run | Missing) -> Outcome:
-    if isinstance(run, Missing) or run.outcome in (None, "not_tried"):
-        return unchecked(why_not_run(run))
+    if missing := why_missing(run):
+        return unchecked(why_not_run(missing))
+    assert isinstance(run, Run)
     faults = [finding for finding in run.findings if RUN_FINDING_SEVERITIES.get(finding.code) == "error"]
     if errors := [finding for finding in faults if not is_inconclusive(finding)]:
         outcome = broken("", Breach(things=codes_and_places(errors)), finding_causes(errors))
         return outcome.quoting([finding.message for finding in errors])
     if faults:
-        return inconclusive(doubtful("").quoting([faults[0].message]), run)
+        return despite_gaps(
+            inconclusive(doubtful("").quoting([faults[0].message]), run), gaps_in_findings(run)
+        )
     if run.outcome != "ran":
         reason = run.error.message if run.error else ""
         return broken("The model did not run.", Breach(things=[str(run.outcome)])).adding(reason)
     if non_finite := [output.name for output in run.outputs if output.non_finite]:
         return broken(f'Output "{non_finite[0]}" holds NaN or infinity.', Breach(things=non_finite))
+    if gaps := gaps_in_findings(run):
+        return despite_gaps(holds(f"Runs on {measurements.describe_inputs(run)}, as far as it got."), gaps)
     outcome = holds(f"Runs on {measurements.describe_inputs(run)}, with finite outputs.")
     return outcome.quoting(finding_messages(run, "cut_short"))
+
+
+def gaps_in_findings(run: Run) -> list[Gap]:
+    """Returns the gaps for which the run may lack a finding, or hold an error as only a warning.
+
+    An error is lowered unless the baseline does well on the same inputs, so the baseline must have been tried.
+    """
+    has_lowered = any(map(is_inconclusive, run.findings))
+    return [gap for gap in gaps_of(run) if gap.kind == "checks" or has_lowered]
+
+
+def despite_gaps(outcome: Outcome, gaps: Sequence[Gap]) -> Outcome:
+    """Makes an outcome unchecked if it rests on less than the rule asked for, and says what to raise."""
+    if not gaps or gaps[0].message in outcome.message:
+        return as_unchecked(outcome) if gaps else outcome
+    said = outcome.quoting([gaps[0].message]).adding("So this could not be checked in full.")
+    return as_unchecked(said.adding(gaps[0].advice))
 
 
 def codes_and_places(findings: Sequence[Finding]) -> list[str]:
@@ -105,14 +131,7 @@ def inconclusive(outcome: Outcome, run: Run) -> Outcome:
     return outcome.adding("Generated inputs may not suit this model: send real ones with --samples.")
 
 
-def why_not_run(run: Run | Missing) -> str:
-    """Says in a sentence why a run tells nothing: there is none, it has not ended, or it was not tried."""
-    if isinstance(run, Missing):
-        reason = run.message
-    elif run.outcome is None:
-        reason = "its run has not ended"
-    else:
-        reason = run.error.message if run.error else "no reason was given"
-    reason = reason.rstrip(". ")
+def why_not_run(missing: Missing) -> str:
+    reason = missing.message.rstrip(". ")
     stop = "" if reason.endswith(("?", "!")) else "."
     return f"The model was not run: {reason}{stop}"

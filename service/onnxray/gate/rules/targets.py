@@ -35,6 +35,9 @@ def _target(required: RequiredTarget, report: Report) -> Outcome:
         return unchecked(f"There is no verdict for {name}. Does that target still exist?")
     if found.verdict == "blocked":
         return _blocked(found)
+    if found.verdict == "partial" and found.node_share == 0 and not required.macs_share:
+        message = f"No node runs on {name}: all fall back to the CPU."
+        return _broken_by(_left_out(found), found, message, Breach(things=["no node is taken"]))
     if required.macs_share is None:
         outcome = holds(f"{_VERDICT_WORDS[found.verdict]} {name}.")
     else:
@@ -61,12 +64,17 @@ def _keeps_macs(found: Compatibility, least: float, report: Report) -> Outcome:
     message = f"{state}, with {kept} of its MACs; the least is {format_percent(least)}."
     if share is None or share < least:
         breach = Breach(value=share, limit=least, side="below", unchecked=share is None)
-        elsewhere = [issue for issue in found.issues if issue.effect != "warning"]
-        elsewhere.sort(key=lambda issue: -issue.macs)
-        return _broken_by(elsewhere, found, message, breach)
+        return _broken_by(_left_out(found), found, message, breach)
     if found.verdict == "partial" and not report.summary.macs_complete:
         return doubtful(f"{message} This counts only the MACs that are known.")
     return holds(message)
+
+
+def _left_out(found: Compatibility) -> list[Issue]:
+    """Returns the issues that keep nodes off the target, those with the most MACs first."""
+    return sorted(
+        (issue for issue in found.issues if issue.effect != "warning"), key=lambda issue: -issue.macs
+    )
 
 
 def _broken_by(issues: list[Issue], found: Compatibility, message: str, breach: Breach) -> Outcome:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
-from onnxray.gate import Policy, Verdict
+from onnxray.gate import Policy, Verdict, default_policy
 from onnxray.gate.bundles.checking import check_bundle
 from onnxray.gate.bundles.policy import BundlePolicy, with_own_scenarios, without_other_steps
 from onnxray.registry.bundles import lookup, reading
@@ -26,7 +26,7 @@ class ReleaseGate(Gate):
 
     def _check(self, policy: Policy | None, baseline: FoundBaseline, wait: float | None) -> Verdict:
         assert policy is None or isinstance(policy, BundlePolicy)
-        rules = policy or BundlePolicy()
+        rules = policy or BundlePolicy(forbid=default_policy().forbid)
         with self.catalog.registry.database.read() as connection:
             head = reading.load_contents(connection, self.name, self.version)
             base = (

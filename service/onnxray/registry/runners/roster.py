@@ -81,7 +81,7 @@ def delete_runner(registry: Registry, access: Access, name: str) -> None:
         pending = connection.execute(
             sa.select(jobs.c.key, jobs.c.version_id).where(jobs.c.runner == name)
         ).all()
-    unrun = results.PackedRun.not_tried(f'The runner "{name}" was deleted before it had run this.')
+    unrun = results.PackedRun.not_tried(f'The runner "{name}" was deleted before it had run this.', "setup")
     for key, version_id in pending:
         with registry.write() as connection:
             if queue.take_away(connection, requests.run_job(int(key), version_id)):

@@ -117,13 +117,13 @@ class RunnerWork:
                 f'The runner "{self._runner.name}" was cut short {claim.crashes} times during this run. '
                 "Check its log, memory and network, then run it again."
             )
-            self._end(claim, PackedRun.not_tried(reason), "run_crashed")
+            self._end(claim, PackedRun.not_tried(reason, "machine"), "run_crashed")
             return None
         try:
             with self._registry.database.read() as connection:
                 return self._describe(connection, claim)
         except Refusal as refusal:
-            self._end(claim, PackedRun.not_tried(refusal.detail), refusal.code)
+            self._end(claim, PackedRun.not_tried(refusal.detail, "setup"), refusal.code)
             return None
 
     def _describe(self, connection: sa.Connection, claim: Claim) -> RunnerJob:

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from onnxray.db.engine import now
 from onnxray.db.tables import models, runs
+from onnxray.gate.evidence import gaps_of
 from onnxray.registry import lookup
 from onnxray.registry.jobs import queue
 from onnxray.registry.jobs.records import Job
@@ -14,7 +15,7 @@ from onnxray.registry.lookup import Row
 from onnxray.registry.runs.sample_sets import find_set
 from onnxray.report.base import Json, Record
 from onnxray.report.input_sizes import InputSizes
-from onnxray.report.runs import LOCAL_RUNNER
+from onnxray.report.runs import LOCAL_RUNNER, Run
 from onnxray.report.scenarios import Scenario
 
 RUN = "run"
@@ -104,13 +105,49 @@ def start_run(connection: sa.Connection, version_id: int, request: RunRequest) -
 
 
 def find_run(connection: sa.Connection, version_id: int, request: RunRequest) -> int | None:
-    """Returns the id of the newest run with this request, whether it has ended or not."""
+    """Returns the id of the newest run with this request, ended or not. None if a gate should start one.
+
+    A run that its machine spoiled is repeated once. If that is lost too, it is returned, and the gate gives up.
+    """
     same = runs.c.version_id == version_id, runs.c.key == request.key
-    newest: int | None = connection.scalar(sa.select(sa.func.max(runs.c.id)).where(*same))
-    return newest
+    query = sa.select(runs.c.id, runs.c.result).where(*same).order_by(runs.c.id.desc()).limit(2)
+    rows = connection.execute(query).all()
+    if not rows:
+        return None
+    newest, *earlier = (_ended(row) for row in rows)
+    if newest is not None and newest.gaps is None and not _is_whole(newest, request):
+        return None  # Release 0.2.0 did not say whether a machine's failure was the cause.
+    if is_lost(newest) and not any(map(is_lost, earlier)):
+        return None
+    return int(rows[0].id)
+
+
+def is_lost(run: Run | None) -> bool:
+    """Whether the run ended by a machine's failure."""
+    return run is not None and run.error is not None and run.error.cause == "machine"
 
 
 def forget_untried(connection: sa.Connection, version_id: int) -> None:
-    """Lets a gate try again what could not be tried before. The runs stay in the version's list."""
-    untried = runs.c.version_id == version_id, runs.c.outcome == "not_tried"
-    connection.execute(sa.update(runs).where(*untried).values(key=None))
+    """Lets a gate try again what could not be done in full, perhaps under new limits. The runs stay listed."""
+    ended = runs.c.version_id == version_id, runs.c.key.is_not(None), runs.c.result.is_not(None)
+    for row in connection.execute(sa.select(*runs.c["id", "request", "result"]).where(*ended)).all():
+        run = msgspec.json.decode(row.result, type=Run)
+        if not _is_whole(run, msgspec.json.decode(row.request, type=RunRequest)):
+            connection.execute(sa.update(runs).where(runs.c.id == row.id).values(key=None))
+
+
+def forget_lost(connection: sa.Connection, run_id: int) -> None:
+    """Lets the next gate start afresh, once one has given up on this run."""
+    lost = connection.execute(sa.select(runs.c.version_id, runs.c.key).where(runs.c.id == run_id)).first()
+    if lost is not None and lost.key is not None:
+        same = runs.c.version_id == lost.version_id, runs.c.key == lost.key, runs.c.id <= run_id
+        connection.execute(sa.update(runs).where(*same).values(key=None))
+
+
+def _ended(row: Row) -> Run | None:
+    return None if row.result is None else msgspec.json.decode(row.result, type=Run)
+
+
+def _is_whole(run: Run, request: RunRequest) -> bool:
+    is_uncompared = request.against_id is not None and run.outcome == "ran" and run.against is None
+    return run.outcome != "not_tried" and not gaps_of(run) and not is_uncompared

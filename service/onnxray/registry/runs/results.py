@@ -7,14 +7,15 @@ import msgspec
 import sqlalchemy as sa
 
 from onnxray.db.engine import now
-from onnxray.db.tables import jobs, runs
+from onnxray.db.tables import jobs, runs, versions
+from onnxray.gate.evidence import gaps_of
 from onnxray.registry import search
 from onnxray.registry.errors import NotFound
 from onnxray.registry.reports import parts, real_loads
 from onnxray.registry.runs.requests import RUN, RunRequest
 from onnxray.registry.webhooks import events
 from onnxray.report.base import Record
-from onnxray.report.runs import Profile, Run, RunError
+from onnxray.report.runs import Gap, NotTriedCause, Profile, Run, RunError
 
 
 class PackedRun(Record):
@@ -28,8 +29,8 @@ class PackedRun(Record):
         return cls(run, parts.compress(msgspec.json.encode(profile)) if profile else None)
 
     @classmethod
-    def not_tried(cls, reason: str) -> "PackedRun":
-        return cls(Run(outcome="not_tried", error=RunError(reason)))
+    def not_tried(cls, reason: str, cause: NotTriedCause) -> "PackedRun":
+        return cls(Run(outcome="not_tried", error=RunError(reason, cause=cause)))
 
 
 def request_of(connection: sa.Connection, run_id: int) -> RunRequest:
@@ -51,14 +52,28 @@ def store_run(connection: sa.Connection, run_id: int, packed: PackedRun) -> Run:
         scenario=request.scenario,
         created_at=row.created_at,
         ended_at=now(connection),
+        gaps=gaps_of(packed.run),
     )
-    values = {"outcome": run.outcome, "result": msgspec.json.encode(run).decode(), "profile": packed.profile}
+    values: dict[str, object] = {"outcome": run.outcome, "profile": packed.profile}
+    if request.against and run.against is None and not _has_files(connection, request.against_id):
+        run, values["key"] = without_base(run, request.against), None
+    values["result"] = msgspec.json.encode(run).decode()
     connection.execute(sa.update(runs).where(runs.c.id == run_id).values(values))
     for finding in run.findings:
         search.add_terms(connection, row.version_id, [search.hash_term("finding", finding.code)])
     real_loads.note_load(connection, row.version_id, run)
     events.run_ended(connection, row.version_id, run)
     return run
+
+
+def without_base(run: Run, base: str) -> Run:
+    """Returns the run with a gap that says that the version to compare with was gone."""
+    gap = Gap("comparison", f"The files of {base} were gone, so it was not run.", "Upload them again.")
+    return msgspec.structs.replace(run, gaps=[*gaps_of(run), gap])
+
+
+def _has_files(connection: sa.Connection, version_id: int | None) -> bool:
+    return connection.scalar(sa.select(versions.c.files_since).where(versions.c.id == version_id)) is not None
 
 
 def load_runs(connection: sa.Connection, ids: Sequence[int]) -> list[Run]:

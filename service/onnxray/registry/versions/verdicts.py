@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 import sqlalchemy as sa
 
-from onnxray.gate import Baseline, Evidence, Policy, Verdict, check
+from onnxray.gate import Baseline, Evidence, Policy, Verdict, check, default_policy
 from onnxray.registry import evidence, lookup
 from onnxray.registry.bundles.lookup import release_of
 from onnxray.registry.catalog import Catalog
@@ -67,7 +67,7 @@ class VersionGate(Gate):
             self.catalog.report(self.name, self.label)
 
     def _check(self, policy: Policy | None, baseline: baselines.FoundBaseline, wait: float | None) -> Verdict:
-        return check_version(self.catalog, self.version.id, policy or Policy(), baseline, wait)
+        return check_version(self.catalog, self.version.id, policy or default_policy(), baseline, wait)
 
     def accept(self, reason: str, rules: Sequence[str], *, lasting: bool) -> AcceptedRegression:
         """Refuses a part that has no verdict of its own, since a part's acceptance does not count for its release."""

@@ -15,7 +15,7 @@ from onnxray.running.checks.outputs import random_outputs
 from onnxray.running.compare.outputs import OutputComparer, pair_across_precision
 from onnxray.running.compare.suspects import find_suspects, is_retrained
 from onnxray.running.dataflow import Dataflow
-from onnxray.running.findings import as_sentence, run_finding
+from onnxray.running.findings import MORE_TIME, as_sentence, run_finding
 from onnxray.running.inputs.given import numpy_dtype
 from onnxray.running.inputs.trials import Trial
 from onnxray.running.items import is_float, type_name
@@ -234,7 +234,8 @@ class VersionComparer:
             raise left_out
         if left_out:
             message = f"Only {count:,} of {len(trials):,} sets of inputs were compared. {left_out}"
-            self._findings.append(run_finding("cut_short", message))
+            is_late = self._head.process.seconds_left() < reserve
+            self._findings.append(run_finding("cut_short", message, MORE_TIME if is_late else ""))
 
     def _add_suspects(self, comparison: VersionComparison, trial: Trial) -> None:
         if is_retrained(self._base.staged.report, self._head.report):
