@@ -4,12 +4,12 @@ import sqlalchemy as sa
 
 from onnxray.registry.catalog import Catalog
 from onnxray.registry.errors import Conflict
-from onnxray.registry.fixes import VersionFixes, fix_job, store_fix
+from onnxray.registry.fixes import FinishedFix, VersionFixes, fix_job, store_fix
 from onnxray.registry.jobs import queue
 from onnxray.registry.jobs.records import Job
-from onnxray.registry.records import Failure
 from onnxray.registry.runs import requests, results
 from onnxray.registry.runs.version_runs import VersionRuns
+from onnxray.report.fixes import Fix, Obstacle
 from onnxray.report.runs import Run, RunError
 
 
@@ -26,11 +26,12 @@ def cancel_run(catalog: Catalog, model: str, ref: str, run_ref: str) -> None:
 
 def cancel_fix(catalog: Catalog, model: str, ref: str, fix_ref: str) -> None:
     fixes = VersionFixes(catalog, model, ref)
-    fix_id, version_id = fixes.get(fix_ref).id, catalog.version_id(model, fixes.version.version)
-    assert fix_id is not None
+    fix, version_id = fixes.get(fix_ref), catalog.version_id(model, fixes.version.version)
+    assert fix.id is not None
+    cancelled = Fix(options=fix.options, outcome="not_fixed", obstacles=[Obstacle(_message(catalog, "fix"))])
     with catalog.registry.write() as connection:
-        _take_away(connection, fix_job(fix_id, version_id))
-        store_fix(connection, fix_id, Failure("cancelled", _message(catalog, "fix")))
+        _take_away(connection, fix_job(fix.id, version_id))
+        store_fix(connection, fix.id, FinishedFix(cancelled, files=[]))
 
 
 def _take_away(connection: sa.Connection, job: Job) -> None:

@@ -29,7 +29,7 @@ def register(app: Flask) -> None:
         environ[_SENT_HOST] = environ.get("HTTP_HOST", environ["SERVER_NAME"])
         return application(environ, start_response)
 
-    app.wsgi_app = noting_host  # type: ignore[method-assign,assignment]
+    app.wsgi_app = noting_host  # type: ignore[method-assign]
 
 
 def _at_public_url(application: WSGIApplication, public_url: str) -> WSGIApplication:
