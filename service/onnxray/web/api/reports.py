@@ -16,8 +16,7 @@ from onnxray.report.structure import Structure
 from onnxray.targets import oldest_ort_version, ort_versions
 from onnxray.web.api.answers import DOWNLOAD, download, download_stream, list_of, listing
 from onnxray.web.api.parameters import FindingSearch, NodeSearch, Paged, TensorSearch
-from onnxray.web.api.routes import VERSION, Routes
-from onnxray.web.api.schemas import narrow, narrowed
+from onnxray.web.api.routes import VERSION, Routes, narrow, narrowed
 from onnxray.web.context import current_catalog
 
 routes = Routes(

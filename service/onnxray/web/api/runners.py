@@ -13,8 +13,7 @@ from onnxray.web import capacity
 from onnxray.web.api import bodies
 from onnxray.web.api.answers import DOWNLOAD, download_stream, list_of, listing
 from onnxray.web.api.parameters import Paged, Parameters, wait_field
-from onnxray.web.api.routes import NOTHING, BodySpec, ResponseSpec, Routes, json_body
-from onnxray.web.api.schemas import schema_of
+from onnxray.web.api.routes import NOTHING, BodySpec, ResponseSpec, Routes, json_body, schema_of
 from onnxray.web.context import current_access, current_registry
 
 routes = Routes("runners", __name__, description="Runtimes on a team's own machines.")
