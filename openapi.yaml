@@ -560,6 +560,7 @@ paths:
             - dangling_input
             - data_dependent_shape
             - dead_node
+            - differs_from_expected
             - does_not_load
             - duplicate_node_name
             - duplicate_weights
@@ -848,6 +849,7 @@ paths:
             - dangling_input
             - data_dependent_shape
             - dead_node
+            - differs_from_expected
             - does_not_load
             - duplicate_node_name
             - duplicate_weights
@@ -1621,6 +1623,7 @@ paths:
             - dangling_input
             - data_dependent_shape
             - dead_node
+            - differs_from_expected
             - does_not_load
             - duplicate_node_name
             - duplicate_weights

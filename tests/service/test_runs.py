@@ -142,6 +142,27 @@ def test_samples_with_expected_outputs(rig, name):
     eventually(lambda: kept["sha256"] not in rig.stored_digests())
 
 
+def test_only_a_versions_own_expected_outputs_count_by_default(rig, name):
+    policy = "run:\nforbid: [{severity: error}]"
+    for samples in ("default", "build-2"):
+        ok(rig.request("PUT", f"/models/{name}/samples/{samples}", data=npz(x=X, y=X @ WEIGHTS)), 201)
+    rig.upload(name, linear(1.25))
+    assert ok(check(rig, name, policy), 200)["passed"]
+    rig.upload(name, linear(1.25), samples="build-2")
+    assert not ok(check(rig, name, policy), 200)["passed"]
+    codes = [[each["code"] for each in latest_run(rig, name, ref)["findings"]] for ref in "12"]
+    assert ["differs_from_expected" in each for each in codes] == [False, True]
+
+
+def test_one_npy_with_no_batch_axis_is_a_sample_set(rig, name):
+    content = io.BytesIO()
+    np.save(content, X[0])
+    ok(rig.request("PUT", f"/models/{name}/samples/default", data=content.getvalue()), 201)
+    rig.upload(name, linear())
+    run = latest_run(rig, name)
+    assert (run["outcome"], run["input_shapes"]) == ("ran", {"x": [1, 8]})
+
+
 def test_samples_that_come_with_a_version_serve_it_alone(rig, name):
     ok(rig.request("PUT", f"/models/{name}/samples/build-1", data=npz(x=X)), 201)
     assert "build-1" in refused(rig.send(name, linear(), samples="build1"), 404, "samples_not_found")

@@ -27,6 +27,7 @@ RUN_FINDING_SEVERITIES: dict[str, Severity] = {
     "does_not_load": "error",
     "fails_to_run": "error",
     "non_finite_output": "error",
+    "differs_from_expected": "error",
     "runtime_mismatch": "error",
     "reduced_precision": "warning",
     "provider_fallback": "warning",

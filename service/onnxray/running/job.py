@@ -20,6 +20,7 @@ from onnxray.report import ModelError
 from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import Gap, Latency, NotTriedCause, Profile, Run, RunError
 from onnxray.running.checks import failures, outputs
+from onnxray.running.checks.expected import expected_finding
 from onnxray.running.checks.non_finite import NumberJudge
 from onnxray.running.compare.outputs import summarise
 from onnxray.running.compare.reference import CpuReference, ReferenceCheck
@@ -300,6 +301,9 @@ class _Job:
         ]
         if seen.expected:
             run.expected = summarise(seen.expected.items(), seen.random)
+        on_reference = self._reference is None
+        if differs := expected_finding(run, self._flow, seen.ran[0].expected, on_reference=on_reference):
+            run.findings.append(differs)
         if seen.random:
             run.findings.append(outputs.random_finding(self._flow, seen.random))
         if mismatch := outputs.mismatch_finding(ports, seen.first_outputs):

@@ -54,6 +54,9 @@ def store_run(connection: sa.Connection, run_id: int, packed: PackedRun) -> Run:
         ended_at=now(connection),
         gaps=gaps_of(packed.run),
     )
+    own_samples = connection.scalar(sa.select(versions.c.samples).where(versions.c.id == row.version_id))
+    if request.samples != own_samples:  # A stored set's expected outputs belong to other weights.
+        run.findings = [finding for finding in run.findings if finding.code != "differs_from_expected"]
     values: dict[str, object] = {"outcome": run.outcome, "profile": packed.profile}
     if request.against and run.against is None and not _has_files(connection, request.against_id):
         run, values["key"] = without_base(run, request.against), None
