@@ -9,7 +9,7 @@ import click
 import msgspec
 
 from onnxray.cli.local.check_evidence import CheckOptions, LocalExecutor
-from onnxray.cli.local.common import MODEL_FILE, print_json, print_outline
+from onnxray.cli.local.common import MODEL_FILE, MachineFailed, print_json, print_outline
 from onnxray.cli.options import limit_options, size_options
 from onnxray.compare import Diff, diff
 from onnxray.gate import (
@@ -44,10 +44,6 @@ _HOW_TO_ACCEPT = 'onnxray check ... --accept "reason"'
 
 class BadInput(click.ClickException):
     exit_code = 2
-
-
-class MachineFailed(click.ClickException):
-    exit_code = 4
 
 
 @click.command("check")

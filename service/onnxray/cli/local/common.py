@@ -1,5 +1,6 @@
 """How the local commands read a model and print their results."""
 
+import errno
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,6 +19,10 @@ from onnxray.text.plain import print_text, shows_styles, to_text
 MODEL_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
+class MachineFailed(click.ClickException):
+    exit_code = 4
+
+
 class NoModelError(click.ClickException):
     exit_code = 3
 
@@ -29,12 +34,14 @@ def analyze_or_exit(path: Path, sizes: InputSizes) -> Report:
 
 @contextmanager
 def exit_if_not_a_model(path: Path) -> Iterator[None]:
-    """Turns a failure to read the model into a message that names the file, and exit code 3."""
+    """Turns a failure to read the model into a message that names the file, and exit code 3, or 4 on a full disk."""
     try:
         yield
     except ModelError as error:
         raise NoModelError(printable(f"{path}: {error.message} ({error.code})")) from None
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise MachineFailed(printable(f"{path} could not be unpacked: {error.strerror}.")) from None
         raise NoModelError(printable(f"{path} could not be read: {error}")) from None
 
 
