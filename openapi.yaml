@@ -560,6 +560,7 @@ paths:
             - dangling_input
             - data_dependent_shape
             - dead_node
+            - dead_output
             - differs_from_expected
             - does_not_load
             - duplicate_node_name
@@ -849,6 +850,7 @@ paths:
             - dangling_input
             - data_dependent_shape
             - dead_node
+            - dead_output
             - differs_from_expected
             - does_not_load
             - duplicate_node_name
@@ -1623,6 +1625,7 @@ paths:
             - dangling_input
             - data_dependent_shape
             - dead_node
+            - dead_output
             - differs_from_expected
             - does_not_load
             - duplicate_node_name
@@ -8391,15 +8394,56 @@ components:
       - p90
       - threads
       additionalProperties: true
+    Decisions:
+      type: object
+      properties:
+        task:
+          type: string
+          enum:
+          - classes
+          - detections
+          - masks
+          - neighbours
+          - text
+          - tokens
+        output:
+          type: string
+        total:
+          type: integer
+        kept:
+          type: integer
+        share:
+          type:
+          - number
+          - 'null'
+        added:
+          type: integer
+        changed_samples:
+          type: array
+          items:
+            type: string
+      required:
+      - added
+      - changed_samples
+      - kept
+      - output
+      - share
+      - task
+      - total
+      additionalProperties: true
     OutputPart:
       type: object
       properties:
         slice:
           type: string
         cosine:
-          type: number
+          type:
+          - number
+          - 'null'
         relative_error:
-          type: number
+          type:
+          - number
+          - 'null'
         dead:
           type: boolean
       required:
@@ -8463,41 +8507,6 @@ components:
       - random
       - relative_error
       additionalProperties: true
-    Decisions:
-      type: object
-      properties:
-        task:
-          type: string
-          enum:
-          - classes
-          - detections
-          - masks
-          - neighbours
-          - text
-          - tokens
-        output:
-          type: string
-        total:
-          type: integer
-        kept:
-          type: integer
-        share:
-          type: number
-        added:
-          type: integer
-        changed_samples:
-          type: array
-          items:
-            type: string
-      required:
-      - added
-      - changed_samples
-      - kept
-      - output
-      - share
-      - task
-      - total
-      additionalProperties: true
     WorstInputs:
       type: object
       properties:
@@ -8532,6 +8541,10 @@ components:
     Comparison:
       type: object
       properties:
+        decisions:
+          anyOf:
+          - $ref: '#/components/schemas/Decisions'
+          - type: 'null'
         cosine:
           type:
           - number
@@ -8544,10 +8557,6 @@ components:
           type: array
           items:
             $ref: '#/components/schemas/OutputComparison'
-        decisions:
-          anyOf:
-          - $ref: '#/components/schemas/Decisions'
-          - type: 'null'
         worst_inputs:
           anyOf:
           - $ref: '#/components/schemas/WorstInputs'
@@ -8612,6 +8621,10 @@ components:
     VersionComparison:
       type: object
       properties:
+        decisions:
+          anyOf:
+          - $ref: '#/components/schemas/Decisions'
+          - type: 'null'
         cosine:
           type:
           - number
@@ -8624,10 +8637,6 @@ components:
           type: array
           items:
             $ref: '#/components/schemas/OutputComparison'
-        decisions:
-          anyOf:
-          - $ref: '#/components/schemas/Decisions'
-          - type: 'null'
         worst_inputs:
           anyOf:
           - $ref: '#/components/schemas/WorstInputs'
@@ -8858,6 +8867,10 @@ components:
           anyOf:
           - $ref: '#/components/schemas/Accuracy'
           - type: 'null'
+        label_fault:
+          type:
+          - string
+          - 'null'
       required:
       - accuracy
       - against
@@ -8873,6 +8886,7 @@ components:
       - id
       - inference_count
       - input_shapes
+      - label_fault
       - latency_ms
       - machine
       - macs
@@ -8941,6 +8955,20 @@ components:
           default: null
           maxLength: 256
           description: A scenario of the version, which gives the sizes, values and samples.
+        task:
+          type:
+          - string
+          - 'null'
+          default: null
+          description: What the model decides. By default it is recognised.
+          enum:
+          - classes
+          - detections
+          - masks
+          - text
+          - tokens
+          - neighbours
+          - none
         dims:
           type: object
           maxLength: 500
@@ -9257,6 +9285,19 @@ components:
         values:
           type: object
           additionalProperties: {}
+        task:
+          type:
+          - string
+          - 'null'
+          enum:
+          - classes
+          - detections
+          - masks
+          - neighbours
+          - none
+          - text
+          - tokens
+          - null
       required:
       - against
       - dims
@@ -9267,6 +9308,7 @@ components:
       - run_seconds
       - samples
       - shapes
+      - task
       - values
       additionalProperties: true
     JobOffer:
@@ -9791,11 +9833,16 @@ components:
           - fail
           - warn
           - null
+        min_kept:
+          type:
+          - number
+          - 'null'
       required:
       - level
       - max_relative_error
       - min_agreement
       - min_cosine
+      - min_kept
       additionalProperties: true
     LatencyLimits:
       type: object
@@ -9840,6 +9887,30 @@ components:
       - level
       - max
       additionalProperties: true
+    AccuracyLimits:
+      type: object
+      properties:
+        min:
+          type:
+          - number
+          - 'null'
+        max_drop:
+          type:
+          - number
+          - 'null'
+        level:
+          type:
+          - string
+          - 'null'
+          enum:
+          - fail
+          - warn
+          - null
+      required:
+      - level
+      - max_drop
+      - min
+      additionalProperties: true
     RunRule:
       type: object
       properties:
@@ -9878,7 +9949,25 @@ components:
           type:
           - string
           - 'null'
+        task:
+          type:
+          - string
+          - 'null'
+          enum:
+          - classes
+          - detections
+          - masks
+          - neighbours
+          - none
+          - text
+          - tokens
+          - null
+        accuracy:
+          anyOf:
+          - $ref: '#/components/schemas/AccuracyLimits'
+          - type: 'null'
       required:
+      - accuracy
       - against
       - expected
       - latency
@@ -9888,6 +9977,7 @@ components:
       - runner
       - samples
       - scenario
+      - task
       additionalProperties: true
     ScenarioRule:
       type: object

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 from onnxray.gate.policy import Policy, RunRule, ScenarioRule, needed_runs, needed_scenarios
 from onnxray.report.base import Record
 from onnxray.report.graph import Port
-from onnxray.report.runs import LOCAL_RUNNER, Gap, Run
+from onnxray.report.runs import LOCAL_RUNNER, Gap, Run, TaskChoice
 from onnxray.report.scenarios import Scenario, ScenarioFigures
 from onnxray.report.structure import Summary
 from onnxray.samples import SampleSummary, first_input_shapes
@@ -62,6 +62,7 @@ class PlannedRun:
     scenario: str | None = None
     inputs: Scenario | None = None  # The scenario's sizes, once they are known. None is the version's own.
     decisive: bool = True  # Whether a rule that needs it can fail the build.
+    task: TaskChoice | None = None
 
     @property
     def takes_default_samples(self) -> bool:
@@ -233,7 +234,9 @@ def _planned(rule: RunRule, policy: Policy) -> PlannedRun:
     samples = rule.samples or (scenario.samples if scenario else None)
     forbids_findings = any(each.level == "fail" and each.covers_runs for each in policy.forbid)
     decisive = rule.can_fail or (forbids_findings and not rule.is_on_optional_device)
-    return PlannedRun(rule.runner, samples, rule.against, rule.compares, rule.scenario, decisive=decisive)
+    return PlannedRun(
+        rule.runner, samples, rule.against, rule.compares, rule.scenario, decisive=decisive, task=rule.task
+    )
 
 
 def _with_inputs(

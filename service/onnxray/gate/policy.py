@@ -4,7 +4,7 @@ from typing import Literal
 
 from onnxray.report.base import Record
 from onnxray.report.findings import Severity
-from onnxray.report.runs import LOCAL_RUNNER, RUN_FINDING_SEVERITIES
+from onnxray.report.runs import LOCAL_RUNNER, RUN_FINDING_SEVERITIES, TaskChoice
 from onnxray.report.scenarios import Scenario
 
 Level = Literal["fail", "warn"]
@@ -76,6 +76,15 @@ class OutputLimits(Record):
     max_relative_error: float | None = None
     min_agreement: float | None = None
     level: Level | None = None  # None is the level of the run.
+    min_kept: float | None = None  # Of the decisions, such as detections.
+
+
+class AccuracyLimits(Record):
+    """Limits on the share of the samples' labels that the model gets right."""
+
+    min: float | None = None
+    max_drop: float | None = None  # The other version's share minus this one's.
+    level: Level | None = None
 
 
 class LatencyLimits(Record):
@@ -92,6 +101,7 @@ class MemoryLimits(Record):
 _RUN_SECTIONS = {
     "outputs": OutputLimits,
     "expected": OutputLimits,
+    "accuracy": AccuracyLimits,
     "latency": LatencyLimits,
     "peak_memory": MemoryLimits,
 }
@@ -116,12 +126,15 @@ class RunRule(Record):
     peak_memory: MemoryLimits | None = None
     level: Level = "fail"
     scenario: str | None = None  # None is the version's own sizes.
+    task: TaskChoice | None = None  # None leaves it to be recognised.
+    accuracy: AccuracyLimits | None = None
 
     @property
     def compares(self) -> bool:
         """Whether the run needs another version: the one that `against` names, or else the baseline."""
         limits_slowdown = self.latency is not None and self.latency.max_increase is not None
-        return self.outputs is not None or limits_slowdown
+        limits_drop = self.accuracy is not None and self.accuracy.max_drop is not None
+        return self.outputs is not None or limits_slowdown or limits_drop
 
     @property
     def can_fail(self) -> bool:

@@ -228,7 +228,7 @@ def _ended_figures(scenario: str, state: figures.State) -> ScenarioFigures | Mis
 
 def _request(connection: sa.Connection, version: Row, base: Row | None, run: PlannedRun) -> RunRequest:
     request = requests.usual_request(connection, version, samples=run.samples, against=base)
-    request.runner = run.runner
+    request.runner, request.task = run.runner, run.task
     if run.inputs is not None:
         requests.use_scenario(connection, version, request, run.scenario, run.inputs, run.samples)
     if request.samples is not None:

@@ -53,6 +53,10 @@ def verification_text(fix: Fix) -> str:
     listed = "; ".join(sizes[:_MOST_SIZES]) + (" and more" if len(sizes) > _MOST_SIZES else "")
     inputs = f"{plural(fix.case_count, 'set')} of inputs" + (f", at {listed}" if listed else "")
     text = f"Both models ran on {inputs}."
+    if fix.comparison and fix.comparison.decisions:
+        text = f"It {fix.comparison.decisions.in_words}. {text}"
+    if fix.comparison and fix.comparison.accuracy_change:
+        text += f" Its accuracy moves by {fix.comparison.accuracy_change.in_words}."
     if fix.comparison and fix.comparison.cosine is not None:
         cosine, error = fix.comparison.cosine, format_percent(fix.comparison.relative_error or 0)
         text += f" The worst output has a cosine of {cosine:.7g} and a relative error of {error}."

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from onnxray.gate.rules.measurements import describe_answers
 from onnxray.report.input_sizes import InputSizes, format_settings
 from onnxray.report.runs import (
     Comparison,
@@ -43,6 +44,7 @@ def run_blocks(run: Run, subject: str, profile: Profile | None = None) -> list[B
     if run.outcome == "not_tried":
         return [*blocks, Paragraph(run.error.message if run.error else "unknown", "Reason")]
     if run.outcome == "ran":
+        blocks += [Paragraph(sentence) for sentence in describe_answers(run)]
         blocks.append(Bullets("", list(_facts(run, profile))))
     if run.expected:
         blocks += [
@@ -128,14 +130,22 @@ def _outputs(comparison: Comparison) -> Iterator[Block]:
     listed = moved[:_LISTED_OUTPUTS]
     if mismatches := [f"{each.name}: {each.detail or each.mismatch}" for each in listed if each.mismatch]:
         yield Bullets("", mismatches)
-    if rows := [_row(each) for each in listed if not each.mismatch]:
+    if rows := [row for each in listed if not each.mismatch for row in _rows(each)]:
         yield Table(["Output", "Cosine", "Relative error", "Largest error", "Agreement"], rows)
     if len(moved) > len(listed):
         yield Paragraph(f"And {plural(len(moved) - len(listed), 'more output')}.")
 
 
-def _row(output: OutputComparison) -> list[str]:
+def _rows(output: OutputComparison) -> list[list[str]]:
     if output.max_error is None:
-        return [output.name, "", "", "", format_share(output.agreement)]
+        return [[output.name, "", "", "", format_share(output.agreement)]]
     figures = format_cosine(output.cosine), format_share(output.relative_error), f"{output.max_error:.3g}"
-    return [output.name, *figures, format_share(output.agreement)]
+    rows = [[output.name, *figures, format_share(output.agreement)]]
+    for part in output.parts:
+        cells = (
+            ["nearly zero", ""]
+            if part.cosine is None
+            else [format_cosine(part.cosine), format_share(part.relative_error)]
+        )
+        rows.append([output.name + part.slice, *cells, "", ""])
+    return rows

@@ -1,7 +1,7 @@
 """What the service and a runner on another machine send each other."""
 
 from onnxray.report.base import Json, Record
-from onnxray.report.runs import Machine, Profile, Run, Runtime
+from onnxray.report.runs import Machine, Profile, Run, Runtime, TaskChoice
 
 # The most that a posted result may weigh, as JSON.
 LARGEST_RESULT_BYTES = 8_000_000
@@ -46,6 +46,7 @@ class RunnerJob(Record, kw_only=True):
     dims: dict[str, int]
     shapes: dict[str, list[int]]
     values: dict[str, Json]
+    task: TaskChoice | None = None
 
     @property
     def files(self) -> list[JobFile]:

@@ -1,7 +1,7 @@
 """What running a model yields. Runs are stored, so a new field needs a default."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Literal, get_args
 
 from onnxray.report.base import Json, Record
 from onnxray.report.findings import Finding, Severity
@@ -29,6 +29,7 @@ RUN_FINDING_SEVERITIES: dict[str, Severity] = {
     "non_finite_output": "error",
     "differs_from_expected": "error",
     "runtime_mismatch": "error",
+    "dead_output": "error",
     "reduced_precision": "warning",
     "provider_fallback": "warning",
     "activation_overflow": "warning",
@@ -48,6 +49,15 @@ Mismatch = Literal["missing", "shape", "type", "non_finite"]
 # What a model decides. docs/runs.md says what one decision is in each.
 Task = Literal["classes", "detections", "masks", "text", "tokens", "neighbours"]
 TaskChoice = Literal[Task, "none"]
+TASK_CHOICES: tuple[TaskChoice, ...] = get_args(TaskChoice)
+_DECISION_NOUNS: dict[Task, str] = {
+    "classes": "best classes",
+    "detections": "detections",
+    "masks": "mask pixels",
+    "text": "lines of text",
+    "tokens": "next tokens",
+    "neighbours": "nearest neighbours",
+}
 
 
 class Runtime(Record, omit_defaults=True):
@@ -118,8 +128,8 @@ class OutputPart(Record):
     """One of the unlike quantities that an output joins, such as a detector's scores beside its boxes."""
 
     slice: str  # In numpy's notation, such as "[:, 4:22]".
-    cosine: float
-    relative_error: float
+    cosine: float | None  # Both are None if the part is nearly zero in both models.
+    relative_error: float | None
     dead: bool = False  # It is constant over inputs on which the base's varies.
 
 
@@ -148,9 +158,18 @@ class Decisions(Record):
     output: str
     total: int  # The base's decisions, and those that only the head makes.
     kept: int
-    share: float
+    share: float | None  # None if neither model decides anything, as when a detector sees nothing.
     added: int = 0  # How many of `total` are detections that only the head makes.
     changed_samples: list[str] = []  # The names of the first cases in which a decision changed.
+
+    @property
+    def in_words(self) -> str:
+        """As in "keeps 49 of 57 detections"."""
+        noun = _DECISION_NOUNS[self.task]
+        if not self.total:
+            return f"finds no {noun} where there were none"
+        added = f" and adds {self.added:,}" if self.added else ""
+        return f"keeps {self.kept:,} of {self.total - self.added:,} {noun}{added}"
 
 
 class WorstInputs(Record):
@@ -164,6 +183,10 @@ class Accuracy(Record):
     value: float  # The share of the labelled rows whose best class is their label.
     count: int
 
+    @property
+    def in_words(self) -> str:
+        return f"{self.value:.1%} ({round(self.value * self.count):,} of {self.count:,})"
+
 
 class AccuracyChange(Record):
     """The head's accuracy minus the base's, with its 95% confidence interval."""
@@ -171,6 +194,10 @@ class AccuracyChange(Record):
     value: float
     low: float
     high: float
+
+    @property
+    def in_words(self) -> str:
+        return f"{100 * self.value:+.1f} points ({100 * self.low:+.1f} to {100 * self.high:+.1f})"
 
 
 class Comparison(Record, kw_only=True):
@@ -181,10 +208,10 @@ class Comparison(Record, kw_only=True):
     base is all zeros and the head is not, `cosine` is 0 and `relative_error` is 1.
     """
 
+    decisions: Decisions | None = None  # None without samples, or if the task is unknown.
     cosine: float | None
     relative_error: float | None
     outputs: list[OutputComparison]
-    decisions: Decisions | None = None  # None without samples, or if the task is unknown.
     worst_inputs: WorstInputs | None = None  # None if nothing differs.
     accuracy_change: AccuracyChange | None = None  # None unless the samples have labels.
 
@@ -261,6 +288,7 @@ class Run(Record, kw_only=True):
     gaps: list[Gap] | None = None
     task: TaskChoice | None = None  # As it was asked for. None leaves it to be recognised.
     accuracy: Accuracy | None = None  # None unless the samples have labels.
+    label_fault: str | None = None  # Why `accuracy` is None though the samples have labels.
 
 
 class NodeTime(Record):

@@ -22,7 +22,8 @@ from onnxray.report.runs import Gap, Latency, NotTriedCause, Profile, Run, RunEr
 from onnxray.running.checks import failures, outputs
 from onnxray.running.checks.expected import expected_finding
 from onnxray.running.checks.non_finite import NumberJudge
-from onnxray.running.compare.outputs import summarise
+from onnxray.running.compare.decisions import LabelCounter
+from onnxray.running.compare.outputs import OutputComparer, dead_output_finding
 from onnxray.running.compare.reference import CpuReference, ReferenceCheck
 from onnxray.running.compare.versions import (
     ComparedModel,
@@ -139,7 +140,7 @@ class _Job:
         # If one of these does well on the same inputs, the inputs are not to blame.
         self._bases = [each for each in (base, self._reference) if each]
         self._flow = Dataflow(head.report)
-        self._seen = Observations()
+        self._seen = Observations(OutputComparer(model), LabelCounter(model))
         # A profile keeps an event for every trip of a loop, which would distort the peak memory.
         has_loops = any(graph.op_type != "If" for graph in head.report.structure.subgraphs)
         # OpenVINO's counters cannot be stopped, and would slow what is timed.
@@ -160,6 +161,9 @@ class _Job:
                 for session in staged.sessions:
                     session.close()
         self._steps.finish()
+        run.task = self._head.model.task
+        if finding := dead_output_finding(run):
+            run.findings.append(finding)
         run.runtime = self._head.process.identity
         run.inference_count = sum(session.inference_count for session in self._head.sessions)
         run.findings.sort(key=lambda finding: _SEVERITY_ORDER.index(finding.severity))
@@ -299,8 +303,11 @@ class _Job:
             )
             for port in ports
         ]
-        if seen.expected:
-            run.expected = summarise(seen.expected.items(), seen.random)
+        if any(trial.expected for trial in seen.ran):
+            run.expected = seen.expected.result(seen.random)
+        run.accuracy, run.label_fault = seen.labels.accuracy(), seen.labels.fault
+        if run.label_fault:
+            self._steps.skip(f"Accuracy was not measured. {run.label_fault}")
         on_reference = self._reference is None
         if differs := expected_finding(run, self._flow, seen.ran[0].expected, on_reference=on_reference):
             run.findings.append(differs)

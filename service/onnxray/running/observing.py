@@ -1,9 +1,10 @@
 """Run each trial once, and keep only what later steps need, so that memory does not grow with the cases."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, field
 
-from onnxray.running.compare.outputs import Distance
+from onnxray.running.compare.decisions import LabelCounter
+from onnxray.running.compare.outputs import OutputComparer
 from onnxray.running.inputs.trials import Attempt, Trial
 from onnxray.running.items import count_non_finite
 from onnxray.running.runtimes.base import Feed
@@ -11,6 +12,8 @@ from onnxray.running.runtimes.base import Feed
 
 @dataclass
 class Observations:
+    expected: OutputComparer  # Of the outputs with those that the samples hold.
+    labels: LabelCounter
     ran: list[Trial] = field(default_factory=list)
     first_outputs: Feed = field(default_factory=dict)
     failed: list[Attempt] = field(default_factory=list)
@@ -18,7 +21,6 @@ class Observations:
     non_finite_counts: Counter[str] = field(default_factory=Counter)
     # The first trial with NaN or infinity that its samples do not expect, with only the outputs that hold it.
     non_finite: Attempt | None = None
-    expected: dict[str, Distance] = field(default_factory=lambda: defaultdict(Distance))
 
     def add(self, tried: Attempt) -> None:
         if tried.outputs is None:
@@ -28,8 +30,9 @@ class Observations:
         if not self.ran:
             self.first_outputs = outputs
         self.ran.append(trial)
-        for name, item in trial.expected.items():
-            self.expected[name].add(outputs[name], item)
+        if trial.expected:
+            self.expected.add(trial, outputs, trial.expected)
+        self.labels.add(trial, outputs)
         counts = {name: count_non_finite(item) for name, item in outputs.items()}
         self.non_finite_counts.update(counts)
         faulty = [

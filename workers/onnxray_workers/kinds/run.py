@@ -1,6 +1,7 @@
 """Runs a version on ONNX Runtime. The job's child plans and compares, and starts a fresh process for the runtime."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import sqlalchemy as sa
 
@@ -33,7 +34,7 @@ def prepare(context: Context) -> Task[PackedRun]:
 
     def run() -> PackedRun:
         result = run_model(
-            head(),
+            replace(head(), task=request.task),
             against=base() if base else None,
             samples=samples,
             samples_name=request.samples,

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import click
@@ -85,7 +85,7 @@ class LocalExecutor:
 
     def runs(self, planned: Sequence[PlannedRun]) -> list[Run | Missing]:
         done: dict[tuple[str | None, ...], Run | Missing] = {}
-        keys = [(run.runner, run.samples, run.against, run.scenario) for run in planned]
+        keys = [(run.runner, run.samples, run.against, run.scenario, run.task) for run in planned]
         for key, run in zip(keys, planned, strict=True):
             if key not in done:
                 done[key] = self._why_not_runnable(run) or self._run(run)
@@ -112,7 +112,7 @@ class LocalExecutor:
         has_samples = planned.samples is not None or planned.takes_default_samples
         with ExitStack() as cleanup:
             run = running.run_model(
-                _opened(self._head, cleanup),
+                replace(_opened(self._head, cleanup), task=planned.task),
                 against=_opened(other, cleanup) if other else None,
                 samples=self._samples.get(planned.samples) if has_samples else None,
                 sizes=inputs,

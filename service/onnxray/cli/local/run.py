@@ -20,6 +20,7 @@ from onnxray.cli.options import (
 from onnxray.render.run import run_blocks
 from onnxray.report.base import Json
 from onnxray.report.input_sizes import InputSizes
+from onnxray.report.runs import TASK_CHOICES, TaskChoice
 from onnxray.running import Model, RunLimits, RuntimeProcess, check_values, open_model, run_model
 from onnxray.samples import SamplesError, check_fit, describe_samples
 from onnxray.text.cleaning import clean_text, printable
@@ -29,6 +30,11 @@ from onnxray.text.cleaning import clean_text, printable
 @click.argument("file", type=MODEL_FILE)
 @click.option("--against", type=MODEL_FILE, help="Compare outputs and latency with this model.")
 @samples_option("Your inputs, and perhaps expected outputs: an .npz, or a folder or archive of cases.")
+@click.option(
+    "--task",
+    type=click.Choice(TASK_CHOICES),
+    help="What the model decides on the samples. By default it is recognised.",
+)
 @runtime_options
 @size_options
 @limit_options("run", RunLimits.seconds)
@@ -37,6 +43,7 @@ def command(
     file: Path,
     against: Path | None,
     samples: Path | None,
+    task: TaskChoice | None,
     runtime: str,
     provider: str | None,
     sizes: InputSizes,
@@ -64,7 +71,7 @@ def command(
             )
         _check_usage(model, samples, sizes.values)
         result = run_model(
-            model,
+            replace(model, task=task),
             against=base,
             samples=samples,
             sizes=sizes,

@@ -8,6 +8,7 @@ import contextlib
 import resource
 import signal
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -52,7 +53,7 @@ def _perform(task: Task, folder: Path) -> JobOutcome:
     except MemoryError:
         return not_tried("Reading the model needs more memory than the runner has.", "unsupported")
     result = run_model(
-        head,
+        replace(head, task=job.task),
         against=base,
         samples=Path(task.paths[job.samples.sha256]) if job.samples else None,
         samples_name=job.samples.path if job.samples else None,

@@ -190,6 +190,16 @@ class OutputsSection(Bounds):
     min_cosine = ParsedField(parse_share)
     max_relative_error = ParsedField(parse_share)
     min_agreement = ParsedField(parse_share)
+    min_kept = ParsedField(parse_share)
+    level = ParsedField(values.parse_level)
+
+
+class AccuracySection(Bounds):
+    record = policy.AccuracyLimits
+    shorthand = "min"
+
+    min = ParsedField(parse_share)
+    max_drop = ParsedField(parse_share)
     level = ParsedField(values.parse_level)
 
 
@@ -217,8 +227,10 @@ class RunSection(Section):
     samples = ParsedField(values.parse_name)
     scenario = ParsedField(values.parse_scenario_name)
     against = ParsedField(values.parse_address)
+    task = ParsedField(values.parse_task)
     outputs = Subsection(OutputsSection())
     expected = Subsection(OutputsSection())
+    accuracy = Subsection(AccuracySection())
     latency = Subsection(LatencySection())
     peak_memory = Subsection(MemorySection())
     level = ParsedField(values.parse_level)

@@ -1,6 +1,7 @@
-"""The limits on what a run measures: its outputs, latency and memory. A new one is a function and a line of `LIMITS`.
+"""The limits on what a run measures: its outputs, decisions, accuracy, latency and memory.
 
-`outputs` compares a run's outputs with another version's, and `expected` with those that the samples hold.
+A new one is a function and a line of `LIMITS`. `outputs` compares a run's outputs with another version's,
+and `expected` with those that the samples hold.
 """
 
 from collections.abc import Callable, Sequence
@@ -46,6 +47,7 @@ MEASURES = (
     Measure("max_relative_error", "relative_error", "relative error", "above", format_percent),
     Measure("min_agreement", "agreement", "agreement", "below", format_percent),
 )
+_KEPT = Measure("min_kept", "share", "share kept", "below", format_percent)
 
 
 def _against_version(measure: Measure, run: Run, bound: float) -> Outcome:
@@ -76,6 +78,8 @@ def _without_other_version(run: Run) -> Outcome:
 def _judge_outputs(
     measure: Measure, comparison: Comparison, bound: float, reference: str, causes: Sequence[Cause]
 ) -> Outcome:
+    if measure is _KEPT:
+        return _judge_decisions(comparison, bound, reference, causes)
     deterministic = [output for output in comparison.outputs if not output.random]
     random = [output for output in comparison.outputs if output.random]
     if not random:
@@ -85,6 +89,27 @@ def _judge_outputs(
         return doubtful(note)
     outcome = _judge_deterministic(measure, deterministic, bound, reference, causes)
     return outcome if outcome.state == "broken" else doubtful(outcome.message).adding(note)
+
+
+def _judge_decisions(
+    comparison: Comparison, bound: float, reference: str, causes: Sequence[Cause]
+) -> Outcome:
+    decisions = comparison.decisions
+    if decisions is None:
+        if mismatched := [output for output in comparison.outputs if output.mismatch and not output.random]:
+            return _judge_deterministic(MEASURES[0], mismatched, bound, reference, causes)
+        remedy = "They need samples, at least three for embeddings, and a task: name it with run.task."
+        return unchecked(f"No decisions were read {reference}, so the limit cannot be checked. {remedy}")
+    if decisions.share is None:
+        remedy = "Send samples in which the model finds something."
+        return unchecked(
+            f"Checked {reference}, it {decisions.in_words}, so the limit cannot be checked. {remedy}"
+        )
+    shown, shown_bound = _shown_apart(_KEPT, decisions.share, bound)
+    message = f"It {decisions.in_words} ({shown} agree) {reference}; the minimum is {shown_bound}."
+    if not _is_beyond(_KEPT, decisions.share, bound):
+        return holds(message)
+    return broken(message, _breach(_KEPT, decisions.share, bound), causes)
 
 
 def _judge_deterministic(
@@ -105,12 +130,27 @@ def _judge_deterministic(
     if worst is None:
         return unchecked(f"No output has a figure for {measure.title}, so the limit cannot be checked.")
 
-    shown, shown_bound = measure.show(values[worst]), measure.show(bound)
-    if is_beyond and shown == shown_bound:
-        shown, shown_bound = f"{values[worst]:.9g}", f"{bound:.9g}"
+    shown, shown_bound = _shown_apart(measure, values[worst], bound)
+    place = _worst_part(measure, next(output for output in outputs if output.name == worst))
     extreme = "maximum" if measure.side == "above" else "minimum"
-    message = f'Output "{worst}": {measure.title} {shown} {reference}; the {extreme} is {shown_bound}.'
+    message = f'Output "{worst}"{place}: {measure.title} {shown} {reference}; the {extreme} is {shown_bound}.'
     return broken(message, breach, causes) if is_beyond else holds(message)
+
+
+def _worst_part(measure: Measure, output: OutputComparison) -> str:
+    """Names the part whose figure stands for the output, if one does."""
+    value = getattr(output, measure.field)
+    parts = [
+        part for part in output.parts if measure.error(value) and getattr(part, measure.field, None) == value
+    ]
+    return f", part {parts[0].slice}" if parts else ""
+
+
+def _shown_apart(measure: Measure, value: float, bound: float) -> tuple[str, str]:
+    """Writes both, with more digits if a value beyond its bound would read the same."""
+    if _is_beyond(measure, value, bound) and measure.show(value) == measure.show(bound):
+        return f"{value:.9g}", f"{bound:.9g}"
+    return measure.show(value), measure.show(bound)
 
 
 def _is_beyond(measure: Measure, value: float, bound: float) -> bool:
@@ -124,6 +164,45 @@ def _breach(measure: Measure, value: float, bound: float) -> Breach:
     worst_error = measure.error(value) * _ERROR_DRIFT
     worst = worst_error if measure.side == "above" else 1 - worst_error
     return Breach(value=value, limit=bound, side=measure.side, worst=worst)
+
+
+def _min_accuracy(run: Run, bound: float) -> Outcome:
+    if run.accuracy is None:
+        return _without_accuracy(run)
+    value = run.accuracy.value
+    message = f"Accuracy: {run.accuracy.in_words} on {describe_inputs(run)}; the minimum is {format_percent(bound)}."
+    return (
+        broken(message, _breach(_KEPT, value, bound)) if _is_beyond(_KEPT, value, bound) else holds(message)
+    )
+
+
+def _max_accuracy_drop(run: Run, bound: float) -> Outcome:
+    if run.against is None:
+        return _without_other_version(run)
+    if run.against.same_files:
+        return holds(f"The files are the same as those of {run.against.version}.")
+    change = run.against.accuracy_change
+    if change is None:
+        return _without_accuracy(run)
+    message = (
+        f"Accuracy: {change.in_words} against {run.against.version} on {describe_inputs(run)}; "
+        f"the largest allowed drop is {format_percent(bound)}."
+    )
+    if -change.value <= bound + 1e-12:
+        return holds(message)
+    if -change.high <= bound:
+        return doubtful(f"{message} There are too few labels to be sure.")
+    breach = Breach(value=-change.value, limit=bound, worst=-change.value * _ERROR_DRIFT)
+    return broken(message, breach, suspect_causes(run.against.suspects))
+
+
+def _without_accuracy(run: Run) -> Outcome:
+    outcome = unchecked("Accuracy: not measured, so the limit cannot be checked.")
+    if run.accuracy is not None:
+        return outcome.adding("The other version's classes could not be read.")
+    return outcome.adding(
+        run.label_fault or 'Send samples with an array "labels", which holds a class for each row.'
+    )
 
 
 def _max_latency(run: Run, bound: float) -> Outcome:
@@ -188,9 +267,14 @@ class RunLimit:
 LIMITS = (
     *(
         RunLimit("outputs", measure.bound, partial(_against_version, measure), compares=True)
-        for measure in MEASURES
+        for measure in (_KEPT, *MEASURES)
     ),
-    *(RunLimit("expected", measure.bound, partial(_against_expected, measure)) for measure in MEASURES),
+    *(
+        RunLimit("expected", measure.bound, partial(_against_expected, measure))
+        for measure in (_KEPT, *MEASURES)
+    ),
+    RunLimit("accuracy", "min", _min_accuracy),
+    RunLimit("accuracy", "max_drop", _max_accuracy_drop, compares=True),
     RunLimit("latency", "max", _max_latency),
     RunLimit("latency", "max_increase", _max_slowdown, compares=True),
     RunLimit("peak_memory", "max", _max_memory),
@@ -218,6 +302,26 @@ def describe_run(run: Run) -> str:
     if run.expected is not None and (figures := _closeness(run.expected)):
         sentences.append(f"Against the expected outputs: {', '.join(figures)}.")
     return " ".join(sentences)
+
+
+def describe_answers(run: Run) -> list[str]:
+    """Returns a sentence on the decisions that each comparison kept, and one on the accuracy."""
+    comparisons = (
+        (run.against.version if run.against else "", run.against),
+        ("the expected outputs", run.expected),
+        ("ONNX Runtime on the CPU", run.reference),
+    )
+    where = "" if run.runner == LOCAL_RUNNER else f" on {run.runner}"
+    sentences = [
+        f"Against {base} it {comparison.decisions.in_words}{where}."
+        for base, comparison in comparisons
+        if comparison and comparison.decisions
+    ]
+    if run.accuracy:
+        change = run.against.accuracy_change if run.against else None
+        moved = f", {change.in_words} against {run.against.version}" if run.against and change else ""
+        sentences.append(f"Its accuracy{where} is {run.accuracy.in_words}{moved}.")
+    return sentences
 
 
 def describe_inputs(run: Run) -> str:

@@ -150,6 +150,7 @@ class RunnerWork:
             dims=request.sizes.dims,
             shapes=request.sizes.shapes,
             values=request.values,
+            task=request.task,
         )
 
 

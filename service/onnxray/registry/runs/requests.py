@@ -15,7 +15,7 @@ from onnxray.registry.lookup import Row
 from onnxray.registry.runs.sample_sets import find_set
 from onnxray.report.base import Json, Record
 from onnxray.report.input_sizes import InputSizes
-from onnxray.report.runs import LOCAL_RUNNER, Run
+from onnxray.report.runs import LOCAL_RUNNER, Run, TaskChoice
 from onnxray.report.scenarios import Scenario
 
 RUN = "run"
@@ -33,6 +33,7 @@ class RunRequest(Record, kw_only=True):
     sizes: InputSizes = msgspec.field(default_factory=InputSizes)
     values: dict[str, Json] = {}
     scenario: str | None = None
+    task: TaskChoice | None = None
 
     @property
     def remote_runner(self) -> str | None:
@@ -40,7 +41,10 @@ class RunRequest(Record, kw_only=True):
 
     @property
     def key(self) -> str:
-        return hashlib.sha256(msgspec.json.encode(self, order="sorted")).hexdigest()
+        fields = msgspec.to_builtins(self)
+        if self.task is None:
+            del fields["task"]  # The keys that are stored were made without it.
+        return hashlib.sha256(msgspec.json.encode(fields, order="sorted")).hexdigest()
 
 
 def samples_meant(version: Row, name: str | None) -> str:

@@ -115,6 +115,7 @@ def _run(row: Any) -> Run:
         status="running" if row.lease_until else "queued",
         samples=request.samples,
         scenario=request.scenario,
+        task=request.task,
         dims=request.sizes.dims,
         values=request.values,
         created_at=row.created_at,

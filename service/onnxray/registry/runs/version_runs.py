@@ -23,7 +23,7 @@ from onnxray.registry.runs import requests, results, sample_sets
 from onnxray.registry.scenarios.version_scenarios import run_inputs
 from onnxray.report.base import Json
 from onnxray.report.input_sizes import InputSizes
-from onnxray.report.runs import LOCAL_RUNNER, Profile, Run
+from onnxray.report.runs import LOCAL_RUNNER, Profile, Run, TaskChoice
 from onnxray.settings import Settings
 
 RUNS_ARE_OFF = "The built-in runner runs no models, since ONNXRAY_RUN is off."
@@ -39,6 +39,7 @@ class RunOptions:
     sizes: InputSizes = field(default_factory=InputSizes)
     values: dict[str, Json] = field(default_factory=dict)
     scenario: str | None = None
+    task: TaskChoice | None = None
 
 
 def check_runner(settings: Settings, runner: str) -> None:
@@ -132,7 +133,7 @@ class VersionRuns:
                 raise files_dropped()
             require_runner(settings, connection, options.runner, version, base)
             request = requests.usual_request(connection, version, samples=options.samples, against=base)
-            request.runner = options.runner
+            request.runner, request.task = options.runner, options.task
             if inputs is not None:
                 requests.use_scenario(connection, version, request, options.scenario, inputs, options.samples)
             if request.samples is not None and interface is not None:

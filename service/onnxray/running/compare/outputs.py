@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -10,19 +10,23 @@ import numpy as np
 
 from onnxray.compare import pair_ports
 from onnxray.report.dtypes import FLOAT_TYPES, LARGEST_FLOAT
+from onnxray.report.findings import Finding, Place
 from onnxray.report.graph import Port
-from onnxray.report.runs import Comparison, Mismatch, OutputComparison, WorstInputs
-from onnxray.running.findings import bounded
+from onnxray.report.runs import Comparison, Mismatch, OutputComparison, OutputPart, Run, WorstInputs
+from onnxray.running.compare.decisions import DecisionCounter, LabelCounter
+from onnxray.running.compare.parts import PartSums
+from onnxray.running.findings import bounded, run_finding
 from onnxray.running.items import arrays_in, is_float, keys_in, type_name
 from onnxray.running.options import Model
 from onnxray.running.runtimes.base import Array, Feed, Item
-from onnxray.text.units import format_shape
+from onnxray.text.units import format_shape, plural
 
 if TYPE_CHECKING:
     from onnxray.running.inputs.trials import Trial
 
 _CHUNK_ELEMENTS = 1 << 20
 _ORDINARY_SIZE = 60_000  # Just short of float16's mask.
+_HUGE = 1e140  # Beyond this, a float64 could not hold the sum of the squares.
 
 
 @dataclass
@@ -53,6 +57,18 @@ class Distance:
     def fail(self, mismatch: Mismatch, detail: str) -> None:
         if self.mismatch is None:
             self.mismatch, self.detail = mismatch, bounded(detail)
+
+    def merge(self, other: "Distance") -> None:
+        self.product += other.product
+        self.head_square += other.head_square
+        self.base_square += other.base_square
+        self.error_square += other.error_square
+        self.max_error = max(self.max_error, other.max_error)
+        self.agreed += other.agreed
+        self.judged += other.judged
+        self.is_numeric &= other.is_numeric
+        if other.mismatch:
+            self.fail(other.mismatch, other.detail or "")
 
     @property
     def relative_error(self) -> float:
@@ -100,16 +116,13 @@ class Distance:
         for start in range(0, head.size, _CHUNK_ELEMENTS):
             new, old = (array[start : start + _CHUNK_ELEMENTS].astype(np.float64) for array in (head, base))
             if not (_is_ordinary(new) and _is_ordinary(old)):
-                # A masked element is the lowest float of its type, and would drown all the others.
-                left_out = (new <= _mask_level(head)) & (old <= _mask_level(base))
-                left_out |= (np.isnan(new) & np.isnan(old)) | (np.isinf(new) & (new == old))
+                left_out = _are_left_out(new, old, head, base)
                 new, old = new[~left_out], old[~left_out]
                 if not np.isfinite(new).all():
                     return self.fail("non_finite", "NaN or infinity where something else was expected")
                 if not np.isfinite(old).all():
                     return self.fail("non_finite", "a number where NaN or infinity was expected")
-                # Beyond this, a float64 could not hold the sum of the squares.
-                new, old = new.clip(-1e140, 1e140), old.clip(-1e140, 1e140)
+                new, old = new.clip(-_HUGE, _HUGE), old.clip(-_HUGE, _HUGE)
             error = new - old
             self.product += _dot(new, old)
             self.head_square += _dot(new, new)
@@ -123,8 +136,11 @@ class OutputComparer:
     """Takes the head's and the base's outputs trial by trial, and gives their comparison."""
 
     def __init__(self, head: Model) -> None:
-        self._head = head
+        self._report = head.report
         self._distances: dict[str, Distance] = defaultdict(Distance)
+        self._parts: dict[str, PartSums] = {}
+        self._decisions = DecisionCounter(head)
+        self._labels = LabelCounter(head)
         self._largest_error = 0.0
         self.worst_trial: Trial | None = None  # None while nothing differs.
 
@@ -136,10 +152,15 @@ class OutputComparer:
                 continue
             own = Distance()
             own.add(head_outputs[name], base)
-            self._distances[name].add(head_outputs[name], base)
+            self._distances[name].merge(own)
+            if not own.mismatch:
+                self._add_parts(trial, name, head_outputs[name], base)
             error = math.inf if own.mismatch else own.relative_error
             if error > self._largest_error:
                 self._largest_error, self.worst_trial = error, trial
+        if trial.is_sample:
+            self._decisions.add(trial, head_outputs, base_outputs)
+            self._labels.add(trial, head_outputs, base_outputs)
 
     def fail(self, name: str, mismatch: Mismatch, detail: str) -> None:
         """Records a mismatch that the caller found. An output keeps its first."""
@@ -148,14 +169,66 @@ class OutputComparer:
     def result(self, random: Collection[str] = ()) -> Comparison:
         """`random` names the outputs that are random by design."""
         outputs = [distance.result(name, name in random) for name, distance in self._distances.items()]
+        for output in outputs:
+            if output.name in self._parts and not output.mismatch and not output.random:
+                _judge_by_parts(output, self._parts[output.name])
         comparison = _summarise(outputs)
+        decisions = self._decisions.result()
+        comparison.decisions = None if decisions is None or decisions.output in random else decisions
+        comparison.accuracy_change = self._labels.change()
         if trial := self.worst_trial:
             comparison.worst_inputs = WorstInputs(trial.name if trial.is_sample else None, trial.sizes.shapes)
         return comparison
 
+    def _add_parts(self, trial: "Trial", name: str, head: Item, base: Item) -> None:
+        if not (isinstance(head, np.ndarray) and isinstance(base, np.ndarray)):
+            return
+        if not base.size or base.dtype.hasobject or "c" in (head.dtype.kind, base.dtype.kind):
+            return
+        new, old = _sortable(head), _sortable(base)
+        if is_float(head) and is_float(base) and not (_is_ordinary(new) and _is_ordinary(old)):
+            left_out = _are_left_out(new, old, head, base)
+            new, old = (
+                np.where(left_out, 0, each.astype(np.float64)).clip(-_HUGE, _HUGE) for each in (new, old)
+            )
+        if name not in self._parts:
+            self._parts[name] = PartSums(self._report, name, is_float(base))
+        self._parts[name].add(new, old, trial.is_sample)
 
-def summarise(distances: Iterable[tuple[str, Distance]], random: Collection[str]) -> Comparison:
-    return _summarise([distance.result(name, name in random) for name, distance in distances])
+
+def _judge_by_parts(output: OutputComparison, sums: PartSums) -> None:
+    """Adds the output's parts, and lowers its figures to those of the worst."""
+    for part in sums.parts():
+        judged = OutputPart(part.slice, None, None, part.is_dead)
+        if part.sums is not None:
+            distance = Distance(*part.sums.tolist())
+            judged.cosine, judged.relative_error = distance.cosine, distance.relative_error
+            output.cosine = min(output.cosine or 0, distance.cosine)
+            output.relative_error = max(output.relative_error or 0, distance.relative_error)
+        output.parts.append(judged)
+    output.dead = sums.is_dead() or any(part.dead for part in output.parts)
+
+
+def dead_output_finding(run: Run) -> Finding | None:
+    """Returns one finding for the outputs that went constant, from the first comparison that shows any."""
+    comparisons = (
+        (run.against, f"that of {run.against.version}" if run.against else ""),
+        (run.expected, "the expected one"),
+        (run.reference, "that of ONNX Runtime on the CPU"),
+    )
+    for comparison, base in comparisons:
+        if dead := [output for output in (comparison.outputs if comparison else ()) if output.dead]:
+            slices = [part.slice for part in dead[0].parts if part.dead]
+            is_whole = len(slices) in (0, len(dead[0].parts))
+            subject = "The output" if is_whole else f"The part {slices[0]} of the output"
+            others = f" So it is with {plural(len(dead) - 1, 'more output')}." if len(dead) > 1 else ""
+            return run_finding(
+                "dead_output",
+                f'{subject} "{dead[0].name}" is constant, on inputs where {base} varies.{others}',
+                "Look for a quantization scale that is too coarse for it, or a layer before it that was lost.",
+                [Place(output.name) for output in dead],
+            )
+    return None
 
 
 def _summarise(outputs: list[OutputComparison]) -> Comparison:
@@ -172,6 +245,15 @@ def _summarise(outputs: list[OutputComparison]) -> Comparison:
 def _is_ordinary(array: Array) -> bool:
     """Whether no element is NaN, infinite, or so large that it could be a mask in any type."""
     return bool(array.min() > -_ORDINARY_SIZE and array.max() < _ORDINARY_SIZE)
+
+
+def _are_left_out(new: Array, old: Array, head: Array, base: Array) -> Array:
+    """Marks what is masked, NaN or infinite alike in both. `head` and `base` give the types they came in.
+
+    A masked element is the lowest float of its type, and would drown all the others.
+    """
+    is_masked = (new <= np.float64(_mask_level(head))) & (old <= np.float64(_mask_level(base)))
+    return np.asarray(is_masked | (np.isnan(new) & np.isnan(old)) | (np.isinf(new) & (new == old)))
 
 
 def _dot(first: Array, second: Array) -> float:

@@ -88,7 +88,9 @@ def sample_trials(path: Path, summary: Summary, values: Mapping[str, Json]) -> t
             if port.name in values:
                 feed[port.name] = given_value(port, values[port.name], tuple(shapes.get(port.name, ())))
         sizes = InputSizes(bind_inputs(summary.inputs, {}, shapes).dims, shapes)
-        trials.append(Trial(feed, sizes, fitted.name, dict(fitted.expected), is_sample=True))
+        trials.append(
+            Trial(feed, sizes, fitted.name, dict(fitted.expected), is_sample=True, labels=fitted.labels)
+        )
     return trials, notes
 
 

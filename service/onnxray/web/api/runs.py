@@ -14,12 +14,12 @@ from onnxray.registry.records import Window, page_of
 from onnxray.registry.runs import sample_sets
 from onnxray.registry.runs.sample_sets import SampleSet, SampleSetDetails
 from onnxray.registry.runs.version_runs import RunOptions, VersionRuns
-from onnxray.report.runs import LOCAL_RUNNER, Profile, Run
+from onnxray.report.runs import LOCAL_RUNNER, TASK_CHOICES, Profile, Run
 from onnxray.samples import MAX_SAMPLES_BYTES
 from onnxray.storage.base import disk_errors
 from onnxray.web.api import bodies
 from onnxray.web.api.answers import DOWNLOAD, download_stream, linked_version, list_of, listing
-from onnxray.web.api.parameters import Paged, Parameters, SmallValue, Text, wait_field
+from onnxray.web.api.parameters import Paged, Parameters, SmallValue, Text, choice, wait_field
 from onnxray.web.api.receiving import upload_folder
 from onnxray.web.api.routes import BINARY, NOTHING, VERSION, BodySpec, ResponseSpec, Routes, json_body
 from onnxray.web.api.sizes import by_name, dims_field, shapes_field, take_sizes
@@ -59,6 +59,7 @@ class RunRequest(ma.Schema):
     scenario = Text(
         "A scenario of the version, which gives the sizes, values and samples.", load_default=None
     )
+    task = choice(TASK_CHOICES, "What the model decides. By default it is recognised.", load_default=None)
     dims = dims_field("The sizes of named dimensions. By default the version's own.")
     shapes = shapes_field("The shapes of whole inputs.")
     values = by_name(SmallValue(), "The values of small inputs, such as flags.")
