@@ -551,6 +551,7 @@ paths:
             - activation_overflow
             - all_zero_weights
             - assumed_dims_unfit
+            - batch_dependent
             - checker_error
             - checksum_mismatch
             - compared_on_generated_inputs
@@ -579,6 +580,7 @@ paths:
             - non_finite_weights
             - not_compared
             - odd_block
+            - optimizer_mismatch
             - output_mismatch
             - pinned_dimension
             - provider_fallback
@@ -841,6 +843,7 @@ paths:
             - activation_overflow
             - all_zero_weights
             - assumed_dims_unfit
+            - batch_dependent
             - checker_error
             - checksum_mismatch
             - compared_on_generated_inputs
@@ -869,6 +872,7 @@ paths:
             - non_finite_weights
             - not_compared
             - odd_block
+            - optimizer_mismatch
             - output_mismatch
             - pinned_dimension
             - provider_fallback
@@ -1616,6 +1620,7 @@ paths:
             - activation_overflow
             - all_zero_weights
             - assumed_dims_unfit
+            - batch_dependent
             - checker_error
             - checksum_mismatch
             - compared_on_generated_inputs
@@ -1644,6 +1649,7 @@ paths:
             - non_finite_weights
             - not_compared
             - odd_block
+            - optimizer_mismatch
             - output_mismatch
             - pinned_dimension
             - provider_fallback
@@ -8520,9 +8526,14 @@ components:
             type: array
             items:
               type: integer
+        variation:
+          type:
+          - string
+          - 'null'
       required:
       - sample
       - shapes
+      - variation
       additionalProperties: true
     AccuracyChange:
       type: object

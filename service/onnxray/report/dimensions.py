@@ -41,10 +41,10 @@ def is_batch(name: str, inputs: Sequence[Port]) -> bool:
 
 def usual_sizes(inputs: Sequence[Port], dims: Collection[str]) -> tuple[int, ...]:
     """Returns the sizes to try for those of `dims` that are no batch."""
-    return _USUAL_IMAGE_SIDES if _has_image_sides(inputs, dims) else _USUAL_SIZES
+    return _USUAL_IMAGE_SIDES if has_image_sides(inputs, dims) else _USUAL_SIZES
 
 
-def _has_image_sides(inputs: Sequence[Port], dims: Collection[str]) -> bool:
+def has_image_sides(inputs: Sequence[Port], dims: Collection[str]) -> bool:
     """Whether two of `dims` look like the height and width of an image."""
     for port in inputs:
         later = [name for name in axes_of(port, dims)[1:] if name]

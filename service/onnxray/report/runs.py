@@ -33,6 +33,8 @@ RUN_FINDING_SEVERITIES: dict[str, Severity] = {
     "reduced_precision": "warning",
     "provider_fallback": "warning",
     "activation_overflow": "warning",
+    "batch_dependent": "warning",
+    "optimizer_mismatch": "warning",
     "output_mismatch": "warning",
     "random_output": "info",
     "samples_converted": "info",
@@ -177,6 +179,9 @@ class WorstInputs(Record):
 
     sample: str | None  # The name of the case, which is "" in a lone file. None for generated inputs.
     shapes: dict[str, list[int]]
+    variation: str | None = (
+        None  # Such as "another batch (batch=3)", if they were varied from the usual inputs.
+    )
 
 
 class Accuracy(Record):

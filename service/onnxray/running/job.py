@@ -17,9 +17,10 @@ import numpy as np
 
 from onnxray.analysis import analyze_files, model_files
 from onnxray.report import ModelError
+from onnxray.report.findings import Finding
 from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import Gap, Latency, NotTriedCause, Profile, Run, RunError
-from onnxray.running.checks import failures, outputs
+from onnxray.running.checks import consistency, failures, outputs
 from onnxray.running.checks.expected import expected_finding
 from onnxray.running.checks.non_finite import NumberJudge
 from onnxray.running.compare.decisions import LabelCounter
@@ -33,12 +34,14 @@ from onnxray.running.compare.versions import (
 )
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.findings import MORE_TIME, as_sentence, bounded, run_finding
+from onnxray.running.float16 import load_rounded, needs_rounding
 from onnxray.running.inputs.given import UnfitInputError
-from onnxray.running.inputs.trials import InputSource
+from onnxray.running.inputs.trials import InputSource, Trial, attempt
+from onnxray.running.inputs.variations import Variations
 from onnxray.running.observing import Observations
 from onnxray.running.options import TRIES, Model, RunLimits, RunResult, this_machine
 from onnxray.running.runtimes import DEFAULT_RUNTIME
-from onnxray.running.runtimes.base import LoadOptions, RuntimeFailure
+from onnxray.running.runtimes.base import Feed, LoadOptions, RuntimeFailure
 from onnxray.running.session.client import RemoteSession, RuntimeProcess
 from onnxray.running.session.staging import StagedModel
 from onnxray.running.steps import Steps, advice_on
@@ -206,23 +209,35 @@ class _Job:
             return
 
         run.outcome, run.case_count = "ran", len(seen.ran)
-        self._describe_outputs()
+        first, optimised = seen.ran[0], seen.first_outputs
         with self._steps.optional("Latency was not measured"):
-            session = session if session.is_open else self._head.load(LoadOptions(thread_count()))
+            session = self._reopened(session)
             self._measure(session)
-        with self._steps.needed("Constant inputs were not tried"):
-            judge.try_constant_inputs(session, seen.ran[0])
-        session.close()
+        with self._steps.optional("MACs were not counted"):
+            run.macs = count_macs(self._head.on_cpu, first)
+        variations = Variations(self._flow, seen.ran, run.values, run.macs)
+        with self._steps.needed("Another batch was not tried"):
+            session = self._reopened(session)
+            self._add(consistency.batch_finding(self._head, self._flow, session, variations, seen.random))
+        if needs_rounding(self._head):
+            session.close()
+            with self._steps.needed("The answers were not computed in real float16"):
+                self._observe_in_float16(judge)
+        else:
+            with self._steps.needed("Constant inputs were not tried"):
+                judge.try_constant_inputs(session, first)
+            session.close()
+        self._describe_outputs()
         self._check(judge)
         if self._reference:
             with self._steps.needed("The outputs were not compared with ONNX Runtime's on the CPU"):
-                ReferenceCheck(self._head, self._reference, self._flow, seen.ran).add_to(run)
+                ReferenceCheck(self._head, self._reference, self._flow, seen.ran, variations).add_to(run)
             self._reference.close()
-        with self._steps.optional("MACs were not counted"):
-            run.macs = count_macs(self._head.on_cpu, seen.ran[0])
+        else:
+            self._check_optimizer(first, optimised)
         if self._base:
             with self._steps.needed("Not all inputs were compared", "comparison"):
-                self._compare(self._base, source)
+                self._compare(self._base, source, variations)
         if self._profiles_apart:
             with self._steps.optional("No profile was taken"):
                 self._profile_apart()
@@ -245,7 +260,23 @@ class _Job:
         runtime = self._head.process.identify().in_words
         loads_when_fixed = self._reference is not None and failures.loads_at_fixed_sizes(self._head)
         self._run.findings.append(failures.refusal_finding(fault, runtime, loads_when_fixed=loads_when_fixed))
+        if not self._reference:
+            with self._steps.optional("It was not loaded without optimisations"):
+                self._add(consistency.optimizer_refusal_finding(self._head))
         return None
+
+    def _reopened(self, session: RemoteSession) -> RemoteSession:
+        return session if session.is_open else self._head.load(LoadOptions(thread_count()))
+
+    def _add(self, finding: Finding | None) -> None:
+        if finding:
+            self._run.findings.append(finding)
+
+    def _check_optimizer(self, trial: Trial, optimised: Feed) -> None:
+        with self._steps.needed("The model was not run without optimisations"):
+            self._add(
+                consistency.optimizer_finding(self._head, self._flow, trial, optimised, self._seen.random)
+            )
 
     def _note_placement(self, session: RemoteSession) -> None:
         facts, provider = session.facts(), self._head.process.identify().provider
@@ -277,6 +308,19 @@ class _Job:
                     "cut_short", f"Not every inference was made. {self._reason(failure)}", advice_on(failure)
                 )
             )
+
+    def _observe_in_float16(self, judge: NumberJudge) -> None:
+        """Replaces the answers by those of float16 hardware. It comes late, since it would add to the peak memory."""
+        model, seen = self._head.model, self._seen
+        rounded = Observations(
+            OutputComparer(model), LabelCounter(model), failed=seen.failed, random=seen.random
+        )
+        with load_rounded(self._head, thread_count()) as session:
+            for trial in seen.ran:
+                rounded.add(judge.best_inputs(session, attempt(session, trial)))
+            if rounded.ran:
+                self._seen = rounded
+                judge.try_constant_inputs(session, rounded.ran[0])
 
     def _repeat_first(self, session: RemoteSession) -> None:
         """Further inferences show what is random, and steady the profile."""
@@ -355,7 +399,7 @@ class _Job:
         )
         return fault
 
-    def _compare(self, base: ComparedModel, source: InputSource) -> None:
+    def _compare(self, base: ComparedModel, source: InputSource, variations: Variations) -> None:
         run = self._run
         try:
             if base.has_same_files:
@@ -364,7 +408,7 @@ class _Job:
             trials = self._seen.ran
             further = source.search.further_draws(trials[0], run.macs) if source.search else []
             comparer = VersionComparer(self._head, base, run.findings, self._steps)
-            run.against = comparer.compare(trials + further)
+            run.against = comparer.compare(trials + further, variations)
         except Exception as error:
             self._interruptions.note(error)
             run.not_compared = bounded(self._reason(error))

@@ -1,8 +1,9 @@
 """Find where NaN, infinity or an overflow of float16 begins, and whether the model or its inputs are at fault."""
 
+import bisect
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from onnx import NodeProto, TensorProto, helper
@@ -16,6 +17,7 @@ from onnxray.running.checks.failures import inputs_in_words
 from onnxray.running.compare.versions import ComparedModel
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.findings import run_finding
+from onnxray.running.float16 import computes_in_float16, round_float16
 from onnxray.running.inputs.trials import Attempt, Trial, TrialSearch, attempt
 from onnxray.running.items import count_non_finite, has_nan, is_finite
 from onnxray.running.node_names import node_in_words, node_place
@@ -32,6 +34,9 @@ from onnxray.text.units import plural
 _ROUNDS_TO_INFINITY = 65520
 _MASK_LEVEL = -30_000  # A value this low is there to be hidden by a Softmax.
 _MAKE_INFINITY_BY_DESIGN = {"Log", "Div", "Reciprocal", "Where", "Pad", "ConstantOfShape"}
+_CAN_GROW = set(
+    "Add Sub Mul Pow Exp Sum MatMul Gemm Einsum Conv ConvTranspose ReduceSum ReduceSumSquare".split()
+)
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,10 @@ class Ranges:
             return Range()
         low = -math.inf if stored.inf_count else stored.min or 0
         return Range(low, stored.max or 0, stored.nan_count > 0)
+
+    @property
+    def with_nan(self) -> set[str]:
+        return {name for name, each in self._ranges.items() if each.has_nan}
 
     def sources(self, output: str) -> tuple[Node | None, Node | None]:
         """Returns the node that first makes the output's NaN, and the one that first makes its infinity.
@@ -119,12 +128,19 @@ def _main_nodes(report: Report) -> list[Node]:
     return [node for node in nodes if not node.dead]
 
 
-def measure_ranges(model: StagedModel, feeds: list[Feed]) -> list[Ranges]:
-    """Returns the ranges for each feed. Raises RuntimeFailure."""
+def measure_ranges(
+    model: StagedModel, feeds: list[Feed], *, rounded: bool, trapped: Collection[str] = ()
+) -> list[Ranges]:
+    """Returns the ranges for each feed. Raises RuntimeFailure.
+
+    If `rounded`, float16 overflows as on real hardware. Otherwise the ranges show how far a value goes.
+    """
     values = [value for node in _main_nodes(model.report) for value in node.outputs]
     types = {value.name: value.dtype for value in values if value.name and value.dtype in FLOAT_TYPES}
     proto = model.editable()
     import_default_domain(proto)
+    if rounded:
+        round_float16(proto, model.report, trapped)
     nodes, watched = [], []
     for node in proto.graph.node:
         nodes.append(node)
@@ -141,6 +157,33 @@ def measure_ranges(model: StagedModel, feeds: list[Feed]) -> list[Ranges]:
             proto.graph.output.add(name=f"{name}/onnxray_{figure}")
     with model.load_edited(proto) as session:
         return [Ranges(model.report, _read_ranges(session.run(feed), watched)) for feed in feeds]
+
+
+def inner_overflow(model: StagedModel, feeds: list[Feed], widened: list[Ranges]) -> tuple[int, Node] | None:
+    """Returns the index of a feed, and the first node in a subgraph or function that overflows float16 on it.
+
+    Such a node's range cannot be read from outside. So its overflow is made a NaN, which comes out of the holder.
+    """
+    nodes = [
+        node
+        for node in (*model.report.nodes, *model.report.function_nodes)
+        if node.graph and node.op_type in _CAN_GROW and node.outputs and node.outputs[0].dtype == "float16"
+    ]
+
+    def with_traps(count: int, feeds: list[Feed]) -> list[set[str]]:
+        trapped = {node.outputs[0].name for node in nodes[:count]}
+        return [each.with_nan for each in measure_ranges(model, feeds, rounded=True, trapped=trapped)]
+
+    found = with_traps(len(nodes), feeds) if nodes else []
+    index = next((index for index, names in enumerate(found) if names - widened[index].with_nan), None)
+    if index is None:
+        return None
+    feed = feeds[index : index + 1]
+    [untrapped] = with_traps(0, feed)
+    if not found[index] - untrapped:
+        return None  # The NaN is there anyway, and is reported as such.
+    counts = range(1, len(nodes) + 1)
+    return index, nodes[bisect.bisect(counts, False, key=lambda n: bool(with_traps(n, feed)[0] - untrapped))]
 
 
 def _read_ranges(figures: Feed, watched: list[str]) -> dict[str, Range]:
@@ -171,14 +214,6 @@ def _reducers(name: str, dtype: str | None) -> list[NodeProto]:
 
 
 KEEP_IN_FLOAT32 = "Keep that node and the ones that read it in float32."
-
-
-def computes_in_float16(flow: Dataflow) -> bool:
-    return any(
-        value.dtype == "float16" and value.constant == "never"
-        for node in flow.nodes
-        for value in node.outputs
-    )
 
 
 def lost_epsilon(flow: Dataflow) -> Node | None:
@@ -212,7 +247,7 @@ def non_finite_finding(
     message = f'On {inputs}, the output "{name}" holds {kind} in {count}{others}.'
     nan_source = infinity_source = None
     with contextlib.suppress(RuntimeFailure):
-        nan_source, infinity_source = measure_ranges(model, [feed])[0].sources(name)
+        nan_source, infinity_source = measure_ranges(model, [feed], rounded=True)[0].sources(name)
     if nan_source and infinity_source:
         message += f" It begins at {node_in_words(nan_source)}, which reads an infinity"
         message += f" from {node_in_words(infinity_source)}."
@@ -223,10 +258,7 @@ def non_finite_finding(
     return run_finding("non_finite_output", f"{message} {remark}".strip(), advice, places, severity)
 
 
-def overflow_finding(ranges: Ranges, inputs: str) -> Finding | None:
-    overflows = ranges.overflows()
-    if not overflows:
-        return None
+def overflow_finding(overflows: list[tuple[Node, float]], inputs: str) -> Finding:
     node, largest = overflows[0]
     reaches = f"reaches {largest:,.0f}, beyond" if math.isfinite(largest) else "goes beyond"
     others = f" So it is at {plural(len(overflows) - 1, 'more node')}." if len(overflows) > 1 else ""
@@ -257,7 +289,7 @@ class NumberJudge:
         self._flow = flow
         self._search = search
         self._bases = bases
-        self._in_float16 = computes_in_float16(flow)
+        self._in_float16 = computes_in_float16(flow.report)
         self._set_aside: Attempt | None = None  # Generated inputs that gave NaN where positive ones do not.
         self._on_constant: Attempt | None = None
 
@@ -303,10 +335,14 @@ class NumberJudge:
     def overflow_finding(self, trials: list[Trial]) -> Finding | None:
         if not self._in_float16:
             return None
-        measured = measure_ranges(self._model, [trial.feed for trial in trials[:_MOST_MEASURED_TRIALS]])
-        for trial, ranges in zip(trials, measured, strict=False):
-            if finding := overflow_finding(ranges, inputs_in_words(trial, self._search is None)):
-                return finding
+        feeds = [trial.feed for trial in trials[:_MOST_MEASURED_TRIALS]]
+        has_samples = self._search is None
+        widened = measure_ranges(self._model, feeds, rounded=False)
+        for trial, ranges in zip(trials, widened, strict=False):
+            if overflows := ranges.overflows():
+                return overflow_finding(overflows, inputs_in_words(trial, has_samples))
+        if inner := inner_overflow(self._model, feeds, widened):
+            return overflow_finding([(inner[1], math.inf)], inputs_in_words(trials[inner[0]], has_samples))
         return None
 
     def _finding_on_trial(self, trial: Trial, outputs: Feed) -> Finding:

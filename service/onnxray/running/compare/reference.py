@@ -10,24 +10,30 @@ from contextlib import suppress
 from functools import cached_property
 
 from onnxray.report.findings import Finding, Place
-from onnxray.report.runs import Comparison, OutputComparison, Run
-from onnxray.running.checks.non_finite import computes_in_float16
+from onnxray.report.runs import Comparison, OutputComparison, Run, WorstInputs
+from onnxray.running.checks.consistency import (
+    FLOAT16_ROUNDING,
+    FLOAT32_ROUNDING,
+    LEAST_AGREEMENT,
+    NEGLIGIBLE,
+    NOISE_FACTOR,
+    QUANTIZED_ROUNDING,
+    describe_worst,
+    worst_first,
+)
 from onnxray.running.compare.outputs import OutputComparer
+from onnxray.running.compare.varied import VariedComparison, has_data_dependent_shapes
 from onnxray.running.compare.versions import ComparedModel, NotComparableError
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.findings import run_finding
+from onnxray.running.float16 import computes_in_float16
 from onnxray.running.inputs.trials import Trial
+from onnxray.running.inputs.variations import Variations
 from onnxray.running.runtimes.base import Feed, LoadOptions, RuntimeFailure
 from onnxray.running.session.staging import StagedModel
 from onnxray.running.timing import thread_count
-from onnxray.text.units import format_share
 
-# The relative error that rounding may cause in float32, in float16, and in a quantized model.
-_FLOAT32, _FLOAT16, _QUANTIZED = 0.01, 0.05, 0.25
-_NOISE_FACTOR = 5
 _GROSS_FACTOR = 10  # This many tolerances, or half the output's norm, make an error of a warning.
-_NEGLIGIBLE = 1e-5  # An output that is nearly zero has a large relative error from rounding alone.
-_LEAST_AGREEMENT = 0.9  # Of integers, which a tie can flip.
 _MOST_TRIALS = 16
 _FURTHER_LOADS = 2
 
@@ -38,6 +44,7 @@ class CpuReference(ComparedModel):
     def __init__(self, head: StagedModel) -> None:
         super().__init__(head.on_cpu, head.model)
         self.name = "ONNX Runtime on the CPU"
+        self.rounds_float16 = False  # Other runtimes widen it too, and would be blamed for that.
 
     @cached_property
     def has_same_files(self) -> bool:
@@ -46,18 +53,27 @@ class CpuReference(ComparedModel):
 
 class ReferenceCheck:
     def __init__(
-        self, head: StagedModel, reference: CpuReference, flow: Dataflow, trials: list[Trial]
+        self,
+        head: StagedModel,
+        reference: CpuReference,
+        flow: Dataflow,
+        trials: list[Trial],
+        variations: Variations,
     ) -> None:
         self._head = head
         self._reference = reference
         self._flow = flow
         self._trials = trials[:_MOST_TRIALS]
+        self._variations = variations
+        self._failure: Finding | None = None  # On a variation that only the reference runs.
         self._dtypes = {port.name: port.dtype or "" for port in head.report.summary.outputs}
 
     def add_to(self, run: Run) -> None:
         """Sets `run.reference`, and adds any finding. Raises NotComparableError or RuntimeFailure."""
         self._reference.session()
         run.reference = self._measure(self._head, LoadOptions(thread_count()))
+        if self._failure:
+            run.findings.append(self._failure)
         differing = self._beyond_tolerance(run.reference.outputs, lambda _: self._rounding)
         if differing:
             differing = self._beyond_tolerance(differing, self._tolerance)
@@ -72,7 +88,7 @@ class ReferenceCheck:
                 run.findings.append(_precision_finding(runtime, run.precision, differing))
                 return
             differing = in_full or differing
-        run.findings.append(self._mismatch_finding(runtime, differing, varies))
+        run.findings.append(self._mismatch_finding(runtime, differing, varies, run.reference.worst_inputs))
 
     def _differing_in_a_new_load(self, full_precision: bool) -> list[OutputComparison]:
         measured = self._measure(self._head, LoadOptions(thread_count(), full_precision=full_precision))
@@ -95,13 +111,16 @@ class ReferenceCheck:
                 comparer.add(trial, session.run(trial.feed), expected)
                 if model.process.seconds_left() < reserve:
                     break
-        return comparer.result(self._flow.random_outputs)
+            varied = VariedComparison(model, self._reference, self._variations, lambda: model.load(options))
+            comparison = varied.add_to(comparer.result(self._flow.random_outputs), session)
+        self._failure = self._failure or varied.failure
+        return comparison
 
     @cached_property
     def _rounding(self) -> float:
         if self._head.report.structure.quantization.scheme:
-            return _QUANTIZED
-        return _FLOAT16 if computes_in_float16(self._flow) else _FLOAT32
+            return QUANTIZED_ROUNDING
+        return FLOAT16_ROUNDING if computes_in_float16(self._head.report) else FLOAT32_ROUNDING
 
     @cached_property
     def _noise(self) -> dict[str, float]:
@@ -112,7 +131,7 @@ class ReferenceCheck:
         return {}
 
     def _tolerance(self, name: str) -> float:
-        return max(self._rounding, _NOISE_FACTOR * self._noise.get(name, 0))
+        return max(self._rounding, NOISE_FACTOR * self._noise.get(name, 0))
 
     def _beyond_tolerance(
         self, outputs: Iterable[OutputComparison], tolerance: Callable[[str], float]
@@ -121,22 +140,22 @@ class ReferenceCheck:
 
         def differs(output: OutputComparison) -> bool:
             if output.mismatch:
-                return True
-            if not self._is_float(output) and (output.agreement or 0) >= _LEAST_AGREEMENT:
+                return output.mismatch != "missing" or self._failure is None
+            if not self._is_float(output) and (output.agreement or 0) >= LEAST_AGREEMENT:
                 return False
             if output.relative_error is None:  # Strings.
                 return True
-            return (output.max_error or 0) > _NEGLIGIBLE and output.relative_error > tolerance(output.name)
+            return (output.max_error or 0) > NEGLIGIBLE and output.relative_error > tolerance(output.name)
 
         differing = [output for output in outputs if not output.random and differs(output)]
-        return sorted(differing, key=lambda output: (not output.mismatch, -(output.relative_error or 0)))
+        return worst_first(differing)
 
     def _is_float(self, output: OutputComparison) -> bool:
         return "float" in self._dtypes[output.name]
 
     def _is_gross(self, output: OutputComparison) -> bool:
         """A tie can change an index, and what a threshold lets through, so neither is proof of a fault."""
-        if any(gap.reason == "data_dependent" for gap in self._head.report.structure.shapes.gaps):
+        if has_data_dependent_shapes(self._head.report):
             return False
         if output.mismatch:
             return True
@@ -144,10 +163,14 @@ class ReferenceCheck:
         gross = max(min(_GROSS_FACTOR * tolerance, 0.5), 2 * tolerance)
         return self._is_float(output) and (output.relative_error or 0) > gross
 
-    def _mismatch_finding(self, runtime: str, differing: list[OutputComparison], varies: bool) -> Finding:
+    def _mismatch_finding(
+        self, runtime: str, differing: list[OutputComparison], varies: bool, worst: WorstInputs | None
+    ) -> Finding:
+        where = f", on {worst.variation}" if worst and worst.variation and not differing[0].mismatch else ""
         return run_finding(
             "runtime_mismatch",
-            f"{runtime} runs the model, but answers otherwise than ONNX Runtime on the CPU: {_worst(differing)}."
+            f"{runtime} runs the model, but answers otherwise than ONNX Runtime on the CPU: "
+            f"{describe_worst(differing)}{where}."
             + (" Its answer changes from one load to the next, and is sometimes right." if varies else ""),
             "Do not ship it on this runtime until you know which is right. Try another opset or release.",
             [Place(output.name) for output in differing],
@@ -156,24 +179,12 @@ class ReferenceCheck:
 
 
 def _precision_finding(runtime: str, precision: str | None, differing: list[OutputComparison]) -> Finding:
-    is_large = any(output.mismatch or (output.relative_error or 0) > _FLOAT16 for output in differing)
+    is_large = any(output.mismatch or (output.relative_error or 0) > FLOAT16_ROUNDING for output in differing)
     return run_finding(
         "reduced_precision",
         f"On this machine {runtime} computes in {precision or 'reduced precision'} by default, which moves the "
-        f"answer from that of ONNX Runtime on the CPU: {_worst(differing)}. In full precision the two agree.",
+        f"answer from that of ONNX Runtime on the CPU: {describe_worst(differing)}. In full precision the two agree.",
         "If that is too much, have the runtime keep full precision where you deploy it.",
         [Place(output.name) for output in differing],
         "warning" if is_large else "info",
     )
-
-
-def _worst(differing: list[OutputComparison]) -> str:
-    output = differing[0]
-    if output.mismatch:
-        how = f"has {output.detail}"
-    elif output.relative_error is None:
-        how = f"agrees in {format_share(output.agreement)} of its values"
-    else:
-        how = f"has a relative error of {format_share(output.relative_error)}"
-    others = f", and {len(differing) - 1} more differ" if len(differing) > 1 else ""
-    return f'the output "{output.name}" {how}{others}'

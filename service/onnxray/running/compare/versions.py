@@ -1,6 +1,7 @@
 """Compare a model with a base on the same inputs: its outputs, its latency, and the nodes to blame."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 
@@ -14,10 +15,13 @@ from onnxray.running.checks.failures import read_failure
 from onnxray.running.checks.outputs import random_outputs
 from onnxray.running.compare.outputs import OutputComparer, pair_across_precision
 from onnxray.running.compare.suspects import find_suspects, is_retrained
+from onnxray.running.compare.varied import NOTICEABLE_ERROR, VariedComparison
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.findings import MORE_TIME, as_sentence, run_finding
+from onnxray.running.float16 import load_rounded, needs_rounding
 from onnxray.running.inputs.given import numpy_dtype
 from onnxray.running.inputs.trials import Trial
+from onnxray.running.inputs.variations import Variations
 from onnxray.running.items import is_float, type_name
 from onnxray.running.options import Model
 from onnxray.running.runtimes.base import Feed, Item, LoadOptions, RuntimeFailure
@@ -36,7 +40,8 @@ class ComparedModel:
         self.staged = base
         self.name = base.model.name
         self._head = head
-        self._session: RemoteSession | None = None
+        self.rounds_float16 = needs_rounding(base)
+        self._sessions: dict[bool, RemoteSession] = {}  # By whether it rounds.
         self._refusal: NotComparableError | None = None
         # The head's name for each output of the base that it still has.
         self.head_outputs = pair_across_precision(base.report.summary.outputs, head.report.summary.outputs)
@@ -63,19 +68,22 @@ class ComparedModel:
             raise NotComparableError(f'This model has the input "{name}", and {self.name} does not.')
         return {port.name: self._converted(head_feed[names[port.name]], port) for port in ports}
 
-    def session(self) -> RemoteSession:
+    def session(self, *, for_timing: bool = False) -> RemoteSession:
         """Returns the base loaded on one thread. Raises NotComparableError."""
         if self._refusal:
             raise self._refusal
-        if self._session is None or not self._session.is_open:
+        rounds = self.rounds_float16 and not for_timing
+        if rounds not in self._sessions or not self._sessions[rounds].is_open:
             try:
-                self._session = self.staged.load(LoadOptions())
+                self._sessions[rounds] = (
+                    load_rounded(self.staged) if rounds else self.staged.load(LoadOptions())
+                )
             except OSError as error:
                 raise NotComparableError(f"The files of {self.name} could not be read.") from error
             except RuntimeFailure as failure:
                 self._refusal = self._explained("could not be loaded", failure)
                 raise self._refusal from None
-        return self._session
+        return self._sessions[rounds]
 
     def run(self, head_feed: Feed) -> Feed:
         """Returns its outputs by its own names. Raises NotComparableError."""
@@ -98,8 +106,8 @@ class ComparedModel:
         return {self.head_outputs[name]: item for name, item in outputs.items() if name in self.head_outputs}
 
     def close(self) -> None:
-        if self._session:
-            self._session.close()
+        for session in self._sessions.values():
+            session.close()
 
     def _are_equal(self, first: Path, second: Path) -> bool:
         if first.stat().st_size != second.stat().st_size:
@@ -136,10 +144,6 @@ class ComparedModel:
         )
 
 
-# Rounding in float32 stays below this relative error, and is nobody's fault.
-_NOTICEABLE_ERROR = 1e-4
-
-
 def same_files_comparison(name: str, outputs: list[RunOutput]) -> VersionComparison:
     compared = [
         OutputComparison(output.name, None, None, None, 1.0, random=output.random)
@@ -168,18 +172,33 @@ class VersionComparer:
         self._findings = findings
         self._steps = steps
 
-    def compare(self, trials: list[Trial]) -> VersionComparison:
+    def compare(self, trials: list[Trial], variations: Variations) -> VersionComparison:
         """Raises NotComparableError, or RuntimeFailure if the limits leave no room for it."""
         self._base.feed(trials[0].feed)  # Before anything is loaded.
         self._base.session()
+        rounds = needs_rounding(self._head)
+
+        def load() -> RemoteSession:
+            return load_rounded(self._head) if rounds else self._head.load(LoadOptions())
+
         ratio = None
-        with self._head.load(LoadOptions()) as session:
-            outputs, compared = self._compare_outputs(session, trials)
+        varied = VariedComparison(self._head, self._base, variations, load)
+        with ExitStack() as stack:
+            session = stack.enter_context(load())
+            outputs, compared = self._compare_outputs(session, trials, variations)
+            with self._steps.needed("Other sizes were not compared"):
+                outputs = varied.add_to(outputs, session)
+            if varied.failure:
+                self._findings.append(varied.failure)
             with self._steps.optional("The latency ratio was not measured"):
+                if rounds or not session.is_open:
+                    session.close()
+                    session = stack.enter_context(self._head.load(LoadOptions()))
                 feed = next(trial.feed for trial in trials if trial in compared)
+                base_session = self._base.session(for_timing=True)
                 session.prepare(feed)
-                self._base.session().prepare(self._base.feed(feed))
-                ratio = measure_ratio(session, self._base.session(), self._head.process.seconds_left())
+                base_session.prepare(self._base.feed(feed))
+                ratio = measure_ratio(session, base_session, self._head.process.seconds_left())
         self._base.close()
         comparison = VersionComparison(
             **msgspec.structs.asdict(outputs),
@@ -188,10 +207,12 @@ class VersionComparer:
             suspects=[],
         )
         if any(_has_moved(output) for output in outputs.outputs):
-            self._add_suspects(comparison, compared[0])
+            self._add_suspects(comparison, varied.worst.trial if varied.worst else compared[0])
         return comparison
 
-    def _compare_outputs(self, session: RemoteSession, trials: list[Trial]) -> tuple[Comparison, list[Trial]]:
+    def _compare_outputs(
+        self, session: RemoteSession, trials: list[Trial], variations: Variations
+    ) -> tuple[Comparison, list[Trial]]:
         """Returns the comparison and the trials that it covers, the one with the largest error first."""
         names = self._base.head_outputs
         comparer = OutputComparer(self._head.model)
@@ -200,11 +221,11 @@ class VersionComparer:
         for trial, head_outputs, base_outputs in self._answers(session, trials):
             if not compared and (flow := Dataflow(self._base.staged.report)).random_outputs:
                 random = random_outputs(flow, base_outputs, self._base.run(trial.feed))
-            comparer.add(
-                trial,
-                {name: head_outputs[name] for name in names.values()},
-                {names.get(name, name): item for name, item in base_outputs.items()},
-            )
+            new = {name: head_outputs[name] for name in names.values()}
+            old = {names.get(name, name): item for name, item in base_outputs.items()}
+            if not trial.is_sample:
+                new, old = variations.padding.without_padding(trial.feed, new, old)
+            comparer.add(trial, new, old)
             compared.append(trial)
         compared.sort(key=lambda trial: trial is not comparer.worst_trial)
         return comparer.result({names[name] for name in random if name in names}), compared
@@ -253,4 +274,4 @@ def _has_moved(output: OutputComparison) -> bool:
         return False
     if output.relative_error is None:
         return output.agreement != 1
-    return output.relative_error > _NOTICEABLE_ERROR
+    return output.relative_error > NOTICEABLE_ERROR
