@@ -21,6 +21,8 @@ _EXPORTS = {
     "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "text-generation-with-past"),
     "resnet50-hf": ("microsoft/resnet-50", "image-classification"),
     "vit-hf": ("google/vit-base-patch16-224", "image-classification"),
+    "detr": ("facebook/detr-resnet-50", "object-detection"),
+    "wav2vec2": ("facebook/wav2vec2-base-960h", "automatic-speech-recognition"),
 }
 _CALIBRATION_CROPS = 28  # Those of the first seven photos. The samples come from the other four.
 
@@ -50,7 +52,7 @@ def exported(folder: str) -> Path:
     if not any((MODELS / folder).glob("*.onnx")):
         repository, task = _EXPORTS[folder]
         command = [
-            _python().with_name("optimum-cli"),
+            optimum_python().with_name("optimum-cli"),
             "export",
             "onnx",
             "--model",
@@ -71,7 +73,7 @@ def resnet50(variant: str) -> Path:
         return path
     if variant == "float":
         return Path(shutil.copyfile(exported("resnet50-hf") / "model.onnx", path))
-    images = _photos()[:_CALIBRATION_CROPS]
+    images = photos()[:_CALIBRATION_CROPS]
     if variant == "qdq-badly-calibrated":
         spread, mean = np.float32([[0.229, 0.224, 0.225], [0.485, 0.456, 0.406]])[:, :, None, None]
         images = (images * spread + mean) * 255
@@ -82,18 +84,18 @@ def resnet50(variant: str) -> Path:
 def resnet50_samples() -> Path:
     path = MODELS / "resnet50-samples.npz"
     if not path.exists():
-        np.savez(path, pixel_values=_photos()[_CALIBRATION_CROPS::2])
+        np.savez(path, pixel_values=photos()[_CALIBRATION_CROPS::2])
     return path
 
 
-def _python() -> Path:
-    return environment("optimum", "torch==2.13.0", "optimum-onnx[onnxruntime]==0.1.0", "scikit-image")
+def optimum_python() -> Path:
+    return environment("optimum", "torch==2.13.0", "optimum-onnx[onnxruntime]==0.1.0", "scikit-image", "timm")
 
 
-def _photos() -> np.ndarray:
+def photos() -> np.ndarray:
     path = MODELS / "photos.npy"
     if not path.exists():
-        subprocess.run([_python(), "-P", ROOT / "benchmarks" / "runs_photos.py", path], check=True)
+        subprocess.run([optimum_python(), "-P", ROOT / "benchmarks" / "runs_photos.py", path], check=True)
     return np.load(path)
 
 
