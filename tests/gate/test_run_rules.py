@@ -284,3 +284,13 @@ def test_correcting_a_stale_declared_shape_breaks_no_caller(head, status):
         Baseline("1", base),
     )
     assert verdict.results[0].status == status
+
+
+@pytest.mark.parametrize(("severity", "status"), [("error", "failed"), ("warning", "warning")])
+def test_outputs_that_differ_from_the_expected_count_unless_the_entry_has_its_own_limit(
+    judge, severity, status
+):
+    run = sound_run(samples="own", findings=[finding("differs_from_expected", severity)])
+    assert judge("run:", run)["run"].status == status
+    assert judge("run: {expected: {min_cosine: 0.5}}", run)["run"].status == "passed"
+    assert judge("forbid: [differs_from_expected]", run)["forbid.differs_from_expected"].status == "failed"

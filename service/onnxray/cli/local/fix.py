@@ -42,7 +42,7 @@ from onnxray.text.cleaning import clean_text, printable
     metavar="X",
     help="The least cosine similarity that any output may have with FILE's. Nodes stay in float to reach it.",
 )
-@samples_option("Real inputs to verify and calibrate on: an .npz, or a folder or archive of cases.")
+@samples_option("Real inputs to verify and calibrate on: an .npz or .npy, or a folder or archive of cases.")
 @limit_options("fix", DEFAULT_LIMITS.seconds)
 @click.option("--json", "as_json", is_flag=True, help="Print the answer as JSON.")
 def command(

@@ -29,7 +29,9 @@ from onnxray.text.cleaning import clean_text, printable
 @click.command("run")
 @click.argument("file", type=MODEL_FILE)
 @click.option("--against", type=MODEL_FILE, help="Compare outputs and latency with this model.")
-@samples_option("Your inputs, and perhaps expected outputs: an .npz, or a folder or archive of cases.")
+@samples_option(
+    "Your inputs, and perhaps expected outputs: an .npz or .npy, or a folder or archive of cases."
+)
 @click.option(
     "--task",
     type=click.Choice(TASK_CHOICES),

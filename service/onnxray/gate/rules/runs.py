@@ -29,7 +29,9 @@ def judge(case: Candidate) -> Iterator[Judged]:
     rules = case.policy.run
     for subject, rule, run in zip(_subjects(rules), rules, case.runs, strict=False):
         runs = _runs_with_finite_outputs(run)
-        yield Judged(RuleName("run", subject), rule.level, runs)
+        # An entry's own limits on the expected outputs replace those of the finding.
+        as_expected = runs if rule.expected else _despite_expected(runs, run)
+        yield Judged(RuleName("run", subject), rule.level, as_expected)
         for limit in measurements.LIMITS:
             section = getattr(rule, limit.key)
             bound = None if section is None else getattr(section, limit.bound)
@@ -69,7 +71,7 @@ def _runs_with_finite_outputs(run: Run | Missing) -> Outcome:
     if missing := why_missing(run):
         return unchecked(why_not_run(missing))
     assert isinstance(run, Run)
-    faults = [finding for finding in run.findings if RUN_FINDING_SEVERITIES.get(finding.code) == "error"]
+    faults = [finding for finding in run.findings if _is_failure_to_run(finding)]
     if errors := [finding for finding in faults if not is_inconclusive(finding)]:
         outcome = broken("", Breach(things=codes_and_places(errors)), finding_causes(errors))
         return outcome.quoting([finding.message for finding in errors])
@@ -86,6 +88,19 @@ def _runs_with_finite_outputs(run: Run | Missing) -> Outcome:
         return despite_gaps(holds(f"Runs on {measurements.describe_inputs(run)}, as far as it got."), gaps)
     outcome = holds(f"Runs on {measurements.describe_inputs(run)}, with finite outputs.")
     return outcome.quoting(finding_messages(run, "cut_short"))
+
+
+def _despite_expected(runs: Outcome, run: Run | Missing) -> Outcome:
+    """Makes the outcome as grave as the run's `differs_from_expected`, if it has one."""
+    findings = run.findings if isinstance(run, Run) and runs.state != "broken" else []
+    differs = [finding for finding in findings if finding.code == "differs_from_expected"]
+    if not differs:
+        return runs
+    if differs[0].severity == "error":
+        outcome = broken("", Breach(things=codes_and_places(differs)), finding_causes(differs))
+    else:
+        outcome = runs if runs.state == "doubtful" else doubtful("")
+    return outcome.quoting([differs[0].message])
 
 
 def gaps_in_findings(run: Run) -> list[Gap]:
@@ -121,7 +136,11 @@ def _without_measurement(runs: Outcome, reported_above: bool) -> Outcome:
 
 def is_inconclusive(finding: Finding) -> bool:
     """Whether a run's error was lowered to a warning, since the inputs may be to blame or it may be intended."""
-    return RUN_FINDING_SEVERITIES.get(finding.code) == "error" and finding.severity != "error"
+    return _is_failure_to_run(finding) and finding.severity != "error"
+
+
+def _is_failure_to_run(finding: Finding) -> bool:
+    return RUN_FINDING_SEVERITIES.get(finding.code) == "error" and finding.code != "differs_from_expected"
 
 
 def inconclusive(outcome: Outcome, run: Run) -> Outcome:
