@@ -85,7 +85,6 @@ paths:
                 base_branch: null
                 derived_from: null
                 verdict: passed
-                replaced: null
                 links:
                   self: http://localhost:8000/api/v1/models/tiny/versions/1
                   structure: http://localhost:8000/api/v1/models/tiny/versions/1/structure
@@ -140,7 +139,7 @@ paths:
 
         Zip, tar and gzip are recognised by content. A form may also carry the parameters. Retries are safe.
 
-        The same files with other sizes replace the version''s figures, and `replaced` says what those were.
+        The same files with other sizes are another version, so they cannot have the same label.
 
         A version that failed gives up its label. One that lacks data gives it to the same model with that data.'
       tags:
@@ -397,7 +396,6 @@ paths:
                   base_branch: null
                   derived_from: null
                   verdict: passed
-                  replaced: null
                   links:
                     self: http://localhost:8000/api/v1/models/tiny/versions/1
                     structure: http://localhost:8000/api/v1/models/tiny/versions/1/structure
@@ -691,7 +689,6 @@ paths:
                   base_branch: null
                   derived_from: null
                   verdict: passed
-                  replaced: null
                   links:
                     self: http://localhost:8000/api/v1/models/tiny/versions/1
                     structure: http://localhost:8000/api/v1/models/tiny/versions/1/structure
@@ -982,7 +979,6 @@ paths:
                 base_branch: null
                 derived_from: null
                 verdict: passed
-                replaced: null
                 links:
                   self: http://localhost:8000/api/v1/models/tiny/versions/1
                   structure: http://localhost:8000/api/v1/models/tiny/versions/1/structure
@@ -1182,7 +1178,6 @@ paths:
                 base_branch: null
                 derived_from: null
                 verdict: passed
-                replaced: null
                 links:
                   self: http://localhost:8000/api/v1/models/tiny/versions/1
                   structure: http://localhost:8000/api/v1/models/tiny/versions/1/structure
@@ -4199,6 +4194,24 @@ paths:
       x-scope: read
       parameters:
       - in: query
+        name: branch
+        description: With `pull_request`, which of the version's builds is meant. By default, its last.
+        schema:
+          type: string
+          maxLength: 256
+          examples:
+          - main
+        required: false
+      - in: query
+        name: pull_request
+        description: As in that build's upload.
+        schema:
+          type: string
+          maxLength: 64
+          examples:
+          - '17'
+        required: false
+      - in: query
         name: format
         description: The form of the verdict.
         schema:
@@ -4299,6 +4312,24 @@ paths:
       operationId: check_version_against
       x-scope: read
       parameters:
+      - in: query
+        name: branch
+        description: With `pull_request`, which of the version's builds is meant. By default, its last.
+        schema:
+          type: string
+          maxLength: 256
+          examples:
+          - main
+        required: false
+      - in: query
+        name: pull_request
+        description: As in that build's upload.
+        schema:
+          type: string
+          maxLength: 64
+          examples:
+          - '17'
+        required: false
       - in: query
         name: format
         description: The form of the verdict.
@@ -4419,6 +4450,24 @@ paths:
       x-scope: write
       parameters:
       - in: query
+        name: branch
+        description: With `pull_request`, which of the version's builds is meant. By default, its last.
+        schema:
+          type: string
+          maxLength: 256
+          examples:
+          - main
+        required: false
+      - in: query
+        name: pull_request
+        description: As in that build's upload.
+        schema:
+          type: string
+          maxLength: 64
+          examples:
+          - '17'
+        required: false
+      - in: query
         name: format
         description: The form of the verdict.
         schema:
@@ -4514,6 +4563,24 @@ paths:
       operationId: get_recorded_verdict
       x-scope: read
       parameters:
+      - in: query
+        name: branch
+        description: With `pull_request`, which of the version's builds is meant. By default, its last.
+        schema:
+          type: string
+          maxLength: 256
+          examples:
+          - main
+        required: false
+      - in: query
+        name: pull_request
+        description: As in that build's upload.
+        schema:
+          type: string
+          maxLength: 64
+          examples:
+          - '17'
+        required: false
       - in: query
         name: format
         description: The form of the verdict.
@@ -4622,6 +4689,25 @@ paths:
       - gates
       operationId: accept_regression
       x-scope: write
+      parameters:
+      - in: query
+        name: branch
+        description: With `pull_request`, which of the version's builds is meant. By default, its last.
+        schema:
+          type: string
+          maxLength: 256
+          examples:
+          - main
+        required: false
+      - in: query
+        name: pull_request
+        description: As in that build's upload.
+        schema:
+          type: string
+          maxLength: 64
+          examples:
+          - '17'
+        required: false
       requestBody:
         required: true
         content:
@@ -6025,6 +6111,24 @@ paths:
       x-scope: read
       parameters:
       - in: query
+        name: branch
+        description: With `pull_request`, which of the version's builds is meant. By default, its last.
+        schema:
+          type: string
+          maxLength: 256
+          examples:
+          - main
+        required: false
+      - in: query
+        name: pull_request
+        description: As in that build's upload.
+        schema:
+          type: string
+          maxLength: 64
+          examples:
+          - '17'
+        required: false
+      - in: query
         name: format
         description: The form of the verdict.
         schema:
@@ -6105,6 +6209,24 @@ paths:
       operationId: check_release_against
       x-scope: read
       parameters:
+      - in: query
+        name: branch
+        description: With `pull_request`, which of the version's builds is meant. By default, its last.
+        schema:
+          type: string
+          maxLength: 256
+          examples:
+          - main
+        required: false
+      - in: query
+        name: pull_request
+        description: As in that build's upload.
+        schema:
+          type: string
+          maxLength: 64
+          examples:
+          - '17'
+        required: false
       - in: query
         name: format
         description: The form of the verdict.
@@ -6197,6 +6319,24 @@ paths:
       x-scope: write
       parameters:
       - in: query
+        name: branch
+        description: With `pull_request`, which of the version's builds is meant. By default, its last.
+        schema:
+          type: string
+          maxLength: 256
+          examples:
+          - main
+        required: false
+      - in: query
+        name: pull_request
+        description: As in that build's upload.
+        schema:
+          type: string
+          maxLength: 64
+          examples:
+          - '17'
+        required: false
+      - in: query
         name: format
         description: The form of the verdict.
         schema:
@@ -6272,6 +6412,24 @@ paths:
       operationId: get_release_verdict
       x-scope: read
       parameters:
+      - in: query
+        name: branch
+        description: With `pull_request`, which of the version's builds is meant. By default, its last.
+        schema:
+          type: string
+          maxLength: 256
+          examples:
+          - main
+        required: false
+      - in: query
+        name: pull_request
+        description: As in that build's upload.
+        schema:
+          type: string
+          maxLength: 64
+          examples:
+          - '17'
+        required: false
       - in: query
         name: format
         description: The form of the verdict.
@@ -6380,6 +6538,25 @@ paths:
       - bundle gates
       operationId: accept_release_regression
       x-scope: write
+      parameters:
+      - in: query
+        name: branch
+        description: With `pull_request`, which of the version's builds is meant. By default, its last.
+        schema:
+          type: string
+          maxLength: 256
+          examples:
+          - main
+        required: false
+      - in: query
+        name: pull_request
+        description: As in that build's upload.
+        schema:
+          type: string
+          maxLength: 64
+          examples:
+          - '17'
+        required: false
       requestBody:
         required: true
         content:
@@ -6653,35 +6830,6 @@ components:
       - structure
       - tensors
       additionalProperties: true
-    ReplacedFigures:
-      type: object
-      properties:
-        message:
-          type: string
-        dims:
-          type: object
-          additionalProperties:
-            type: integer
-        shapes:
-          type: object
-          additionalProperties:
-            type: array
-            items:
-              type: integer
-        values:
-          type: object
-          additionalProperties: {}
-        summary:
-          anyOf:
-          - $ref: '#/components/schemas/Summary'
-          - type: 'null'
-      required:
-      - dims
-      - message
-      - shapes
-      - summary
-      - values
-      additionalProperties: true
     Version:
       type: object
       properties:
@@ -6776,10 +6924,6 @@ components:
           - 'null'
         links:
           $ref: '#/components/schemas/VersionLinks'
-        replaced:
-          anyOf:
-          - $ref: '#/components/schemas/ReplacedFigures'
-          - type: 'null'
       required:
       - aliases
       - analysed_at
@@ -6798,7 +6942,6 @@ components:
       - model
       - pull_request
       - pushed_to
-      - replaced
       - sha256
       - status
       - summary
@@ -10588,6 +10731,11 @@ components:
           - integer
           - number
           - 'null'
+        base:
+          type:
+          - integer
+          - number
+          - 'null'
         side:
           type: string
           enum:
@@ -10608,6 +10756,7 @@ components:
         unchecked:
           type: boolean
       required:
+      - base
       - best
       - limit
       - side
@@ -10655,11 +10804,16 @@ components:
           - 'null'
           items:
             type: string
+        inherited_breach:
+          anyOf:
+          - $ref: '#/components/schemas/Breach'
+          - type: 'null'
       required:
       - accepted_because
       - accepted_by
       - breach
       - causes
+      - inherited_breach
       - message
       - passed
       - quotes
@@ -10779,7 +10933,7 @@ components:
         lasting:
           type: boolean
           default: false
-          description: Also cover later versions that break these rules against the same baseline, and by no more.
+          description: Also cover the later commits and the merge of this change, if they are no worse.
       required:
       - reason
       additionalProperties: false
@@ -10990,10 +11144,6 @@ components:
         created_at:
           type: string
           format: date-time
-        replaced:
-          anyOf:
-          - $ref: '#/components/schemas/ReplacedFigures'
-          - type: 'null'
         links:
           $ref: '#/components/schemas/ReleaseLinks'
       required:
@@ -11009,7 +11159,6 @@ components:
       - links
       - parts
       - pull_request
-      - replaced
       - status
       - tags
       - verdict

@@ -171,7 +171,7 @@ def test_extreme_input_is_refused_with_its_cause(source, cause):
 def stored_by_first_release(bound):
     limit = {"max": None, "min": None, "max_increase": bound, "max_decrease": None}
     return {
-        "baseline": "previous",
+        "baseline": "auto",
         "limits": {"macs": limit | {"allow_partial": False, "level": "fail"}},
         "targets": [{"target": "t" * 600, "macs_share": 1e-101, "level": "warn"}],
         "forbid": [{"code": None, "op_type": "NoLongerKnown", "level": "fail"}],

@@ -134,14 +134,14 @@ def test_a_labelled_version_joins_the_history_when_it_is_merged(repository):
     repository.build(dense(12), version="1.0")
     assert repository.pull_request(first, version="1.1") == (True, "1.0")
     assert repository.pull_request(second, 2, version="1.2") == (True, "1.0")
-    repository.build(fix, version="1.0.1")
-    assert repository.build(second, version="1.2") == (False, "1.0.1")
+    repository.build(fix, version="1.0.1", commit="fix")
+    assert repository.build(second, version="1.2", commit="merge") == (False, "1.0.1")
     ok(repository.accept("1.2"), 201)
     assert repository.build(first, version="1.1") == (False, "1.2")
     ok(repository.accept("1.1"), 201)
     # Old builds keep their baselines, and another branch moves nothing on main.
-    assert repository.build(fix, version="1.0.1") == (True, "1.0")
-    assert repository.build(second, version="1.2") == (True, "1.0.1")
+    assert repository.build(fix, version="1.0.1", commit="fix") == (True, "1.0")
+    assert repository.build(second, version="1.2", commit="merge") == (True, "1.0.1")
     repository.build(fix, version="1.0.1", branch="release")
     assert repository.pull_request(dense(12), 3) == (True, "1.1")
 
@@ -239,11 +239,11 @@ def test_a_size_that_went_unused_is_not_inherited(repository, service, unused):
         assert repository.summary(repository.last)["dims"] == {"batch": 2}
 
 
-def test_an_acceptance_does_not_claim_to_last_without_its_baseline(repository, service):
+def test_an_acceptance_outlasts_its_baseline(repository, service):
     repository.build(dense(10))
     repository.pull_request(dense(12))
     ok(service.request("DELETE", repository.path("1")), 204)
-    assert not ok(repository.accept("2", lasting=True), 201)["lasting"]
+    assert ok(repository.accept("2", lasting=True), 201)["lasting"]
     assert repository.recorded("2")["passed"]
 
 

@@ -135,8 +135,7 @@ def test_a_size_goes_to_the_parts_that_have_it_and_carries_over(service, name):
     assert (macs(sized), sized["findings"]) == ({"decoder": (5 * 40, 0), "encoder": (3 * 32, 0)}, [])
     assert macs(release(service, name, pair(11))) == {"decoder": (5 * 44, 0), "encoder": (3 * 32, 0)}
     again = release(service, name, pair(11), dim="batch=2")
-    assert (again["version"], macs(again)) == ("2", {"decoder": (44, 0), "encoder": (2 * 32, 0)})
-    assert again["replaced"]["dims"] == {"tokens": 5}
+    assert (again["version"], macs(again)) == ("3", {"decoder": (44, 0), "encoder": (2 * 32, 0)})
 
     (finding,) = release(service, name, pair(12), dim="tokns=5")["findings"]
     assert (

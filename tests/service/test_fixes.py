@@ -92,3 +92,18 @@ def test_a_bad_request_queues_nothing(rig, name):
 def test_the_token_must_be_allowed_to_write_the_result(rig, name):
     rig.upload(name, dense(), run="false")
     refused(post(rig.client("write", name), name), 403, "model_not_allowed")
+
+
+def test_a_label_that_is_used_again_is_neither_an_old_fixs_result_nor_its_source(rig, name):
+    rig.upload(name, dense(), run="false")
+    old = ok(post(rig, name, {"dims": {"batch": 3}}), 201)
+    ok(rig.request("DELETE", f"/models/{name}-fixed"), 204)
+    assert ok(post(rig, name, {"dims": {"batch": 5}}), 201)["stored_as"] == old["stored_as"]
+    path = f"/models/{name}/versions/1/fixes/{old['id']}"
+    assert rig.get(path)["stored_as"] is None
+    page = rig.request("GET", rig.url + path).text
+    assert "has been deleted" in page and f"{name}-fixed/versions/1/files" not in page
+
+    ok(rig.request("DELETE", f"/models/{name}"), 204)
+    rig.upload(name, dense(), run="false")
+    assert rig.get(f"/models/{name}-fixed/versions/1")["derived_from"] is None

@@ -186,8 +186,8 @@ def test_the_same_bytes_at_other_sizes_are_judged_at_those(service, owner):
     owner.upload(content)
     assert ok(check(service, owner.url, "1", policy), 200)["passed"]
     again = owner.upload(content, dim="batch=8")
-    assert (again["version"], owner.summary(again)["macs"]) == ("1", 8 * 8 * 4)
-    assert "batch=8" in ok(check(service, owner.url, "1", policy), 200)["results"][0]["message"]
+    assert (again["version"], owner.summary(again)["macs"]) == ("2", 8 * 8 * 4)
+    assert "batch=8" in ok(check(service, owner.url, "2", policy), 200)["results"][0]["message"]
 
 
 def test_a_misspelt_dim_or_a_missing_data_file_does_not_open_the_gate(service, owner):

@@ -85,7 +85,7 @@ def test_every_policy_gets_a_text_and_a_real_baseline(database):
         )
         assert stored.all() == [
             (
-                first | {"baseline": "previous"},
+                first | {"baseline": "auto"},
                 "limits:\n  macs: {max: 0, max_increase: 5%, level: warn}\nforbid:\n- {code: dead_node}\n",
             ),
             ({"baseline": "production"}, "{baseline: production}\n"),

@@ -109,6 +109,7 @@ def test_retention_keeps_reports_and_whatever_is_aliased_or_shared(strict, name)
     contents = {"old": dense(), "aliased": dense(), "shared": dense()}
     for label, content in contents.items():
         strict.upload(name, content, version=label)
+    strict.upload(name, dense())  # The baseline.
     strict.upload(unique(), contents["shared"])
     ok(strict.request("PUT", f"/models/{name}/aliases/production", json={"version": "aliased"}), 200)
     with strict.registry.database.write() as connection:
@@ -118,7 +119,12 @@ def test_retention_keeps_reports_and_whatever_is_aliased_or_shared(strict, name)
     assert {digest(contents["aliased"]), digest(contents["shared"])} <= strict.stored_digests()
 
     old = f"/models/{name}/versions/old"
-    assert [each["files_kept"] for each in strict.items(f"/models/{name}/versions")] == [False, True, False]
+    assert [each["files_kept"] for each in strict.items(f"/models/{name}/versions")] == [
+        True,
+        False,
+        True,
+        False,
+    ]
     refused(strict.request("GET", f"{old}/files/model.onnx"), 410, "files_dropped")
     refused(strict.request("POST", f"{old}/reanalyze"), 410, "files_dropped")
     assert strict.get("/diff", base=f"{name}@old", head=f"{name}@production")["identical"]
@@ -128,7 +134,7 @@ def test_retention_keeps_reports_and_whatever_is_aliased_or_shared(strict, name)
 
 
 def test_retention_keeps_the_parts_of_a_release_that_has_an_alias(strict, name):
-    for label in ("kept-release", "old-release"):
+    for label in ("kept-release", "old-release", "baseline"):
         release(strict, name, {"a.onnx": dense()}, version=label)
     ok(strict.request("PUT", f"/bundles/{name}/aliases/production", json={"version": "kept-release"}), 200)
     with strict.registry.database.write() as connection:

@@ -202,19 +202,3 @@ def test_a_scenario_is_run_at_its_own_sizes(rig, name):
     refused(rig.request("POST", runs, json={"scenario": "shrot"}), 404, "scenario_not_found")
     refused(rig.request("POST", runs, json={"scenario": "typo"}), 422, "scenario_does_not_fit")
     assert rig.request("POST", runs, json={"scenario": "short", "dims": {"new": 1}}).status_code == 422
-
-
-def test_the_same_commit_at_other_sizes_says_what_it_replaced(rig, name, tmp_path):
-    file = tmp_path / "decoder.onnx"
-    file.write_bytes(decoder())
-    assert upload(rig, name, file, commit="abc1234", dim=["new=32", "past=0"])["replaced"] is None
-    assert upload(rig, name, file, commit="abc1234", dim=["past=0", "new=32"])["replaced"] is None
-    again = upload(rig, name, file, commit="abc1234", dim=["new=1", "past=31"])
-    assert (again["version"], again["summary"]["macs"]) == ("1", decoder_macs(1, 31))
-    replaced = again["replaced"]
-    assert (replaced["dims"], replaced["summary"]["macs"]) == ({"new": 32, "past": 0}, decoder_macs(32, 0))
-    assert "new=32, past=0" in replaced["message"] and "scenario" in replaced["message"]
-
-    options = ["--model", name, "--commit", "abc1234", "--dim", "new=2", "--url", rig.url]
-    pushed = rig.run("push", str(file), *options, ONNXRAY_TOKEN=rig.token())
-    assert pushed.returncode == 0 and "figures at new=1, past=31" in pushed.stderr, pushed.stderr

@@ -244,13 +244,14 @@ def test_a_frozen_delete_on_disk_and_sqlite(tmp_path, pool, monkeypatch):
 
 
 @pytest.mark.parametrize(("kind", "kept"), [("analysis", True), ("diff", False)])
-def test_retention_waits_only_for_an_analysis(tmp_path, kind, kept):
+def test_retention_waits_only_for_a_job_that_reads_the_files(tmp_path, kind, kept):
     registry, content = Registry(Settings(data_dir=tmp_path, retention_days=1)), dense()
     migrate(registry.database)
     upload(registry, "a", [content])
     with registry.database.write() as connection:
         connection.execute(sa.update(tables.versions).values(files_since=datetime(2000, 1, 1, tzinfo=UTC)))
         connection.execute(sa.update(tables.jobs).values(kind=kind))
+        connection.execute(sa.update(tables.builds).values(excluded=True))  # A baseline would be kept anyway.
     files.drop_old_files(registry)
     collect_all(registry)
     assert bool(registry.storage.generations(digest(content))) == kept

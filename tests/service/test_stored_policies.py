@@ -94,7 +94,7 @@ def test_a_policy_that_could_not_be_read_back_is_refused(service, policy, text):
 def test_such_a_policy_breaks_no_page_if_it_is_stored_already(service, owner, policy):
     owner.upload(dense(8))
     stored = {
-        "baseline": "previous",
+        "baseline": "auto",
         "limits": {"macs": {"max_increase": f"{10**39}%"}},
         "targets": [],
         "forbid": [],

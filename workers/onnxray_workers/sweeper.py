@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from onnxray.broker.connection import BrokerError
 from onnxray.db.engine import OUTAGES, describe_outage
-from onnxray.registry import Registry, leftovers
+from onnxray.registry import Registry, leftovers, unattended
 from onnxray.registry.jobs import queue, results
 from onnxray.registry.reports import team_verdicts
 from onnxray.registry.versions import files
@@ -28,6 +28,7 @@ def _settle_team_verdicts(registry: Registry) -> bool:
 _CHORES: tuple[Callable[[Registry], bool | None], ...] = (
     queue.recover_expired,
     queue.announce_forgotten,
+    unattended.record_verdicts,
     files.drop_old_files,
     leftovers.drop_unused_samples,
     files.collect,

@@ -33,9 +33,9 @@ def run(options: Namespace) -> int:
     body = json_body({"reason": options.reason, "lasting": True})
     acceptance = client.fetch(["rules", "lasting"], "POST", f"{path}/acceptances", body=body)
     next_step = "Run the build again. " + (
-        "Later versions with the same baseline pass too, if they break these rules by no more."
+        "This change's later commits and its merge pass too, if they are no worse."
         if acceptance["lasting"]
-        else "This covers no later version, since its baseline has been deleted."
+        else "This covers no later version, since the rules could not be checked."
     )
     accepted = Bullets(f"Accepted for {model}@{label}", acceptance["rules"])
     print_text(to_text([accepted, Paragraph(next_step), Paragraph(client.url + path, "Report")]))

@@ -225,6 +225,7 @@ class ModelPush:
     model: str
     file: Path
     label: str | None = None  # Known once the upload is stored.
+    build: Parameters = field(default_factory=list)  # Tells this build from others of the same version.
 
     @property
     def subject(self) -> str:
@@ -293,8 +294,7 @@ class ModelPush:
                 raise NoModel(f"{self.file}: {error}") from None
             raise
         self.label = version["version"]
-        if replaced := version.get("replaced"):
-            note(replaced["message"])
+        self.build = [(name, value) for name, value in parameters if name in ("branch", "pull_request")]
 
     def await_analysis(self, wait: Wait) -> None:
         while True:
@@ -313,19 +313,21 @@ class ModelPush:
 
     def record_verdict(self, policy: Body | None, wait: Wait) -> Json:
         """Returns the verdict of this policy, or else of the stored one, once the runs that it needs have ended."""
-        route, parameters = ("check", [("record", "true")]) if policy else ("verdict", [])
+        route, parameters = (
+            ("check", [("record", "true"), *self.build]) if policy else ("verdict", self.build)
+        )
         return self.client.fetch(_VERDICT_FIELDS, "POST", f"{self.path}/{route}", parameters, policy, wait)
 
     def accept_failures(self, verdict: Json, reason: str) -> Json:
         """Accepts the rules that the verdict failed, for this version alone. Returns the new verdict."""
         rules = [result["rule"] for result in verdict["results"] if result["status"] == "failed"]
         body = json_body({"reason": reason, "rules": rules})
-        self.client.request("POST", f"{self.path}/acceptances", body=body)
-        return self.client.fetch(_VERDICT_FIELDS, "GET", f"{self.path}/verdict")
+        self.client.request("POST", f"{self.path}/acceptances", self.build, body)
+        return self.client.fetch(_VERDICT_FIELDS, "GET", f"{self.path}/verdict", self.build)
 
     def rendered_verdict(self, form: str) -> Response:
         """Returns the recorded verdict as text, markdown, junit or comment."""
-        return self.client.request("GET", f"{self.path}/verdict", [("format", form)])
+        return self.client.request("GET", f"{self.path}/verdict", [("format", form), *self.build])
 
     def error_of(self, version: Json) -> Json | None:
         return version.get("error")

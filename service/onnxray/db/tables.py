@@ -23,7 +23,7 @@ from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import Machine, Run, Runtime
 from onnxray.report.scenarios import Scenario, ScenarioFigures
 
-REVISION = "0012"
+REVISION = "0013"
 
 metadata = MetaData(
     naming_convention={
@@ -55,6 +55,7 @@ def _owner_columns() -> list[Column[Any]]:
         Column("next_number", BigInteger, nullable=False),
         Column("policy", Json(dict[str, Any])),
         Column("policy_text", Text),  # As its author wrote it.
+        Column("policy_baseline", Text),  # The `baseline` of the last policy that was stored or applied.
         Column("created_at", Time, nullable=False),
     ]
 
@@ -69,16 +70,12 @@ def _version_columns(noun: str) -> list[SchemaItem]:
         Column("pull_request", Text),
         Column("base_branch", Text),
         Column("pushed_to", Text),  # The last branch that pushed it again, as after a fast-forward merge.
-        Column("merged_at", Time),  # When a branch first pushed it again.
-        Column("last_origin", Json(dict[str, Any])),  # Of its last push, if it was pushed again.
         Column("build_url", Text),
         Column("tags", Json(dict[str, str]), nullable=False),
         Column("sizes", Json(InputSizes), nullable=False),
-        Column("barred", Boolean),  # Not a baseline: its verdict is pending, or it failed.
         Column("passed", Boolean),  # By its recorded verdict. NULL if it has none, or one without rules.
         Column("created_at", Time, nullable=False),
         UniqueConstraint(f"{noun}_id", "label"),
-        Index(None, f"{noun}_id", "merged_at"),
     ]
 
 
@@ -97,8 +94,30 @@ def _aliases(name: str, noun: str, of: Table) -> Table:
     )
 
 
+def _builds(name: str, noun: str, of: Table) -> Table:
+    return numbered(
+        name,
+        owner(noun),
+        _version_id(of, index=True),
+        Column("commit", Text),
+        Column("branch", Text),
+        Column("pull_request", Text),
+        Column("base_branch", Text),
+        Column("is_fix", Boolean, nullable=False),
+        Column("pending", Boolean, nullable=False),  # A verdict has yet to be recorded for its last push.
+        Column(
+            "excluded", Boolean, nullable=False
+        ),  # No baseline: its first verdict is pending, or it failed.
+        # While the service itself has to record that verdict: the models that the uploader's token could see.
+        Column("unattended_for", Text, index=True),
+        Column("verdict", Json(dict[str, Any])),
+        Column("pushed_at", Time, nullable=False),  # The last time, if it was run again.
+        Index(None, f"{noun}_id", "branch", "id"),
+    )
+
+
 def _verdicts(name: str, of: Table) -> Table:
-    """Returns a table of the verdicts returned to CI, each with a copy of its policy."""
+    """Returns a table of the last verdict that was recorded for each version, with a copy of its policy."""
     verdict: Column[Any] = Column("verdict", Json(dict[str, Any]), nullable=False)
     return Table(name, metadata, _version_id(of, primary_key=True), verdict)
 
@@ -110,9 +129,11 @@ def _acceptances(name: str, of: Table) -> Table:
         Column("reason", Text, nullable=False),
         Column("rules", Json(list[str]), nullable=False),
         Column("accepted_by", Text),
-        # Set for a lasting one: the worst that it covers, and the files of the baseline ("" if there was none).
-        Column("breaches", Json(dict[str, Any])),
-        Column("baseline_fingerprint", Text),
+        Column("build_id", Id),  # The build of that version that was reviewed.
+        Column("lasting", Boolean),
+        Column("before_completion", Boolean),  # The version lacked data then.
+        Column("breaches", Json(dict[str, Any])),  # In those two cases, the worst that it covers.
+        Column("merged_in", Id),  # The build that merged the change, after which it covers no other.
         Column("created_at", Time, nullable=False),
     )
 
@@ -199,10 +220,12 @@ release_branches = Table(
 )
 
 aliases = _aliases("aliases", "model", versions)
+builds = _builds("builds", "model", versions)
 recorded_verdicts = _verdicts("recorded_verdicts", versions)
 acceptances = _acceptances("acceptances", versions)
 
 release_aliases = _aliases("release_aliases", "bundle", releases)
+release_builds = _builds("release_builds", "bundle", releases)
 release_verdicts = _verdicts("release_verdicts", releases)
 release_acceptances = _acceptances("release_acceptances", releases)
 

@@ -149,7 +149,7 @@ class RunRule(Record):
 
 
 class Policy(Record):
-    baseline: str = PREVIOUS  # An alias, a label, "auto", "previous" or "branch:NAME".
+    baseline: str = AUTO  # An alias, a label, "auto", "previous" or "branch:NAME".
     limits: dict[str, Limit] = {}
     targets: list[RequiredTarget] = []
     forbid: list[Forbidden] = []

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from onnxray.compare.figures import FIGURES
 from onnxray.gate.language.values import CODES, SCENARIO_NAME
-from onnxray.gate.policy import BOUNDS, RUN_LIMITS, PolicyError
+from onnxray.gate.policy import BOUNDS, BREAKING_CHANGE, RELATIVE_BOUNDS, RUN_LIMITS, PolicyError
 from onnxray.text.cleaning import clean_text
 from onnxray.text.suggestions import nearest_hint
 
@@ -43,6 +43,14 @@ class RuleName(NamedTuple):
         part = "" if self.part is None else f"{self.part}:"
         subject = _SUBJECTS[self.section][0].format(self.subject) if self.subject else ""
         return part + self.section + subject + (f".{self.limit}" if self.limit else "")
+
+    @property
+    def compares(self) -> bool:
+        """Whether the rule judges a change from the baseline. A run that names its `against` does not."""
+        if self.section == "forbid":
+            return self.subject == BREAKING_CHANGE
+        is_relative = self.limit.endswith(RELATIVE_BOUNDS) or self.limit.startswith("outputs.")
+        return is_relative and not (self.section == "run" and "against=" in self.subject)
 
     @classmethod
     def parse(cls, text: str) -> "RuleName":

@@ -22,6 +22,9 @@ from onnxray.text.units import plural
 RuleStatus = Literal["passed", "failed", "warning", "accepted", "skipped"]
 WORST_FIRST: tuple[RuleStatus, ...] = ("failed", "warning", "accepted", "skipped", "passed")
 
+_REMINDER = "An earlier build was accepted with as much, so change this rule."
+_ALIKE = 0.02  # Two exports of one change may differ by this share of its step from the baseline.
+
 
 class Baseline(Record):
     label: str
@@ -51,6 +54,7 @@ class Breach(Record, kw_only=True):
 
     value: int | float | None = None
     limit: int | float | None = None
+    base: int | float | None = None  # The baseline's figure, if that is known and comparable.
     side: Literal["above", "below"] = "above"  # Of the limit.
     # The best and the worst that a noisy measurement of the same model could read. None if it is exact.
     best: float | None = None
@@ -67,6 +71,7 @@ class Acceptance(Record):
     accepted_by: str | None = None
     # By rule, the worst that is accepted. None accepts the rules however badly they are broken.
     breaches: dict[str, Breach] | None = None
+    inherited: bool = False  # It was made for a change that the branch has taken.
 
 
 class RuleResult(Record):
@@ -80,6 +85,8 @@ class RuleResult(Record):
     breach: Breach | None = None
     # The messages of the findings and breaking changes that `message` includes, so that a page shows each once.
     quotes: list[str] | None = None
+    # What an earlier build of the branch was accepted with, if that is what covers it.
+    inherited_breach: Breach | None = None
 
     @property
     def name(self) -> RuleName:
@@ -174,14 +181,61 @@ def breaches_of(verdict: Verdict, rules: Collection[str]) -> dict[str, Breach]:
     return breaches
 
 
+def inherited_acceptances(verdict: Verdict, *, same_baseline: bool) -> list[Acceptance]:
+    """Returns what a branch's next build inherits from this verdict of its last good one.
+
+    A rule that compares is inherited only against the same baseline, since against a newer one it shows a new change.
+    """
+    inherited = []
+    for result in verdict.results:
+        # The first breach is passed on, so that the margin for noise does not add up from build to build.
+        breach = result.inherited_breach or result.breach
+        is_measured = result.status == "accepted" and breach is not None and not breach.unchecked
+        if breach and is_measured and (same_baseline or not result.name.compares):
+            breaches = {result.rule: replace(breach, base=None)}
+            reason = result.accepted_because or ""
+            inherited.append(Acceptance(reason, [result.rule], result.accepted_by, breaches, inherited=True))
+    return inherited
+
+
+def repeats_accepted(verdict: Verdict, earlier: Sequence[Verdict], rule: str) -> bool:
+    """Whether the verdict breaks the rule in the same way as one of the earlier ones, in which that was accepted."""
+    breach = breaches_of(verdict, [rule]).get(rule)
+    return breach is not None and any(
+        result.rule == rule
+        and result.status == "accepted"
+        and result.breach
+        and _is_alike(breach, result.breach)
+        for each in earlier
+        for result in each.results
+    )
+
+
+def _is_alike(breach: Breach, other: Breach) -> bool:
+    if set(breach.things) != set(other.things):
+        return False
+    if breach.value is None or other.value is None or other.limit is None:
+        return breach.value == other.value
+    noise = 0 if other.worst is None else abs(other.worst - other.value)
+    margin = noise + _ALIKE * abs(other.value - (other.limit if other.base is None else other.base))
+    moved = 0 if breach.base is None or other.base is None else breach.base - other.base
+    return any(abs(breach.value - shift - other.value) <= margin for shift in (0, moved))
+
+
 def _marked(result: RuleResult, acceptances: Sequence[Acceptance]) -> RuleResult:
     for acceptance in reversed(acceptances):
         if _covers(acceptance, result):
+            inherited = (
+                acceptance.breaches[result.rule] if acceptance.inherited and acceptance.breaches else None
+            )
+            remind = inherited is not None and not result.name.compares
             return replace(
                 result,
                 status="accepted",
+                message=f"{result.message} {_REMINDER}" if remind else result.message,
                 accepted_because=acceptance.reason,
                 accepted_by=acceptance.accepted_by,
+                inherited_breach=inherited,
             )
     return result
 
@@ -205,4 +259,8 @@ def _is_no_worse(breach: Breach, accepted: Breach) -> bool:
     # Values are compared rather than excesses, so that raising a limit does not widen an acceptance.
     at_best = breach.value if breach.best is None else breach.best
     allowed = accepted.value if accepted.worst is None else accepted.worst
-    return at_best <= allowed if breach.side == "above" else at_best >= allowed
+    # If the baseline has moved since the review, the same step from it is the same change.
+    moved = 0 if breach.base is None or accepted.base is None else breach.base - accepted.base
+    return (
+        at_best <= allowed + max(moved, 0) if breach.side == "above" else at_best >= allowed + min(moved, 0)
+    )

@@ -15,8 +15,8 @@ from onnxray.registry import hiding, lookup, names
 from onnxray.registry.catalog import Catalog, files_dropped
 from onnxray.registry.core import Registry
 from onnxray.registry.errors import Invalid, NotFound, deleted
+from onnxray.registry.history.builds import Origin
 from onnxray.registry.history.kinds import MODELS
-from onnxray.registry.history.pushes import Origin
 from onnxray.registry.jobs import queue
 from onnxray.registry.jobs.records import Job
 from onnxray.registry.records import Failure, Page, Window
@@ -53,6 +53,7 @@ class StoredRequest(Record, kw_only=True):
     target: str | None = None
     samples: str | None = None
     store_as: str
+    token_pattern: str | None = None  # The models that the caller could see.
 
 
 def request_of(connection: sa.Connection, fix_id: int) -> StoredRequest:
@@ -109,7 +110,11 @@ class VersionFixes:
                 found = sample_sets.require_set(connection, version.model_id, samples)
                 sample_sets.check_fits(found, interface, self.version.subject)
             request = StoredRequest(
-                options=order.options, target=order.target, samples=samples or None, store_as=store_as
+                options=order.options,
+                target=order.target,
+                samples=samples or None,
+                store_as=store_as,
+                token_pattern=self._catalog.access.pattern,
             )
             insert = sa.insert(fixes).values(
                 version_id=version.id,
@@ -130,7 +135,15 @@ class VersionFixes:
         query = sa.select(fixes, jobs.c.lease_until).select_from(fixes.outerjoin(jobs, its_job))
         with self._registry.database.read() as connection:
             rows = connection.execute(query.where(fixes.c.id.in_(ids)).order_by(fixes.c.id.desc())).all()
-        return [hiding.visible_fix(self._catalog.access, _fix(row)) for row in rows]
+            found = [_without_stale_result(connection, _fix(row)) for row in rows]
+        return [hiding.visible_fix(self._catalog.access, fix) for fix in found]
+
+
+def _without_stale_result(connection: sa.Connection, fix: Fix) -> Fix:
+    """Clears `stored_as` once the result has been deleted and its label names another version."""
+    if fix.stored_as and fix.ended_at and lookup.is_newer(connection, fix.stored_as, fix.ended_at):
+        return msgspec.structs.replace(fix, stored_as=None)
+    return fix
 
 
 def _fix(row: lookup.Row) -> Fix:
@@ -230,6 +243,7 @@ def _add_result(
         tags=source.tags,
         sizes=_still_free(MODELS.by_id(connection, source_id).sizes, request.options),
         derived_from=source.subject,
+        token_pattern=request.token_pattern,
     )
     version_id, _ = add_version(connection, upload)
     return lookup.load_version(connection, version_id).subject

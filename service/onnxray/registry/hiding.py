@@ -84,7 +84,9 @@ def _visible_result(access: Access, result: RuleResult, hidden: set[str]) -> Rul
     rule = _visible_rule(access, result.rule)
     if rule == result.rule and not _names(result, hidden):
         return result
-    return replace(result, rule=rule, message=_HIDDEN, causes=[], breach=None, quotes=[])
+    return replace(
+        result, rule=rule, message=_HIDDEN, causes=[], breach=None, inherited_breach=None, quotes=[]
+    )
 
 
 def _visible_rule(access: Access, rule: str) -> str:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from datetime import datetime
 
 import msgspec
 import sqlalchemy as sa
@@ -11,6 +12,7 @@ from onnxray.registry import search
 from onnxray.registry.errors import deleted
 from onnxray.registry.history.kinds import Row as Row
 from onnxray.registry.jobs.records import ANALYSIS
+from onnxray.registry.names import split_address
 from onnxray.registry.records import AnalysisStatus, Failure, Version
 from onnxray.report.document import check_format
 from onnxray.report.structure import Summary
@@ -35,7 +37,18 @@ def load_versions(connection: sa.Connection, ids: Sequence[int]) -> list[Version
         .where(versions.c.id.in_(ids))
         .order_by(versions.c.id.desc())
     ).all()
-    return [_version(row, sorted(names[row.id])) for row in rows]
+    found = [_version(row, sorted(names[row.id])) for row in rows]
+    for version in found:
+        if version.derived_from and is_newer(connection, version.derived_from, version.created_at):
+            version.derived_from = None
+    return found
+
+
+def is_newer(connection: sa.Connection, address: str, than: datetime) -> bool:
+    """Whether MODEL@LABEL now names a version that did not exist at that time, as after a label is used again."""
+    model, label = split_address(address)
+    named = sa.select(versions.c.id).join(models).where(models.c.name == model, versions.c.label == label)
+    return connection.scalar(named.where(versions.c.created_at > than)) is not None
 
 
 def load_version(connection: sa.Connection, version_id: int) -> Version:

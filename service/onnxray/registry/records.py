@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Generic, Literal, TypeVar
 
-from onnxray.report.base import Json, Record
+from onnxray.report.base import Record
 from onnxray.report.structure import Summary
 
 T = TypeVar("T")
@@ -20,16 +20,6 @@ class Failure(Record):
     def is_of_machine(self) -> bool:
         """Whether a job failed by lost processes or files, which says nothing about the model."""
         return self.code == "file_missing" or self.code.endswith("_crashed")
-
-
-class ReplacedFigures(Record):
-    """The sizes that a version had, and its figures at them, until an upload of the same files gave others."""
-
-    message: str
-    dims: dict[str, int]
-    shapes: dict[str, list[int]]
-    values: dict[str, Json]
-    summary: Summary | None
 
 
 class Version(Record):
@@ -116,7 +106,7 @@ class AcceptedRegression(Record):
     rules: list[str]
     accepted_by: str | None  # The token's name.
     created_at: datetime
-    lasting: bool  # It also covers later versions that break the rules by no more, against the same baseline.
+    lasting: bool  # It also covers the change's later commits and its merge, if they are no worse.
 
 
 @dataclass(frozen=True)

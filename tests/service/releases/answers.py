@@ -12,6 +12,10 @@ from tests.support.stack import Client, ok
 
 # Answers that differ from a release's on purpose: a pattern for the start of the difference, and the reason.
 DELIBERATE_CHANGES = {
+    r".* replaced is gone$": "An upload no longer replaces a version's figures, so this was always null.",
+    r".*/(policy|check)\S* body (policy )?baseline was .previous. and is .auto.$": (
+        "A policy that names no baseline means `auto`."
+    ),
     r"/bundles/speech/versions/3/acceptances body (total was 0 and is 1$|items was \[\] .*On the part alone)": (
         "An acceptance on a part passed its release unlisted. Schema 0012 copies it to the release."
     ),

@@ -166,7 +166,9 @@ def _judge_total(figure: Figure, limit: Limit, key: str, head: Contents, base: C
     if key in RELATIVE_BOUNDS and base is not None:
         outcome = judge_change(figure, base.total(figure.name), total, bound, direction)
     else:
-        outcome = judge_amount(figure, total, bound, direction)
+        outcome = judge_amount(
+            figure, total, bound, direction, base=base.total(figure.name) if base else None
+        )
     if outcome.state == "broken":
         return dataclasses.replace(outcome, causes=_causes(figure, direction, head, base))
     return outcome

@@ -93,7 +93,9 @@ def _absolute(figure: Figure, bound: int, direction: int, allow_partial: bool, s
         )
     missing = _missing_data_files(figure, report)
     complete = figure.is_complete(report.summary) and not missing
-    outcome = judge_amount(figure, value, bound, direction, complete=complete)
+    outcome = judge_amount(
+        figure, value, bound, direction, complete=complete, base=_comparable_base(figure, sides)
+    )
     within = outcome.state == "holds"
     if not within and sides.can_explain(figure):
         outcome = replace(outcome, causes=_causes_beyond(figure, bound, direction, sides.case))
@@ -105,14 +107,24 @@ def _absolute(figure: Figure, bound: int, direction: int, allow_partial: bool, s
     return _at_sizes(outcome, figure, report)
 
 
-def judge_amount(figure: Figure, value: int, bound: int, direction: int, *, complete: bool = True) -> Outcome:
+def judge_amount(
+    figure: Figure, value: int, bound: int, direction: int, *, complete: bool = True, base: int | None = None
+) -> Outcome:
     """Compares a value with a maximum if `direction` is UP, and with a minimum if it is DOWN."""
     shown, shown_bound = _distinctly(figure, value, bound)
     extreme = "maximum" if direction == UP else "minimum"
     message = f"{figure.title}: {'' if complete else 'at least '}{shown}; the {extreme} is {shown_bound}."
     if (value - bound) * direction <= 0:
         return holds(message)
-    return broken(message, _breach(value, bound, direction))
+    return broken(message, _breach(value, bound, direction, base))
+
+
+def _comparable_base(figure: Figure, sides: Sides) -> int | None:
+    """Returns the baseline's figure, if it is whole and was computed at the same sizes."""
+    if sides.base is None or not figure.is_complete(sides.base.summary):
+        return None
+    same_sizes = not figure.completeness or sides.base.summary.dims == sides.head.summary.dims
+    return figure.value(sides.base.summary) if same_sizes else None
 
 
 def _causes_beyond(figure: Figure, bound: int, direction: int, case: Candidate) -> list[Cause]:
@@ -162,11 +174,11 @@ def judge_change(figure: Figure, base: int, head: int, bound: int | str, directi
     message = f"{figure.title}: {movement(figure, base, head)}; {limit}."
     if (head - base) * direction <= allowed:
         return holds(message)
-    return broken(message, _breach(head, base + direction * int(allowed), direction))
+    return broken(message, _breach(head, base + direction * int(allowed), direction, base))
 
 
-def _breach(value: int, limit: int, direction: int) -> Breach:
-    return Breach(value=value, limit=limit, side="above" if direction == UP else "below")
+def _breach(value: int, limit: int, direction: int, base: int | None) -> Breach:
+    return Breach(value=value, limit=limit, base=base, side="above" if direction == UP else "below")
 
 
 def movement(figure: Figure, base: int, head: int) -> str:

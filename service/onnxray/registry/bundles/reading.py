@@ -17,7 +17,7 @@ from onnxray.registry.errors import Conflict
 from onnxray.registry.history import aliases
 from onnxray.registry.history.kinds import BUNDLES, MODELS
 from onnxray.registry.lookup import Row, load_versions
-from onnxray.registry.records import AnalysisStatus, Page, ReplacedFigures, Version, Window
+from onnxray.registry.records import AnalysisStatus, Page, Version, Window
 from onnxray.registry.reports.diffs import StoredDiff
 from onnxray.report.base import Record
 from onnxray.report.findings import Finding
@@ -48,7 +48,6 @@ class Release(Record):
     aliases: list[str]
     verdict: Literal["passed", "failed"] | None  # As recorded for its build. None if no rule was checked.
     created_at: datetime
-    replaced: ReplacedFigures | None  # Only in the answer to an upload that gave the same files other sizes.
 
     @property
     def subject(self) -> str:
@@ -127,8 +126,7 @@ def wait(catalog: Catalog, release: Release, seconds: float) -> Release:
     for part in release.parts:
         if catalog.wait(part, max(deadline - time.monotonic(), 0)).status != "succeeded":
             break
-    ended = get_release(catalog, release.bundle, release.version)
-    return msgspec.structs.replace(ended, replaced=release.replaced)
+    return get_release(catalog, release.bundle, release.version)
 
 
 def diff_releases(catalog: Catalog, bundle: str, base_ref: str, head_ref: str) -> BundleDiff:
@@ -164,7 +162,6 @@ def load_release(connection: sa.Connection, name: str, row: Row) -> Release:
         aliases=[alias.name for alias in aliases.pointing_at(connection, BUNDLES, row)],
         verdict=None if row.passed is None else "passed" if row.passed else "failed",
         created_at=row.created_at,
-        replaced=None,
     )
 
 

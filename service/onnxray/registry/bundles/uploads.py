@@ -21,14 +21,13 @@ from onnxray.registry.bundles import edits, lookup, reading
 from onnxray.registry.bundles.reading import Release
 from onnxray.registry.core import Registry
 from onnxray.registry.errors import Conflict
-from onnxray.registry.history import aliases, pushes
+from onnxray.registry.history import pushes
 from onnxray.registry.history.baselines import Baselines
 from onnxray.registry.history.kinds import BUNDLES, MODELS
 from onnxray.registry.history.pushes import Push
 from onnxray.registry.lookup import Row
 from onnxray.registry.versions import edits as version_edits
 from onnxray.registry.versions import files, uploads
-from onnxray.registry.versions.uploads import describe_replacement
 from onnxray.report.input_sizes import InputSizes
 
 
@@ -60,28 +59,29 @@ class ReleaseUpload(Push):
 def accept(registry: Registry, access: Access, upload: ReleaseUpload) -> tuple[Release, bool]:
     """Returns the release, and whether it is new. By then its files and its parts' jobs are durable."""
     BUNDLES.check_names(access, upload.bundle, upload.label)
+    upload = replace(upload, token_pattern=access.pattern)
     members = [file for part in upload.parts.values() for file in part.content.files]
     with files.stored(registry, members) as holder, registry.write() as connection:
         bundle = BUNDLES.lock_or_create_owner(connection, upload.bundle)
         model_ids = [_lock_model(connection, bundle, part) for part in upload.parts]
         earlier = pushes.find_earlier(connection, BUNDLES, bundle, upload, upload.fingerprint)
-        created = earlier is None or earlier.fingerprint != upload.fingerprint
+        created = earlier is None or not upload.repeats(earlier, upload.fingerprint)
         if earlier is not None and not created:
-            release = _repeat(connection, earlier, upload)
+            pushes.repeat(connection, BUNDLES, bundle, earlier, upload)
+            release = BUNDLES.by_id(connection, earlier.id)
         else:
             if earlier is not None and not BUNDLES.has_failed(connection, earlier):
+                if earlier.fingerprint == upload.fingerprint:
+                    raise pushes.other_sizes(bundle, earlier)
                 if not _completes(connection, earlier, upload):
                     raise pushes.label_taken(bundle, earlier)
                 upload = upload.completing(earlier)
             label = upload.label or pushes.next_label(connection, BUNDLES, bundle, model_ids)
             release = _create(connection, bundle, upload, label, earlier)
         for part in upload.parts:
-            _add_part(connection, release, upload, part)
+            _add_part(connection, release, upload, part, is_new=created)
         files.keep(connection, holder)
-        shown = reading.load_release(connection, upload.bundle, release)
-    if earlier is not None and not created and earlier.sizes != release.sizes:
-        shown.replaced = describe_replacement(shown.subject, None, earlier.sizes, release.sizes)
-    return shown, created
+        return reading.load_release(connection, upload.bundle, release), created
 
 
 def _lock_model(connection: sa.Connection, bundle: Row, part: str) -> int:
@@ -96,20 +96,12 @@ def _lock_model(connection: sa.Connection, bundle: Row, part: str) -> int:
     return int(model.id)
 
 
-def _repeat(connection: sa.Connection, release: Row, upload: ReleaseUpload) -> Row:
-    """Updates a release that was uploaded again, which may bring another branch, or other sizes."""
-    pushes.repeat(connection, BUNDLES, release, upload.origin)
-    if sizes := upload.sizes:
-        BUNDLES.update_version(connection, release.id, sizes=sizes, unused_sizes=upload.unused(sizes))
-    return BUNDLES.by_id(connection, release.id)
-
-
 def _create(
     connection: sa.Connection, bundle: Row, upload: ReleaseUpload, label: str, replaced: Row | None
 ) -> Row:
-    moved_aliases = []
+    handover = pushes.Handover()
     if replaced is not None:
-        moved_aliases = aliases.pointing_at(connection, BUNDLES, replaced)
+        handover = pushes.hand_over(connection, BUNDLES, replaced)
         edits.remove_release(connection, bundle.name, replaced)
     sizes = upload.sizes or _inherited_sizes(connection, bundle, upload)
     columns = {"fingerprint": upload.fingerprint, "file_bytes": upload.file_bytes, "sizes": sizes}
@@ -119,7 +111,7 @@ def _create(
         bundle,
         upload,
         label,
-        moved_aliases,
+        handover,
         unused_sizes=upload.unused(sizes),
         **columns,
     )
@@ -141,7 +133,9 @@ def _names(sizes: InputSizes) -> set[str]:
     return {*sizes.dims, *sizes.shapes, *sizes.values}
 
 
-def _add_part(connection: sa.Connection, release: Row, upload: ReleaseUpload, name: str) -> None:
+def _add_part(
+    connection: sa.Connection, release: Row, upload: ReleaseUpload, name: str, *, is_new: bool
+) -> None:
     """Stores a part as a version with the release's label, or repeats its upload."""
     part = upload.parts[name]
     sizes = _sizes_for_part(release.sizes, part.input_names, release.unused_sizes)
@@ -153,12 +147,14 @@ def _add_part(connection: sa.Connection, release: Row, upload: ReleaseUpload, na
         origin=replace(upload.origin, gated=False),  # The verdict will be the release's.
         build_url=upload.build_url,
         tags=upload.tags,
-        sizes=sizes,
+        sizes=sizes if is_new else InputSizes(),
         run=upload.run,
+        token_pattern=upload.token_pattern,
     )
     version_id, _ = uploads.add_version(connection, own_upload)
     version = MODELS.by_id(connection, version_id)
-    if version.sizes != sizes:  # A part with no sizes inherits its model's. Replace them with the release's.
+    # A part with no sizes inherits its model's. Replace them with the release's.
+    if is_new and version.sizes != sizes:
         version_edits.requeue(connection, version, sizes)
     row = {"release_id": release.id, "name": name, "path": part.path, "version_id": version_id}
     connection.execute(upsert(connection, release_parts).values(row).on_conflict_do_nothing())

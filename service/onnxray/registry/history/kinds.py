@@ -30,6 +30,7 @@ class History:
     owners: sa.Table
     versions: sa.Table
     aliases: sa.Table
+    builds: sa.Table
     verdicts: sa.Table
     acceptances: sa.Table
     new_owner: dict[str, object]  # First values of the columns that only this kind of owner has.
@@ -125,10 +126,6 @@ class History:
         query = sa.select(self.versions).where(condition)
         return connection.execute(query.with_for_update() if lock else query).first()
 
-    def newest(self, connection: sa.Connection, condition: Condition, by: str = "id") -> Row | None:
-        query = sa.select(self.versions).where(condition).order_by(self.versions.c[by].desc())
-        return connection.execute(query.limit(1)).first()
-
     def latest_id(self, owner_id: int | sa.ColumnElement[int]) -> sa.ScalarSelect[int]:
         newer = self.versions.alias().c
         owner = newer[self.owner_id.name]
@@ -157,15 +154,6 @@ class History:
     def siblings(self, version: Row) -> Condition:
         """The condition that a version has the same owner as this one."""
         return self.owner_id == self.owner_of(version)
-
-    def is_from(self, branch: str) -> Condition:
-        """The branch itself pushed the version. A pull request from a branch of that name does not count."""
-        return self.began_on(branch) | self.versions.c.id.in_(self.pushed_again(branch))
-
-    def began_on(self, branch: str) -> Condition:
-        """The branch was the first to push the version. It is never NULL, so it can be negated."""
-        columns = self.versions.c
-        return columns.branch.is_not(None) & (columns.branch == branch) & columns.pull_request.is_(None)
 
 
 def _versions_pushed_again(branch: str) -> sa.Select[Any]:
@@ -199,6 +187,7 @@ MODELS = History(
     owners=tables.models,
     versions=tables.versions,
     aliases=tables.aliases,
+    builds=tables.builds,
     verdicts=tables.recorded_verdicts,
     acceptances=tables.acceptances,
     new_owner={"version_count": 0, "sizes": InputSizes()},
@@ -219,6 +208,7 @@ BUNDLES = History(
     owners=tables.bundles,
     versions=tables.releases,
     aliases=tables.release_aliases,
+    builds=tables.release_builds,
     verdicts=tables.release_verdicts,
     acceptances=tables.release_acceptances,
     new_owner={},

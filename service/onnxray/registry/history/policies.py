@@ -65,7 +65,9 @@ def store_policy(
         history.lock_or_create_owner(connection, name)
         owner = _lock_for_edit(connection, catalog.access, history, name, precondition)
         policy = msgspec.to_builtins(typed.policy)
-        history.update_owner(connection, owner.id, policy=policy, policy_text=typed.text)
+        history.update_owner(
+            connection, owner.id, policy=policy, policy_text=typed.text, policy_baseline=typed.policy.baseline
+        )
     return typed
 
 

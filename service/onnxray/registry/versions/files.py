@@ -18,6 +18,7 @@ from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+import msgspec
 import sqlalchemy as sa
 
 from onnxray.db.engine import OUTAGES, Lock, lock, now
@@ -27,6 +28,7 @@ from onnxray.db.tables import (
     jobs,
     release_aliases,
     release_parts,
+    runs,
     sample_sets,
     version_files,
     versions,
@@ -34,6 +36,8 @@ from onnxray.db.tables import (
 from onnxray.db.types import Time
 from onnxray.modelfile.archives import Member
 from onnxray.registry.core import Registry
+from onnxray.registry.history.baselines import live_baselines
+from onnxray.registry.history.kinds import BUNDLES, MODELS
 from onnxray.registry.jobs.records import ANALYSIS, SCENARIO
 from onnxray.registry.lookup import Row
 from onnxray.storage import StorageError
@@ -183,21 +187,31 @@ def drop_old_files(registry: Registry) -> bool:
     if registry.settings.retention_days is None:
         return False
     with registry.database.write() as connection:
-        old = (
-            (versions.c.files_since < now(connection) - timedelta(days=registry.settings.retention_days))
-            & ~sa.exists().where(aliases.c.version_id == versions.c.id)
-            & ~sa.exists().where(
-                release_parts.c.version_id == versions.c.id,
-                release_aliases.c.version_id == release_parts.c.release_id,
-            )
-            & ~sa.exists().where(jobs.c.version_id == versions.c.id, jobs.c.kind.in_((ANALYSIS, SCENARIO)))
-        )
+        since = now(connection) - timedelta(days=registry.settings.retention_days)
+        old = (versions.c.files_since < since) & ~_has_a_use(connection, since)
         batch = sa.select(versions.c.id).where(old).limit(_BATCH).with_for_update(skip_locked=True)
         ids = connection.scalars(batch).all()
         still_old = versions.c.id.in_(ids) & old  # An alias may have come just before the lock.
         let_go_of_versions(connection, still_old)
         connection.execute(sa.update(versions).where(still_old).values(files_since=None))
     return len(ids) == _BATCH
+
+
+def _has_a_use(connection: sa.Connection, since: datetime) -> sa.ColumnElement[bool]:
+    """The condition that a version has an alias, is a baseline, or has files that a pending job will read."""
+    pending_runs = sa.select(runs.c.request).where(runs.c.outcome.is_(None))
+    compared_with = {msgspec.json.decode(each).get("against_id") for each in connection.scalars(pending_runs)}
+    reads_files = jobs.c.kind.in_((ANALYSIS, SCENARIO)) | (jobs.c.queue == "runs")
+    kept_release = release_parts.c.release_id.in_(sa.select(release_aliases.c.version_id))
+    kept_release |= release_parts.c.release_id.in_(live_baselines(BUNDLES, since))
+    is_part = versions.c.id.in_(sa.select(release_parts.c.version_id))
+    return sa.or_(
+        sa.exists().where(aliases.c.version_id == versions.c.id),
+        sa.exists().where(jobs.c.version_id == versions.c.id, reads_files),
+        versions.c.id.in_(compared_with - {None}),
+        versions.c.id.in_(sa.select(release_parts.c.version_id).where(kept_release)),
+        versions.c.id.in_(live_baselines(MODELS, since)) & ~is_part,
+    )
 
 
 def _is_needed(moment: datetime) -> sa.ColumnElement[bool]:

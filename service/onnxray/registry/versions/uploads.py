@@ -14,12 +14,13 @@ from onnxray.registry import lookup, search
 from onnxray.registry.access import Access
 from onnxray.registry.catalog import files_of
 from onnxray.registry.core import Registry
-from onnxray.registry.history import aliases, pushes
+from onnxray.registry.history import pushes
 from onnxray.registry.history.baselines import Baselines
+from onnxray.registry.history.builds import Origin
 from onnxray.registry.history.kinds import MODELS
-from onnxray.registry.history.pushes import Origin, Push
+from onnxray.registry.history.pushes import Push
 from onnxray.registry.lookup import Row
-from onnxray.registry.records import ReplacedFigures, Version
+from onnxray.registry.records import Version
 from onnxray.registry.reports.analyses import enqueue_analysis
 from onnxray.registry.reports.parts import Parts
 from onnxray.registry.runs import requests, sample_sets
@@ -27,9 +28,6 @@ from onnxray.registry.scenarios import figures
 from onnxray.registry.versions import edits, files
 from onnxray.report.findings import Finding
 from onnxray.report.input_sizes import InputSizes
-from onnxray.report.structure import Summary
-from onnxray.text.cleaning import clean_text
-from onnxray.text.units import format_bytes, format_count
 
 ADVICE = (
     "Some of its data is missing. To complete it, send the same model file with all its data files, "
@@ -59,56 +57,20 @@ def completes(connection: sa.Connection, version: lookup.Row, content: ModelFile
     return bool(added) and old.keys() <= kept | added
 
 
-# What an upload is told when it gives an existing version other sizes.
-
-
-_LISTED_SIZES = 8
-
-
-def replaced_figures(version: Version, old: InputSizes, new: InputSizes) -> ReplacedFigures:
-    """Describes the sizes and figures of the version, as it stood before the upload."""
-    # While an analysis is pending, and after one has failed, the summary is of sizes that are older still.
-    summary = None if version.pending or version.error else version.summary
-    return describe_replacement(version.subject, summary, old, new)
-
-
-def describe_replacement(
-    subject: str, summary: Summary | None, old: InputSizes, new: InputSizes
-) -> ReplacedFigures:
-    figures = ""
-    if summary is not None:
-        memory = format_bytes(summary.working_memory_bytes or summary.peak_activation_bytes)
-        figures = f" (MACs {format_count(summary.macs)}, memory {memory})"
-    message = (
-        f"{subject} has these files already. Its figures at {_described(old)}{figures} are replaced "
-        f"by those at {_described(new)}. To keep both, name each as a scenario under `scenarios` in the policy."
-    )
-    return ReplacedFigures(clean_text(message), old.dims, old.shapes, old.values, summary)
-
-
-def _described(sizes: InputSizes) -> str:
-    return sizes.describe(_LISTED_SIZES) or "assumed sizes"
-
-
 @dataclass(frozen=True)
 class Upload(Push):
     model: str
     content: ModelFiles
     samples: str | None = None
-    derived_from: str | None = None
 
 
-def accept(
-    registry: Registry, access: Access, upload: Upload
-) -> tuple[Version, bool, ReplacedFigures | None]:
-    """Returns the version, whether it is new, and any figures that it loses. The files and job are then durable."""
+def accept(registry: Registry, access: Access, upload: Upload) -> tuple[Version, bool]:
+    """Returns the version, and whether it is new. By then its files and its job are durable."""
     MODELS.check_names(access, upload.model, upload.label)
     with files.stored(registry, upload.content.files) as holder, registry.write() as connection:
-        replaced = _figures_to_replace(connection, upload)
-        version_id, created = add_version(connection, upload)
+        version_id, created = add_version(connection, replace(upload, token_pattern=access.pattern))
         files.keep(connection, holder)
-        version = lookup.load_version(connection, version_id)
-    return version, created, replaced
+        return lookup.load_version(connection, version_id), created
 
 
 def add_version(connection: sa.Connection, upload: Upload) -> tuple[int, bool]:
@@ -117,11 +79,13 @@ def add_version(connection: sa.Connection, upload: Upload) -> tuple[int, bool]:
     model = MODELS.lock_or_create_owner(connection, upload.model)
     if upload.samples is not None:
         sample_sets.require_set(connection, model.id, upload.samples)
-    earlier = _earlier(connection, model, upload)
-    if earlier is not None and earlier.fingerprint == fingerprint:
-        _repeat(connection, earlier, upload)
+    earlier = pushes.find_earlier(connection, MODELS, model, upload, fingerprint)
+    if earlier is not None and upload.repeats(earlier, fingerprint):
+        _repeat(connection, model, earlier, upload)
         return earlier.id, False
     if earlier is not None and earlier.outcome != "failed":
+        if earlier.fingerprint == fingerprint:
+            raise pushes.other_sizes(model, earlier)
         if not completes(connection, earlier, upload.content):
             if lacks_data(connection, earlier):
                 raise pushes.label_taken(model, earlier, f"{ADVICE} Or use another label.")
@@ -136,45 +100,24 @@ def fingerprint_of(content: ModelFiles) -> str:
     return hashlib.sha256(msgspec.json.encode([content.model.sha256, data])).hexdigest()
 
 
-def _earlier(connection: sa.Connection, model: Row, upload: Upload) -> Row | None:
-    """Returns the version that this upload may be a retry of."""
-    earlier = pushes.find_earlier(connection, MODELS, model, upload, fingerprint_of(upload.content))
-    if earlier is None or upload.label or upload.derived_from in (None, earlier.derived_from):
-        return earlier
-    return None
-
-
-def _figures_to_replace(connection: sa.Connection, upload: Upload) -> ReplacedFigures | None:
-    if not upload.sizes:
-        return None
-    earlier = _earlier(connection, MODELS.lock_or_create_owner(connection, upload.model), upload)
-    if earlier is None or earlier.fingerprint != fingerprint_of(upload.content):
-        return None
-    if earlier.sizes == upload.sizes:
-        return None
-    return replaced_figures(lookup.load_version(connection, earlier.id), earlier.sizes, upload.sizes)
-
-
-def _repeat(connection: sa.Connection, version: Row, upload: Upload) -> None:
-    """Updates a version that was uploaded again. It regains dropped files, and may get a branch, sizes or samples."""
+def _repeat(connection: sa.Connection, model: Row, version: Row, upload: Upload) -> None:
+    """Updates a version that was uploaded again. It regains dropped files, and may get a build or samples."""
     if version.files_since is None:
         MODELS.update_version(connection, version.id, files_since=now(connection))
-    pushes.repeat(connection, MODELS, version, upload.origin)
+    pushes.repeat(connection, MODELS, model, version, upload)
     if upload.samples is not None:
         MODELS.update_version(connection, version.id, samples=upload.samples)
     requests.forget_untried(connection, version.id)
     figures.forget_failures(connection, version.id)
-    if upload.sizes and upload.sizes != version.sizes:
-        edits.requeue(connection, version, upload.sizes)
 
 
 def _create(
     connection: sa.Connection, model: Row, upload: Upload, fingerprint: str, replaced: Row | None
 ) -> int:
     label = upload.label or pushes.next_label(connection, MODELS, model)
-    moved_aliases = []
+    handover = pushes.Handover()
     if replaced is not None:
-        moved_aliases = aliases.pointing_at(connection, MODELS, replaced)
+        handover = pushes.hand_over(connection, MODELS, replaced)
         edits.remove_version(connection, replaced)
     sizes = upload.sizes or _inherited_sizes(connection, model, upload.origin)
     version_id: int = pushes.add(
@@ -183,7 +126,7 @@ def _create(
         model,
         upload,
         label,
-        moved_aliases,
+        handover,
         sha256=upload.content.model.sha256,
         fingerprint=fingerprint,
         samples=upload.samples,
@@ -200,7 +143,7 @@ def _create(
     found_by = search.upload_terms(model.name, label, upload.commit, upload.origin.branch, upload.tags)
     search.store_terms(connection, version_id, found_by, from_report=False)
     enqueue_analysis(connection, version_id)
-    inheritable = model.sizes if upload.origin.pull_request else sizes
+    inheritable = model.sizes if upload.origin.pull_request or upload.derived_from else sizes
     MODELS.update_owner(connection, model.id, version_count=models.c.version_count + 1, sizes=inheritable)
     return version_id
 

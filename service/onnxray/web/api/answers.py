@@ -42,7 +42,6 @@ class Version(records.Version):
     """One upload. While it is analysed again, and if that fails, it keeps its summary and its report."""
 
     links: VersionLinks
-    replaced: records.ReplacedFigures | None = None  # Only in the answer to the upload that replaced them.
 
 
 class ModelLinks(Record):

@@ -85,7 +85,6 @@ _VERSION = {
     "base_branch": None,
     "derived_from": None,
     "verdict": "passed",
-    "replaced": None,
     "links": {"self": _URL, **{part: f"{_URL}/{part}" for part in _PARTS}, "dashboard": _PAGE},
 }
 

@@ -16,6 +16,7 @@ from onnxray.gate import Policy
 from onnxray.registry.bundles.verdicts import ReleaseGate
 from onnxray.registry.errors import Invalid, NotFound
 from onnxray.registry.history import aliases, policies
+from onnxray.registry.history.builds import Origin
 from onnxray.registry.history.gate import Gate
 from onnxray.registry.jobs.results import LONGEST_WAIT_SECONDS
 from onnxray.registry.records import AcceptedRegression, Alias, Window, page_of
@@ -45,7 +46,18 @@ class PolicyParameters(Parameters):
     )
 
 
-class VerdictParameters(Parameters):
+class BuildParameters(Parameters):
+    branch = Text(
+        "With `pull_request`, which of the version's builds is meant. By default, its last.", "main"
+    )
+    pull_request = Text("As in that build's upload.", "17", longest=64)
+
+    @ma.post_load
+    def _origin(self, values: dict[str, Any], **_: Any) -> dict[str, Any]:
+        return values | {"origin": Origin(values.get("branch"), values.get("pull_request"))}
+
+
+class VerdictParameters(BuildParameters):
     format = choice(verdict_formats.FORMATS, "The form of the verdict.", load_default="json")
 
 
@@ -81,8 +93,7 @@ class AcceptanceRequest(ma.Schema):
     lasting = ma.fields.Boolean(
         load_default=False,
         metadata={
-            "description": "Also cover later versions that break these rules against the same baseline, "
-            "and by no more."
+            "description": "Also cover the later commits and the merge of this change, if they are no worse."
         },
     )
 
@@ -198,8 +209,8 @@ def _add_verdict_routes(kind: _Kind, routes: Routes) -> None:
     )
 
     def judge(gate: Gate, policy: Policy | None, options: dict[str, Any], *, record: bool) -> object:
-        judged = gate.judge(policy, options["wait"])
-        return verdict_formats.answer(gate.record(judged) if record else judged, gate, options["format"])
+        judged = gate.judge(policy, options["wait"], record=record)
+        return verdict_formats.answer(judged, gate, options["format"])
 
     @operation("GET /versions/<ref>/check", "check_release", verdict, query=CheckParameters)
     def check_version(options: dict[str, Any], name: str, ref: str) -> object:
@@ -207,7 +218,7 @@ def _add_verdict_routes(kind: _Kind, routes: Routes) -> None:
 
         With none stored, it passes and says that there are no rules. It starts any run that the policy needs.
         """
-        return judge(kind.gate(current_catalog(), name, ref), None, options, record=False)
+        return judge(kind.gate(current_catalog(), name, ref, options["origin"]), None, options, record=False)
 
     @operation(
         "POST /versions/<ref>/check",
@@ -223,7 +234,12 @@ def _add_verdict_routes(kind: _Kind, routes: Routes) -> None:
         """
         current_access().require("write" if options["record"] else "read")
         policy = policies.read_policy(current_catalog(), history, bodies.document())
-        return judge(kind.gate(current_catalog(), name, ref), policy, options, record=options["record"])
+        return judge(
+            kind.gate(current_catalog(), name, ref, options["origin"]),
+            policy,
+            options,
+            record=options["record"],
+        )
 
     @operation(
         "POST /versions/<ref>/verdict",
@@ -234,15 +250,15 @@ def _add_verdict_routes(kind: _Kind, routes: Routes) -> None:
     )
     def record_verdict(options: dict[str, Any], name: str, ref: str) -> object:
         """Judge a version by the stored policy, and keep the verdict as its build's"""
-        gate = kind.gate(current_catalog(), name, ref)
+        gate = kind.gate(current_catalog(), name, ref, options["origin"])
         if bodies.document().strip():
             raise Invalid("invalid_body", "This takes no body. POST a policy to check, with record=true.")
         return judge(gate, None, options, record=True)
 
     @operation("GET /versions/<ref>/verdict", "get_release_verdict", verdict, query=VerdictParameters)
-    def get_recorded_verdict(options: dict[str, str], name: str, ref: str) -> object:
+    def get_recorded_verdict(options: dict[str, Any], name: str, ref: str) -> object:
         """Get the verdict that a version's build was given"""
-        gate = kind.gate(current_catalog(), name, ref)
+        gate = kind.gate(current_catalog(), name, ref, options["origin"])
         if recorded := gate.recorded():
             return verdict_formats.answer(recorded, gate, options["format"])
         gate.require_reports()
@@ -266,15 +282,16 @@ def _add_verdict_routes(kind: _Kind, routes: Routes) -> None:
         "accept_release_regression",
         ResponseSpec(AcceptedRegression, {201: "Accepted."}),
         scope="write",
+        query=BuildParameters,
         body=json_body(AcceptanceRequest, {"reason": "A larger vocabulary.", "rules": [kind.rule_example]}),
     )
-    def accept_regression(name: str, ref: str) -> AcceptedRegression:
+    def accept_regression(options: dict[str, Any], name: str, ref: str) -> AcceptedRegression:
         """Let a version pass although some rules fail
 
         Its recorded verdict then says so too.
         """
         given = bodies.json_document(AcceptanceRequest())
-        gate = kind.gate(current_catalog(), name, ref)
+        gate = kind.gate(current_catalog(), name, ref, options["origin"])
         return gate.accept(given["reason"].strip(), given["rules"], lasting=given["lasting"])
 
 

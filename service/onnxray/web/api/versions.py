@@ -9,8 +9,8 @@ from werkzeug.datastructures import MultiDict
 
 from onnxray.registry import records
 from onnxray.registry.errors import Invalid
+from onnxray.registry.history.builds import Origin
 from onnxray.registry.history.kinds import MODELS
-from onnxray.registry.history.pushes import Origin
 from onnxray.registry.jobs import queue
 from onnxray.registry.records import Window
 from onnxray.registry.search import VersionQuery
@@ -107,7 +107,7 @@ def upload_version(options: dict[str, Any], model: str) -> _Created:
 
     The body is the file, whatever its Content-Type, or a form with one `model` part and any `data` parts.
     Zip, tar and gzip are recognised by content. A form may also carry the parameters. Retries are safe.
-    The same files with other sizes replace the version's figures, and `replaced` says what those were.
+    The same files with other sizes are another version, so they cannot have the same label.
     A version that failed gives up its label. One that lacks data gives it to the same model with that data.
     """
     registry, access = current_registry(), current_access()
@@ -118,12 +118,10 @@ def upload_version(options: dict[str, Any], model: str) -> _Created:
         options = with_form_fields(UploadParameters(), received.fields)
         check_digest(options.get("sha256"), received.sent_sha256, received.content.model.sha256)
         upload = uploads.Upload(model, received.content, options.get("samples"), **push_fields(options))
-        version, created, replaced = uploads.accept(registry, access, upload)
-    answer, status, headers = _after_waiting(
+        version, created = uploads.accept(registry, access, upload)
+    return _after_waiting(
         version, options["wait"], pending=202 if created else 200, ended=201 if created else 200
     )
-    answer.replaced = replaced
-    return answer, status, headers
 
 
 @routes.operation("GET /versions", list_of(Version), query=VersionSearch)

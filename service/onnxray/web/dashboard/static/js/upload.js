@@ -116,7 +116,7 @@ async function upload(signal) {
 
 function showAnswer({ version: stored, isNew }) {
   if (isNew) return location.assign(stored.links.dashboard);
-  const text = stored.replaced?.message ?? `${stored.model}@${stored.version} has these files already, so nothing was added.`;
+  const text = `${stored.model}@${stored.version} has these files already, so nothing was added.`;
   say(outcome, `${text.replaceAll("`", "")} `, linkTo(stored));
   if (!dialog.open) dialog.showModal();
 }
