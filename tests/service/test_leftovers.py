@@ -55,3 +55,17 @@ def test_pushed_samples_go_with_their_last_version(rig, name):
     assert digests[abandoned] not in rig.stored_digests() and digests[used] in rig.stored_digests()
     ok(rig.request("DELETE", f"/models/{name}/versions/1"), 204)
     assert left() == set(names) - {abandoned, used}
+
+
+def test_a_finding_that_a_later_run_lacks_is_no_longer_found(rig, name):
+    rig.upload(name, MODEL, run="false")
+
+    def is_found_after(samples, value):
+        put_samples(rig, name, samples, value)
+        path = f"/models/{name}/versions"
+        ok(rig.request("POST", f"{path}/1/runs", json={"samples": samples}, params={"wait": 120}), 201)
+        return rig.get(path, finding="non_finite_output")["total"] == 1
+
+    assert is_found_after("first", -1)
+    assert is_found_after("second", 1)  # Other samples do not replace the first run.
+    assert not is_found_after("first", 1)

@@ -86,6 +86,15 @@ def test_cancelling_stops_the_work_and_stores_nothing(rig, kind, outcome):
     )
 
 
+def test_a_cancelled_run_passes_no_gate(rig):
+    with held(rig, "runs"):
+        _, version = uploaded(rig)
+        ok(rig.request("DELETE", f"{version}/runs/latest"), 204)
+    for policy in ("run: {}", "forbid: [{severity: error}]"):
+        verdict = ok(rig.request("POST", f"{version}/check", data=policy), 200)
+        assert not verdict["passed"] and "cancelled" in verdict["results"][0]["message"]
+
+
 def test_no_backlog_gets_another_models_gate_refused(rig):
     others = [uploaded(rig, run="false")[0] for _ in range(4)]
     (_, flooded), (_, quiet) = uploaded(rig, run="false"), uploaded(rig, run="false")
@@ -116,3 +125,13 @@ def test_a_fix_does_not_name_a_hidden_source_or_result(rig):
         for path in (*paths, *(rig.url + each for each in paths)):
             answer = limited.request("GET", path)
             assert answer.status_code == 200 and hidden not in answer.text, path
+
+
+def test_the_page_of_pending_work_offers_to_cancel_it(rig):
+    _, version = uploaded(rig, run="false")
+    for kind in ("runs",):
+        with held(rig, kind):
+            path = f"{version}/{kind}/{ok(rig.request('POST', f'{version}/{kind}'), 202)['id']}"
+            form = f'data-method="DELETE" data-url="/api/v1{path}"'
+            assert form in rig.request("GET", rig.url + path).text
+            assert form not in rig.client("read").request("GET", rig.url + path).text

@@ -62,11 +62,22 @@ def store_run(connection: sa.Connection, run_id: int, packed: PackedRun) -> Run:
         run, values["key"] = without_base(run, request.against), None
     values["result"] = msgspec.json.encode(run).decode()
     connection.execute(sa.update(runs).where(runs.c.id == run_id).values(values))
-    for finding in run.findings:
-        search.add_terms(connection, row.version_id, [search.hash_term("finding", finding.code)])
+    search.replace_run_findings(connection, row.version_id, _current_findings(connection, row.version_id))
     real_loads.note_load(connection, row.version_id, run)
     events.run_ended(connection, row.version_id, run)
     return run
+
+
+def _current_findings(connection: sa.Connection, version_id: int) -> set[str]:
+    """Returns the finding codes of the newest run that was tried with each runner, scenario and sample set."""
+    tried = sa.select(*runs.c["id", "request"]).where(
+        runs.c.version_id == version_id, runs.c.outcome != "not_tried"
+    )
+    newest = {}
+    for run_id, stored in connection.execute(tried.order_by(runs.c.id)):
+        request = msgspec.json.decode(stored, type=RunRequest)
+        newest[request.runner, request.scenario, request.samples] = run_id
+    return {finding.code for run in load_runs(connection, list(newest.values())) for finding in run.findings}
 
 
 def without_base(run: Run, base: str) -> Run:
