@@ -175,7 +175,7 @@ def _stack_size(plan: _Plan, case: CaseSummary, inputs: list[Port]) -> int:
     stacked = {name: source for name, source in plan.inputs.items() if source.layout.is_stack} | plan.expected
     for name, source in (stacked | ({_LABELS: plan.labels} if plan.labels else {})).items():
         array = case.arrays[source.position]
-        if (array.shape or [None])[0] != count:
+        if not array.shape or array.shape[0] != count:
             raise SamplesError(f'{stack} but {_described(array)} for "{name}". Stack as many of each.')
     for port in inputs:
         shared = plan.inputs.get(port.name)
