@@ -1,8 +1,11 @@
 """Faults that show only in another batch, at other sizes, with padding, or without the optimiser."""
 
 import numpy as np
+import onnx
 import pytest
+from click.testing import CliRunner
 
+from onnxray.cli.main import cli
 from onnxray.running import RunLimits
 from tests.running.models import alarms, finding, ints, model
 from tests.support.builders import noise
@@ -95,6 +98,20 @@ def test_a_sound_change_raises_no_alarm(run_of, name):
 
 def test_padding_that_the_base_fills_with_zeros_must_stay_zero(run_of):
     assert run_of(masked("y = Tanh(x)"), masked("y = Tanh(kept)")).against.relative_error > 0.1
+
+
+def test_padded_positions_of_samples_are_left_out(run_of):
+    samples = {"x": noise("x", 2, 6, 4), "mask": np.int64([[1] * 6, [1] * 3 + [0] * 3])}
+    assert run_of(masked("y = Tanh(kept)"), masked("y = Tanh(x)"), samples).against.relative_error == 0
+
+
+def test_the_verdict_names_the_variation(tmp_path):
+    head, base, policy = (tmp_path / name for name in ("head.onnx", "base.onnx", "policy.yaml"))
+    onnx.save(normalised("ReduceMean(squares)"), head)
+    onnx.save(normalised(), base)
+    policy.write_text("run: {outputs: {min_cosine: 0.99}}")
+    result = CliRunner().invoke(cli, ["check", str(head), "--baseline", str(base), "--policy", str(policy)])
+    assert result.exit_code == 1 and "furthest off on another batch (batch=3)" in result.output
 
 
 def test_variations_of_samples_stay_in_the_range_that_a_quantized_model_was_tuned_to(run_of):

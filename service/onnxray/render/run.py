@@ -96,6 +96,8 @@ def _against(against: VersionComparison) -> Iterator[Block]:
         return
     ratio = against.latency_ratio
     yield Paragraph(comparison_in_words(against) + (f"; latency {ratio.in_words}" if ratio else ""), label)
+    if against.worst_inputs and against.worst_inputs.variation:
+        yield Paragraph(against.worst_inputs.variation, "Furthest off on")
     yield from _outputs(against)
     if against.suspects:
         rows = [

@@ -57,6 +57,10 @@ def _against_version(measure: Measure, run: Run, bound: float) -> Outcome:
         return holds(f"The files are the same as those of {run.against.version}.")
     reference = f"against {run.against.version} on {describe_inputs(run)}"
     outcome = _judge_outputs(measure, run.against, bound, reference, suspect_causes(run.against.suspects))
+    worst = run.against.worst_inputs
+    has_figures = measure is not _KEPT and run.against.relative_error is not None
+    if outcome.state == "broken" and has_figures and worst and worst.variation:
+        outcome = outcome.adding(f"It is furthest off on {worst.variation}.")
     is_quantized = any(finding.code == "compared_on_generated_inputs" for finding in run.findings)
     if outcome.state == "broken" and is_quantized:
         return outcome.adding("A quantized model may do better on real inputs: send some with --samples.")

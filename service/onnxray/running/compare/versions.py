@@ -223,9 +223,7 @@ class VersionComparer:
                 random = random_outputs(flow, base_outputs, self._base.run(trial.feed))
             new = {name: head_outputs[name] for name in names.values()}
             old = {names.get(name, name): item for name, item in base_outputs.items()}
-            if not trial.is_sample:
-                new, old = variations.padding.without_padding(trial.feed, new, old)
-            comparer.add(trial, new, old)
+            comparer.add(trial, *variations.padding.without_padding(trial.feed, new, old))
             compared.append(trial)
         compared.sort(key=lambda trial: trial is not comparer.worst_trial)
         return comparer.result({names[name] for name in random if name in names}), compared
