@@ -17,7 +17,7 @@ python:  # With the keywords that the manual passes.
 commands:
   analyze: [--dim, --json, --shape, --target, --value]
   diff: [--all, --dim, --format, --shape, --value]
-  run: [--against, --dim, --json, --memory, --provider, --runtime, --samples, --shape, --timeout, --value]
+  run: [--against, --dim, --json, --memory, --provider, --runtime, --samples, --shape, --task, --timeout, --value]
   check: [--accept, --against, --baseline, --dim, --json, --junit, --markdown, --memory, --policy,
     --samples, --shape, --target, --timeout, --value]
   fix: [--dim, --float16, --int8, --json, --memory, --min-cosine, --samples, --shape, --target, --timeout, -o]
