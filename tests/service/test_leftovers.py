@@ -69,3 +69,25 @@ def test_a_finding_that_a_later_run_lacks_is_no_longer_found(rig, name):
     assert is_found_after("first", -1)
     assert is_found_after("second", 1)  # Other samples do not replace the first run.
     assert not is_found_after("first", 1)
+
+
+def test_figures_of_no_scenario_go_after_a_while(rig, name):
+    rig.upload(name, MODEL, run="false")
+    ok(rig.request("PUT", f"/models/{name}/policy", data="scenarios: {kept: {dims: {batch: 2}}}"), 200)
+    rig.get(f"/models/{name}/versions/1/scenarios", wait=120)
+    passing = "scenarios: {once: {dims: {batch: 3}}}"
+    ok(rig.request("POST", f"/models/{name}/versions/1/check", data=passing), 200)
+    figures = tables.scenario_figures
+    versions = sa.select(tables.versions.c.id).join(tables.models).where(tables.models.c.name == name)
+    own = figures.c.version_id.in_(versions)
+
+    def batches():
+        sweep(rig.registry)
+        with rig.registry.database.read() as connection:
+            return {
+                sizes.dims["batch"] for sizes in connection.scalars(sa.select(figures.c.sizes).where(own))
+            }
+
+    assert batches() == batches() == {2, 3}
+    change(rig, sa.update(figures).where(own).values(keep_until=LONG_AGO))
+    assert batches() == {2}

@@ -113,6 +113,26 @@ def test_no_backlog_gets_another_models_gate_refused(rig):
         assert check(rig, quiet, "run: {}") == "run_pending"
 
 
+def test_a_limited_token_learns_nothing_of_a_model_that_its_own_was_compared_with(rig):
+    (secret, _), (own, version) = uploaded(rig), uploaded(rig)
+    policy = f"run: {{against: {secret}, outputs: {{min_cosine: 0.99999}}, latency: {{max: 0.00001ms}}}}"
+    verdict = ok(rig.request("POST", f"{version}/check", data=policy, params={"record": "true"}), 200)
+    ok(rig.request("POST", f"{version}/acceptances", json={"reason": "Meant."}), 201)
+    run = rig.get(f"{version}/runs/latest")
+    assert secret in str(verdict) and run["against"]["version"] == f"{secret}@1"
+
+    limited = rig.client("read", own)
+    paths = ["runs", f"runs/{run['id']}", "acceptances", "nodes/0", "findings"]
+    paths += [f"verdict?format={form}" for form in ("json", "markdown", "junit", "comment", "text")]
+    pages = [version, f"{version}/runs", f"{version}/runs/{run['id']}", f"{version}/graph", f"/models/{own}"]
+    for path in [*(f"{version}/{each}" for each in paths), *(rig.url + each for each in pages)]:
+        answer = limited.request("GET", path)
+        assert answer.status_code == 200 and secret not in answer.text, path
+    assert limited.get(f"{version}/runs/latest")["against"] is None
+    shown = limited.get(f"{version}/verdict")
+    assert "cosine " not in str(shown) and len(shown["results"]) == len(verdict["results"])
+
+
 def test_a_fix_does_not_name_a_hidden_source_or_result(rig):
     (source, version), result = uploaded(rig, run="false"), unique()
     fix = ok(rig.request("POST", f"{version}/fixes", json={"store_as": result}, params={"wait": 120}), 201)
@@ -129,7 +149,7 @@ def test_a_fix_does_not_name_a_hidden_source_or_result(rig):
 
 def test_the_page_of_pending_work_offers_to_cancel_it(rig):
     _, version = uploaded(rig, run="false")
-    for kind in ("runs",):
+    for kind in ("runs", "fixes"):
         with held(rig, kind):
             path = f"{version}/{kind}/{ok(rig.request('POST', f'{version}/{kind}'), 202)['id']}"
             form = f'data-method="DELETE" data-url="/api/v1{path}"'

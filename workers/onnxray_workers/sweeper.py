@@ -31,6 +31,7 @@ _CHORES: tuple[Callable[[Registry], bool | None], ...] = (
     unattended.record_verdicts,
     files.drop_old_files,
     leftovers.drop_unused_samples,
+    leftovers.drop_unused_figures,
     files.collect,
     results.drop_oldest,
     delivery_log.give_up_overdue,

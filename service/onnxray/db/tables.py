@@ -23,7 +23,7 @@ from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import Machine, Run, Runtime
 from onnxray.report.scenarios import Scenario, ScenarioFigures
 
-REVISION = "0013"
+REVISION = "0014"
 
 metadata = MetaData(
     naming_convention={
@@ -277,6 +277,8 @@ scenario_figures = Table(
     Column("key", Text, primary_key=True),  # A digest of the sizes.
     Column("sizes", Json(Scenario), nullable=False),
     Column("figures", Json(ScenarioFigures)),  # NULL if the job failed.
+    # When the sweeper next looks whether a scenario has these sizes. NULL until it has seen the row.
+    Column("keep_until", Time, index=True),
     Column("error_code", Text),
     Column("error_message", Text),
 )

@@ -5,9 +5,11 @@ from datetime import timedelta
 import sqlalchemy as sa
 
 from onnxray.db.engine import now
-from onnxray.db.tables import jobs, models, sample_sets, versions
+from onnxray.db.tables import jobs, models, sample_sets, scenario_figures, versions
 from onnxray.registry.core import Registry
+from onnxray.registry.history.kinds import MODELS
 from onnxray.registry.runs.sample_sets import PUSHED_NAME, remove_set
+from onnxray.registry.scenarios.version_scenarios import defined_figures
 
 _BATCH = 50
 _BETWEEN_REVIEWS = timedelta(days=30)  # For figures that are in use.
@@ -40,6 +42,31 @@ def drop_unused_samples(registry: Registry) -> bool:
             if connection.execute(unused.where(sets.model_id == model_id, sets.name == name)).first():
                 remove_set(connection, model_id, name)
     return len(found) == _BATCH
+
+
+def drop_unused_figures(registry: Registry) -> bool:
+    """Deletes a batch of figures that are of none of their version's scenarios. Returns true if there may be more.
+
+    They are computed again when asked for, so those of a version that has lost its files stay.
+    """
+    rows = scenario_figures.c
+    with registry.database.read() as connection:
+        time = now(connection)
+        is_new, is_due = rows.keep_until.is_(None), rows.keep_until < time
+        version_ids = connection.scalars(
+            sa.select(rows.version_id).where(is_new | is_due).limit(_BATCH)
+        ).all()
+    for version_id in set(version_ids):
+        with registry.database.write() as connection:
+            version = MODELS.where(connection, versions.c.id == version_id, lock=True)
+            own = rows.version_id == version_id
+            if version is not None and version.files_since is not None:
+                defined = [each.key for each in defined_figures(connection, version)]
+                connection.execute(sa.delete(scenario_figures).where(own, is_due, rows.key.not_in(defined)))
+            keeping = sa.update(scenario_figures).where(own)
+            connection.execute(keeping.where(is_due).values(keep_until=time + _BETWEEN_REVIEWS))
+            connection.execute(keeping.where(is_new).values(keep_until=time + _grace(registry)))
+    return len(version_ids) == _BATCH
 
 
 def _grace(registry: Registry) -> timedelta:

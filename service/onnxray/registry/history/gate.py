@@ -15,6 +15,7 @@ import sqlalchemy as sa
 from onnxray.db.engine import upsert
 from onnxray.gate import Policy, PolicyError, Verdict, apply_acceptances
 from onnxray.gate.policy import AUTO
+from onnxray.registry import hiding
 from onnxray.registry.access import Access
 from onnxray.registry.catalog import Catalog
 from onnxray.registry.errors import Busy, Conflict, Invalid, Refusal
@@ -101,7 +102,14 @@ class Gate(ABC):
         self._as_uploader(self.build.id, self.label)._record_unattended(self._settle_earlier(wait))
 
     def recorded(self) -> Verdict | None:
-        """Returns the verdict of the build that was named, or else the last that was recorded for the version."""
+        """Returns the verdict of the build that was named, or else the last that was recorded for the version.
+
+        It shows nothing of a model that the caller may not see.
+        """
+        verdict = self._whole_recorded()
+        return verdict and hiding.visible_verdict(self.catalog.access, verdict)
+
+    def _whole_recorded(self) -> Verdict | None:
         with self.catalog.registry.database.read() as connection:
             if self._names_build:
                 return builds.verdict_of(self.history, builds.by_id(connection, self.history, self.build.id))
@@ -110,7 +118,8 @@ class Gate(ABC):
     def accepted(self) -> list[AcceptedRegression]:
         """Returns the acceptances that were made for this version, oldest first."""
         with self.catalog.registry.database.read() as connection:
-            return acceptances.made_for(connection, self.history, self.version.id)
+            found = acceptances.made_for(connection, self.history, self.version.id)
+        return [hiding.visible_acceptance(self.catalog.access, each) for each in found]
 
     def accept(self, reason: str, rules: Sequence[str], *, lasting: bool) -> AcceptedRegression:
         """Lets the version pass although these rules fail; with none given, those that its verdict fails.
@@ -126,7 +135,7 @@ class Gate(ABC):
         if not self._names_build:
             failed = (each for each in self._builds if each.verdict and not each.verdict["passed"])
             self.build = next(failed, self.build)
-        verdict = builds.verdict_of(self.history, self.build) or self.recorded()
+        verdict = builds.verdict_of(self.history, self.build) or self._whole_recorded()
         if not (verdict and verdict.results) and (lasting or not rules):
             verdict = self.judge(None, LONGEST_WAIT_SECONDS)
         rules = list(rules) or _broken_rules(verdict, reason, lasting)
@@ -136,7 +145,7 @@ class Gate(ABC):
             accepted = acceptances.add(connection, self.history, build, reason, rules, by, lasting_for)
             if recorded := builds.verdict_of(self.history, build):
                 self._keep(connection, build, recorded)
-        return accepted
+        return hiding.visible_acceptance(self.catalog.access, accepted)
 
     def _judge(self, policy: Policy | None, wait: float | None) -> tuple[Verdict, list[int]]:
         """Returns the verdict, and the ids of the acceptances whose changes this build merges."""

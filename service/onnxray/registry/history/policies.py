@@ -1,7 +1,7 @@
 """The stored policy of a model or a bundle, kept as its author wrote it."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import msgspec
@@ -18,6 +18,7 @@ from onnxray.registry.errors import Changed, Invalid
 from onnxray.registry.history.kinds import History, Row
 from onnxray.registry.names import LATEST, split_address
 from onnxray.registry.reports import team_targets
+from onnxray.registry.revisions import Expectation
 from onnxray.registry.runners import roster
 from onnxray.registry.runs import sample_sets
 from onnxray.report.runs import LOCAL_RUNNER
@@ -37,10 +38,6 @@ class StoredPolicy:
         return hashlib.sha256(msgspec.json.encode([self.policy, self.text])).hexdigest()[:16]
 
 
-# Given the revision that is stored, or None, says whether it is the one that the editor started from.
-Precondition = Callable[[str | None], bool]
-
-
 def read_policy(catalog: Catalog, history: History, text: bytes) -> Policy:
     try:
         return history.parse_policy(text, team_targets.target_ids(catalog.registry))
@@ -54,7 +51,7 @@ def find_policy(catalog: Catalog, history: History, name: str) -> StoredPolicy |
 
 
 def store_policy(
-    catalog: Catalog, history: History, name: str, text: bytes, precondition: Precondition
+    catalog: Catalog, history: History, name: str, text: bytes, precondition: Expectation
 ) -> StoredPolicy:
     """Stores a policy. The model or bundle is created if need be."""
     history.check_names(catalog.access, name)
@@ -71,7 +68,7 @@ def store_policy(
     return typed
 
 
-def delete_policy(catalog: Catalog, history: History, name: str, precondition: Precondition) -> None:
+def delete_policy(catalog: Catalog, history: History, name: str, precondition: Expectation) -> None:
     with catalog.registry.database.write() as connection:
         owner = _lock_for_edit(connection, catalog.access, history, name, precondition)
         history.update_owner(connection, owner.id, policy=None, policy_text=None)
@@ -136,7 +133,7 @@ def _missing_baseline(
 
 
 def _lock_for_edit(
-    connection: sa.Connection, access: Access, history: History, name: str, precondition: Precondition
+    connection: sa.Connection, access: Access, history: History, name: str, precondition: Expectation
 ) -> Row:
     owner = history.find_owner(connection, access, name, lock=True)
     earlier = _stored(history, owner)

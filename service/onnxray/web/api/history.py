@@ -10,7 +10,7 @@ from typing import Any
 
 import marshmallow as ma
 import msgspec
-from flask import Response, jsonify, request
+from flask import Response, jsonify
 
 from onnxray.gate import Policy
 from onnxray.registry.bundles.verdicts import ReleaseGate
@@ -24,6 +24,7 @@ from onnxray.registry.versions.verdicts import VersionGate
 from onnxray.web.api import bodies, bundles, diffs, examples, models, verdict_formats, versions
 from onnxray.web.api.answers import list_of, listing
 from onnxray.web.api.parameters import Paged, Parameters, Text, choice, wait_field
+from onnxray.web.api.revisions import is_expected
 from onnxray.web.api.routes import NOTHING, TEXT, BodySpec, ResponseSpec, Routes, json_body
 from onnxray.web.context import current_access, current_catalog, current_registry
 
@@ -190,7 +191,7 @@ def _add_policy_routes(kind: _Kind, routes: Routes) -> None:
         YAML or JSON, whatever the Content-Type. With If-Match, only that revision is replaced; with `If-None-Match: *`,
         none is. If the policy names something that does not exist yet, the answer also has `warnings`.
         """
-        stored = policies.store_policy(current_catalog(), history, name, bodies.document(), _is_expected)
+        stored = policies.store_policy(current_catalog(), history, name, bodies.document(), is_expected)
         warnings = policies.warnings_about(current_catalog(), history, name, stored.policy)
         response = jsonify(msgspec.to_builtins(stored.policy) | ({"warnings": warnings} if warnings else {}))
         response.set_etag(stored.revision)
@@ -199,7 +200,7 @@ def _add_policy_routes(kind: _Kind, routes: Routes) -> None:
     @operation("DELETE /policy", "delete_bundle_policy", NOTHING, **editing)
     def delete_policy(name: str) -> None:
         """Delete a {noun}'s policy"""
-        policies.delete_policy(current_catalog(), history, name, _is_expected)
+        policies.delete_policy(current_catalog(), history, name, is_expected)
 
 
 def _add_verdict_routes(kind: _Kind, routes: Routes) -> None:
@@ -293,15 +294,6 @@ def _add_verdict_routes(kind: _Kind, routes: Routes) -> None:
         given = bodies.json_document(AcceptanceRequest())
         gate = kind.gate(current_catalog(), name, ref, options["origin"])
         return gate.accept(given["reason"].strip(), given["rules"], lasting=given["lasting"])
-
-
-def _is_expected(revision: str | None) -> bool:
-    # A proxy that compresses an answer marks its ETag as weak, so that makes no difference here.
-    if revision is None:
-        return not request.if_match
-    if request.if_match and not request.if_match.contains_weak(revision):
-        return False
-    return not request.if_none_match.contains_weak(revision)
 
 
 _MODELS = _Kind(VersionGate, examples.POLICY_BODY, "limits.file_bytes.max")
