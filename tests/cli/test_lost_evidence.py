@@ -29,14 +29,14 @@ SLOW = """(float[1] x, int64 trips) => (float[1] y) <bool go = {1}> {
         more = Identity(on) t = Identity(s) }>
     y = Mul(same, w) }"""
 # 2 MB of weights, which have to be written out for the runtime, since the nodes have no names.
-HEAVY = """(float[1] x) => (float[1] y) <int64 trips = {100000}, bool go = {1}> {
-    same = Loop(trips, go, x) <body = step (int64 i, bool on, float[1] s) => (bool more, float[1] t) {
-        more = Identity(on) t = Identity(s) }>
-    all = Mul(same, w) y = ReduceMax(all) }"""
+# It also gives x, slowly enough that a comparison with it can be killed.
+HEAVY = """(float[1] x) => (float[1] y) <int64[2] size = {16, 500000}> {
+    row = Mul(x, w) all = Expand(row, size) most = ReduceMax<keepdims = 0>(all) y = Min(x, most) }"""
 MODELS = {
     "slow": model(SLOW, w=np.float32([2])),
     "heavy": model(HEAVY, w=np.ones(500_000, np.float32)),
     "sound": model("(float[1] x) => (float[1] y) { y = Identity(x) }"),
+    "twin": model("(float[1] x) => (float[1] y) { y = Max(x, x) }"),
     "nan": model("(float[1] x) => (float[1] y) { a = Abs(x) b = Neg(a) y = Log(b) }"),
     "unloadable": model("(float[1] x) => (float[1] y) { y = Relu(x) }"),
     "custom": model("(float[1] x) => (float[1] y) { y = acme.Swirl(x) }", imports=', "acme": 1'),
@@ -264,7 +264,7 @@ def test_a_full_disk_of_the_workers_gives_no_verdict(stack):
 )
 def test_a_run_that_release_0_2_0_left_incomplete_is_repeated(stack, spoiled):
     push = Pushes(stack, "model")
-    push("heavy")
+    push("twin")
     push("sound")
     [run] = stack.items(f"{push.path}/2/runs")
     with stack.registry.database.write() as connection:

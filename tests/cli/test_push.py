@@ -239,6 +239,7 @@ def test_the_curl_recipe_of_the_docs(environment, name):
 def test_the_log_shows_error_findings_whatever_the_policy(push):
     save("split.onnx", 32, save_as_external_data=True, location="gone.data")
     Path("gone.data").unlink()
-    result = push("split.onnx")
+    Path("lenient.yaml").write_text("run: []")
+    result = push("split.onnx", "--policy", "lenient.yaml")
     assert result.exit_code == 0
     assert "missing_external_data" in result.stderr

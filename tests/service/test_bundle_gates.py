@@ -92,7 +92,8 @@ def test_a_stored_policy_with_an_alias_and_a_verdict_that_stays(service, name):
     assert service.get(f"{path}/versions/3/check")["baseline"] == "1"
     ok(service.request("DELETE", f"{path}/policy"), 204)
     assert service.get(f"{path}/versions/3/verdict") == recorded
-    assert service.get(f"{path}/versions/3/check")["results"] == []
+    by_default = service.get(f"{path}/versions/3/check")["results"]
+    assert {result["rule"].partition(":")[2] for result in by_default} == {"forbid.severity.error"}
 
 
 def test_totals_patterns_and_parts_that_come_and_go(service):

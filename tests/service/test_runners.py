@@ -303,8 +303,10 @@ def test_a_gate_gives_up_on_an_offline_runner_and_judges_afresh_when_it_is_back(
     runner = ByHand(rig)
     policy = f"run: {{runner: {runner.name}, latency: {{max: 20ms}}}}"
     assert runner.name in refused(check(rig, name, policy, wait=0), 429, "run_pending")
-    verdict = ok(check(rig, name, policy, wait=100), 200)
-    assert not verdict["passed"] and f'"{runner.name}" is offline' in verdict["results"][0]["message"]
+    assert f'"{runner.name}" is offline' in refused(check(rig, name, policy, wait=100), 409, "evidence_lost")
+    optional = policy.replace("{runner", "{level: warn, runner") + "\nforbid: [{severity: error}]"
+    verdict = ok(check(rig, name, optional), 200)
+    assert verdict["passed"] and f'"{runner.name}" is offline' in verdict["results"][0]["message"]
     shown = rig.get(runner.path)
     assert (shown["status"], shown["queued_runs"], shown["machine"]) == ("offline", 1, MACHINE)
 

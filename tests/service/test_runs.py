@@ -241,7 +241,7 @@ def test_a_version_whose_files_are_gone_is_not_tried(rig, name):
     rig.registry.storage.delete(digest(content))
     run = ok(rig.request("POST", f"/models/{name}/versions/1/runs?wait=60"), 201)
     assert run["outcome"] == "not_tried" and "Upload them again" in run["error"]["message"]
-    assert not ok(check(rig, name, "run: {}"), 200)["passed"]
+    assert "Upload them again" in refused(check(rig, name, "run: {}"), 409, "evidence_lost")
     rig.upload(name, content)
     assert ok(check(rig, name, "run: {}"), 200)["passed"]
 
