@@ -13,7 +13,7 @@ from onnxray.text.plain import print_text, to_text
 
 DESCRIPTION = """Accept the rules that a version's recorded verdict failed.
 
-The acceptance also covers later versions that break the same rules against the same baseline, and by no more.
+The acceptance also covers the later commits of its pull request and its merge, if they are no worse.
 Exits 0 if it was stored, 2 on bad usage, and 4 if the service is unreachable or refuses."""
 
 

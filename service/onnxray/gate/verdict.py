@@ -59,7 +59,8 @@ class Breach(Record, kw_only=True):
     # The best and the worst that a noisy measurement of the same model could read. None if it is exact.
     best: float | None = None
     worst: float | None = None
-    things: list[str] = []  # Breaking changes, the places of findings, blocked operators.
+    # Breaking changes, the places of findings, blocked operators. Acceptances store them, so rewording one voids those.
+    things: list[str] = []
     unchecked: bool = False  # The rule is broken because it cannot be checked.
 
 

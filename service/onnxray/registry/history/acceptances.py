@@ -4,6 +4,7 @@ An acceptance says that one change was reviewed, so a lasting one follows that c
 request or branch, and to its merge. There it ends, and the branch's last good build passes on what was accepted.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -148,8 +149,10 @@ def coverage(connection: sa.Connection, history: History, build: Row, baseline: 
         if continues:
             found.of_its_change.append(acceptance)
         elif may_merge and not build.pull_request and not build.is_fix:
-            of_builds = sa.select(history.builds.c.verdict, history.versions.c.fingerprint)
-            pushed = connection.execute(of_builds.join(history.versions).where(of_change)).all()
+            of_builds = sa.select(history.builds, history.versions.c.fingerprint)
+            pushed: Sequence[Row] = connection.execute(
+                of_builds.join(history.versions).where(of_change)
+            ).all()
             verdicts = [verdict for each in pushed if (verdict := builds.verdict_of(history, each))]
             fingerprint = history.by_id(connection, build.version_id).fingerprint
             has_its_files = any(each.fingerprint == fingerprint for each in pushed)

@@ -137,13 +137,14 @@ class Baselines:
         return AUTO if policy is None else clean_text(policy.baseline)
 
     def _of(self, owner_id: int) -> Condition:
-        return self._columns[self._history.owner_id.name] == owner_id
+        own: Condition = self._columns[self._history.owner_id.name] == owner_id
+        return own
 
     def _before(self, build: Row) -> Condition:
         """The earlier builds of other analysed versions. Only a fix is compared with a fix, which no commit holds."""
         columns, history = self._columns, self._history
         others = self._of(history.owner_of(build)) & (columns.version_id != build.version_id)
-        earlier = others & (columns.id < build.id) & history.analysed
+        earlier: Condition = others & (columns.id < build.id) & history.analysed
         return earlier if build.is_fix else earlier & ~columns.is_fix
 
     def _automatic(self, candidates: Condition, origin: Origin | Row) -> Row | None:

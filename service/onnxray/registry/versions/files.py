@@ -202,8 +202,10 @@ def _has_a_use(connection: sa.Connection, since: datetime) -> sa.ColumnElement[b
     pending_runs = sa.select(runs.c.request).where(runs.c.outcome.is_(None))
     compared_with = {msgspec.json.decode(each).get("against_id") for each in connection.scalars(pending_runs)}
     reads_files = jobs.c.kind.in_((ANALYSIS, SCENARIO)) | (jobs.c.queue == "runs")
-    kept_release = release_parts.c.release_id.in_(sa.select(release_aliases.c.version_id))
-    kept_release |= release_parts.c.release_id.in_(live_baselines(BUNDLES, since))
+    kept_release = sa.or_(
+        release_parts.c.release_id.in_(sa.select(release_aliases.c.version_id)),
+        release_parts.c.release_id.in_(live_baselines(BUNDLES, since)),
+    )
     is_part = versions.c.id.in_(sa.select(release_parts.c.version_id))
     return sa.or_(
         sa.exists().where(aliases.c.version_id == versions.c.id),
