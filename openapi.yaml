@@ -4186,8 +4186,7 @@ paths:
         '503':
           $ref: '#/components/responses/Unavailable'
       summary: Judge a version by the stored policy, as that stands now
-      description: With none stored, it passes and says that there are no rules. It starts any run that the policy
-        needs.
+      description: With none stored, it forbids any error. It starts any run that the policy needs.
       tags:
       - gates
       operationId: check_version
@@ -6103,8 +6102,7 @@ paths:
         '503':
           $ref: '#/components/responses/Unavailable'
       summary: Judge a version by the stored policy, as that stands now
-      description: With none stored, it passes and says that there are no rules. It starts any run that the policy
-        needs.
+      description: With none stored, it forbids any error. It starts any run that the policy needs.
       tags:
       - bundle gates
       operationId: check_release

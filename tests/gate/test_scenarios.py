@@ -137,15 +137,18 @@ def test_a_run_takes_a_scenario(results):
     assert 'in the scenario "decode"' in result["message"]
 
 
-def test_a_limit_that_holds_at_assumed_sizes_warns(results):
+def test_a_maximum_that_holds_only_at_assumed_sizes_is_unchecked(results):
     policy = "limits: {peak_activation_bytes: 150MB, file_bytes: 1MB, macs: {min: 1}}"
     found = results(policy, decoder())
-    assert [result["status"] for result in found] == ["warning", "passed", "passed"]
+    assert [result["status"] for result in found] == ["failed", "passed", "passed"]
+    assert found[0]["breach"]["unchecked"]
     assert "No size was given for new, past" in found[0]["message"] and "--dim" in found[0]["message"]
     sized = results(policy, decoder(), options=["--dim", "new=1", "--dim", "past=30"])
     assert {result["status"] for result in sized} == {"passed"}
     [partly] = results("scenarios: {a: {dims: {new: 1}, limits: {macs: 1G}}}", decoder())
-    assert partly["status"] == "warning" and "scenarios.a.dims" in partly["message"]
+    assert partly["status"] == "failed" and "scenarios.a.dims" in partly["message"]
+    [allowed] = results("limits: {macs: {max: 1G, allow_partial: true}}", decoder())
+    assert allowed["status"] == "warning"
 
 
 def test_a_relative_limit_at_assumed_sizes_warns_only_if_the_figure_moved(results):

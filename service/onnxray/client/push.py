@@ -40,7 +40,7 @@ from onnxray.text.units import format_bytes, plural
 DESCRIPTION = """Upload a model or a bundle, await its analysis and runs, and print the policy's verdict.
 
 Exits 0 if it passed, 1 if the policy failed, 2 on bad usage or a bad policy file, 3 if the analysis failed,
-and 4 if the service is unreachable, refuses or does not finish in time."""
+and 4 if the service is unreachable, refuses, loses a run that the verdict needs or does not finish in time."""
 
 _LARGEST_POLICY = 1 << 20  # More than the service takes, so that it refuses a file that is cut here.
 _NO_MODEL_CODES = (
@@ -64,7 +64,7 @@ def add_arguments(parser: Parser) -> None:
     )
     add_service_options(parser)
     parser.option(
-        "--policy", "FILE", "The policy. Default: the one stored for the model or bundle.", type=Path
+        "--policy", "FILE", "The policy. Default: the stored one, or else to forbid any error.", type=Path
     )
     parser.option("--samples", "PATH", "Inputs to run it on, with any expected outputs.", type=Path)
     parser.option("--version", "LABEL", "The version's label. Default: the next integer.")

@@ -12,7 +12,6 @@ from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-import msgspec
 import numpy as np
 
 from onnxray.analysis import analyze_files, model_files
@@ -95,6 +94,7 @@ def run_model(
     """
     run_samples = None if samples is None else bounded(samples_name or samples.name)
     created_at = datetime.now(UTC)
+    void = None
     for _ in range(TRIES):
         run = Run(machine=this_machine(), created_at=created_at, samples=run_samples, gaps=[])
         profile, has_crashed, machine_fault = None, False, None
@@ -111,12 +111,11 @@ def run_model(
         if machine_fault is not None:
             error_of_run = RunError(bounded(machine_fault), cause="machine")
             void = Run(outcome="not_tried", error=error_of_run, samples=run_samples, gaps=[])
-            run = msgspec.structs.replace(
-                void, machine=run.machine, runtime=run.runtime, created_at=created_at
-            )
-            profile = None
+            void.machine, void.runtime, void.created_at = run.machine, run.runtime, created_at
         elif not has_crashed:
             break
+        if void is not None:  # One crash after a void try is no fact yet either.
+            run, profile = void, None
     run.ended_at = datetime.now(UTC)
     return RunResult(run, profile)
 

@@ -16,6 +16,11 @@ DELIBERATE_CHANGES = {
     r".*/(policy|check)\S* body (policy )?baseline was .previous. and is .auto.$": (
         "A policy that names no baseline means `auto`."
     ),
+    r".*/(check|verdict)\S* body ((results|policy forbid|measurements) was \[\] |(headline )?was .*no rules)": (
+        "With no policy stored, a check forbids any error."
+    ),
+    r"/models/split/versions/lacks-data/check body passed was True": "It has an error, and no policy.",
+    r"/models/llm/versions/1/check body measurements 0 was": "A scenario's run no longer stands in for the usual one.",
     r"/bundles/speech/versions/3/acceptances body (total was 0 and is 1$|items was \[\] .*On the part alone)": (
         "An acceptance on a part passed its release unlisted. Schema 0012 copies it to the release."
     ),

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
-import msgspec
-
 from onnxray.compare.figures import FIGURES, Figure, size_mismatch
 from onnxray.gate.causes.figures import causes_of_change, largest_contributors
 from onnxray.gate.causes.naming import ReportPair
@@ -16,6 +14,7 @@ from onnxray.gate.rules.base import (
     Candidate,
     Judged,
     Outcome,
+    as_unchecked,
     broken,
     doubtful,
     finding_messages,
@@ -65,6 +64,9 @@ def judge_bound(figure: Figure, limit: Limit, bound: str, sides: Sides) -> Outco
     outcome = rule(figure, getattr(limit, bound), DIRECTIONS[bound], limit.allow_partial, sides)
     if outcome.state == "holds" and _rests_on_assumptions(figure, bound, sides):
         outcome = doubtful(outcome.message).adding(_how_to_give_sizes(sides.head.summary, sides.scenario))
+        # Nearly any maximum holds at a length of 1. A change is at least measured at the same sizes on both sides.
+        if bound == "max" and not limit.allow_partial:
+            outcome = as_unchecked(outcome)
     is_unchecked = outcome.breach is not None and outcome.breach.unchecked
     if is_unchecked and figure.completeness and not figure.is_complete(sides.head.summary):
         outcome = outcome.adding(_how_to_give_flags(sides.head.summary, sides.scenario))
@@ -195,7 +197,7 @@ def _on_partial(outcome: Outcome, allow_partial: bool) -> Outcome:
     if allow_partial:
         return outcome.adding("This counts only the part that is known.")
     remedy = "set allow_partial: true to judge the part that is known"
-    return _as_unchecked(outcome.adding(f"The figure is partial, so this cannot be checked; {remedy}."))
+    return as_unchecked(outcome.adding(f"The figure is partial, so this cannot be checked; {remedy}."))
 
 
 def _at_sizes(outcome: Outcome, figure: Figure, report: Report | ScenarioFigures) -> Outcome:
@@ -207,14 +209,8 @@ def _at_sizes(outcome: Outcome, figure: Figure, report: Report | ScenarioFigures
     outcome = outcome.adding(f"Computed at {sizes}.")
     # A misspelt dim leaves the real one at 1, where nearly any limit holds.
     if summary.assumed_dims and (unused := finding_messages(report, "unknown_dim")):
-        return _as_unchecked(outcome.quoting(unused))
+        return as_unchecked(outcome.quoting(unused))
     return outcome
-
-
-def _as_unchecked(outcome: Outcome) -> Outcome:
-    """Keeps any excess of the known part, so that accepting an unchecked rule does not accept a later excess."""
-    breach = msgspec.structs.replace(outcome.breach or Breach(), unchecked=True)
-    return replace(outcome, state="broken", breach=breach)
 
 
 def _other_sizes(figure: Figure, base: Report, head: Report) -> str | None:

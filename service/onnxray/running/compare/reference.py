@@ -25,7 +25,7 @@ from onnxray.running.compare.outputs import OutputComparer
 from onnxray.running.compare.varied import VariedComparison, has_data_dependent_shapes
 from onnxray.running.compare.versions import ComparedModel, NotComparableError
 from onnxray.running.dataflow import Dataflow
-from onnxray.running.findings import run_finding
+from onnxray.running.findings import MORE_TIME, run_finding
 from onnxray.running.float16 import computes_in_float16
 from onnxray.running.inputs.trials import Trial
 from onnxray.running.inputs.variations import Variations
@@ -71,7 +71,7 @@ class ReferenceCheck:
     def add_to(self, run: Run) -> None:
         """Sets `run.reference`, and adds any finding. Raises NotComparableError or RuntimeFailure."""
         self._reference.session()
-        run.reference = self._measure(self._head, LoadOptions(thread_count()))
+        run.reference = self._measure(self._head, LoadOptions(thread_count()), run)
         if self._failure:
             run.findings.append(self._failure)
         differing = self._beyond_tolerance(run.reference.outputs, lambda _: self._rounding)
@@ -102,14 +102,20 @@ class ReferenceCheck:
             for _ in range(_FURTHER_LOADS)
         )
 
-    def _measure(self, model: StagedModel, options: LoadOptions) -> Comparison:
+    def _measure(self, model: StagedModel, options: LoadOptions, run: Run | None = None) -> Comparison:
+        """The measurement that decides is given the `run`, which it tells if time runs short. Others only explain."""
         comparer = OutputComparer(model.model)
-        reserve = model.process.seconds_left() * 0.8
+        reserve = model.process.seconds_left() * (0.4 if run else 0.8)
         with model.load(options) as session:
-            for trial in self._trials:
+            for count, trial in enumerate(self._trials, 1):
                 expected: Feed = self._reference.run(trial.feed)
                 comparer.add(trial, session.run(trial.feed), expected)
-                if model.process.seconds_left() < reserve:
+                if count < len(self._trials) and model.process.seconds_left() < reserve:
+                    if run:
+                        message = (
+                            f"There was time to compare only {count} cases with ONNX Runtime on the CPU."
+                        )
+                        run.findings.append(run_finding("cut_short", message, MORE_TIME))
                     break
             varied = VariedComparison(model, self._reference, self._variations, lambda: model.load(options))
             comparison = varied.add_to(comparer.result(self._flow.random_outputs), session)

@@ -217,7 +217,7 @@ def _add_verdict_routes(kind: _Kind, routes: Routes) -> None:
     def check_version(options: dict[str, Any], name: str, ref: str) -> object:
         """Judge a version by the stored policy, as that stands now
 
-        With none stored, it passes and says that there are no rules. It starts any run that the policy needs.
+        With none stored, it forbids any error. It starts any run that the policy needs.
         """
         return judge(kind.gate(current_catalog(), name, ref, options["origin"]), None, options, record=False)
 
