@@ -10855,7 +10855,12 @@ components:
           type: array
           items:
             type: string
+        answers:
+          type: array
+          items:
+            type: string
       required:
+      - answers
       - baseline
       - baseline_branch
       - baseline_commit
@@ -11665,11 +11670,16 @@ components:
           type: array
           items:
             type: string
+        answers:
+          type: array
+          items:
+            type: string
         measured_parts:
           type: array
           items:
             type: string
       required:
+      - answers
       - baseline
       - baseline_branch
       - baseline_commit

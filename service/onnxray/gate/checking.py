@@ -7,7 +7,7 @@ from onnxray.gate.evidence import Missing, ScenarioEvidence, Why
 from onnxray.gate.policy import Policy, needed_runs
 from onnxray.gate.rules import forbidden, limits, runs, scenarios, targets
 from onnxray.gate.rules.base import Candidate
-from onnxray.gate.rules.measurements import describe_run
+from onnxray.gate.rules.measurements import describe_answers, describe_run
 from onnxray.gate.verdict import (
     Baseline,
     Verdict,
@@ -54,6 +54,7 @@ def check(
         findings=_notable_findings(case),
         unchanged=baseline is not None and baseline.same_files,
         measurements=list(dict.fromkeys(map(describe_run, ran))),
+        answers=list(dict.fromkeys(sentence for run in ran for sentence in describe_answers(run))),
     )
 
 

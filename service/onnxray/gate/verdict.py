@@ -110,6 +110,7 @@ class Verdict(Record):
     findings: list[Finding] = []
     unchanged: bool = False  # Known to have the same files as the baseline.
     measurements: list[str] = []  # What each run measured, in a sentence.
+    answers: list[str] = []  # The decisions that each run kept, and its accuracy, in sentences.
 
     def __post_init__(self) -> None:
         for result in self.results:

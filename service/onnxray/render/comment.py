@@ -54,7 +54,9 @@ def verdict_comment(
     details: Sequence[Block] = (),
 ) -> str:
     """Returns the comment as Markdown. `subject` is MODEL@REF, and `diff` is the one from the baseline."""
-    blocks: list[Block] = [Title(_title(verdict, subject)), *_broken_rules(verdict)]
+    blocks: list[Block] = [Title(_title(verdict, subject))]
+    blocks += [Paragraph(sentence) for sentence in verdict.answers[:_LISTED_LINES]]
+    blocks += _broken_rules(verdict)
     blocks += finding_blocks(verdict, _explained(verdict), _LISTED_LINES)
     blocks += [*_comparison(verdict, diff), *details]
     blocks += [Paragraph(sentence, "Run") for sentence in verdict.measurements[:_LISTED_LINES]]

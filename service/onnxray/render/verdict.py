@@ -15,6 +15,7 @@ _LONGEST_REASON = 300
 
 def verdict_outline(verdict: Verdict, subject: str) -> list[Block]:
     blocks: list[Block] = [Title(f"Policy check of {subject}"), Paragraph(verdict.headline)]
+    blocks += [Paragraph(sentence) for sentence in verdict.answers]
     results = worst_first(verdict.results)
     blocks += _result_tables(results)
     for result in results:

@@ -169,7 +169,7 @@ class Decisions(Record):
         """As in "keeps 49 of 57 detections"."""
         noun = _DECISION_NOUNS[self.task]
         if not self.total:
-            return f"finds no {noun} where there were none"
+            return f"has no {noun} to keep"
         added = f" and adds {self.added:,}" if self.added else ""
         return f"keeps {self.kept:,} of {self.total - self.added:,} {noun}{added}"
 

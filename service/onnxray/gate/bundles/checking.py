@@ -61,6 +61,7 @@ def check_bundle(
     measured = [(part, text) for part, verdict in part_verdicts.items() for text in verdict.measurements]
     label = base.label if base else None
     return BundleVerdict(
+        answers=[f"{part}: {text}" for part, verdict in part_verdicts.items() for text in verdict.answers],
         passed=passes(results),
         baseline=label,
         headline=headline(results, label),
