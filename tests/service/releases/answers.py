@@ -21,6 +21,9 @@ DELIBERATE_CHANGES = {
     ),
     r"/models/split/versions/lacks-data/check body passed was True": "It has an error, and no policy.",
     r"/models/llm/versions/1/check body measurements 0 was": "A scenario's run no longer stands in for the usual one.",
+    r"/bundles/speech/versions/./check\S* body was .* and is .*With generated inputs": (
+        "The checks of its parts, which have no policy, have run them meanwhile."
+    ),
     r"/bundles/speech/versions/3/acceptances body (total was 0 and is 1$|items was \[\] .*On the part alone)": (
         "An acceptance on a part passed its release unlisted. Schema 0012 copies it to the release."
     ),

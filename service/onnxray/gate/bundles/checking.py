@@ -47,7 +47,7 @@ def check_bundle(
     *,
     first_version: bool = False,
 ) -> BundleVerdict:
-    """Returns the release's verdict, given that of each part by `policy.for_part`. With no policy, it passes."""
+    """Returns the release's verdict, given those of its parts. With no policy, it adds no rule to theirs."""
     results = [_of_part(part, each) for part, verdict in part_verdicts.items() for each in verdict.results]
     findings = [*head.size_findings(), *_part_findings(head, part_verdicts)]
     if policy is None:
