@@ -8770,6 +8770,31 @@ components:
       - error
       - node_id
       additionalProperties: true
+    LatencyCause:
+      type: object
+      properties:
+        message:
+          type: string
+        node_id:
+          type:
+          - integer
+          - 'null'
+        node:
+          type: string
+        op_type:
+          type: string
+        module:
+          type: string
+        milliseconds:
+          type: number
+      required:
+      - message
+      - milliseconds
+      - module
+      - node
+      - node_id
+      - op_type
+      additionalProperties: true
     VersionComparison:
       type: object
       properties:
@@ -8813,10 +8838,15 @@ components:
           type: array
           items:
             $ref: '#/components/schemas/NodeError'
+        latency_causes:
+          type: array
+          items:
+            $ref: '#/components/schemas/LatencyCause'
       required:
       - accuracy_change
       - cosine
       - decisions
+      - latency_causes
       - latency_ratio
       - node_errors
       - outputs

@@ -33,7 +33,7 @@ for _ in range(int(sys.argv[2])):
 
 def rows() -> Iterator[Row]:
     yield _from_post()
-    with scratch() as folder, _busy_cores():
+    with scratch() as folder, busy_cores():
         copy = onnx.load(model_path("minilm"))
         copy.doc_string = "Other bytes, so that the comparison is really made."
         same = _ratios(_saved(copy, folder / "copy.onnx"), analysed(model_path("minilm")))
@@ -90,7 +90,7 @@ def _saved(proto: onnx.ModelProto, path: Path) -> Model:
 
 
 @contextmanager
-def _busy_cores() -> Iterator[None]:
+def busy_cores() -> Iterator[None]:
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
     loads = [subprocess.Popen([sys.executable, "-c", _BUSY], env=environment) for _ in range(os.cpu_count())]
     try:

@@ -246,6 +246,17 @@ class NodeError(Record):
     error: float  # As a suspect's, to four digits.
 
 
+class LatencyCause(Record):
+    """One kind of change that makes a model slower. The node is the place where it costs the most."""
+
+    message: str
+    node_id: int | None  # None for a node that was removed.
+    node: str
+    op_type: str
+    module: str
+    milliseconds: float  # The CPU time that it adds to an inference on one thread, in all its places.
+
+
 class VersionComparison(Comparison, kw_only=True):
     version: str  # MODEL@LABEL, or a file's name.
     latency_ratio: Ratio | None
@@ -253,6 +264,8 @@ class VersionComparison(Comparison, kw_only=True):
     same_files: bool = False  # The two are the same bytes, so the base was not run and the ratio is 1.
     # Every node whose error was measured, worst first, up to 2,000. The suspects are the first few of them.
     node_errors: list[NodeError] = []
+    # Largest first. Empty unless the interval of `latency_ratio` lies above 1.
+    latency_causes: list[LatencyCause] = []
 
 
 class Run(Record, kw_only=True):

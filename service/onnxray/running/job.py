@@ -49,6 +49,7 @@ from onnxray.running.timing import (
     count_macs,
     least_idle_milliseconds,
     measure_latency,
+    profile_in_cpu_time,
     thread_count,
 )
 from onnxray.samples import SamplesError
@@ -242,6 +243,10 @@ class _Job:
                 self._profile_apart()
         if run.latency_ms and run.latency_ms.machine_busy:
             self._allow_for_other_work(run.latency_ms)
+            if self.profile and not self._reference:
+                with self._steps.optional("No profile was taken"):
+                    self.profile = None  # Its times are mostly those of the other work.
+                    self.profile = profile_in_cpu_time(self._head, first.feed)
         if self._reference:
             run.findings.append(outputs.limits_finding(self._head.process.identify(), bool(self.profile)))
 

@@ -31,6 +31,10 @@ class NodeNames:
             if not node.name or (in_model[node.name] > 1 and in_graph[node.graph, node.name] == 1)
         }
 
+    def exactly(self, name: str) -> Node | None:
+        """Returns the node that the runtime knows by this very name."""
+        return self._by_name.get(name)
+
     def find(self, name: str, op_type: str = "") -> Node | None:
         """A fused node is named after one of its nodes or outputs, with words added at either end."""
         if name and name in self._by_name:

@@ -83,6 +83,17 @@ def least_idle_milliseconds(one_thread: RemoteSession, feed: Feed, threads: int)
     return round(1000 * fastest / threads, 4)
 
 
+def profile_in_cpu_time(model: StagedModel, feed: Feed) -> Profile | None:
+    """Returns a profile on one thread, which other work on the machine does not distort.
+
+    With several threads, a node is charged for the time that any of them waits for a core.
+    """
+    with model.load(LoadOptions(threads=1, profile=True)) as session:
+        for _ in range(_IDLE_TIMES):
+            session.run(feed)
+        return build_profile(session.end_profile(), model.names)
+
+
 def measure_ratio(head: RemoteSession, base: RemoteSession, seconds_left: float) -> Ratio:
     """Returns head over base in CPU time, for two prepared sessions that each use one thread.
 

@@ -27,7 +27,10 @@ def match_nodes(base: Report, head: Report) -> dict[int, int]:
     or both call a local function, but their attributes and weights may differ. Constant nodes are left
     out, since they count as operands of the nodes that read them.
     """
-    pairing = match_models(base, head)
+    return node_ids_in_base(match_models(base, head))
+
+
+def node_ids_in_base(pairing: Pairing) -> dict[int, int]:
     base_ids = {}
     for old, new in pairing.in_head.items():
         base_node = pairing.base.vertices[old].node

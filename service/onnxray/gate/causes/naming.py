@@ -10,10 +10,10 @@ from onnxray.gate.verdict import Cause, names_place
 from onnxray.report import Report
 from onnxray.report.compatibility import Issue
 from onnxray.report.findings import Finding
-from onnxray.report.runs import Suspect
+from onnxray.report.runs import LatencyCause, Suspect
 from onnxray.report.structure import LiveTensor
 from onnxray.text.remedies import plain_advice
-from onnxray.text.units import format_percent, format_shape
+from onnxray.text.units import format_milliseconds, format_percent, format_shape
 
 MOST_CAUSES = 5
 # A suspect that adds less than this share of the first one's error is not worth a reader's time.
@@ -129,6 +129,22 @@ def finding_causes(findings: Sequence[Finding]) -> list[Cause]:
 def breaking_causes(changes: Sequence[BreakingChange]) -> list[Cause]:
     return [
         Cause(message=change.message, change=change.code, in_message=True) for change in changes[:MOST_CAUSES]
+    ]
+
+
+def slowdown_causes(found: Sequence[LatencyCause]) -> list[Cause]:
+    """Returns a run's latency causes as those of a rule. The amount is the milliseconds that each adds."""
+    return [
+        Cause(
+            message=each.message,
+            change=f"adds {format_milliseconds(each.milliseconds)}",
+            node=each.node,
+            node_id=each.node_id,
+            op_type=each.op_type,
+            module=each.module or None,
+            amount=each.milliseconds,
+        )
+        for each in found[:MOST_CAUSES]
     ]
 
 

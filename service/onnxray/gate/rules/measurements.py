@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from onnxray.gate.causes.naming import suspect_causes
+from onnxray.gate.causes.naming import slowdown_causes, suspect_causes
 from onnxray.gate.rules.base import Outcome, broken, doubtful, holds, unchecked
 from onnxray.gate.verdict import Breach, Cause
 from onnxray.report.runs import LOCAL_RUNNER, Comparison, OutputComparison, Run
@@ -226,7 +226,8 @@ def _max_latency(run: Run, bound: float) -> Outcome:
         if low <= bound:
             return doubtful(f"{message} Other work kept the machine busy, so the model may not be to blame.")
     worst = max(p90, median * _LATENCY_DRIFT)
-    return broken(message, Breach(value=median, limit=bound, best=low, worst=worst))
+    causes = slowdown_causes(run.against.latency_causes if run.against else ())
+    return broken(message, Breach(value=median, limit=bound, best=low, worst=worst), causes)
 
 
 def _max_slowdown(run: Run, bound: str) -> Outcome:
@@ -243,9 +244,8 @@ def _max_slowdown(run: Run, bound: str) -> Outcome:
         return holds(message)
     if ratio.low <= limit:
         return doubtful(f"{message} The timings vary too much to be sure.")
-    return broken(
-        message, Breach(value=ratio.value, limit=limit, best=ratio.low, worst=ratio.high * _RATIO_DRIFT)
-    )
+    breach = Breach(value=ratio.value, limit=limit, best=ratio.low, worst=ratio.high * _RATIO_DRIFT)
+    return broken(message, breach, slowdown_causes(run.against.latency_causes))
 
 
 def _max_memory(run: Run, bound: int) -> Outcome:

@@ -23,6 +23,7 @@ from onnxray.running.inputs.given import numpy_dtype
 from onnxray.running.inputs.trials import Trial
 from onnxray.running.inputs.variations import Variations
 from onnxray.running.items import is_float, type_name
+from onnxray.running.latency_causes import measure_latency_causes
 from onnxray.running.options import Model
 from onnxray.running.runtimes.base import Feed, Item, LoadOptions, RuntimeFailure
 from onnxray.running.session.client import OutOfTimeError, RemoteSession
@@ -190,11 +191,11 @@ class VersionComparer:
                 outputs = varied.add_to(outputs, session)
             if varied.failure:
                 self._findings.append(varied.failure)
+            feed = next(trial.feed for trial in trials if trial in compared)
             with self._steps.optional("The latency ratio was not measured"):
                 if rounds or not session.is_open:
                     session.close()
                     session = stack.enter_context(self._head.load(LoadOptions()))
-                feed = next(trial.feed for trial in trials if trial in compared)
                 base_session = self._base.session(for_timing=True)
                 session.prepare(feed)
                 base_session.prepare(self._base.feed(feed))
@@ -208,6 +209,11 @@ class VersionComparer:
         )
         if any(_has_moved(output) for output in outputs.outputs):
             self._add_suspects(comparison, varied.worst.trial if varied.worst else compared[0])
+        if ratio and ratio.low > 1 and self._head.process.is_reference:
+            with self._steps.optional("The cause of the slowdown was not found"):
+                comparison.latency_causes = measure_latency_causes(
+                    self._head, feed, self._base.staged, self._base.feed(feed)
+                )
         return comparison
 
     def _compare_outputs(

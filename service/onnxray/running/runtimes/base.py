@@ -38,11 +38,12 @@ class LoadOptions(NamedTuple):
     threads: int = 1
     # If false, the nodes run as they are written and in their order, so each value can be looked at.
     optimise: bool = True
-    profile: bool = False
+    profile: bool = False  # On one thread, ONNX Runtime's profile is in CPU time.
     full_precision: bool = False  # If false, the runtime computes in the type that it chooses by default.
     # The inputs' names and the outputs' names and types, in order, for a runtime that does not keep them.
     inputs: Sequence[str] = ()
     outputs: Sequence[tuple[str, str | None]] = ()
+    optimised_path: str = ""  # Where ONNX Runtime writes its optimised graph, with the weights beside it.
 
 
 class PlacedNode(NamedTuple):

@@ -7,6 +7,7 @@ import os
 import re
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -27,11 +28,12 @@ from onnxray.running.runtimes.base import (
     Session,
     SessionFacts,
 )
+from onnxray.running.runtimes.waits import Reading, Span, clock_readings, waits_within
 
 _CPU = "CPUExecutionProvider"
 _NO_LOCALE = "Failed to construct locale with name:"
 _USUAL_LOCALE, _PLAIN_LOCALE = "en_US.UTF-8", "/usr/lib/locale/C.utf8"
-_PROFILED_INFERENCES = 3
+_PROFILED_INFERENCES = 12
 _LARGEST_PROFILE_BYTES = 200_000_000
 # The types that the runtime's numpy binding lacks, by their name in a session's outputs.
 _UNUSUAL_TYPE = re.compile(r"tensor\((bfloat16|float[468].*|u?int[24])\)")
@@ -85,6 +87,12 @@ class OnnxRuntime(Backend):
         settings.profile_file_prefix = f"{path}.profile"
         settings.add_session_config_entry("session.force_spinning_stop", "1")
         settings.add_session_config_entry("session.load_model_format", "ONNX")
+        if options.optimised_path:
+            settings.optimized_model_filepath = options.optimised_path
+            settings.add_session_config_entry(
+                "session.optimized_model_external_initializers_file_name",
+                f"{os.path.basename(options.optimised_path)}.data",
+            )
         if not options.optimise:
             settings.graph_optimization_level = library.GraphOptimizationLevel.ORT_DISABLE_ALL
             settings.execution_order = library.ExecutionOrder.PRIORITY_BASED
@@ -165,11 +173,18 @@ class _Session(Session):
         self._library = library
         self._provider = provider
         self._session = session
+        settings = session.get_session_options()
+        self._times_cpu = settings.enable_profiling and settings.intra_op_num_threads == 1
+        self._readings: list[list[Reading]] = []  # Of each inference so far, if it times the CPU.
         self._names = [port.name for port in session.get_outputs()]
         self._has_unusual_outputs = any(_UNUSUAL_TYPE.match(port.type) for port in session.get_outputs())
 
     def run(self, feed: Feed) -> Feed:
-        outputs = self.prepare(feed)()
+        infer = self.prepare(feed)
+        with clock_readings() if self._times_cpu else nullcontext([]) as readings:
+            outputs = infer()
+        if readings:
+            self._readings.append(readings)
         if self._has_unusual_outputs:
             outputs = [_read_value(value) for value in outputs]
         return dict(zip(self._names, outputs, strict=True))
@@ -181,7 +196,7 @@ class _Session(Session):
         return lambda: self._session.run(None, values)
 
     def end_profile(self) -> list[NodeEvent]:
-        path = self._session.end_profiling()
+        path, self._times_cpu = self._session.end_profiling(), False
         if not path or os.path.getsize(path) > _LARGEST_PROFILE_BYTES:
             return []
         with open(path, encoding="utf-8", errors="replace") as file:
@@ -189,8 +204,15 @@ class _Session(Session):
         os.remove(path)
         ends = [index for index, line in enumerate(lines) if '"name" :"model_run"' in line]
         bounds = list(itertools.pairwise([0, *ends]))[-_PROFILED_INFERENCES:]
-        inferences = [[line for line in lines[start:end] if '_kernel_time"' in line] for start, end in bounds]
-        return _quickest([_node_events(inference) for inference in inferences])
+        inferences = []
+        # An inference that failed has no readings, so they are paired from the last one backwards.
+        for (start, end), readings in zip(
+            bounds[::-1], [*self._readings[::-1], *[[]] * len(bounds)], strict=False
+        ):
+            began = json.loads(lines[end].rstrip(",\n"))["ts"]
+            events = [line for line in lines[start:end] if '_kernel_time"' in line]
+            inferences.insert(0, _node_events(events, began, readings))
+        return _quickest(inferences)
 
     def facts(self) -> SessionFacts:
         threads = self._session.get_session_options().intra_op_num_threads
@@ -226,7 +248,7 @@ def _read_value(value: Any) -> Any:
 
 
 def _quickest(inferences: list[list[NodeEvent]]) -> list[NodeEvent]:
-    """Returns the last inference's events, each at its best time among the inferences that did the same work.
+    """Returns the last inference's events, each at the lower quartile of its times in inferences of the same work.
 
     Other work on the machine only ever adds time, and all of it to whichever node was running.
     """
@@ -235,12 +257,16 @@ def _quickest(inferences: list[list[NodeEvent]]) -> list[NodeEvent]:
         return [(event.name, event.input_shapes) for event in events]
 
     alike = [events for events in inferences if work(events) == work(inferences[-1])]
-    return [min(same, key=lambda event: event.microseconds) for same in zip(*alike, strict=True)]
+    return [
+        sorted(same, key=lambda event: event.microseconds)[len(same) // 4]
+        for same in zip(*alike, strict=True)
+    ]
 
 
-def _node_events(lines: list[str]) -> list[NodeEvent]:
+def _node_events(lines: list[str], began: int, readings: list[Reading]) -> list[NodeEvent]:
     """An event is written when its node ends, so those of a subgraph come just before their holder's."""
     events = []
+    spans: dict[int, Span] = {}  # Of the events that hold no others, by index.
     unclaimed: list[tuple[int, int]] = []  # The start and duration of events that no holder has claimed.
     for line in lines:
         try:
@@ -251,10 +277,14 @@ def _node_events(lines: list[str]) -> list[NodeEvent]:
         while unclaimed and unclaimed[-1][0] > event["ts"]:
             own -= unclaimed.pop()[1]
         unclaimed.append((event["ts"], event["dur"]))
+        if own == event["dur"]:
+            spans[len(events)] = Span(event["ts"] - began, event["ts"] - began + own)
         inputs, outputs = (
             [shape for tensor in details.get(key, []) for shape in tensor.values()]
             for key in ("input_type_shape", "output_type_shape")
         )
         name = event["name"].removesuffix("_kernel_time")
         events.append(NodeEvent(name, details["op_name"], max(own, 0), inputs, outputs))
+    for index, waited in zip(spans, waits_within(list(spans.values()), readings), strict=True):
+        events[index] = events[index]._replace(microseconds=max(events[index].microseconds - waited, 0))
     return events
