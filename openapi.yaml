@@ -8690,6 +8690,46 @@ components:
       - low
       - value
       additionalProperties: true
+    Suspect:
+      type: object
+      properties:
+        node_id:
+          type: integer
+        node:
+          type: string
+        op_type:
+          type: string
+        module:
+          type: string
+        error:
+          type: number
+        change:
+          type:
+          - string
+          - 'null'
+        node_ids:
+          type: array
+          items:
+            type: integer
+        function:
+          type:
+          - string
+          - 'null'
+        line:
+          type:
+          - string
+          - 'null'
+      required:
+      - change
+      - error
+      - function
+      - line
+      - module
+      - node
+      - node_id
+      - node_ids
+      - op_type
+      additionalProperties: true
     Comparison:
       type: object
       properties:
@@ -8717,12 +8757,17 @@ components:
           anyOf:
           - $ref: '#/components/schemas/AccuracyChange'
           - type: 'null'
+        suspects:
+          type: array
+          items:
+            $ref: '#/components/schemas/Suspect'
       required:
       - accuracy_change
       - cosine
       - decisions
       - outputs
       - relative_error
+      - suspects
       - worst_inputs
       additionalProperties: true
     Ratio:
@@ -8738,26 +8783,6 @@ components:
       - high
       - low
       - value
-      additionalProperties: true
-    Suspect:
-      type: object
-      properties:
-        node_id:
-          type: integer
-        node:
-          type: string
-        op_type:
-          type: string
-        module:
-          type: string
-        error:
-          type: number
-      required:
-      - error
-      - module
-      - node
-      - node_id
-      - op_type
       additionalProperties: true
     NodeError:
       type: object
@@ -8822,16 +8847,16 @@ components:
           anyOf:
           - $ref: '#/components/schemas/AccuracyChange'
           - type: 'null'
+        suspects:
+          type: array
+          items:
+            $ref: '#/components/schemas/Suspect'
         version:
           type: string
         latency_ratio:
           anyOf:
           - $ref: '#/components/schemas/Ratio'
           - type: 'null'
-        suspects:
-          type: array
-          items:
-            $ref: '#/components/schemas/Suspect'
         same_files:
           type: boolean
         node_errors:

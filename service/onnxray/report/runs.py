@@ -205,6 +205,27 @@ class AccuracyChange(Record):
         return f"{100 * self.value:+.1f} points ({100 * self.low:+.1f} to {100 * self.high:+.1f})"
 
 
+class Suspect(Record):
+    node_id: int
+    node: str
+    op_type: str
+    module: str  # Against a recording, as PyTorch's `named_modules()` names it. "" is the root.
+    error: float  # The relative error that this node adds when its inputs are the base's.
+    change: str | None = None  # What differs there, if that is known, such as "strides [2, 2] → [1, 1]".
+    # These three are known only against a recording.
+    node_ids: list[int] = []  # All the nodes that stand for the PyTorch call.
+    function: str | None = None  # What was called, such as "interpolate".
+    line: str | None = None  # From where, such as "model.py:42".
+
+    @property
+    def in_words(self) -> str:
+        """Describes a suspect of `Run.expected`, beginning with its module."""
+        call = " at ".join(filter(None, (self.function, self.line)))
+        place = (self.module or "The root module") + (f" ({call})" if call else "")
+        change = f": {self.change}" if self.change else ""
+        return f'{place}, {self.op_type} node "{self.node}"{change}'
+
+
 class Comparison(Record, kw_only=True):
     """`cosine` and `relative_error` are those of the worst output, leaving out the `random` ones.
 
@@ -219,6 +240,7 @@ class Comparison(Record, kw_only=True):
     outputs: list[OutputComparison]
     worst_inputs: WorstInputs | None = None  # None if nothing differs.
     accuracy_change: AccuracyChange | None = None  # None unless the samples have labels.
+    suspects: list[Suspect] = []  # The likeliest first.
 
 
 class Ratio(Record):
@@ -231,14 +253,6 @@ class Ratio(Record):
     @property
     def in_words(self) -> str:
         return f"{self.value:.2f}× ({self.low:.2f} to {self.high:.2f})"
-
-
-class Suspect(Record):
-    node_id: int
-    node: str
-    op_type: str
-    module: str
-    error: float  # The relative error that this node adds when its inputs are the base's.
 
 
 class NodeError(Record):
@@ -260,7 +274,6 @@ class LatencyCause(Record):
 class VersionComparison(Comparison, kw_only=True):
     version: str  # MODEL@LABEL, or a file's name.
     latency_ratio: Ratio | None
-    suspects: list[Suspect]  # Worst first.
     same_files: bool = False  # The two are the same bytes, so the base was not run and the ratio is 1.
     # Every node whose error was measured, worst first, up to 2,000. The suspects are the first few of them.
     node_errors: list[NodeError] = []
