@@ -205,7 +205,6 @@ class VersionComparer:
             **msgspec.structs.asdict(outputs),
             version=self._base.name,
             latency_ratio=ratio,
-            suspects=[],
         )
         if any(_has_moved(output) for output in outputs.outputs):
             self._add_suspects(comparison, varied.worst.trial if varied.worst else compared[0])
