@@ -223,12 +223,14 @@ def test_the_curl_recipe_of_the_docs(environment, name):
     page = (Path(__file__).parents[2] / "docs" / "ci.md").read_text()
     recipe = re.search(r"### curl alone\s+```sh\n(.*?)```", page, re.DOTALL)[1].replace("minilm", name)
     Path("onnxray.yaml").write_text(POLICY)
-    for commit, width, exit_code, words in (
-        ("a1", 8, 0, "Passed"),
-        ("b2", 16, 1, "Failed against baseline a1"),
+    for commit, width, request, exit_code, words in (
+        ("a1", 8, "", 0, "Passed"),
+        ("b2", 16, "7", 1, "b2-pr7"),
+        ("b2", 16, "", 1, "Failed against baseline a1"),
     ):
         save("model.onnx", width)
         variables = os.environ | environment | {"COMMIT": commit, "BRANCH": "main"}
+        variables |= {"PULL_REQUEST": request, "BASE_BRANCH": "main"}
         result = subprocess.run(
             ["sh", "-c", recipe], env=variables, capture_output=True, text=True, timeout=180
         )

@@ -142,7 +142,7 @@ def test_a_size_goes_to_the_parts_that_have_it_and_carries_over(service, name):
         finding["code"] == "unknown_dim" and "'tokns'" in finding["message"] and "tokens" in finding["advice"]
     )
     verdict = ok(
-        service.request("POST", f"/bundles/{name}/versions/3/check", data="limits: {macs: 100}"), 200
+        service.request("POST", f"/bundles/{name}/versions/4/check", data="limits: {macs: 100}"), 200
     )
     assert not verdict["passed"] and verdict["findings"] == [finding]
 

@@ -35,7 +35,7 @@ class PullRequest:
     step: int = 0
     last: Good | None = None  # Its last build, good or not.
     reviewed: list = field(default_factory=list)  # (rules, width, step) of each acceptance.
-    let_through: set = field(default_factory=set)  # (rule, width, step) of each build that needed one.
+    let_through: set = field(default_factory=set)  # (rule, width, step) of each build beyond a limit.
 
     def covered(self, width):
         """The rules under which it was reviewed at this width or more, or with this step or more."""
@@ -152,7 +152,8 @@ class Play:
             assert rules >= broken
             request.reviewed.append((rules, width, step))
             covered |= rules
-        request.let_through |= {(rule, width, step) for rule in covered & broken}
+        exceeded = broken | {"max"} if width > MOST else broken
+        request.let_through |= {(rule, width, step) for rule in covered & exceeded}
 
     def merge(self):
         """By a fast-forward under the same label, with the same files, or exported again on top of today's main."""
