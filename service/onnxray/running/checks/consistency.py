@@ -191,7 +191,12 @@ def _beyond_noise(
         nudged = _answer(session, {name: _nudged(item) for name, item in trial.feed.items()})
     if plain is None or nudged is None:
         return differing
-    noise = {each.name: _error(each) for each in _differing(model, flow, trial, nudged, plain, set(), 0)}
+    comparer = OutputComparer(model.model)
+    comparer.add(trial, nudged, plain)
+    # If the nudge changes even a shape, as it does a rounded duration, it explains any difference.
+    noise = {
+        each.name: _error(each) for each in comparer.result().outputs if each.agreement != 1 or each.max_error
+    }
     return [each for each in differing if _error(each) > NOISE_FACTOR * noise.get(each.name, 0)]
 
 
