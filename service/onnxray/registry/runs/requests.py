@@ -118,7 +118,7 @@ def find_run(connection: sa.Connection, version_id: int, request: RunRequest) ->
     rows = connection.execute(query).all()
     if not rows:
         return None
-    newest, *earlier = (_ended(row) for row in rows)
+    newest, *earlier = (_ended(row.result) for row in rows)
     if newest is not None and newest.gaps is None and not _is_whole(newest, request):
         return None  # Release 0.2.0 did not say whether a machine's failure was the cause.
     if is_lost(newest) and not any(map(is_lost, earlier)):
@@ -148,8 +148,8 @@ def forget_lost(connection: sa.Connection, run_id: int) -> None:
         connection.execute(sa.update(runs).where(*same).values(key=None))
 
 
-def _ended(row: Row) -> Run | None:
-    return None if row.result is None else msgspec.json.decode(row.result, type=Run)
+def _ended(result: str | None) -> Run | None:
+    return None if result is None else msgspec.json.decode(result, type=Run)
 
 
 def _is_whole(run: Run, request: RunRequest) -> bool:
