@@ -131,7 +131,8 @@ def test_a_verdict_by_a_policy_file_can_be_accepted(team):
 
 def test_a_comment_shows_errors_that_no_rule_forbids(team, code_host):
     broken = model_of("g (float[2] x) => (float[2] y) { a = Add(b, gone) b = Relu(a) y = Add(x, b) }")
-    assert team.build(broken.SerializeToString(), pull_request=1).exit_code == 0
+    Path("lenient.yaml").write_text("run: []")
+    assert team.build(broken.SerializeToString(), "--policy", "lenient.yaml", pull_request=1).exit_code == 0
     (comment,) = code_host.bodies(1)
     assert "the model has errors" in comment and "cyclic_graph" in comment and "dangling_input" in comment
 
@@ -200,7 +201,8 @@ def test_no_worker_takes_the_run(code_host, tmp_path, monkeypatch):
         idle.start("worker", "--queues", "analyses,reports")
         idle.wait_until_up(idle.start("web", "--port", str(idle.port)))
         team = Team(idle, code_host)
-        assert "has not ended" in team.build(dense(4), "--timeout", "60", commit="abc").stderr
+        Path("lenient.yaml").write_text("run: []")
+        assert "has not ended" in team.build(dense(4), "--policy", "lenient.yaml", commit="abc").stderr
         result = team.build(dense(4), "--policy", "onnxray.yaml", "--timeout", "1", commit="abc")
     finally:
         idle.close()
