@@ -8,10 +8,14 @@ PYTEST = $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reo
 # Without bytecode files, each of the many processes that the tests start would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-long quick lint bench constraints
+.PHONY: run torch test test-long quick lint bench constraints
 
 run: .venv/installed
 	$(BIN)/onnxray serve --data-dir .data $(ARGS)
+
+# PyTorch is large, so its tests skip until this has been run once.
+torch: .venv/installed-dev
+	$(INSTALL) '.[dev-torch]'
 
 test: .venv/installed-dev
 	$(PYTEST) -m 'not long' $(ARGS)

@@ -50,6 +50,7 @@ def run_blocks(run: Run, subject: str, profile: Profile | None = None) -> list[B
         blocks += [
             Paragraph(comparison_in_words(run.expected), "Against the expected outputs"),
             *_outputs(run.expected),
+            *_recorded_suspects(run.expected),
         ]
     if run.reference:
         blocks.append(Paragraph(comparison_in_words(run.reference), "Against ONNX Runtime on the CPU"))
@@ -105,6 +106,11 @@ def _against(against: VersionComparison) -> Iterator[Block]:
             for each in against.suspects[:_LISTED_SUSPECTS]
         ]
         yield Table(["Suspect", "Operator", "Error that it adds"], rows)
+
+
+def _recorded_suspects(expected: Comparison) -> Iterator[Block]:
+    if suspects := expected.suspects[:_LISTED_SUSPECTS]:
+        yield Bullets("Suspects", [each.in_words for each in suspects])
 
 
 def comparison_in_words(comparison: Comparison) -> str:

@@ -24,6 +24,7 @@ from onnxray.running.checks.expected import expected_finding
 from onnxray.running.checks.non_finite import NumberJudge
 from onnxray.running.compare.decisions import LabelCounter
 from onnxray.running.compare.outputs import OutputComparer, dead_output_finding
+from onnxray.running.compare.recorded import add_recorded_suspects
 from onnxray.running.compare.reference import CpuReference, ReferenceCheck
 from onnxray.running.compare.versions import (
     ComparedModel,
@@ -229,6 +230,8 @@ class _Job:
             session.close()
         self._describe_outputs()
         self._check(judge)
+        with self._steps.optional("No suspects were found"):
+            add_recorded_suspects(run, self._head.on_cpu, self._flow, seen.ran)
         if self._reference:
             with self._steps.needed("The outputs were not compared with ONNX Runtime's on the CPU"):
                 ReferenceCheck(self._head, self._reference, self._flow, seen.ran, variations).add_to(run)

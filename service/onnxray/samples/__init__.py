@@ -5,6 +5,7 @@ The web process imports this package, so it needs numpy and not onnx. Nothing is
 
 from onnxray.samples.fitting import FittedCase, check_fit, first_input_shapes, fit_case
 from onnxray.samples.reading import describe_samples, read_samples
+from onnxray.samples.recording import Samples
 from onnxray.samples.records import (
     MAX_ARRAYS,
     MAX_CASES,
@@ -25,6 +26,7 @@ __all__ = [
     "CaseSummary",
     "FittedCase",
     "SampleSummary",
+    "Samples",
     "SamplesError",
     "check_fit",
     "describe_samples",

@@ -1,8 +1,8 @@
 """Match samples to a model's inputs and outputs, and convert what converts without surprise."""
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import ml_dtypes
@@ -10,6 +10,7 @@ import numpy as np
 
 from onnxray.report.graph import Port
 from onnxray.samples.batching import Layout, input_layout, other_reading, output_layout, shape_fits
+from onnxray.samples.recording import PairedRecording
 from onnxray.samples.records import (
     MAX_CASES,
     Array,
@@ -39,6 +40,7 @@ class FittedCase:
     inputs: dict[str, Item | None]  # In the model's own types. None is an optional input that is absent.
     expected: dict[str, Item | None]
     labels: Array | None = None  # A class for each row.
+    recording: PairedRecording | None = None
 
 
 class _Source(NamedTuple):
@@ -73,7 +75,18 @@ def fit_case(case: Case, inputs: list[Port], outputs: list[Port]) -> Iterator[Fi
     """Yields the arrays of each inference that a saved case holds. It must have passed `check_fit`."""
     for plan in _plans(case.summary, inputs, outputs):
         for index in range(plan.count):
-            yield _fitted(case.items, plan, index, inputs, outputs)
+            fitted = _fitted(case.items, plan, index, inputs, outputs)
+            # The sketches are of the whole batch, so they say nothing about one item of it.
+            yield replace(fitted, recording=_paired_recording(case, plan)) if plan.count == 1 else fitted
+
+
+def _paired_recording(case: Case, plan: _Plan) -> PairedRecording | None:
+    if case.recording is None:
+        return None
+    steps = dict(enumerate(case.recording.outputs))
+    positions = {name: case.summary.arrays[each.position].position for name, each in plan.expected.items()}
+    paired = {name: steps[position] for name, position in positions.items() if position in steps}
+    return PairedRecording(case.recording.steps, paired)
 
 
 def first_input_shapes(summary: SampleSummary, inputs: list[Port]) -> dict[str, list[int]]:
@@ -149,7 +162,8 @@ def _plan(
             shape = case.arrays[position].shape
             plan.expected[port.name] = _Source(position, output_layout(shape, port, layout))
     for position in set(positions).difference(assigned["input"].values(), assigned["output"].values()):
-        plan.labels = _Source(position, layout if layout.is_stack else Layout.EXACT)
+        if not case.arrays[position].recorded:
+            plan.labels = _Source(position, layout if layout.is_stack else Layout.EXACT)
     if layout.is_stack:
         plan.count = _stack_size(plan, case, inputs)
     return plan
@@ -194,13 +208,19 @@ def _assign(
 ) -> dict[Side, dict[str, int]]:
     """Returns the position in `case.arrays` of each input, and of each expected output.
 
-    Only the labels are left out. Unless `strict`, so is an array that has no place.
+    Only the labels, and recorded arrays that the export dropped, are left out. Unless `strict`, so is
+    an array that has no place.
     """
     names = {"input": [port.name for port in inputs], "output": [port.name for port in outputs]}
-    found: dict[Side, dict[str, int]] = {"input": {}, "output": {}}
+    found: dict[Side, dict[str, int]] = {
+        "input": _pair_recorded(case, "input", inputs, lambda array, port: _fits(case, array, port)),
+        "output": _pair_recorded(case, "output", outputs, _may_be_output),
+    }
     unnamed = []
     for position in positions:
         array = case.arrays[position]
+        if array.recorded:
+            continue
         side: Side = array.side or ("input" if array.name in names["input"] else "output")
         name = array.name
         if name not in names[side]:
@@ -219,6 +239,31 @@ def _assign(
     if unplaced and strict:
         raise SamplesError(f"{_where(case)} {unplaced} {_NAME_THEM}")
     return found
+
+
+def _pair_recorded(
+    case: CaseSummary, side: Side, ports: list[Port], fits: Callable[[ArraySummary, Port], bool]
+) -> dict[str, int]:
+    """Returns the position of each port's recorded array: the one of its name, or else the next in order.
+
+    An export may have dropped an input that is unused, or all outputs but one. While either side has some
+    to spare, what does not fit is passed over.
+    """
+    left = [index for index, array in enumerate(case.arrays) if array.recorded and array.side == side]
+    left.sort(key=lambda index: case.arrays[index].position or 0)
+    by_name = {case.arrays[index].name: index for index in left}
+    paired = {port.name: by_name[port.name] for port in ports if port.name in by_name}
+    left = [index for index in left if index not in paired.values()]
+    open_ports = [port for port in ports if port.name not in paired]
+    while left and open_ports:
+        spare = len(left) - len(open_ports)
+        pairs = [(skipped, 0) if spare > 0 else (0, skipped) for skipped in range(abs(spare) + 1)]
+        array, port = next(
+            (each for each in pairs if fits(case.arrays[left[each[0]]], open_ports[each[1]])), (0, 0)
+        )
+        paired[open_ports[port].name] = left[array]
+        left, open_ports = left[array + 1 :], open_ports[port + 1 :]
+    return paired
 
 
 def _place_unnamed(

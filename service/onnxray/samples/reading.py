@@ -18,6 +18,7 @@ from onnxray.modelfile.archives import ArchiveLimits, TooLargeError, is_archive,
 from onnxray.report import ModelError
 from onnxray.samples import arrays
 from onnxray.samples.arrays import read_proto
+from onnxray.samples.recording import PORT_KEY, STEPS_KEY, Recording, read_recording
 from onnxray.samples.records import (
     MAX_ARRAYS,
     MAX_CASES,
@@ -50,14 +51,15 @@ _FORMS = "Samples are an .npz or .npy, or a folder or archive of such files or o
 class _Entry:
     case: str
     summary: ArraySummary
-    item: Item
+    item: Item | Recording
 
 
 def describe_samples(path: Path) -> SampleSummary:
     """Checks every array and returns what the samples hold, with one array in memory at a time."""
     arrays: dict[str, list[ArraySummary]] = {}
     for entry in _checked_entries(path):
-        arrays.setdefault(entry.case, []).append(entry.summary)
+        if not isinstance(entry.item, Recording):
+            arrays.setdefault(entry.case, []).append(entry.summary)
     cases = [CaseSummary(name, arrays[name]) for name in sorted(arrays, key=natural_order)]
     return SampleSummary(len(cases), cases)
 
@@ -67,16 +69,20 @@ def read_samples(path: Path) -> list[Case]:
     cases: dict[str, Case] = {}
     for entry in _checked_entries(path):
         case = cases.setdefault(entry.case, Case(CaseSummary(entry.case, []), []))
-        case.summary.arrays.append(entry.summary)
-        case.items.append(entry.item)
-    return [cases[name] for name in sorted(cases, key=natural_order)]
+        if isinstance(entry.item, Recording):
+            case.recording = entry.item
+        else:
+            case.summary.arrays.append(entry.summary)
+            case.items.append(entry.item)
+    return [cases[name] for name in sorted(cases, key=natural_order) if cases[name].items]
 
 
 def _checked_entries(path: Path) -> Iterator[_Entry]:
     cases = set()
     try:
         for entry in _entries(_files(path), Allowance()):
-            cases.add(entry.case)
+            if not isinstance(entry.item, Recording):
+                cases.add(entry.case)
             if len(cases) > MAX_CASES:
                 raise too_many(MAX_CASES, "cases")
             yield entry
@@ -173,7 +179,11 @@ def _npy_entry(case: str, file_name: str, stream: IO[bytes], allowance: Allowanc
     key = file_name.removesuffix(".npy")
     label = f'"{key}"' if key else "The array"
     array = arrays.read_npy(stream, f"{label} in {case}" if case else label, allowance)
-    return _Entry(case, _summarise(key, array), array)
+    summary = _summarise(key, array)
+    if recorded := PORT_KEY.fullmatch(key):
+        summary.side, summary.position = cast(Side, recorded[1]), int(recorded[2])
+        summary.name, summary.recorded = recorded[3], True
+    return _Entry(case, summary, read_recording(array) if key == STEPS_KEY else array)
 
 
 def _summarise(name: str, item: Item) -> ArraySummary:

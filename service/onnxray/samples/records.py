@@ -2,12 +2,15 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from onnxray.report.base import Record
 from onnxray.text.units import format_bytes
+
+if TYPE_CHECKING:
+    from onnxray.samples.recording import Recording
 
 MAX_SAMPLES_BYTES = 512 * 2**20  # For the file, for its unpacked members, and for its arrays in memory.
 MAX_CASES = 1000
@@ -33,6 +36,7 @@ class ArraySummary(Record):
     position: int | None = None
     # The types of its own kind, integer or float, whose range holds all of its values.
     fits: list[str] = []
+    recorded: bool = False  # From a PyTorch module. It has a side and a position, and may have no port.
 
 
 class CaseSummary(Record):
@@ -45,12 +49,13 @@ class SampleSummary(Record):
     cases: list[CaseSummary]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Case:
     """One inference's arrays, in the order of `summary.arrays`."""
 
     summary: CaseSummary
     items: list[Item]
+    recording: "Recording | None" = None
 
 
 class Allowance:

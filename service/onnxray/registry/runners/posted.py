@@ -84,8 +84,9 @@ def _node_ids(run: Run, profile: Profile | None) -> list[int | None]:
     ids = [place.node_id for finding in run.findings for place in finding.places]
     if run.error:
         ids.append(run.error.node_id)
+    for comparison in filter(None, (run.against, run.expected, run.reference)):
+        ids += [each for suspect in comparison.suspects for each in (suspect.node_id, *suspect.node_ids)]
     if run.against:
-        ids += [suspect.node_id for suspect in run.against.suspects]
         ids += [each.node_id for each in run.against.node_errors]
     if run.provider_nodes:
         ids += run.provider_nodes.cpu_node_ids

@@ -80,6 +80,12 @@ def _difference(output: OutputComparison, dtype: str, tolerance: Tolerance) -> _
     return _Difference(severity, size, f"differs in {format_share(differing)} of its values")
 
 
+def explained_error(run: Run, flow: Dataflow, expected: Feed) -> float | None:
+    """Returns the relative error that a precision narrower than float32 explains on ONNX Runtime's CPU."""
+    tolerance = _tolerance(run, flow, expected, on_reference=True)
+    return None if tolerance is _FLOAT32 else tolerance.warning
+
+
 def _tolerance(run: Run, flow: Dataflow, expected: Feed, on_reference: bool) -> Tolerance:
     """Returns that of the narrowest type in the model, the runtime or the expected outputs."""
     if flow.report.structure.quantization.scheme:

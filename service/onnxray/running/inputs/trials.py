@@ -24,6 +24,7 @@ from onnxray.running.runtimes.base import Array, Feed, RuntimeFailure
 from onnxray.running.session.client import CrashError, RemoteSession
 from onnxray.running.session.staging import StagedModel
 from onnxray.samples import SampleSummary, check_fit, fit_case, read_samples
+from onnxray.samples.recording import PairedRecording
 
 # How many sets of inputs a comparison draws, up to how many MACs and input elements.
 _DRAWS = [(64, 10**7, 10**4), (4, 5 * 10**9, 10**6)]
@@ -46,6 +47,7 @@ class Trial:
     draw: int = 0  # Above 0 for the further draws that only a comparison makes.
     is_sample: bool = False  # The user gave it. Decisions are judged on samples only.
     labels: Array | None = None  # The true class of each row.
+    recording: PairedRecording | None = None  # Of the PyTorch module that gave `expected`.
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,15 @@ def sample_trials(path: Path, summary: Summary, values: Mapping[str, Json]) -> t
                 feed[port.name] = given_value(port, values[port.name], tuple(shapes.get(port.name, ())))
         sizes = InputSizes(bind_inputs(summary.inputs, {}, shapes).dims, shapes)
         trials.append(
-            Trial(feed, sizes, fitted.name, dict(fitted.expected), is_sample=True, labels=fitted.labels)
+            Trial(
+                feed,
+                sizes,
+                fitted.name,
+                dict(fitted.expected),
+                is_sample=True,
+                labels=fitted.labels,
+                recording=fitted.recording,
+            )
         )
     return trials, notes
 

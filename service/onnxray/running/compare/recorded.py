@@ -1,0 +1,275 @@
+"""Name the step of a recorded PyTorch module that its export gets wrong, and the nodes that stand for it.
+
+Names play no part, so any exporter will do. Each step is looked for among the model's values, by its sketch:
+
+- It is *right* if a value is as close to it as rounding and the error of its sources explain.
+- It is *wrong* if a value resembles it more than any other step, and is not that close.
+- Otherwise it is *absent*: an exporter fused it, or its result is beyond recognition.
+
+Whatever a right step was computed from is *cleared*, as a Conv is by the BatchNorm that it was fused with. The
+culprit is the first wrong step, or the first absent step before that one that is not cleared.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import helper
+
+from onnxray.modelfile.editing import import_default_domain, keep_only, set_nodes
+from onnxray.report.graph import Node
+from onnxray.report.runs import Run, Suspect
+from onnxray.running.checks.expected import explained_error
+from onnxray.running.compare.torch_functions import likely_reason, main_node
+from onnxray.running.dataflow import Dataflow
+from onnxray.running.findings import bounded
+from onnxray.running.inputs.trials import Trial
+from onnxray.running.node_names import node_label
+from onnxray.running.runtimes.base import Array, Feed
+from onnxray.running.session.staging import StagedModel
+from onnxray.samples.recording import INPUT, OUTSIDE, Step, sketch
+
+_ROUNDING = 1e-4  # Outputs that are closer than this get no blame.
+_LEAST_TOLERANCE, _MOST_TOLERANCE = 2e-5, 2e-4  # Of a float32 step.
+_GROWTH = 5  # How many times a right step may enlarge the error of its sources.
+_RESEMBLES = 0.8
+_SURELY_THE_SAME = 0.05  # A step with a value this close is wrong even if a later one hides its error.
+_SLICE_BYTES = 256 * 2**20
+_MOST_SUSPECTS = 5
+_MOST_NODES = 20
+_SHAPE = "/onnxray_shape"
+
+
+def add_recorded_suspects(run: Run, model: StagedModel, flow: Dataflow, trials: list[Trial]) -> None:
+    """Fills `run.expected.suspects` if the samples hold a recording that the outputs miss. Raises RuntimeFailure."""
+    expected = run.expected
+    recorded = [trial for trial in trials if trial.recording and trial.recording.steps]
+    if expected is None or not recorded:
+        return
+    rounding = explained_error(run, flow, recorded[0].expected)
+    errors = {
+        output.name: 1.0 if output.mismatch else output.relative_error or 0
+        for output in expected.outputs
+        if not output.random
+    }
+    wrong = [name for name, error in errors.items() if error > (rounding or _ROUNDING)]
+    if not wrong:
+        return
+    # A step that is off by far less than the outputs is not their cause.
+    tolerance = min(max(max(errors.values()) / 300, _LEAST_TOLERANCE), _MOST_TOLERANCE)
+    tolerance = rounding / 2 if rounding else tolerance
+    worst = expected.worst_inputs.sample if expected.worst_inputs else None
+    trial = next((trial for trial in recorded if trial.name == worst), recorded[0])
+    assert trial.recording
+    steps = trial.recording.steps
+    values = _sketch_values(model, flow, trial.feed, {step.size for step in steps if step.sketch})
+    search = _Search(flow, steps, values, tolerance)
+    ends = {trial.recording.outputs[name]: name for name in wrong if name in trial.recording.outputs}
+    expected.suspects = search.suspects(ends)[:_MOST_SUSPECTS]
+
+
+@dataclass(frozen=True)
+class _Value:
+    name: str
+    size: int
+    sketch: Array
+
+
+def _sketch_values(model: StagedModel, flow: Dataflow, feed: Feed, sizes: set[int]) -> list[_Value]:
+    """Returns the inputs and the main graph's values that have one of these sizes, in execution order."""
+    values = list(_sketched(feed, feed))
+    most = min(_SLICE_BYTES, model.process.limits.memory_bytes // 16)
+    slices: list[list[str]] = [[]]
+    held = 0
+    for name, size in _real_sizes(model, flow, feed).items():
+        if size in sizes:
+            if held and held + 4 * size > most:
+                slices.append([])
+                held = 0
+            slices[-1].append(name)
+            held += 4 * size
+    for names in filter(None, slices):
+        proto = model.editable()
+        keep_only(proto.graph, names)
+        with model.load_edited(proto) as session:
+            values += _sketched(names, session.run(feed))
+    return values
+
+
+def _sketched(names: Iterable[str], items: Feed) -> Iterator[_Value]:
+    for name in names:
+        if isinstance(item := items[name], np.ndarray) and not item.dtype.hasobject:
+            yield _Value(name, item.size, sketch(item).astype(np.float64))
+
+
+def _real_sizes(model: StagedModel, flow: Dataflow, feed: Feed) -> dict[str, int]:
+    names = [
+        value.name
+        for node in map(model.report.node, model.report.graphs[0].nodes)
+        if not node.dead and not node.is_constant_node
+        for value in node.outputs
+        if value.name and value.dtype and "(" not in value.dtype  # Neither a sequence nor a map.
+    ]
+    if not names:
+        return {}
+    proto = model.editable()
+    shapes = [helper.make_node("Shape", [name], [name + _SHAPE]) for name in names]
+    set_nodes(proto.graph, [*proto.graph.node, *shapes])
+    import_default_domain(proto)
+    keep_only(proto.graph, [name + _SHAPE for name in names])
+    with model.load_edited(proto) as session:
+        found = session.run(feed)
+    return {name: math.prod(found[name + _SHAPE].tolist()) for name in names}
+
+
+@dataclass(frozen=True)
+class _Match:
+    value: _Value
+    error: float
+    is_mutual: bool  # No other step is much closer to the value.
+
+
+def _closest_values(steps: list[Step], values: list[_Value]) -> dict[int, _Match]:
+    """Returns the closest value of each step that has one of its size. Of equal values it takes the first."""
+    steps_by_size, values_by_size = defaultdict(list), defaultdict(list)
+    for index, step in enumerate(steps):
+        if step.sketch:
+            steps_by_size[step.size].append(index)
+    for value in values:
+        values_by_size[value.size].append(value)
+    matches = {}
+    for size, candidates in values_by_size.items():
+        sketches = np.stack([value.sketch for value in candidates])
+        least = np.full(len(candidates), np.inf)
+        closest = {}
+        for index in steps_by_size[size]:
+            own = steps[index].sketch_values
+            errors = np.linalg.norm(sketches - own, axis=1) / max(float(np.linalg.norm(own)), 1e-20)
+            least = np.minimum(least, errors)
+            best = int(np.argmax(errors <= errors.min() * 1.001))
+            closest[index] = best, float(errors[best])
+        for index, (best, error) in closest.items():
+            matches[index] = _Match(candidates[best], error, error <= 1.05 * least[best])
+    return matches
+
+
+class _Search:
+    def __init__(self, flow: Dataflow, steps: list[Step], values: list[_Value], tolerance: float) -> None:
+        self._flow, self._steps = flow, steps
+        self._matches = _closest_values(steps, values)
+        self._sketches = {value.name: value.sketch for value in values}
+        self._right = self._right_steps(tolerance)
+        # A mask or a tensor of zeros can be right though what it was made from is not.
+        telling = [index for index in self._right if steps[index].kind == "activation"]
+        self._cleared = self._right | self._behind(
+            (index for index in telling if steps[index].sketch_values.any()), through_outside=False
+        )
+        self._right_values = {self._matches[index].value.name for index in self._right & self._matches.keys()}
+
+    def suspects(self, ends: dict[int, str]) -> list[Suspect]:
+        """`ends` has the step of each output that is wrong, and that output's name."""
+        found: dict[tuple[str, int], Suspect] = {}
+        spoiled: set[int] = set()
+        for index in sorted(self._behind(ends)):
+            step = self._steps[index]
+            if spoiled.intersection(step.sources):
+                spoiled.add(index)
+            elif (step.kind == "activation" and self._is_wrong(index)) or (
+                index in ends and not self._is_given_by(index, ends[index])
+            ):
+                spoiled.add(index)
+                for suspect in self._blame(index, ends.get(index)):
+                    found.setdefault((suspect.module, suspect.node_id), suspect)
+        return list(found.values())
+
+    def _right_steps(self, tolerance: float) -> set[int]:
+        right = set()
+        levels: list[float] = []  # The error that each step has, or passes on.
+        for index, step in enumerate(self._steps):
+            inherited = max((levels[source] for source in step.sources), default=0.0)
+            match = self._matches.get(index)
+            allowed = max(tolerance, min(_GROWTH * inherited, 10 * tolerance, _RESEMBLES / 2))
+            is_right = match is not None and match.error <= allowed
+            levels.append(match.error if match and is_right else inherited)
+            if is_right or step.function == INPUT:
+                right.add(index)
+        return right
+
+    def _is_given_by(self, index: int, output: str) -> bool:
+        """Whether the step is right and the output holds it, so that the error grew with no one culprit."""
+        match, given = self._matches.get(index), self._sketches.get(output)
+        if index not in self._right or match is None or given is None:
+            return False
+        return bool(np.array_equal(match.value.sketch, given))
+
+    def _is_wrong(self, index: int) -> bool:
+        match = self._matches.get(index)
+        if index in self._right or match is None or not match.is_mutual:
+            return False
+        return match.error < (_SURELY_THE_SAME if index in self._cleared else _RESEMBLES)
+
+    def _behind(self, starts: Iterable[int], through_outside: bool = True) -> set[int]:
+        """Returns these steps and all that they were computed from."""
+        found = set(starts)
+        for index in range(max(found, default=-1), -1, -1):
+            if index in found and (through_outside or self._steps[index].function != OUTSIDE):
+                found.update(self._steps[index].sources)
+        return found
+
+    def _blame(self, wrong: int, output: str | None) -> Iterator[Suspect]:
+        """Yields the suspects for a step that is visibly wrong: the likeliest, and then the step itself."""
+        unexplained = sorted(self._behind([wrong]) - self._cleared - {wrong})
+        earlier = [
+            index for index in unexplained if self._steps[index].kind == "activation" or self._is_wrong(index)
+        ]
+        # Training mode or a detour through numpy also explains why the steps just before it are absent.
+        evident = [index for index in [*earlier, wrong][:2] if self._steps[index].kwargs.get("training")]
+        evident += [index for index in earlier if self._steps[index].function == OUTSIDE][:1]
+        for index in dict.fromkeys([*evident, *earlier[:1], *([wrong] if len(earlier) < 3 else [])]):
+            seen = index if self._is_wrong(index) else wrong
+            match = self._matches[seen] if self._is_wrong(seen) else None
+            nodes = self._nodes_behind(match.value.name if match else output or "")
+            if not nodes and output in self._flow.main_producers:
+                nodes = [self._flow.main_producers[output]]
+            if nodes:
+                yield self._suspect(index, nodes, match, is_own=seen == index)
+
+    def _suspect(self, index: int, nodes: list[Node], match: _Match | None, is_own: bool) -> Suspect:
+        step = self._steps[index]
+        node = main_node(step, nodes)
+        if node.op_type == "Dropout":  # PyTorch's did nothing, so its step was right.
+            dropouts = [each for each in self._behind([index]) if "dropout" in self._steps[each].function]
+            step = self._steps[max(dropouts, default=index)]
+        if not is_own:
+            nodes = nodes[: nodes.index(node) + 1]
+        result = match.value.sketch if match and is_own else None
+        reason = likely_reason(step, node, nodes, result)
+        return Suspect(
+            node.id,
+            node_label(node),
+            node.op_type,
+            bounded(step.module),
+            match.error if match else 1.0,
+            change=reason and bounded(reason),
+            node_ids=[each.id for each in nodes[:_MOST_NODES]],
+            function=None if step.function in (INPUT, OUTSIDE) else bounded(step.function),
+            line=step.line and bounded(step.line),
+        )
+
+    def _nodes_behind(self, name: str) -> list[Node]:
+        """Returns, in order, the nodes that compute a value from right ones, without those that only give sizes."""
+        found: dict[int, Node] = {}
+        pending = [name]
+        while pending:
+            node = self._flow.main_producers.get(current := pending.pop())
+            if node and node.id not in found and current not in self._right_values:
+                found[node.id] = node
+                pending += [value.name for value in node.inputs if value.name and value.constant == "never"]
+                pending += [
+                    value.name
+                    for value in node.inputs
+                    if "float" in (value.dtype or "") and value.tensor is None
+                ]
+        return [found[node_id] for node_id in sorted(found)]
