@@ -221,7 +221,7 @@ class Suspect(Record):
     def in_words(self) -> str:
         """Describes a suspect of `Run.expected`, beginning with its module."""
         call = " at ".join(filter(None, (self.function, self.line)))
-        place = (self.module or "The root module") + (f" ({call})" if call else "")
+        place = (self.module or "the root module") + (f" ({call})" if call else "")
         change = f": {self.change}" if self.change else ""
         return f'{place}, {self.op_type} node "{self.node}"{change}'
 

@@ -49,10 +49,12 @@ def add_recorded_suspects(run: Run, model: StagedModel, flow: Dataflow, trials: 
     if expected is None or not recorded:
         return
     rounding = explained_error(run, flow, recorded[0].expected)
+    # Noise is a design, but a Dropout that is still on is a mistake.
+    judges_random = any(node.op_type == "Dropout" for node in flow.random_nodes)
     errors = {
         output.name: 1.0 if output.mismatch else output.relative_error or 0
         for output in expected.outputs
-        if not output.random
+        if judges_random or not output.random
     }
     wrong = [name for name, error in errors.items() if error > (rounding or _ROUNDING)]
     if not wrong:
@@ -68,6 +70,9 @@ def add_recorded_suspects(run: Run, model: StagedModel, flow: Dataflow, trials: 
     search = _Search(flow, steps, values, tolerance)
     ends = {trial.recording.outputs[name]: name for name in wrong if name in trial.recording.outputs}
     expected.suspects = search.suspects(ends)[:_MOST_SUSPECTS]
+    for finding in run.findings:
+        if finding.code == "differs_from_expected" and expected.suspects:
+            finding.advice = bounded(f"The first suspect is {expected.suspects[0].in_words}.")
 
 
 @dataclass(frozen=True)
@@ -128,37 +133,49 @@ def _real_sizes(model: StagedModel, flow: Dataflow, feed: Feed) -> dict[str, int
 class _Match:
     value: _Value
     error: float
-    is_mutual: bool  # No other step is much closer to the value.
 
 
-def _closest_values(steps: list[Step], values: list[_Value]) -> dict[int, _Match]:
-    """Returns the closest value of each step that has one of its size. Of equal values it takes the first."""
+def _match_values(steps: list[Step], values: list[_Value]) -> tuple[dict[int, _Match], dict[int, _Match]]:
+    """Returns, by step, the closest value of its size, and the closest to which no other step is closer."""
     steps_by_size, values_by_size = defaultdict(list), defaultdict(list)
     for index, step in enumerate(steps):
         if step.sketch:
             steps_by_size[step.size].append(index)
     for value in values:
         values_by_size[value.size].append(value)
-    matches = {}
+    closest, counterparts = {}, {}
     for size, candidates in values_by_size.items():
-        sketches = np.stack([value.sketch for value in candidates])
+        indices = steps_by_size[size]
         least = np.full(len(candidates), np.inf)
-        closest = {}
-        for index in steps_by_size[size]:
-            own = steps[index].sketch_values
-            errors = np.linalg.norm(sketches - own, axis=1) / max(float(np.linalg.norm(own)), 1e-20)
+        for index, errors in zip(indices, _errors([steps[each] for each in indices], candidates), strict=True):
             least = np.minimum(least, errors)
-            best = int(np.argmax(errors <= errors.min() * 1.001))
-            closest[index] = best, float(errors[best])
-        for index, (best, error) in closest.items():
-            matches[index] = _Match(candidates[best], error, error <= 1.05 * least[best])
-    return matches
+            closest[index] = _first_best(candidates, errors)
+        for index, errors in zip(indices, _errors([steps[each] for each in indices], candidates), strict=True):
+            if (is_own := errors <= 1.05 * least).any():
+                counterparts[index] = _first_best(candidates, np.where(is_own, errors, np.inf))
+    return closest, counterparts
+
+
+def _errors(steps: list[Step], values: list[_Value]) -> Iterator[Array]:
+    """Yields for each step the relative error of every value. All at once could take gigabytes."""
+    sketches = np.stack([value.sketch for value in values])
+    squares = np.square(sketches).sum(axis=1)
+    for step in steps:
+        own = step.sketch_values
+        distances = np.sqrt(np.maximum(squares - 2 * np.einsum("vk,k->v", sketches, own) + own @ own, 0))
+        yield distances / max(math.sqrt(own @ own), 1e-20)
+
+
+def _first_best(values: list[_Value], errors: Array) -> _Match:
+    """Of values that are the same, as before and after a Reshape, it takes the earliest."""
+    best = int(np.argmax(errors <= errors.min() * 1.001))
+    return _Match(values[best], float(errors[best]))
 
 
 class _Search:
     def __init__(self, flow: Dataflow, steps: list[Step], values: list[_Value], tolerance: float) -> None:
         self._flow, self._steps = flow, steps
-        self._matches = _closest_values(steps, values)
+        self._matches, self._counterparts = _match_values(steps, values)
         self._sketches = {value.name: value.sketch for value in values}
         self._right = self._right_steps(tolerance)
         # A mask or a tensor of zeros can be right though what it was made from is not.
@@ -205,8 +222,8 @@ class _Search:
         return bool(np.array_equal(match.value.sketch, given))
 
     def _is_wrong(self, index: int) -> bool:
-        match = self._matches.get(index)
-        if index in self._right or match is None or not match.is_mutual:
+        match = self._counterparts.get(index)
+        if index in self._right or match is None:
             return False
         return match.error < (_SURELY_THE_SAME if index in self._cleared else _RESEMBLES)
 
@@ -229,7 +246,7 @@ class _Search:
         evident += [index for index in earlier if self._steps[index].function == OUTSIDE][:1]
         for index in dict.fromkeys([*evident, *earlier[:1], *([wrong] if len(earlier) < 3 else [])]):
             seen = index if self._is_wrong(index) else wrong
-            match = self._matches[seen] if self._is_wrong(seen) else None
+            match = self._counterparts[seen] if self._is_wrong(seen) else None
             nodes = self._nodes_behind(match.value.name if match else output or "")
             if not nodes and output in self._flow.main_producers:
                 nodes = [self._flow.main_producers[output]]
