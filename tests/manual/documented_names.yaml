@@ -13,6 +13,8 @@ python:  # With the keywords that the manual passes.
   onnxray.running.open_model: []
   onnxray.running.run_model: []
   onnxray.targets.correct_by_run: []
+  onnxray.torch.check_export: [kwargs]
+  onnxray.torch.record: [kwargs]
 
 commands:
   analyze: [--dim, --json, --shape, --target, --value]

@@ -49,6 +49,8 @@ def routes_shown():
 
 @pytest.mark.parametrize("name", LISTED["python"])
 def test_a_listed_function_exists_and_takes_its_keywords(name):
+    if name.startswith("onnxray.torch."):
+        pytest.importorskip("torch", reason="PyTorch is not installed: `make torch` adds it.")
     parameters = inspect.signature(pkgutil.resolve_name(name)).parameters
     assert set(LISTED["python"][name]) <= set(parameters)
 

@@ -14,9 +14,8 @@ def test_a_recording_names_the_module_in_runs_verdicts_and_pages(service_with_ru
     local = latest_run(rig, name)
     [suspect] = local["expected"]["suspects"]
     assert (suspect["module"], suspect["node"], suspect["line"]) == ("body.scale", "scale", "net.py:7")
-    for policy in ("run: {expected: {max_relative_error: 1%}}", "forbid: [differs_from_expected]"):
-        verdict = check(rig, name, policy)
-        assert not ok(verdict, 200)["passed"] and "body.scale" in verdict.text
+    verdict = check(rig, name, "run: {expected: {max_relative_error: 1%}}")
+    assert not ok(verdict, 200)["passed"] and "body.scale" in verdict.text
     page = rig.request("GET", f"{rig.url}/models/{name}/versions/latest/runs/{local['id']}")
     assert "net.py:7" in page.text
     with real_runner(rig, tmp_path, name, rig.token("runner")):

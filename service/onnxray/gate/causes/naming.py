@@ -148,6 +148,17 @@ def slowdown_causes(found: Sequence[LatencyCause]) -> list[Cause]:
     ]
 
 
+def recorded_causes(suspects: Sequence[Suspect]) -> list[Cause]:
+    """Returns a cause for each place where the model parts from a recording of its PyTorch module."""
+    causes = []
+    for each in suspects[:MOST_CAUSES]:
+        change = each.change or "differs from the expected"
+        cause = node_cause(each.op_type, each.node, each.node_id, each.module, change, each.error)
+        cause.message = each.in_words
+        causes.append(cause)
+    return causes
+
+
 def suspect_causes(suspects: Sequence[Suspect]) -> list[Cause]:
     """Returns a cause for each notable suspect. Its amount is the relative error that the node adds by itself."""
     causes = []

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from onnxray.gate.causes.naming import slowdown_causes, suspect_causes
+from onnxray.gate.causes.naming import recorded_causes, slowdown_causes, suspect_causes
 from onnxray.gate.rules.base import Outcome, broken, doubtful, holds, unchecked
 from onnxray.gate.verdict import Breach, Cause
 from onnxray.report.runs import LOCAL_RUNNER, Comparison, OutputComparison, Run
@@ -71,7 +71,8 @@ def _against_expected(measure: Measure, run: Run, bound: float) -> Outcome:
     if run.expected is None:
         remedy = "Send samples with --samples, with an array named after each output."
         return unchecked(f"The run had no expected outputs, so the limit cannot be checked. {remedy}")
-    return _judge_outputs(measure, run.expected, bound, "against the expected outputs", ())
+    causes = recorded_causes(run.expected.suspects)
+    return _judge_outputs(measure, run.expected, bound, "against the expected outputs", causes)
 
 
 def _without_other_version(run: Run) -> Outcome:

@@ -22,7 +22,7 @@ from onnxray.modelfile.editing import import_default_domain, keep_only, set_node
 from onnxray.report.graph import Node
 from onnxray.report.runs import Run, Suspect
 from onnxray.running.checks.expected import explained_error
-from onnxray.running.compare.torch_functions import likely_reason, main_node
+from onnxray.running.compare.torch_functions import is_training, likely_reason, main_node
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.findings import bounded
 from onnxray.running.inputs.trials import Trial
@@ -72,7 +72,10 @@ def add_recorded_suspects(run: Run, model: StagedModel, flow: Dataflow, trials: 
     expected.suspects = search.suspects(ends)[:_MOST_SUSPECTS]
     for finding in run.findings:
         if finding.code == "differs_from_expected" and expected.suspects:
-            finding.advice = bounded(f"The first suspect is {expected.suspects[0].in_words}.")
+            finding.message = bounded(
+                f"{finding.message} The first suspect is {expected.suspects[0].in_words}."
+            )
+            finding.advice = ""
 
 
 @dataclass(frozen=True)
@@ -147,10 +150,14 @@ def _match_values(steps: list[Step], values: list[_Value]) -> tuple[dict[int, _M
     for size, candidates in values_by_size.items():
         indices = steps_by_size[size]
         least = np.full(len(candidates), np.inf)
-        for index, errors in zip(indices, _errors([steps[each] for each in indices], candidates), strict=True):
+        for index, errors in zip(
+            indices, _errors([steps[each] for each in indices], candidates), strict=True
+        ):
             least = np.minimum(least, errors)
             closest[index] = _first_best(candidates, errors)
-        for index, errors in zip(indices, _errors([steps[each] for each in indices], candidates), strict=True):
+        for index, errors in zip(
+            indices, _errors([steps[each] for each in indices], candidates), strict=True
+        ):
             if (is_own := errors <= 1.05 * least).any():
                 counterparts[index] = _first_best(candidates, np.where(is_own, errors, np.inf))
     return closest, counterparts
@@ -256,9 +263,10 @@ class _Search:
     def _suspect(self, index: int, nodes: list[Node], match: _Match | None, is_own: bool) -> Suspect:
         step = self._steps[index]
         node = main_node(step, nodes)
-        if node.op_type == "Dropout":  # PyTorch's did nothing, so its step was right.
-            dropouts = [each for each in self._behind([index]) if "dropout" in self._steps[each].function]
-            step = self._steps[max(dropouts, default=index)]
+        if is_training(node):  # PyTorch's layer may have changed nothing, and then its step counted as right.
+            function = "dropout" if node.op_type == "Dropout" else "batch_norm"
+            layers = [each for each in self._behind([index]) if function in self._steps[each].function]
+            step = self._steps[max(layers, default=index)]
         if not is_own:
             nodes = nodes[: nodes.index(node) + 1]
         result = match.value.sketch if match and is_own else None

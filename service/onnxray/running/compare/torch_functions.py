@@ -153,7 +153,7 @@ def _function(step: Step) -> _Function | None:
 
 def main_node(step: Step, nodes: list[Node]) -> Node:
     """Returns the one of these nodes that stands for the step."""
-    if training := [node for node in nodes[:3] if _is_training(node)]:
+    if training := [node for node in nodes[:3] if is_training(node)]:
         return training[0]
     function = _function(step)
     wanted = function.op_types.lower().split() if function else [step.function.strip("_")]
@@ -165,7 +165,7 @@ def likely_reason(step: Step, node: Node, nodes: list[Node], result: Array | Non
     """Says how the node differs from the step, as PyTorch → export. `result` is the sketch of what `nodes` give."""
     if step.kwargs.get("training") or step.kwargs.get("dropout_p"):
         return "PyTorch ran it in training mode: call eval() before recording and exporting"
-    if _is_training(node):
+    if is_training(node):
         return "it was exported in training mode: call eval() before exporting"
     if step.function == OUTSIDE:
         return "it was computed outside PyTorch's functions, as with numpy, and tracing stores such a result"
@@ -189,7 +189,7 @@ def likely_reason(step: Step, node: Node, nodes: list[Node], result: Array | Non
     return None
 
 
-def _is_training(node: Node) -> bool:
+def is_training(node: Node) -> bool:
     if node.op_type == "Dropout":
         return len(node.inputs) > 2 and any(node.inputs[2].value or ())
     return node.op_type == "BatchNormalization" and bool(node.attributes.get("training_mode"))
