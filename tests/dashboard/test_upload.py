@@ -149,9 +149,9 @@ def test_the_same_file_again_says_what_became_of_it(page, stack, name):
     expect(page.locator("#upload")).to_contain_text("has these files already, so nothing was added")
     page.get_by_label("Input sizes").fill("batch=3")
     submit_upload(page)
-    expect(page.locator("#upload")).to_contain_text("Its figures at batch=2 (MACs")
-    page.get_by_role("link", name=f"Open {name}@1").click()
+    expect(page).to_have_url(f"{stack.url}/models/{name}/versions/2")
     expect(page.get_by_label("Figures")).to_contain_text(f"{3 * (32 * 64 + 64 * 10):,}")
+    assert stack.get(f"/models/{name}/versions/1")["summary"]["dims"] == {"batch": 2}
 
 
 @one_database
