@@ -10,6 +10,7 @@ from onnxray.report.findings import Finding
 from onnxray.report.graph import Graph, Node, StoredTensor
 from onnxray.report.size import Size
 from onnxray.report.structure import Structure, Summary
+from onnxray.text.units import format_bytes, plural
 
 # A new field, here or in a record below, needs only a default. Any other change raises the format.
 FORMAT_VERSION = 1
@@ -38,6 +39,15 @@ class Report(Record):
     input_names: dict[str, list[str]]  # The schema's names for an operator's inputs, likewise.
     operator_uses: OperatorUses
     compatibility: list[Compatibility]
+
+    @property
+    def in_brief(self) -> str:
+        summary = self.summary
+        counts = plural(summary.node_count, "node"), plural(len(self.findings), "finding")
+        return f"{format_bytes(summary.file_bytes)}, {counts[0]}, {counts[1]}"
+
+    def __repr__(self) -> str:
+        return f"<Report: {self.in_brief}>"
 
     def node(self, node_id: int) -> Node:
         listed = len(self.nodes)

@@ -223,6 +223,7 @@ def _find_edits(graph: _JointGraph, pairing: Pairing) -> dict[_Vertex, _Edit]:
             elif vertex.runs_alike and _is_clearly_slower(vertex) and vertex not in edits:
                 kind = f"{op_type} takes longer with its new weights, as it does with subnormal numbers"
                 edits[vertex] = _Edit(kind, vertex)
+    edits |= _retyped(graph)
     edits |= _new_outputs(graph, pairing)
     edits |= _changed_nodes(graph, node_changes(pairing))
     for stretch in _unmatched_stretches(graph):
@@ -233,6 +234,16 @@ def _find_edits(graph: _JointGraph, pairing: Pairing) -> dict[_Vertex, _Edit]:
 
 def _largest_weight(node: Node) -> Sequence[object]:
     return max((value.shape or [] for value in node.inputs if value.tensor is not None), key=len, default=[])
+
+
+def _retyped(graph: _JointGraph) -> dict[_Vertex, _Edit]:
+    edits = {}
+    for vertex in graph.in_head.values():
+        if vertex.base and any(vertex.kernels) and vertex.node.inputs and vertex.base.node.inputs:
+            old, new = vertex.base.node.inputs[0].dtype, vertex.node.inputs[0].dtype
+            if old and new and old != new:
+                edits[vertex] = _Edit(f"It computes in {new} instead of {old}", vertex)
+    return edits
 
 
 def _new_outputs(graph: _JointGraph, pairing: Pairing) -> dict[_Vertex, _Edit]:
@@ -330,7 +341,7 @@ def _spread(graph: _JointGraph, edits: dict[_Vertex, _Edit]) -> dict[_Vertex, _E
         upstream = next((resized_by[source] for source in vertex.sources if source in resized_by), None)
         if upstream and vertex.has_other_sizes:
             resized_by[vertex] = blame[vertex] = upstream
-        elif edit := edits.get(vertex) if vertex.runs_alike else upstream or edits.get(vertex):
+        elif edit := (None if vertex.runs_alike and any(vertex.charged) else upstream) or edits.get(vertex):
             resized_by[vertex] = edit
     pending = deque(blame)
     while pending:

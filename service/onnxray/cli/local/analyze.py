@@ -1,20 +1,17 @@
 """`onnxray analyze`: the report of a local file, with no server."""
 
-from pathlib import Path
-
 import click
 import msgspec
 
-from onnxray.cli.local.common import MODEL_FILE, analyze_or_exit, print_outline
-from onnxray.cli.options import size_options, usage_errors
-from onnxray.render.report import report_outline
+from onnxray.cli.local.common import MODEL, exit_codes, print_outline
+from onnxray.cli.options import size_options
+from onnxray.library.analyze import analyze
 from onnxray.report import encode_report
 from onnxray.report.input_sizes import InputSizes
-from onnxray.targets import TargetError, check_targets, load_target
 
 
 @click.command("analyze")
-@click.argument("file", type=MODEL_FILE)
+@click.argument("file", type=MODEL)
 @size_options
 @click.option(
     "--target",
@@ -25,7 +22,7 @@ from onnxray.targets import TargetError, check_targets, load_target
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the whole report as JSON.")
 def command(
-    file: Path,
+    file: str,
     sizes: InputSizes,
     target_names: tuple[str, ...],
     as_json: bool,
@@ -34,12 +31,9 @@ def command(
 
     Exits 0 for any readable model, 2 on bad usage and 3 if the file is not a model.
     """
-    with usage_errors(TargetError, option="--target"):
-        targets = [load_target(name) for name in target_names]
-    report = analyze_or_exit(file, sizes)
-    if targets:
-        report.compatibility = check_targets(report, targets)
+    with exit_codes():
+        report = analyze(file, dims=sizes.dims, shapes=sizes.shapes, values=sizes.values, target=target_names)
     if as_json:
         click.echo(msgspec.json.format(encode_report(report)))
     else:
-        print_outline(report_outline(report, str(file), with_issues=bool(targets)))
+        print_outline(report.outline())

@@ -1,55 +1,62 @@
-"""How the local commands read a model and print their results."""
+"""How the local commands take a model, end on an error and print their results."""
 
-import errno
-import tempfile
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from typing import Any
 
 import click
 import msgspec
 
-from onnxray.analysis import analyze, model_files
-from onnxray.report import ModelError, Report
-from onnxray.report.input_sizes import InputSizes
+from onnxray.library.errors import ArgumentError, MachineFailedError, UnreadableFileError
+from onnxray.library.remote import is_address
+from onnxray.report import ModelError
 from onnxray.text.blocks import Block
 from onnxray.text.cleaning import printable
 from onnxray.text.plain import print_text, shows_styles, to_text
 
-MODEL_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+class _PathOrAddress(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return value if is_address(str(value)) else super().convert(value, param, ctx)
 
 
-class MachineFailed(click.ClickException):
-    exit_code = 4
+MODEL = _PathOrAddress(exists=True, dir_okay=False)
+
+
+class BadInput(click.ClickException):
+    exit_code = 2
 
 
 class NoModelError(click.ClickException):
     exit_code = 3
 
 
-def analyze_or_exit(path: Path, sizes: InputSizes) -> Report:
-    with exit_if_not_a_model(path):
-        return analyze(path, sizes.dims, shapes=sizes.shapes, values=sizes.values)
+class MachineFailed(click.ClickException):
+    exit_code = 4
 
 
 @contextmanager
-def exit_if_not_a_model(path: Path) -> Iterator[None]:
-    """Turns a failure to read the model into a message that names the file, and exit code 3, or 4 on a full disk."""
+def exit_codes(
+    *, bad_input: tuple[type[Exception], ...] = (), machine_failed: tuple[type[Exception], ...] = ()
+) -> Iterator[None]:
+    """Turns the library's errors, and these others, into a message and an exit code. A warning becomes one line."""
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: click.echo(printable(str(message)), err=True)
+            yield
+    except ArgumentError as error:
+        if error.option:
+            raise click.BadParameter(printable(str(error)), param_hint=error.option) from None
+        raise click.UsageError(printable(str(error))) from None
+    except bad_input as error:
+        raise BadInput(printable(str(error))) from None
     except ModelError as error:
-        raise NoModelError(printable(f"{path}: {error.message} ({error.code})")) from None
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise MachineFailed(printable(f"{path} could not be unpacked: {error.strerror}.")) from None
-        raise NoModelError(printable(f"{path} could not be read: {error}")) from None
-
-
-@contextmanager
-def opened_files(path: Path) -> Iterator[tuple[Path, Mapping[str, Path]]]:
-    """Gives the model file and its data files by name. An archive is unpacked until the block ends."""
-    with tempfile.TemporaryDirectory(prefix="onnxray-") as folder:
-        yield model_files(path, Path(folder))
+        raise NoModelError(printable(f"{error.message} ({error.code})")) from None
+    except UnreadableFileError as error:
+        raise NoModelError(printable(str(error))) from None
+    except (MachineFailedError, *machine_failed) as error:
+        raise MachineFailed(printable(str(error))) from None
 
 
 def print_outline(blocks: list[Block]) -> None:

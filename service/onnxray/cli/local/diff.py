@@ -1,20 +1,19 @@
 """`onnxray diff`: compare two local files."""
 
 import sys
-from pathlib import Path
 
 import click
 
-from onnxray.cli.local.common import MODEL_FILE, analyze_or_exit, print_json, print_outline
+from onnxray.cli.local.common import MODEL, exit_codes, print_json, print_outline
 from onnxray.cli.options import size_options
-from onnxray.compare import diff
-from onnxray.render.diff import BRIEF, diff_markdown, diff_outline
+from onnxray.library.diff import diff
+from onnxray.render.diff import BRIEF, diff_markdown
 from onnxray.report.input_sizes import InputSizes
 
 
 @click.command("diff")
-@click.argument("base", type=MODEL_FILE)
-@click.argument("head", type=MODEL_FILE)
+@click.argument("base", type=MODEL)
+@click.argument("head", type=MODEL)
 @size_options
 @click.option(
     "--format",
@@ -26,8 +25,8 @@ from onnxray.report.input_sizes import InputSizes
 @click.option("--json", "as_json", is_flag=True, help="Short for --format json.")
 @click.option("--all", "list_all", is_flag=True, help="List every change in text, not just one screen.")
 def command(
-    base: Path,
-    head: Path,
+    base: str,
+    head: str,
     sizes: InputSizes,
     output_format: str,
     as_json: bool,
@@ -37,11 +36,12 @@ def command(
 
     Exits 0 if they are identical, 1 if they differ, 2 on bad usage and 3 if a file is no model.
     """
-    changes = diff(analyze_or_exit(base, sizes), analyze_or_exit(head, sizes))
+    with exit_codes():
+        changes = diff(base, head, dims=sizes.dims, shapes=sizes.shapes, values=sizes.values)
     if as_json or output_format == "json":
         print_json(changes)
     elif output_format == "markdown":
-        click.echo(diff_markdown(changes, str(base), str(head)).encode(), nl=False)
+        click.echo(diff_markdown(changes, changes.base_name, changes.head_name).encode(), nl=False)
     else:
-        print_outline(diff_outline(changes, str(base), str(head), sys.maxsize if list_all else BRIEF))
+        print_outline(changes.outline(sys.maxsize if list_all else BRIEF))
     sys.exit(0 if changes.identical else 1)

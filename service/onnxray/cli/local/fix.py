@@ -1,29 +1,22 @@
 """`onnxray fix`: write a fixed and verified copy of a local model."""
 
-import os
 import signal
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import click
 
-from onnxray.cli.local.common import MODEL_FILE, exit_if_not_a_model, print_json, print_outline
+from onnxray.cli.local.common import MODEL, exit_codes, print_json, print_outline
 from onnxray.cli.options import limit_options, samples_option, usage_errors
-from onnxray.fixing import DEFAULT_LIMITS, OptionsError, fix_model
-from onnxray.render.fix import fix_blocks
-from onnxray.report.fixes import FixOptions, check_options
-from onnxray.report.input_sizes import parse_dims, parse_shapes
-from onnxray.running import RunLimits, open_model
-from onnxray.samples import SamplesError
-from onnxray.targets import load_target
-from onnxray.text.cleaning import clean_text, printable
+from onnxray.fixing import DEFAULT_LIMITS
+from onnxray.library.fix import fix
+from onnxray.report.input_sizes import parse_sizes
 
 
 @click.command("fix")
-@click.argument("file", type=MODEL_FILE)
+@click.argument("file", type=MODEL)
 @click.option(
     "-o",
     "--output",
@@ -46,7 +39,7 @@ from onnxray.text.cleaning import clean_text, printable
 @limit_options("fix", DEFAULT_LIMITS.seconds)
 @click.option("--json", "as_json", is_flag=True, help="Print the answer as JSON.")
 def command(
-    file: Path,
+    file: str,
     output: Path,
     target: str | None,
     dims: tuple[str, ...],
@@ -64,40 +57,26 @@ def command(
     Exits 0 if it was written, and 1 if nothing was; 2 on bad usage and 3 if FILE is not a model.
     """
     with usage_errors(ValueError):
-        options = FixOptions(
-            dims=parse_dims(dims),
-            shapes=parse_shapes(shapes),
+        sizes = parse_sizes(dims, shapes)
+    with _tidy_on_termination(), exit_codes():
+        result = fix(
+            file,
+            output,
+            target=target,
+            dims=sizes.dims,
+            shapes=sizes.shapes,
             float16=float16,
             int8=int8,
             min_cosine=min_cosine,
+            samples=samples,
+            timeout=timeout,
+            memory=memory,
         )
-        check_options(options)
-        limits = RunLimits(timeout, memory)
-        chosen = None if target is None else load_target(target)
-    _check_output(output, [file, samples, Path(target) if target else None])
-    with _tidy_on_termination(), tempfile.TemporaryDirectory(prefix="onnxray-") as unpacked:
-        with exit_if_not_a_model(file):
-            model = open_model(file, Path(unpacked))
-        with usage_errors(OptionsError, SamplesError):
-            result = fix_model(
-                model, options, output.parent, name=output.name, target=chosen, samples=samples, limits=limits
-            )
     if as_json:
-        print_json(result.fix)
+        print_json(result)
     else:
-        written = " and ".join(clean_text(str(path)) for path in (output, *result.data.values()))
-        print_outline(fix_blocks(result.fix, model.name, written))
-    sys.exit(0 if result.path else 1)
-
-
-def _check_output(output: Path, sources: list[Path | None]) -> None:
-    # Unlike pathlib, os.path raises nothing for a name that is too long.
-    if not output.name or not os.path.isdir(output.parent) or not os.access(output.parent, os.W_OK | os.X_OK):
-        raise click.UsageError(printable(f"{output.parent} is not a folder that can be written to."))
-    if os.path.exists(output) and any(each and each.exists() and output.samefile(each) for each in sources):
-        raise click.UsageError(
-            printable(f"{output} is read by this fix, and is never changed. Choose another name.")
-        )
+        print_outline(result.outline())
+    sys.exit(0 if result.outcome == "fixed" else 1)
 
 
 @contextmanager

@@ -1,50 +1,51 @@
 """Supplies the runs and scenarios of a policy's plan for `onnxray check`, from local files."""
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-
-import click
+from typing import Any
 
 from onnxray import running
 from onnxray.analysis import analyze_scenarios, suggested_scenarios
-from onnxray.cli.local.common import analyze_or_exit, exit_if_not_a_model, opened_files
 from onnxray.gate import Missing, Plan, Why
 from onnxray.gate.evidence import PlannedFigures, PlannedRun
+from onnxray.library.errors import ArgumentError
+from onnxray.library.remote import is_address
+from onnxray.library.sources import ModelFile, ModelSource, SamplesSource, Workspace
 from onnxray.report import Report
 from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import LOCAL_RUNNER, Run
 from onnxray.report.scenarios import Scenario, ScenarioFigures
 from onnxray.samples import SamplesError, SampleSummary, check_fit, describe_samples
-from onnxray.text.cleaning import clean_text, printable
 
 
 @dataclass(frozen=True)
 class AnalysedFile:
-    path: Path
+    file: ModelFile
     report: Report
     label: str
 
 
 @dataclass(frozen=True)
 class CheckOptions:
-    """The files, sizes and limits that were given on the command line."""
+    """The files, sizes and limits that the caller gave."""
 
-    file: Path
-    samples: Sequence[str]
-    against: Sequence[str]
+    workspace: Workspace
+    file: ModelFile
+    samples: Any  # Both in any form that `_entries` reads.
+    against: Any
     sizes: InputSizes
     limits: running.RunLimits
 
     def analyze(self) -> AnalysedFile:
-        return AnalysedFile(self.file, analyze_or_exit(self.file, self.sizes), clean_text(self.file.name))
+        return AnalysedFile(self.file, self.file.analyze(self.sizes), self.file.name)
 
-    def analyze_other(self, path: Path) -> AnalysedFile:
-        """Labels the model by its file's name, or by its path if the checked file has the same name."""
-        label = clean_text(str(path) if path.name == self.file.name else path.name)
-        return AnalysedFile(path, analyze_or_exit(path, self.sizes), label)
+    def analyze_other(self, source: ModelSource, name_in_memory: str) -> AnalysedFile:
+        file = self.workspace.model(source, name_in_memory)
+        return AnalysedFile(file, file.analyze(self.sizes), file.name_beside(self.file))
 
 
 class LocalExecutor:
@@ -61,16 +62,16 @@ class LocalExecutor:
         sample_names = [run.samples for run in local_runs]
         sample_names += [scenario.samples for scenario in plan.scenarios.values() if scenario.samples]
         if not plan.runs and not sample_names:
-            if options.samples or options.against:
-                click.echo("The policy has no run, so --samples and --against are not used.", err=True)
+            if _entries(options.samples, ()) or _entries(options.against, ()):
+                warnings.warn("The policy has no run, so --samples and --against are not used.", stacklevel=4)
             return
-        self._samples = _paths_by_name("--samples", options.samples, sample_names)
-        for path in set(self._samples.values()):
-            _check_samples(path, head.report)
-        others = _paths_by_name(
-            "--against", options.against, (run.against for run in local_runs if run.against)
-        )
-        self._others = {name: options.analyze_other(path) for name, path in others.items()}
+        files: dict[int, Path] = {}  # By the source's identity, since one source can serve two names.
+        for name, source in _by_name("--samples", options.samples, sample_names).items():
+            if id(source) not in files:
+                files[id(source)] = _samples_file(source, options.workspace, head.report)
+            self._samples[name] = files[id(source)]
+        others = _by_name("--against", options.against, (run.against for run in local_runs if run.against))
+        self._others = {name: options.analyze_other(source, "base") for name, source in others.items()}
 
     def automatic_scenarios(self) -> Mapping[str, Scenario]:
         return suggested_scenarios(self._head.report)
@@ -122,47 +123,65 @@ class LocalExecutor:
         return run
 
 
-def _analyze_at(file: AnalysedFile | None, planned: Sequence[PlannedFigures]) -> dict[str, ScenarioFigures]:
-    if file is None or not planned:
+def _analyze_at(model: AnalysedFile | None, planned: Sequence[PlannedFigures]) -> dict[str, ScenarioFigures]:
+    if model is None or not planned:
         return {}
-    with exit_if_not_a_model(file.path), opened_files(file.path) as (model, data):
-        return analyze_scenarios(model, data, file.report, {each.scenario: each.sizes for each in planned})
+    with model.file.opened() as (path, data), model.file.reading():
+        return analyze_scenarios(path, data, model.report, {each.scenario: each.sizes for each in planned})
 
 
-def _opened(file: AnalysedFile, cleanup: ExitStack) -> "running.Model":
-    model, data = cleanup.enter_context(opened_files(file.path))
-    return running.Model(model, data, file.report, file.label)
+def _opened(model: AnalysedFile, cleanup: ExitStack) -> "running.Model":
+    path, data = cleanup.enter_context(model.file.opened())
+    return running.Model(path, data, model.report, model.label)
 
 
-def _paths_by_name(
-    option: str, values: Sequence[str], wanted: Iterable[str | None]
-) -> dict[str | None, Path]:
-    """Reads values of the form NAME=PATH. A bare path serves the runs that name nothing, and a lone name."""
+def _by_name(option: str, given: Any, wanted: Iterable[str | None]) -> dict[str | None, Any]:
+    """Returns what was given for each name that the policy uses.
+
+    What is given without a name serves the runs that name nothing, or else the only name.
+    """
     names = set(wanted)
     named = sorted(name for name in names if name is not None)
-    paths: dict[str | None, Path] = {}
-    for value in values:
-        name, separator, rest = value.partition("=")
+    found: dict[str | None, Any] = {}
+    for name, source in _entries(given, named):
         served: list[str | None]
-        if separator and name in named:
-            served, value = [name], rest
+        if name is not None:
+            served = [name]
         elif None in names:
             served = [None, "default"]
         elif len(named) == 1:
             served = [named[0]]
         else:
             remedy = f"write NAME=PATH, with one of {', '.join(named)}."
-            raise click.BadParameter(remedy if named else "no run of the policy takes it.", param_hint=option)
-        if served[0] in paths:
-            raise click.BadParameter("two paths are given for one run.", param_hint=option)
-        if not os.path.exists(value):
-            raise click.BadParameter(printable(f"{value} does not exist."), param_hint=option)
-        paths = dict.fromkeys(served, Path(value)) | paths
-    return paths
+            raise ArgumentError(remedy if named else "no run of the policy takes it.", option)
+        if served[0] in found:
+            raise ArgumentError("two paths are given for one run.", option)
+        if isinstance(source, str) and not is_address(source) and not os.path.exists(source):
+            raise ArgumentError(f"{source} does not exist.", option)
+        found = dict.fromkeys(served, source) | found
+    return found
 
 
-def _check_samples(path: Path, report: Report) -> None:
+def _entries(given: Any, names: Sequence[str]) -> list[tuple[str | None, Any]]:
+    """Reads the command's list of [NAME=]PATH, a dict by name, or a lone model or set of samples."""
+    if given is None:
+        return []
+    if isinstance(given, list | tuple) and all(isinstance(each, str) for each in given):
+        split = [(each, *each.partition("=")) for each in given]
+        return [
+            (name, rest) if equals and name in names else (None, each) for each, name, equals, rest in split
+        ]
+    if isinstance(given, Mapping) and given.keys() <= set(names):
+        return list(given.items())
+    return [(None, given)]
+
+
+def _samples_file(source: SamplesSource, workspace: Workspace, report: Report) -> Path:
+    path = workspace.samples(source)
+    assert path is not None
     try:
         check_fit(describe_samples(path), report.summary.inputs, report.summary.outputs)
     except (SamplesError, OSError) as error:
-        raise click.BadParameter(printable(f"{path}: {error}"), param_hint="--samples") from None
+        where = f"{path}: " if isinstance(source, str | os.PathLike) else ""
+        raise ArgumentError(f"{where}{error}", "--samples") from None
+    return path

@@ -1,0 +1,114 @@
+"""`onnxray.run`: run a model, and compare it with another or with expected outputs."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+from onnxray.library.errors import ArgumentError, FailedError, argument_errors
+from onnxray.library.results import Shown
+from onnxray.library.sources import (
+    Dims,
+    ModelFile,
+    ModelSource,
+    SamplesSource,
+    Shapes,
+    Values,
+    Workspace,
+    input_sizes,
+    run_limits,
+)
+from onnxray.render.run import comparison_in_words, run_blocks
+from onnxray.report import runs
+from onnxray.report.input_sizes import InputSizes
+from onnxray.report.runs import TASK_CHOICES, Profile, TaskChoice
+from onnxray.running import RUNTIMES, Model, RunLimits, RuntimeProcess, check_values, open_model, run_model
+from onnxray.running.runtimes import DEFAULT_RUNTIME
+from onnxray.running.runtimes.base import RuntimeFailure
+from onnxray.samples import SamplesError, check_fit, describe_samples
+from onnxray.text.blocks import Block
+from onnxray.text.schema import one_of
+from onnxray.text.units import plural
+
+
+class Run(Shown, runs.Run, dict=True, gc=True):
+    name = "model"
+    if TYPE_CHECKING:
+        profile: Profile | None = None  # The time by node, operator and module.
+    else:
+        profile = None  # An annotation would make it a field.
+
+    @property
+    def passed(self) -> bool:
+        """Whether the model ran with no error finding, which is when the command exits 0."""
+        return self.outcome == "ran" and not any(finding.severity == "error" for finding in self.findings)
+
+    def raise_for_status(self) -> None:
+        """Raises an AssertionError that says what is wrong, unless the run has `passed`."""
+        __tracebackhide__ = True  # For pytest.
+        if not self.passed:
+            raise FailedError(str(self))
+
+    def outline(self) -> list[Block]:
+        return run_blocks(self, self.name, self.profile)
+
+    def _gist(self) -> str:
+        clauses = [f"{self.name} {(self.outcome or '').replace('_', ' ')}"]
+        if comparison := self.against or self.expected:
+            clauses.append(comparison_in_words(comparison))
+        errors = [finding.code for finding in self.findings if finding.severity == "error"]
+        return "; ".join([*clauses, ", ".join(errors) or plural(len(self.findings), "finding")])
+
+
+def run(
+    model: ModelSource,
+    samples: SamplesSource = None,
+    *,
+    against: ModelSource | None = None,
+    task: str | None = None,
+    runtime: str = DEFAULT_RUNTIME,
+    provider: str | None = None,
+    dims: Dims = None,
+    shapes: Shapes = None,
+    values: Values = None,
+    timeout: float = RunLimits.seconds,
+    memory: int | str = RunLimits.memory_bytes,
+) -> Run:
+    """Runs the model in a process of its own, and reports its outputs, latency and faults.
+
+    `samples` holds inputs by name, and perhaps the outputs that they should give; without it, inputs are
+    generated. `against` is a model to compare with. A model that fails is a result, and not an exception.
+    """
+    sizes, limits = input_sizes(dims, shapes, values), run_limits(timeout, memory)
+    with argument_errors(ValueError):
+        runtime = one_of(RUNTIMES, "runtime", runtime)
+        chosen_task = cast(TaskChoice, one_of(TASK_CHOICES, "task", task)) if task else None
+    # The runtime's process starts while the models are analysed.
+    with Workspace() as workspace, RuntimeProcess(runtime, limits, provider) as process:
+        if not process.is_reference:
+            with argument_errors(RuntimeFailure):
+                process.identify()
+        file = workspace.model(model)
+        base_file = None if against is None else workspace.model(against, "base")
+        head = replace(_opened(file, workspace, sizes), name=file.name_beside(base_file), task=chosen_task)
+        base = base_file and replace(_opened(base_file, workspace, sizes), name=base_file.name_beside(file))
+        samples_path = workspace.samples(samples)
+        _check_arguments(head, samples_path, sizes)
+        result = run_model(head, against=base, samples=samples_path, sizes=sizes, process=process)
+    return Run.of(result.run, name=head.name, profile=result.profile)
+
+
+def _opened(file: ModelFile, workspace: Workspace, sizes: InputSizes) -> Model:
+    with file.reading():
+        return open_model(file.path, workspace.new_folder(), InputSizes(sizes.dims, sizes.shapes))
+
+
+def _check_arguments(model: Model, samples: Path | None, sizes: InputSizes) -> None:
+    summary = model.report.summary
+    for finding in model.report.findings:
+        if finding.code == "unknown_dim":
+            raise ArgumentError(f"{finding.message} {finding.advice}")
+    with argument_errors(ValueError, option="--value"):
+        check_values(summary.inputs, sizes.values)
+    with argument_errors(SamplesError, option="--samples"):
+        if samples:
+            check_fit(describe_samples(samples), summary.inputs, summary.outputs)
