@@ -3,7 +3,8 @@
 import os
 from pathlib import Path
 
-from onnxray.fixing import DEFAULT_LIMITS, OptionsError, fix_model
+from onnxray.fixing import OptionsError, fix_model
+from onnxray.fixing.job import DEFAULT_LIMITS
 from onnxray.library.errors import ArgumentError, FailedError, argument_errors
 from onnxray.library.results import Shown
 from onnxray.library.sources import (

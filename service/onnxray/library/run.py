@@ -90,7 +90,9 @@ def run(
         file = workspace.model(model)
         base_file = None if against is None else workspace.model(against, "base")
         head = replace(_opened(file, workspace, sizes), name=file.name_beside(base_file), task=chosen_task)
-        base = base_file and replace(_opened(base_file, workspace, sizes), name=base_file.name_beside(file))
+        base = None
+        if base_file:
+            base = replace(_opened(base_file, workspace, sizes), name=base_file.name_beside(file))
         samples_path = workspace.samples(samples)
         _check_arguments(head, samples_path, sizes)
         result = run_model(head, against=base, samples=samples_path, sizes=sizes, process=process)

@@ -189,7 +189,7 @@ class _JointGraph:
     def add_kernel(self, kernel: Kernel, is_head: bool) -> None:
         def side_of(node: Node) -> _Side | None:
             vertex = (self.in_head if is_head else self.in_base).get(node.id)
-            return vertex and (vertex.head if is_head else vertex.base)
+            return None if vertex is None else vertex.head if is_head else vertex.base
 
         for side in filter(None, map(side_of, kernel.nodes)):
             side.runs_in = kernel

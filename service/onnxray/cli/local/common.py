@@ -41,6 +41,7 @@ def exit_codes(
     *, bad_input: tuple[type[Exception], ...] = (), machine_failed: tuple[type[Exception], ...] = ()
 ) -> Iterator[None]:
     """Turns the library's errors, and these others, into a message and an exit code. A warning becomes one line."""
+    machine_failed += (MachineFailedError,)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: click.echo(printable(str(message)), err=True)
@@ -55,7 +56,7 @@ def exit_codes(
         raise NoModelError(printable(f"{error.message} ({error.code})")) from None
     except UnreadableFileError as error:
         raise NoModelError(printable(str(error))) from None
-    except (MachineFailedError, *machine_failed) as error:
+    except machine_failed as error:
         raise MachineFailed(printable(str(error))) from None
 
 

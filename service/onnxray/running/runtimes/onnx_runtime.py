@@ -7,7 +7,6 @@ import os
 import re
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -181,10 +180,12 @@ class _Session(Session):
 
     def run(self, feed: Feed) -> Feed:
         infer = self.prepare(feed)
-        with clock_readings() if self._times_cpu else nullcontext([]) as readings:
-            outputs = infer()
-        if readings:
+        if self._times_cpu:
+            with clock_readings() as readings:
+                outputs = infer()
             self._readings.append(readings)
+        else:
+            outputs = infer()
         if self._has_unusual_outputs:
             outputs = [_read_value(value) for value in outputs]
         return dict(zip(self._names, outputs, strict=True))
@@ -204,7 +205,7 @@ class _Session(Session):
         os.remove(path)
         ends = [index for index, line in enumerate(lines) if '"name" :"model_run"' in line]
         bounds = list(itertools.pairwise([0, *ends]))[-_PROFILED_INFERENCES:]
-        inferences = []
+        inferences: list[list[NodeEvent]] = []
         # An inference that failed has no readings, so they are paired from the last one backwards.
         for (start, end), readings in zip(
             bounds[::-1], [*self._readings[::-1], *[[]] * len(bounds)], strict=False
@@ -265,7 +266,7 @@ def _quickest(inferences: list[list[NodeEvent]]) -> list[NodeEvent]:
 
 def _node_events(lines: list[str], began: int, readings: list[Reading]) -> list[NodeEvent]:
     """An event is written when its node ends, so those of a subgraph come just before their holder's."""
-    events = []
+    events: list[NodeEvent] = []
     spans: dict[int, Span] = {}  # Of the events that hold no others, by index.
     unclaimed: list[tuple[int, int]] = []  # The start and duration of events that no holder has claimed.
     for line in lines:
