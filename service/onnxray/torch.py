@@ -7,13 +7,12 @@ import dataclasses
 import inspect
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -21,9 +20,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from onnxray.report.base import Json
-from onnxray.report.runs import Run
 from onnxray.samples.recording import INPUT, MAX_STEPS, OUTSIDE, Recording, Samples, Step, sketch
 from onnxray.samples.records import Array
+
+if TYPE_CHECKING:
+    from onnxray.library.run import Run
 
 __all__ = ["Samples", "check_export", "record"]
 
@@ -64,14 +65,11 @@ def record(module: torch.nn.Module, args: Any = (), kwargs: Mapping[str, Any] | 
 
 def check_export(
     module: torch.nn.Module, model: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
-) -> Run:
+) -> "Run":
     """Runs the exported model on the module's inputs. `expected.suspects` then says where they part."""
-    from onnxray.running import open_model, run_model
+    from onnxray.library.run import run  # `record` alone needs no onnx.
 
-    with tempfile.TemporaryDirectory(prefix="onnxray-") as folder:
-        samples = Path(folder, "recording.npz")
-        record(module, args, kwargs).save(samples)
-        return run_model(open_model(Path(model), Path(folder)), samples=samples).run
+    return run(model, record(module, args, kwargs))
 
 
 class _Recorder(TorchFunctionMode):  # type: ignore[misc]

@@ -2,6 +2,11 @@
 # Removing one breaks a promise, and needs its upgrade step in CHANGELOG.md.
 
 python:  # With the keywords that the manual passes.
+  onnxray.analyze: [dims, shapes, values]
+  onnxray.check: [against, baseline, policy, samples]
+  onnxray.diff: []
+  onnxray.fix: [float16, min_cosine, samples]
+  onnxray.run: [against, samples]
   onnxray.analysis.analyze: [dims]
   onnxray.analysis.analyze_scenarios: []
   onnxray.analysis.local_data_files: []
@@ -10,6 +15,7 @@ python:  # With the keywords that the manual passes.
   onnxray.compare.match_nodes: []
   onnxray.compare.pair_ports: []
   onnxray.fixing.fix_model: []
+  onnxray.report.ModelError: []
   onnxray.running.open_model: []
   onnxray.running.run_model: []
   onnxray.targets.correct_by_run: []

@@ -90,7 +90,7 @@ def check(
     with Workspace() as workspace:
         options = CheckOptions(workspace, workspace.model(model), samples, against, sizes, limits)
         head = options.analyze()
-        base = None if baseline is None else options.analyze_other(baseline, "baseline")
+        base = None if baseline is None else options.analyze_other(baseline, "base")
         verdict = _judge(rules, targets, head, base, options)
     # A blank reason accepts nothing, so a pipeline can pass a variable that is usually empty.
     if reason := clean_text(accept or "").strip():

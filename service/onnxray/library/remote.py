@@ -88,12 +88,13 @@ def _hub_file(repository: str, revision: str, name: PurePosixPath) -> Path:
     except errors.HFValidationError as error:
         raise ArgumentError(f"{failed}: {error}") from None
     except Exception as error:  # Its HTTP and Xet libraries raise errors of their own.
-        raise MachineFailedError(f"{failed}: {error}") from None
+        raise MachineFailedError(f"{failed}: {_first_cause(error)}") from None
 
 
 def _from_web(address: str, folder: Path) -> Path:
     import requests
-    from requests.adapters import HTTPAdapter, Retry
+    from requests.adapters import HTTPAdapter
+    from urllib3 import Retry  # From release 2 on, it also refuses a body that is cut short.
 
     with _web_errors(address), requests.Session() as session:
         session.headers["User-Agent"] = f"onnxray/{__version__}"
@@ -142,9 +143,12 @@ def _web_errors(address: str) -> Iterator[None]:
     except (ArgumentError, MachineFailedError):
         raise
     except (OSError, ValueError) as error:
-        cause: BaseException = error
-        while inner := cause.__cause__ or cause.__context__:
-            cause = inner
         if isinstance(error, ValueError):
             raise ArgumentError(f"{failed}: it is not a valid address.") from None
-        raise MachineFailedError(f"{failed}: {cause}") from None
+        raise MachineFailedError(f"{failed}: {_first_cause(error)}") from None
+
+
+def _first_cause(error: BaseException) -> str:
+    while inner := error.__cause__ or error.__context__:
+        error = inner
+    return re.sub(r"\?\S+", "", str(error)) or type(error).__name__  # A redirect's query is a signature.

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from google.protobuf.message import EncodeError
@@ -22,11 +22,12 @@ from onnxray.library.remote import download, is_address, without_secrets
 from onnxray.report import ModelError, Report
 from onnxray.report.input_sizes import InputSizes, format_settings, parse_dims, parse_shapes
 from onnxray.running.options import RunLimits
+from onnxray.samples import Samples
 from onnxray.text.cleaning import clean_text
 from onnxray.text.quantities import parse_amount
 
 FilePath = str | os.PathLike[str]
-ModelSource = FilePath | bytes | ModelProto | io.BytesIO
+ModelSource = FilePath | bytes | ModelProto | BinaryIO
 # A path, an array, a dict of arrays, a list of such dicts, or `Samples`.
 SamplesSource = Any
 Dims = Mapping[str, int] | None
@@ -162,7 +163,7 @@ def _plain(settings: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def _existing(source: FilePath) -> Path:
-    path = Path(source)
+    path = Path(os.path.expanduser(source))
     if not os.path.exists(path):  # Unlike Path.exists, it does not raise for a name that is too long.
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
     return path
@@ -173,7 +174,9 @@ def _serialized(source: object) -> bytes:
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
     if isinstance(source, io.BytesIO):
-        return source.getvalue()
+        return source.getvalue()  # After an export into it, its position is at the end.
+    if isinstance(source, io.BufferedIOBase):
+        return source.read()
     if not isinstance(source, ModelProto):
         raise TypeError(f"A model is a path, an address, bytes or a ModelProto, not {type(source).__name__}.")
     try:
@@ -185,7 +188,7 @@ def _serialized(source: object) -> bytes:
 
 
 def _save_case(case: Any, path: Path) -> None:
-    if hasattr(case, "recording"):
+    if isinstance(case, Samples):
         case.save(path)
     elif isinstance(case, Mapping):
         with zipfile.ZipFile(path, "w") as archive:  # np.savez would take an input called "file" for its own.
@@ -194,7 +197,7 @@ def _save_case(case: Any, path: Path) -> None:
                     np.save(member, _as_array(name, item))
     elif hasattr(case, "__array__"):
         with path.open("wb") as file:
-            np.save(file, _as_array("samples", case))
+            np.savez(file, _as_array("samples", case))
     else:
         raise TypeError(f"A sample is an array or a dict of arrays by name, not {type(case).__name__}.")
 

@@ -106,6 +106,10 @@ def _against(against: VersionComparison) -> Iterator[Block]:
             for each in against.suspects[:_LISTED_SUSPECTS]
         ]
         yield Table(["Suspect", "Operator", "Error that it adds"], rows)
+    if against.latency_causes:
+        yield Bullets(
+            "Why it is slower", [cause.message for cause in against.latency_causes[:_LISTED_SUSPECTS]]
+        )
 
 
 def _recorded_suspects(expected: Comparison) -> Iterator[Block]:

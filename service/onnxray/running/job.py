@@ -63,12 +63,13 @@ _FULL_DISK_BYTES = 64 * 1024
 _SEVERITY_ORDER = ["error", "warning", "info"]
 
 
-def open_model(path: Path, folder: Path, sizes: InputSizes | None = None) -> Model:
+def open_model(path: Path | str, folder: Path | str, sizes: InputSizes | None = None) -> Model:
     """Analyses a model with the data files beside it, or an archive of them. Raises ModelError or OSError.
 
     An archive is unpacked into `folder`, which the caller removes after the run.
     """
-    model, data = model_files(path, folder)
+    path = Path(path)
+    model, data = model_files(path, Path(folder))
     return Model(model, data, analyze_files(model, data, sizes).report, clean_text(path.name))
 
 

@@ -64,6 +64,7 @@ def _amounts(run: Run) -> list[float | None]:
         amounts += msgspec.structs.astuple(run.latency_ms)
     if run.against:
         amounts += [each.error for each in run.against.node_errors]
+        amounts += [cause.milliseconds for cause in run.against.latency_causes]
     if run.against and run.against.latency_ratio:
         amounts += msgspec.structs.astuple(run.against.latency_ratio)
     for comparison in filter(None, (run.expected, run.against, run.reference)):
@@ -88,6 +89,7 @@ def _node_ids(run: Run, profile: Profile | None) -> list[int | None]:
         ids += [each for suspect in comparison.suspects for each in (suspect.node_id, *suspect.node_ids)]
     if run.against:
         ids += [each.node_id for each in run.against.node_errors]
+        ids += [cause.node_id for cause in run.against.latency_causes]
     if run.provider_nodes:
         ids += run.provider_nodes.cpu_node_ids
     if profile:
