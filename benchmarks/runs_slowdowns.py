@@ -101,6 +101,7 @@ def rows() -> Iterator[Row]:
     with scratch() as folder, busy_cores():
         for what, name, fault in _FAULTS:
             yield _trials(what, name, fault, folder / "head.onnx")
+        yield _time_by_operator()
 
 
 def _trials(what: str, name: str, fault: Fault, path: Path) -> Row:
@@ -129,6 +130,27 @@ def _trials(what: str, name: str, fault: Fault, path: Path) -> Row:
         "",
         "always first",
         right == _TRIALS,
+    )
+
+
+def _time_by_operator() -> Row:
+    """At this length a MatMul outlasts its turn on a core, so it is interrupted in every inference."""
+    model, sizes = analysed(model_path("minilm")), InputSizes({"batch_size": 2, "sequence_length": 512})
+    shares, totals = [], []
+    for _ in range(_TRIALS):
+        result = run_model(model, sizes=sizes)
+        profile, latency = result.profile, result.run.latency_ms
+        shares.append(
+            next(each.milliseconds for each in profile.operators if each.name == "MatMul") / profile.total_ms
+        )
+        totals.append(profile.total_ms / (latency.idle_at_least * latency.threads))
+    return Row(
+        "MiniLM at 2 × 512 tokens, MatMul's share of the time with every core busy",
+        f"{min(shares):.0%} to {max(shares):.0%}",
+        "",
+        f"the nodes add up to {min(totals):.2f} to {max(totals):.2f} of an inference's CPU time",
+        "0.8 to 1.25",
+        min(totals) >= 0.8 and max(totals) <= 1.25,
     )
 
 
