@@ -7,8 +7,9 @@ import dataclasses
 import inspect
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import FrameType
@@ -16,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -79,6 +81,7 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
         super().__init__()
         self.steps: list[Step] = []
         self._root = root
+        self._is_paused = False  # While its own code calls PyTorch.
         self._running = [""]  # The names of the modules that have been entered.
         self._step_of = WeakIdKeyDictionary()  # By tensor. None for one that the module holds.
         self._last_write: dict[int, int] = {}  # By a storage's address, which a tensor's views share.
@@ -93,15 +96,24 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
 
     @contextmanager
     def following_modules(self) -> Iterator[None]:
-        def leave(*_: object) -> None:
+        names = {module: name for name, module in self._root.named_modules()}
+        thread = threading.get_ident()
+
+        def enter(module: torch.nn.Module, _: object) -> None:
+            if threading.get_ident() == thread:
+                self._running.append(names.get(module, self._running[-1]))
+
+        def leave(module: torch.nn.Module, args: Any, result: Any) -> None:
+            if threading.get_ident() != thread:
+                return
+            if isinstance(module, torch.jit.ScriptModule):  # Its calls cannot be seen, so it is one step.
+                self._is_paused = True
+                self._call("forward", lambda *_: result, args, {})
+                self._is_paused = False
             self._running.pop()
 
-        with ExitStack() as hooks:
-            for name, module in self._root.named_modules():
-                if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
-                    enter = lambda *_, name=name: self._running.append(name)  # noqa: E731
-                    hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
-                    hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+        # A scripted module takes no hooks of its own, so these are the whole process's.
+        with register_module_forward_pre_hook(enter), register_module_forward_hook(leave, always_call=True):
             yield
 
     def __torch_function__(
@@ -111,8 +123,11 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
         name = getattr(function, "__name__", "")
         if name == "__get__":  # A property, such as `T` or `shape`.
             name = getattr(function.__self__, "__name__", "")  # type: ignore[attr-defined]
-        if len(self.steps) >= MAX_STEPS:
+        if self._is_paused or len(self.steps) >= MAX_STEPS:
             return function(*args, **kwargs)
+        return self._call(name, function, args, kwargs)
+
+    def _call(self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         read = _tensors([args, kwargs])
         if name.startswith("new_") or name.endswith("_like"):
             read = []
@@ -122,7 +137,9 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
         result = function(*args, **kwargs)
         if name in _ESCAPES and self._from_input.intersection(sources):
             self._escape = (len(self.steps), _calling_line(), sources)
-        reads_weights = any(self._step_of[each] is None and each.is_floating_point() for each in read)
+        reads_weights = name == "forward" or any(
+            self._step_of[each] is None and each.is_floating_point() for each in read
+        )
         for tensor in _tensors(args[0] if name == "__setitem__" else result):
             step = Step(name, self._running[-1], sources, 0, b"", line=_calling_line())
             step.args = [_plain(each) for each in args]
@@ -137,7 +154,7 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
     def steps_behind(self, tensor: torch.Tensor) -> list[int]:
         """Returns the step that made the tensor, and any later one that wrote to it through a view."""
         if tensor not in self._step_of:
-            # It comes from numpy, TorchScript or an extension, whose reads cannot be seen.
+            # It comes from numpy or an extension, whose reads cannot be seen.
             sources = self._escape[2] if self._escape else sorted(self._from_input)[-1:]
             self._add(Step(OUTSIDE, self._running[-1], sources, 0, b"", line=_calling_line()), tensor, True)
         made = self._step_of[tensor]

@@ -192,6 +192,31 @@ def test_what_tracing_froze_is_named(expected_of):
     assert "numpy" in first.change and first.line.endswith(line_of(WithNumpy, "return"))
 
 
+class Pieces(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right, self.last = nn.Linear(12, 12), nn.Linear(12, 12), nn.Linear(12, 12)
+
+    def forward(self, x):
+        y = torch.zeros_like(x)
+        y[:, :1] = self.left(x)[:, :1]
+        y[:, 1:].add_(self.right(x)[:, 1:])
+        return self.last(y)
+
+
+@pytest.mark.parametrize("name", ["left", "right"])
+@pytest.mark.parametrize("is_scripted", [False, True])
+def test_a_write_through_a_view_and_a_scripted_submodule_are_followed(expected_of, name, is_scripted):
+    net = seeded(Pieces)
+    proto = export(net, (IMAGE,))
+    getattr(net, name).weight.data += 0.05
+    if is_scripted:
+        with warnings.catch_warnings(action="ignore"):
+            setattr(net, name, torch.jit.script(getattr(net, name)))
+    first = expected_of(net, proto, (IMAGE,)).suspects[0]
+    assert first.module == name and first.node.startswith(f"/{name}/")
+
+
 def test_a_transformer_layer_is_followed_through_its_attention(expected_of):
     layer = nn.Sequential(seeded(nn.TransformerEncoderLayer, 16, 2, 32, batch_first=True)).eval()
     x = torch.randn(2, 5, 16)

@@ -12,7 +12,7 @@ culprit is the first wrong step, or the first absent step before that one that i
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,7 +22,7 @@ from onnxray.modelfile.editing import import_default_domain, keep_only, set_node
 from onnxray.report.graph import Node
 from onnxray.report.runs import Run, Suspect
 from onnxray.running.checks.expected import explained_error
-from onnxray.running.compare.torch_functions import is_training, likely_reason, main_node
+from onnxray.running.compare.torch_functions import SELECTING, is_training, likely_reason, main_node
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.findings import bounded
 from onnxray.running.inputs.trials import Trial
@@ -187,9 +187,10 @@ class _Search:
         self._right = self._right_steps(tolerance)
         # A mask or a tensor of zeros can be right though what it was made from is not.
         telling = [index for index in self._right if steps[index].kind == "activation"]
-        self._cleared = self._right | self._behind(
-            (index for index in telling if steps[index].sketch_values.any()), through_outside=False
-        )
+        telling = [index for index in telling if steps[index].sketch_values.any()]
+        self._cleared = self._right | self._behind(telling, stop_at={OUTSIDE})
+        # A right slice says nothing about the rest of the tensor.
+        self._wholly_cleared = self._behind(telling, stop_at={OUTSIDE, *SELECTING})
         self._right_values = {self._matches[index].value.name for index in self._right & self._matches.keys()}
 
     def suspects(self, ends: dict[int, str]) -> list[Suspect]:
@@ -232,13 +233,13 @@ class _Search:
         match = self._counterparts.get(index)
         if index in self._right or match is None:
             return False
-        return match.error < (_SURELY_THE_SAME if index in self._cleared else _RESEMBLES)
+        return match.error < (_SURELY_THE_SAME if index in self._wholly_cleared else _RESEMBLES)
 
-    def _behind(self, starts: Iterable[int], through_outside: bool = True) -> set[int]:
-        """Returns these steps and all that they were computed from."""
+    def _behind(self, starts: Iterable[int], stop_at: Container[str] = ()) -> set[int]:
+        """Returns these steps and all that they were computed from, but not what the functions `stop_at` read."""
         found = set(starts)
         for index in range(max(found, default=-1), -1, -1):
-            if index in found and (through_outside or self._steps[index].function != OUTSIDE):
+            if index in found and self._steps[index].function not in stop_at:
                 found.update(self._steps[index].sources)
         return found
 
@@ -251,7 +252,10 @@ class _Search:
         # Training mode or a detour through numpy also explains why the steps just before it are absent.
         evident = [index for index in [*earlier, wrong][:2] if self._steps[index].kwargs.get("training")]
         evident += [index for index in earlier if self._steps[index].function == OUTSIDE][:1]
-        for index in dict.fromkeys([*evident, *earlier[:1], *([wrong] if len(earlier) < 3 else [])]):
+        # The wrong step merely follows an absent one, unless the two were fused.
+        follows = [index for index in earlier if self._steps[index].kind == "activation"]
+        is_suspect = not follows or (len(follows) == 1 and self._steps[wrong].function == "batch_norm")
+        for index in dict.fromkeys([*evident, *earlier[:1], *([wrong] if is_suspect else [])]):
             seen = index if self._is_wrong(index) else wrong
             match = self._counterparts[seen] if self._is_wrong(seen) else None
             nodes = self._nodes_behind(match.value.name if match else output or "")
@@ -271,6 +275,8 @@ class _Search:
             nodes = nodes[: nodes.index(node) + 1]
         result = match.value.sketch if match and is_own else None
         reason = likely_reason(step, node, nodes, result)
+        if index in self._right and not is_training(node):
+            reason = "the model computes it, but gives another value as this output"
         return Suspect(
             node.id,
             node_label(node),

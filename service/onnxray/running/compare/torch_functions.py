@@ -144,6 +144,7 @@ _WITH_WEIGHTS = (
     "BatchNormalization",
     "LayerNormalization",
 )
+SELECTING = "__getitem__ chunk gather index_select narrow select split unbind".split()
 _REARRANGING = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
