@@ -62,6 +62,13 @@ def debug_outputs(model: ModelProto) -> set[str]:
     return {node.name for node in model.graph.node if node.output[0] in clipped}
 
 
+def weights_as_inputs(model: ModelProto) -> set[str]:
+    """As PyTorch's `keep_initializers_as_inputs` writes them."""
+    weights = model.graph.initializer
+    model.graph.input.extend(helper.make_tensor_value_info(w.name, w.data_type, w.dims) for w in weights)
+    return {node.name for node in _of_type(model, "Conv")}
+
+
 def matmul_in_float64(model: ModelProto) -> set[str]:
     def replacement(matmul: NodeProto) -> list[NodeProto]:
         wide = [f"{matmul.name}/{side}" for side in "ab"]
@@ -92,6 +99,7 @@ _FAULTS: list[tuple[str, str, Fault]] = [
     ("MobileNetV2, a stride of 1 for 2", "mobilenetv2-script", lost_stride),
     ("MobileNetV2, a depthwise Conv made dense", "mobilenetv2-script", depthwise_as_dense),
     ("MobileNetV2, inner values left as outputs", "mobilenetv2-script", debug_outputs),
+    ("MobileNetV2, weights listed as inputs", "mobilenetv2-script", weights_as_inputs),
     ("MiniLM, six MatMuls in float64", "minilm", matmul_in_float64),
     ("MiniLM, a MatMul as Mul and ReduceSum", "minilm", matmul_as_mul_and_sum),
 ]

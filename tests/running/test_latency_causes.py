@@ -133,6 +133,32 @@ def test_a_fusion_of_many_nodes_that_an_edit_prevents(causes_of):
     assert "loses 1 fusion (LayerNormalization)" in cause.message
 
 
+def test_weights_that_are_listed_as_inputs(causes_of):
+    def normalised():
+        body = '["conv"] c = Conv(x, w) ["norm"] y = BatchNormalization(c, one, zero, zero, one)'
+        constants = {"w": (4, 4, 1, 1), "one": np.ones(4, np.float32), "zero": np.zeros(4, np.float32)}
+        return model(f"(float[1,4,8,8] x) => (float[1,4,8,8] y) {{ {body} }}", **constants)
+
+    head = normalised()
+    head.graph.input.extend(
+        helper.make_tensor_value_info(w.name, w.data_type, w.dims) for w in head.graph.initializer
+    )
+    [cause] = causes_of(normalised(), head, only("Conv", "BatchNormalization"))
+    assert (cause.node, cause.milliseconds) == ("norm", 1) and "listed as inputs" in cause.message
+
+
+def test_a_node_that_only_took_longer_is_named_only_if_nothing_explains_more(causes_of):
+    def slow(event):
+        return {"/block.0/MatMul": 3}.get(event.name, 1)
+
+    [cause] = causes_of(layers(), layers(), head_cost=slow)
+    assert (cause.node, cause.milliseconds) == ("/block.0/MatMul", 2)
+    head = layers()
+    head.graph.node[-1].op_type = "Erf"
+    [cause] = causes_of(layers(), head, head_cost=lambda event: 9 if event.op_type == "Erf" else slow(event))
+    assert (cause.op_type, cause.milliseconds) == ("Erf", 8)
+
+
 def test_a_wider_type(causes_of):
     def product(body, dtype):
         return model(f"(float[2,4] x) => (float[2,4] y) {{ {body} }}", w=noise("w", 4, 4).astype(dtype))

@@ -30,7 +30,7 @@ from onnxray.running.runtimes.base import Feed, LoadOptions, RuntimeFailure
 from onnxray.running.session.staging import StagedModel
 from onnxray.text.units import format_milliseconds, format_shape, plural
 
-_FEWEST_INFERENCES, _MOST_INFERENCES = 3, 12
+_FEWEST_INFERENCES, _MOST_INFERENCES = 4, 12  # The first two also allocate memory.
 _PROFILE_SECONDS = 1.5
 _MOST_CAUSES = 10
 _NOTABLE_SHARE = 0.1  # Of the largest cause.
@@ -86,13 +86,15 @@ def latency_causes(
     accounts: dict[str, _Account] = defaultdict(_Account)
     for vertex in graph.vertices:
         if edit := blame.get(vertex) or _unexplained(vertex):
-            accounts[edit.kind].add(vertex, edit)
-    ranked = sorted(accounts.items(), key=lambda entry: -entry[1].milliseconds)[:_MOST_CAUSES]
+            accounts[edit.kind].add(vertex, edit, is_edited=vertex in blame)
+    ranked = sorted(accounts.values(), key=lambda account: -account.milliseconds)
+    # Beside a larger cause, a node that merely took longer is more likely noise than a second cause.
+    ranked[1:] = [account for account in ranked[1:] if account.has_evidence]
     least = _SMALLEST_SHARE * sum(kernel.milliseconds for kernel in base_kernels)
     return [
         account.as_cause()
-        for _, account in ranked
-        if account.milliseconds > max(least, _NOTABLE_SHARE * ranked[0][1].milliseconds)
+        for account in ranked[:_MOST_CAUSES]
+        if account.milliseconds > max(least, _NOTABLE_SHARE * ranked[0].milliseconds)
     ]
 
 
@@ -210,7 +212,7 @@ class _Edit(NamedTuple):
 
 def _find_edits(graph: _JointGraph, pairing: Pairing) -> dict[_Vertex, _Edit]:
     """Returns the edit that each vertex is part of. Where a node has several, the later ones here win."""
-    edits: dict[_Vertex, _Edit] = {}
+    edits = _overridable_weights(graph, pairing)
     for weight in weight_changes(pairing).changed:
         old, new = weight.base, weight.head
         for vertex in filter(None, map(graph.in_head.get, new.node_ids)):
@@ -234,6 +236,22 @@ def _find_edits(graph: _JointGraph, pairing: Pairing) -> dict[_Vertex, _Edit]:
 
 def _largest_weight(node: Node) -> Sequence[object]:
     return max((value.shape or [] for value in node.inputs if value.tensor is not None), key=len, default=[])
+
+
+def _overridable_weights(graph: _JointGraph, pairing: Pairing) -> dict[_Vertex, _Edit]:
+    """The diff sees the same weights, but the runtime no longer treats them as constants."""
+    old, new = (
+        any(finding.code == "initializer_as_input" for finding in side.report.findings)
+        for side in (pairing.base, pairing.head)
+    )
+    if old or not new:
+        return {}
+    return {
+        vertex: _Edit("Weights are now listed as inputs, which keeps them from being optimised,", vertex)
+        for vertex in graph.in_head.values()
+        if not vertex.runs_alike
+        and any(value.tensor is not None and value.producer is None for value in vertex.node.inputs)
+    }
 
 
 def _retyped(graph: _JointGraph) -> dict[_Vertex, _Edit]:
@@ -385,14 +403,16 @@ class _Account:
         self._lost_fusions: Counter[str] = Counter()
         self._layout_changes = 0
         self._resized = 0
+        self.has_evidence = False  # Other than its time.
 
     @property
     def milliseconds(self) -> float:
         return sum(self._by_edit.values())
 
-    def add(self, vertex: _Vertex, edit: _Edit) -> None:
+    def add(self, vertex: _Vertex, edit: _Edit, *, is_edited: bool) -> None:
         old, new = vertex.milliseconds
         self._by_edit[edit] += new - old
+        self.has_evidence |= is_edited or not vertex.runs_alike
         for sign, kernels in zip((-1, 1), vertex.charged, strict=True):
             for kernel in kernels:
                 self._layout_changes += sign * kernel.is_layout_change

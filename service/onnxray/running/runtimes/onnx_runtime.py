@@ -249,9 +249,10 @@ def _read_value(value: Any) -> Any:
 
 
 def _quickest(inferences: list[list[NodeEvent]]) -> list[NodeEvent]:
-    """Returns the last inference's events, each at the lower quartile of its times in inferences of the same work.
+    """Returns the last inference's events, each at its best time among the inferences that did the same work.
 
-    Other work on the machine only ever adds time, and all of it to whichever node was running.
+    Other work on the machine only ever adds time, and all of it to whichever node was running. Of many inferences
+    the very best is passed over, in case a wait was taken from the wrong node.
     """
 
     def work(events: list[NodeEvent]) -> list[object]:
@@ -259,7 +260,7 @@ def _quickest(inferences: list[list[NodeEvent]]) -> list[NodeEvent]:
 
     alike = [events for events in inferences if work(events) == work(inferences[-1])]
     return [
-        sorted(same, key=lambda event: event.microseconds)[len(same) // 4]
+        sorted(same, key=lambda event: event.microseconds)[len(same) // 6]
         for same in zip(*alike, strict=True)
     ]
 
