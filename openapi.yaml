@@ -9565,11 +9565,14 @@ components:
           type:
           - number
           - 'null'
+        repair:
+          type: boolean
       required:
       - dims
       - float16
       - int8
       - min_cosine
+      - repair
       - shapes
       additionalProperties: true
     FixChange:
@@ -9755,6 +9758,10 @@ components:
           - string
           - 'null'
           format: date-time
+        expected:
+          anyOf:
+          - $ref: '#/components/schemas/Comparison'
+          - type: 'null'
       required:
       - after
       - before
@@ -9763,6 +9770,7 @@ components:
       - comparison
       - created_at
       - ended_at
+      - expected
       - id
       - notes
       - obstacles
@@ -9828,6 +9836,10 @@ components:
           type: boolean
           default: false
           description: 'Quantize to int8: calibrated QDQ with `samples`, else dynamic.'
+        repair:
+          type: boolean
+          default: false
+          description: Change the attribute that keeps the model from giving the outputs that `samples` expect.
         min_cosine:
           type:
           - number

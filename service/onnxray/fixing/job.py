@@ -23,18 +23,20 @@ from onnxray.fixing.draft.model import Draft
 from onnxray.fixing.errors import CannotFixError, OptionsError
 from onnxray.fixing.output import check_destination, deliver
 from onnxray.fixing.precision.search import lower_precision
+from onnxray.fixing.repair import Repair, expecting_samples, repair, verify_repair
 from onnxray.fixing.targeting.opsets import raise_opset
 from onnxray.fixing.targeting.search import fit_to_target
 from onnxray.fixing.verify.checks import check_is_sound, figures_of, verify
 from onnxray.fixing.verify.reference import Original, explain, fitting_samples
 from onnxray.report import ModelError
-from onnxray.report.fixes import Fix, FixOptions, Obstacle, check_options
+from onnxray.report.fixes import REPAIR_NEEDS_SAMPLES, Fix, FixOptions, Obstacle, check_options
 from onnxray.report.runs import Runtime
 from onnxray.running import Model, RunLimits, RuntimeProcess
 from onnxray.running.findings import as_sentence, bounded
 from onnxray.running.inputs.trials import Trial
 from onnxray.running.job import explain_unexpected
 from onnxray.running.runtimes.base import RuntimeFailure
+from onnxray.running.session.staging import StagedModel
 from onnxray.targets import Target
 
 DEFAULT_LIMITS = RunLimits(seconds=1800)
@@ -70,9 +72,12 @@ def fix_model(
         check_options(options)
     except ValueError as error:
         raise OptionsError(str(error)) from None
+    if options.repair and samples is None:
+        raise OptionsError(REPAIR_NEEDS_SAMPLES)
     check_destination(folder / name, model)
     sizes = given_sizes(model.report, options)
     cases, notes = fitting_samples(samples, model.report, sizes) if samples else ([], [])
+    expecting = expecting_samples(samples, model) if samples and options.repair else []
     fix = Fix(
         options=options, target=target.id if target else None, notes=notes, created_at=datetime.now(UTC)
     )
@@ -85,7 +90,7 @@ def fix_model(
         process.deadline = time.monotonic() + process.limits.seconds
         job = _Job(fix, model, target, scratch.absolute(), process)
         try:
-            result = FixResult(fix, *deliver(job.perform(sizes, cases, name), folder))
+            result = FixResult(fix, *deliver(job.perform(sizes, cases, expecting, name), folder))
         except Exception as error:
             fix.obstacles = _obstacles(error)
         fix.changes = job.draft.changes.records() if job.draft else []
@@ -106,10 +111,14 @@ class _Job:
         self._scratch = scratch
         self._process = process
 
-    def perform(self, sizes: Binding, cases: list[Trial], name: str) -> Model:
+    def perform(self, sizes: Binding, cases: list[Trial], expecting: list[Trial], name: str) -> Model:
+        """`cases` are the samples at the sizes that are being fixed, and `expecting` all that a repair must meet."""
         options, target = self._fix.options, self._target
         check_is_sound(self._model.report)
+        repaired = self._repair(expecting) if options.repair else Repair(self._model)
+        self._model = repaired.model
         draft = self.draft = Draft(self._model, self._scratch, self._process)
+        repaired.log(draft.changes)
         mend_declarations(draft)
         reference = self._reference(draft, cases)
         draft.dims = reference.trials[0].sizes.dims
@@ -135,7 +144,18 @@ class _Job:
         (self._scratch / "result").mkdir()
         result = draft.write(self._scratch / "result" / name)
         verify(self._fix, draft, result, reference, target)
+        if options.repair:
+            self._fix.expected = verify_repair(
+                StagedModel(result, self._scratch / "repaired", self._process), cases
+            )
         return result
+
+    def _repair(self, expecting: list[Trial]) -> Repair:
+        original = StagedModel(self._model, self._scratch / "unrepaired", self._process)
+        repaired = repair(original, expecting, self._scratch / "repaired.onnx")
+        if not repaired.edits:
+            self._fix.notes.append("It already gave the expected outputs, so nothing was repaired.")
+        return repaired
 
     def _reference(self, draft: Draft, cases: list[Trial]) -> Original:
         """If a runtime refuses the original for what it declares, the same nodes under mended declarations serve."""

@@ -56,6 +56,7 @@ def fix(
     shapes: Shapes = None,
     float16: bool = False,
     int8: bool = False,
+    repair: bool = False,
     min_cosine: float | None = None,
     samples: SamplesSource = None,
     timeout: float = DEFAULT_LIMITS.seconds,
@@ -72,6 +73,7 @@ def fix(
         float16=float16,
         int8=int8,
         min_cosine=min_cosine,
+        repair=repair,
     )
     with argument_errors(ValueError):
         check_options(options)

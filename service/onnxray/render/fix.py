@@ -53,6 +53,10 @@ def verification_text(fix: Fix) -> str:
     listed = "; ".join(sizes[:_MOST_SIZES]) + (" and more" if len(sizes) > _MOST_SIZES else "")
     inputs = f"{plural(fix.case_count, 'set')} of inputs" + (f", at {listed}" if listed else "")
     text = f"Both models ran on {inputs}."
+    if fix.expected and fix.expected.outputs:
+        off = fix.expected.relative_error
+        within = "" if off is None else f", with a relative error of {format_percent(off)}"
+        return f"It gives the expected outputs on every sample{within}. It ran on {inputs}."
     if fix.comparison and fix.comparison.decisions:
         text = f"It {fix.comparison.decisions.in_words}. {text}"
     if fix.comparison and fix.comparison.accuracy_change:

@@ -18,6 +18,9 @@ class FixOptions(Record, kw_only=True):
     float16: bool = False
     int8: bool = False
     min_cosine: float | None = None  # The least cosine that any output may have with the original's.
+    repair: bool = (
+        False  # Change the attribute that keeps the model from giving the samples' expected outputs.
+    )
 
 
 class FixChange(Record):
@@ -73,6 +76,11 @@ class Fix(Record, kw_only=True):
     stored_as: str | None = None  # The result's MODEL@VERSION on a server.
     created_at: datetime | None = None
     ended_at: datetime | None = None
+    # With `repair`, the result against the samples' expected outputs. "The original" is then the repaired one.
+    expected: Comparison | None = None
+
+
+REPAIR_NEEDS_SAMPLES = "A repair needs samples that hold the expected outputs."
 
 
 def check_options(options: FixOptions) -> None:

@@ -20,7 +20,7 @@ from onnxray.report.findings import Finding
 from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import Gap, Latency, NotTriedCause, Profile, Run, RunError
 from onnxray.running.checks import consistency, failures, outputs
-from onnxray.running.checks.expected import expected_finding
+from onnxray.running.checks.expected import expected_finding, name_first_suspect
 from onnxray.running.checks.non_finite import NumberJudge
 from onnxray.running.compare.decisions import LabelCounter
 from onnxray.running.compare.outputs import OutputComparer, dead_output_finding
@@ -40,6 +40,7 @@ from onnxray.running.inputs.trials import InputSource, Trial, attempt
 from onnxray.running.inputs.variations import Variations
 from onnxray.running.observing import Observations
 from onnxray.running.options import TRIES, Model, RunLimits, RunResult, this_machine
+from onnxray.running.repair.search import blame_attributes
 from onnxray.running.runtimes import DEFAULT_RUNTIME
 from onnxray.running.runtimes.base import Feed, LoadOptions, RuntimeFailure
 from onnxray.running.session.client import RemoteSession, RuntimeProcess
@@ -85,12 +86,14 @@ def run_model(
     runtime: str = DEFAULT_RUNTIME,
     provider: str | None = None,
     process: RuntimeProcess | None = None,
+    seeks_attribute: bool = True,
 ) -> RunResult:
     """Runs the model and returns what was found. Whatever a model or samples cause is a result, not an exception.
 
     The generated inputs have the given `sizes`, and otherwise those that the report was given. Files are
     laid out in a temporary folder within `scratch`. A caller can pass a `process` that it started early, or
     one for many models that it trusts. Its runtime and limits then apply, and its peak memory covers them all.
+    Turn `seeks_attribute` off if the expected outputs belong to other weights, so that no edit could give them.
 
     After a crash or a failure of the machine it tries once more, with the whole time limit. If the machine fails
     again, the run is `not_tried` with the cause "machine", and holds nothing else.
@@ -106,7 +109,7 @@ def run_model(
                 folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxray-", dir=scratch))
                 used = process or stack.enter_context(RuntimeProcess(runtime, limits, provider))
                 job = _Job(run, model, against, Path(folder).absolute(), used)
-                job.perform(samples, sizes or InputSizes())
+                job.perform(samples, sizes or InputSizes(), seeks_attribute)
                 profile, has_crashed = job.profile, bool(used.interruptions.crashes)
                 machine_fault = job.machine_fault()
         except OSError as error:
@@ -151,10 +154,12 @@ class _Job:
         # OpenVINO's counters cannot be stopped, and would slow what is timed.
         self._profiles_apart = has_loops or head.process.runtime == "openvino"
 
-    def perform(self, samples: Path | None, sizes: InputSizes) -> None:
+    def perform(self, samples: Path | None, sizes: InputSizes, seeks_attribute: bool) -> None:
         run = self._run
         try:
             self._perform(samples, sizes)
+            if seeks_attribute:
+                self._seek_attribute()
         except Exception as error:
             self._interruptions.note(error)
             run.outcome = "not_tried"
@@ -166,6 +171,7 @@ class _Job:
                 for session in staged.sessions:
                     session.close()
         self._steps.finish()
+        name_first_suspect(run)
         run.task = self._head.model.task
         if finding := dead_output_finding(run):
             run.findings.append(finding)
@@ -253,6 +259,13 @@ class _Job:
                     self.profile = profile_in_cpu_time(self._head, first.feed)
         if self._reference:
             run.findings.append(outputs.limits_finding(self._head.process.identify(), bool(self.profile)))
+
+    def _seek_attribute(self) -> None:
+        """Comes last, so that it takes no time from a step that a rule needs."""
+        what = "No wrong attribute was found"
+        with self._steps.optional(what):
+            if undone := blame_attributes(self._run, self._head.on_cpu, self._flow, self._seen.ran):
+                self._steps.skip(f"{what}. {undone}")
 
     def _load(self) -> RemoteSession | None:
         try:

@@ -30,6 +30,9 @@ from onnxray.report.input_sizes import parse_sizes
 @click.option("--float16", is_flag=True, help="Compute in float16. Inputs and outputs keep their types.")
 @click.option("--int8", is_flag=True, help="Quantize to int8: calibrated QDQ with --samples, else dynamic.")
 @click.option(
+    "--repair", is_flag=True, help="Change the attribute that keeps FILE from giving what --samples expect."
+)
+@click.option(
     "--min-cosine",
     type=float,
     metavar="X",
@@ -46,6 +49,7 @@ def command(
     shapes: tuple[str, ...],
     float16: bool,
     int8: bool,
+    repair: bool,
     min_cosine: float | None,
     samples: Path | None,
     timeout: int,
@@ -67,6 +71,7 @@ def command(
             shapes=sizes.shapes,
             float16=float16,
             int8=int8,
+            repair=repair,
             min_cosine=min_cosine,
             samples=samples,
             timeout=timeout,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from onnxray.report.findings import Finding, Place, Severity
 from onnxray.report.runs import OutputComparison, Run
 from onnxray.running.dataflow import Dataflow
-from onnxray.running.findings import run_finding
+from onnxray.running.findings import bounded, run_finding
 from onnxray.running.items import arrays_in
 from onnxray.running.runtimes.base import Feed
 from onnxray.text.units import format_share
@@ -53,6 +53,16 @@ def expected_finding(run: Run, flow: Dataflow, expected: Feed, *, on_reference: 
         [Place(each.name) for _, each in judged],
         "warning" if has_threshold and tolerance is not _FLOAT32 else worst.severity,
     )
+
+
+def name_first_suspect(run: Run) -> None:
+    """Adds the likeliest cause to the finding, once the searches for one have ended."""
+    for finding in run.findings:
+        if finding.code == "differs_from_expected" and run.expected and run.expected.suspects:
+            finding.message = bounded(
+                f"{finding.message} The first suspect is {run.expected.suspects[0].in_words}."
+            )
+            finding.advice = ""
 
 
 class _Difference(NamedTuple):

@@ -70,12 +70,6 @@ def add_recorded_suspects(run: Run, model: StagedModel, flow: Dataflow, trials: 
     search = _Search(flow, steps, values, tolerance)
     ends = {trial.recording.outputs[name]: name for name in wrong if name in trial.recording.outputs}
     expected.suspects = search.suspects(ends)[:_MOST_SUSPECTS]
-    for finding in run.findings:
-        if finding.code == "differs_from_expected" and expected.suspects:
-            finding.message = bounded(
-                f"{finding.message} The first suspect is {expected.suspects[0].in_words}."
-            )
-            finding.advice = ""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import marshmallow as ma
 from onnxray.registry import cancelling
 from onnxray.registry.fixes import FixOrder, VersionFixes
 from onnxray.registry.records import Window
-from onnxray.report.fixes import Fix, FixOptions, check_options
+from onnxray.report.fixes import REPAIR_NEEDS_SAMPLES, Fix, FixOptions, check_options
 from onnxray.web.api import bodies
 from onnxray.web.api.answers import linked_version, list_of, listing
 from onnxray.web.api.parameters import Paged, Parameters, Text, wait_field
@@ -34,6 +34,9 @@ class FixRequest(ma.Schema):
     shapes = shapes_field("Fix the shapes of whole inputs.")
     float16 = _switch("Compute in float16. Inputs and outputs keep their types.")
     int8 = _switch("Quantize to int8: calibrated QDQ with `samples`, else dynamic.")
+    repair = _switch(
+        "Change the attribute that keeps the model from giving the outputs that `samples` expect."
+    )
     min_cosine = ma.fields.Float(
         load_default=None,
         validate=ma.validate.Range(0, 1, min_inclusive=False),
@@ -55,7 +58,10 @@ class FixRequest(ma.Schema):
             float16=given["float16"],
             int8=given["int8"],
             min_cosine=given["min_cosine"],
+            repair=given["repair"],
         )
+        if options.repair and not given["samples"]:
+            raise ma.ValidationError(REPAIR_NEEDS_SAMPLES, "samples")
         try:
             check_options(options)
         except ValueError as error:
