@@ -1,5 +1,8 @@
 """From a finding, a saving or a target's issue to a fixed file."""
 
+import io
+
+import numpy as np
 import onnx
 import pytest
 from playwright.sync_api import expect
@@ -113,3 +116,18 @@ def test_an_input_of_unknown_rank_takes_a_shape(page, stack):
     confirm(page.locator("#new-fix"), "Start the fix")
     fix = stack.get(f"/models/{name}/versions/1/fixes/latest", wait=120)
     assert fix["options"]["shapes"] == {"x": [2, 3, 4]}
+
+
+def test_the_form_repairs_a_wrong_attribute(page, stack):
+    name, content = unique(), io.BytesIO()
+    x = np.linspace(-2, 2, 12, dtype=np.float32)
+    np.savez(content, x=x, y=np.where(x > 0, x, x / 5))
+    ok(stack.request("PUT", f"/models/{name}/samples/torch", data=content.getvalue()), 201)
+    stack.upload(name, parsed("g (float[12] x) => (float[12] y) { y = LeakyRelu(x) }").SerializeToString())
+    page.goto(f"models/{name}/versions/1/fixes")
+    form = page.locator("#new-fix")
+    form.get_by_label("Repair a wrong attribute").check()
+    form.locator("select[name=samples]").select_option("torch")
+    confirm(form, "Start the fix")
+    expect(page.locator("#outcome")).to_contain_text("gives the expected outputs")
+    expect(page.locator("#changes")).to_contain_text("alpha 0.01 → 0.2")

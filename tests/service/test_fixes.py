@@ -107,3 +107,33 @@ def test_a_label_that_is_used_again_is_neither_an_old_fixs_result_nor_its_source
     ok(rig.request("DELETE", f"/models/{name}"), 204)
     rig.upload(name, dense(), run="false")
     assert rig.get(f"/models/{name}-fixed/versions/1")["derived_from"] is None
+
+
+def softmax(axis):
+    text = f"(float[batch,32] x) => (float[batch,32] y) {{ [weigh] y = Softmax<axis = {axis}>(x) }}"
+    proto = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> main {text}')
+    proto.doc_string = unique()
+    return proto.SerializeToString()
+
+
+def store_softmax_samples(rig, model, set_name):
+    content = io.BytesIO()
+    np.savez(content, x=X, y=np.exp(X) / np.exp(X).sum(-1, keepdims=True))
+    ok(rig.request("PUT", f"/models/{model}/samples/{set_name}", data=content.getvalue()), 201)
+
+
+def suspected_changes(rig, model):
+    run = rig.get(f"/models/{model}/versions/1/runs/latest", wait=120)
+    return [(each["node"], each["change"]) for each in run["expected"]["suspects"]]
+
+
+def test_a_wrong_attribute_is_named_and_repaired(rig, name):
+    store_softmax_samples(rig, name, "build-1")
+    rig.upload(name, softmax(0), samples="build-1")
+    assert suspected_changes(rig, name) == [("weigh", "axis 0 → -1")]
+    assert "needs samples" in post(rig, name, {"repair": True}).text
+    fix = ok(post(rig, name, {"repair": True, "samples": "default"}), 201)
+    assert (fix["outcome"], fix["changes"][0]["names"]) == ("fixed", ["weigh"])
+    content = rig.request("GET", f"/models/{name}-fixed/versions/1/files/model.onnx").content
+    (y,) = onnxruntime.InferenceSession(content).run(None, {"x": 2 * X})
+    np.testing.assert_allclose(y.sum(-1), 1, atol=1e-5)

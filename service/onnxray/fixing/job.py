@@ -39,7 +39,7 @@ from onnxray.running.runtimes.base import RuntimeFailure
 from onnxray.running.session.staging import StagedModel
 from onnxray.targets import Target
 
-DEFAULT_LIMITS = RunLimits(seconds=1800)
+DEFAULT_LIMITS: RunLimits = RunLimits(seconds=1800)
 _FIRST_OPSET_WITH_CHANNEL_SCALES, _FIRST_OPSET_WITH_DYNAMIC_QUANTIZATION = 13, 11
 
 

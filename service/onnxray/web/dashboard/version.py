@@ -218,6 +218,7 @@ def _form_with_options_of(fix: Fix, version: Version) -> str | None:
         target=fix.target,
         precision="int8" if options.int8 else "float16" if options.float16 else None,
         min_cosine=options.min_cosine,
+        repair=options.repair or None,
         samples=fix.samples,
         dim=format_settings(options.dims),
         shape=format_settings(options.shapes),
