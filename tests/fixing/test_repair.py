@@ -234,6 +234,31 @@ def test_two_changes_that_fit_are_both_named_and_neither_is_made(fix, run, sampl
     assert run(faulty, samples).expected.suspects[0].node == "b"
 
 
+def test_a_bound_that_no_sample_reaches_is_not_guessed(fix, samples_of):
+    sound, faulty = (
+        model(f"(float[n] x) => (float[n] y) {{ y = Clip<min = {low}, max = 1.0>(x) }}", 10)
+        for low in (-2.0, 0.0)
+    )
+    samples = samples_of(sound, {"x": np.linspace(-0.9, 3, 40, dtype=np.float32)})
+    assert "Two changes both fit" in refusal(fix(faulty, samples=samples, repair=True))
+
+
+@pytest.mark.parametrize("options", [{"float16": True}, {"dims": {"n": 2}}])
+def test_the_rest_of_a_fix_works_on_the_repaired_model(fix, samples_of, options):
+    result = fix(leaky_pair(0.01, 0.01), samples=samples_of(leaky_pair(0.2, 0.01)), repair=True, **options)
+    assert repairs(result) and result.fix.expected.relative_error < 0.01
+
+
+@pytest.mark.parametrize(("rows", "is_enough"), [(8, False), (80, True)])
+def test_labels_serve_if_there_are_enough(fix, samples_of, rows, is_enough):
+    sound, faulty = (
+        model(f"(float[n,8] x) => (int64[?] y) {{ y = ArgMax<axis = {axis}, keepdims = 0>(x) }}")
+        for axis in (1, 0)
+    )
+    result = fix(faulty, samples=samples_of(sound, {"x": noise("x", rows, 8)}), repair=True)
+    assert repairs(result) if is_enough else "by chance" in refusal(result)
+
+
 def test_pads_that_agree_only_at_even_sizes_need_an_odd_one(fix, samples_of):
     sound, faulty = (
         network(f"b = Conv<strides = [2, 2], {pads}>(a, w)")

@@ -146,8 +146,10 @@ def _permutation(call: Call) -> Iterator[Settings]:
 
 
 def _clip(call: Call) -> Iterator[Settings]:
-    yield from ({"min": low, "max": high} for low, high in ((0.0, 6.0), (0.0, 1.0), (-1.0, 1.0), (0.0, None)))
-    yield from ({"max": high} for high in (6.0, 1.0, None))
+    """No bound at all is a rival of every bound, so that one which the samples never reach is not guessed."""
+    for low in (call.settings.get("min"), 0.0, -1.0, None):
+        for high in (call.settings.get("max"), 6.0, 1.0, None):
+            yield {"min": low, "max": high}
 
 
 _EPSILON = _any_of(epsilon=_EPSILONS)
