@@ -1,15 +1,17 @@
-"""The models that runs are measured on, and whether each runs with nothing given."""
+"""The models that runs are measured on, whether each runs with nothing given, and whether its clean-up passes."""
 
+import json
 import logging
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import onnx
 
-from benchmarks.harness import HOME, ROOT, Row, environment, model_path
+from benchmarks.harness import HOME, ROOT, Row, environment, model_path, scratch
 from onnxray.analysis import analyze, local_data_files
 from onnxray.report.input_sizes import InputSizes
 from onnxray.running import Model, RunLimits, run_model
@@ -28,20 +30,43 @@ _CALIBRATION_CROPS = 28  # Those of the first seven photos. The samples come fro
 
 
 def rows() -> list[Row]:
+    return [row(name, path) for name, path in real_models().items() for row in (run_row, clean_up_row)]
+
+
+def real_models() -> dict[str, Path]:
     names = "minilm minilm-int8 piper-ljspeech kokoro kokoro-int8 mobilenetv2-script swin-dynamo".split()
     paths = {name: model_path(name) for name in names}
     for folder in _EXPORTS:
         paths |= {f"{folder}/{path.stem}": path for path in sorted(exported(folder).glob("*.onnx"))}
-    found = []
-    for name, path in paths.items():
-        run = run_model(analysed(path), limits=RunLimits(seconds=600)).run
-        alarms = [finding.code for finding in run.findings if finding.severity != "info"]
-        sizes = InputSizes(run.dims).describe() or "its fixed sizes"
-        is_sound = run.outcome == "ran" and not alarms
-        found.append(
-            Row(name, f"{run.outcome} at {sizes}", "", ", ".join(alarms) or "no alarm", "runs", is_sound)
-        )
-    return found
+    return paths
+
+
+def run_row(name: str, path: Path) -> Row:
+    run = run_model(analysed(path), limits=RunLimits(seconds=600)).run
+    alarms = [finding.code for finding in run.findings if finding.severity != "info"]
+    sizes = InputSizes(run.dims).describe() or "its fixed sizes"
+    is_sound = run.outcome == "ran" and not alarms
+    return Row(name, f"{run.outcome} at {sizes}", "", ", ".join(alarms) or "no alarm", "runs", is_sound)
+
+
+def clean_up_row(name: str, path: Path) -> Row:
+    """Whether what `onnxray fix` makes of the model passes the default policy, with the model as its baseline."""
+    what = f"{name}, cleaned up"
+    with scratch() as folder:
+        cleaned = folder / "cleaned.onnx"
+        fix = command("fix", path, "--output", cleaned)
+        if not cleaned.exists():
+            return Row(what, "not written", "", " ".join((fix.stdout + fix.stderr).split()), "passes", False)
+        verdict = json.loads(command("check", cleaned, "--baseline", path, "--timeout", "900", "--json").stdout)
+    alarms = [finding["code"] for finding in verdict["findings"]]
+    alarms += [result["message"] for result in verdict["results"] if result["status"] != "passed"]
+    result = ", ".join(alarms) or "no alarm"
+    return Row(what, verdict["headline"], "", result, "passes", verdict["passed"] and not alarms)
+
+
+def command(*arguments: str | Path) -> subprocess.CompletedProcess[str]:
+    program = Path(sys.executable).with_name("onnxray")
+    return subprocess.run([program, *arguments], capture_output=True, text=True, check=False)
 
 
 def analysed(path: Path) -> Model:
