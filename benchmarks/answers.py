@@ -29,7 +29,7 @@ from benchmarks.runs_models import command, optimum_python
 POLICY = "{forbid: [{severity: error}], run: {outputs: {min_cosine: 0.99, min_kept: 90%}}}"
 SEED = int(os.environ.get("ONNXRAY_BENCH_SEED", "1"))
 _BROKEN_BELOW, _SOUND_FROM = 0.8, 0.97  # Shares of decisions kept. A copy between them is neither.
-_BROKEN_PER_TASK = 7
+_BROKEN_PER_TASK = 8
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,9 @@ class Copy:
 
 def rows() -> list[Row]:
     with scratch() as folder:
-        subprocess.run([optimum_python(), "-P", ROOT / "benchmarks/answers_peer.py", str(SEED), folder], check=True)
+        subprocess.run(
+            [optimum_python(), "-P", ROOT / "benchmarks/answers_peer.py", str(SEED), folder], check=True
+        )
         return score(*draw(folder))
 
 
@@ -65,7 +67,7 @@ def draw(folder: Path) -> tuple[list[Copy], list[Copy]]:
 
 
 def score(broken: list[Copy], sound: list[Copy]) -> list[Row]:
-    missed = [copy for copy in broken if verdict(copy)["passed"]]
+    missed = [copy for copy in broken if not is_caught(verdict(copy))]
     alarms = [copy for copy in sound if not is_clean(verdict(copy))]
     # The best threshold with no alarm is the least cosine of a sound copy.
     threshold = min(copy.cosine for copy in sound)
@@ -102,6 +104,12 @@ def verdict(copy: Copy) -> dict:
     return json.loads(command("check", copy.path, *options, "--json").stdout)
 
 
+def is_caught(verdict: dict) -> bool:
+    """A rule that fails because it could not be checked has caught nothing."""
+    failed = [result for result in verdict["results"] if result["status"] == "failed"]
+    return any(not (result["breach"] or {}).get("unchecked") for result in failed)
+
+
 def is_clean(verdict: dict) -> bool:
     return all(result["status"] == "passed" for result in verdict["results"])
 
@@ -117,7 +125,9 @@ def measured(task: Path, models: Iterator[tuple[str, onnx.ModelProto]]) -> Itera
         path = task / f"copy{len(list(task.iterdir()))}.onnx"
         onnx.save(model, path)
         cosine = truth.cosine(on_samples, truth.answers(path, samples))
-        yield Copy(name, path, task, cosine, truth.share_kept(task.name, use, in_use, truth.answers(path, use)))
+        yield Copy(
+            name, path, task, cosine, truth.share_kept(task.name, use, in_use, truth.answers(path, use))
+        )
 
 
 def conversions(task: Path) -> Iterator[tuple[str, onnx.ModelProto]]:
@@ -135,7 +145,9 @@ def conversions(task: Path) -> Iterator[tuple[str, onnx.ModelProto]]:
     yield "float16", half.model
     yield "int8 weights", rounded_weights(onnx.load(base), 127, by_channel=True)
     yield "calibrated int8", quantized(task, op_types_to_quantize=["Conv", "Gemm"], per_channel=True)
-    quantization.quantize_dynamic(base, written, ["MatMul", "Conv"], weight_type=quantization.QuantType.QUInt8)
+    quantization.quantize_dynamic(
+        base, written, ["MatMul", "Conv"], weight_type=quantization.QuantType.QUInt8
+    )
     yield "dynamic int8", onnx.load(written)
 
 
@@ -145,7 +157,10 @@ def faults(task: Path, random: np.random.Generator) -> Iterator[tuple[str, onnx.
         yield path.stem, onnx.load(path)
     yield "int8 throughout", quantized(task)
     for factor in (0.5, 0.3, 10, 30):
-        yield "int8 calibrated at another scale", quantized(task, factor, op_types_to_quantize=["Conv", "Gemm"])
+        yield (
+            "int8 calibrated at another scale",
+            quantized(task, factor, op_types_to_quantize=["Conv", "Gemm"]),
+        )
     for levels in (7, 5, 3, 2, 1):
         yield "coarse weights", rounded_weights(onnx.load(task / "base.onnx"), levels, by_channel=False)
     for _ in range(20):
@@ -154,7 +169,9 @@ def faults(task: Path, random: np.random.Generator) -> Iterator[tuple[str, onnx.
 
 
 def damaged(model: onnx.ModelProto, kind: str, random: np.random.Generator) -> onnx.ModelProto:
-    tensors = [tensor for tensor in model.graph.initializer if (len(tensor.dims) == 1) == (kind == "shifted bias")]
+    tensors = [
+        tensor for tensor in model.graph.initializer if (len(tensor.dims) == 1) == (kind == "shifted bias")
+    ]
     tensor = tensors[random.integers(len(tensors))]
     values, strength = numpy_helper.to_array(tensor).copy(), random.uniform(0.1, 1)
     channels = random.permutation(len(values))[: max(2, int(strength * len(values) / 3))]

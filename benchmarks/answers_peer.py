@@ -55,7 +55,12 @@ class Task(nn.Module):
         if self.fault != "sides exchanged":
             return features
         count, channels, height, width = features.shape
-        return features.transpose(2, 3).reshape(count, channels, height, width).transpose(2, 3).reshape_as(features)
+        return (
+            features.transpose(2, 3)
+            .reshape(count, channels, height, width)
+            .transpose(2, 3)
+            .reshape_as(features)
+        )
 
 
 class Classes(Task):
@@ -102,7 +107,7 @@ class Detections(Task):
         targets = np.zeros((count, 7, height // 8, width // 8), np.float32)
         for image, target in zip(images, targets, strict=True):
             for half in (0, width // 2):
-                glyph, top, left = RANDOM.integers([3, height - 7, width // 2 - 7]) + [0, 0, half]
+                glyph, top, left = RANDOM.integers([3, height - 7, width // 2 - 7]) + np.array([0, 0, half])
                 stamp(image, glyph, top, left)
                 target[:, (top + 4) // 8, (left + 4) // 8] = [left + 4, top + 4, 8, 8, *np.eye(3)[glyph]]
         return [images], targets.reshape(count, 7, -1)
@@ -122,7 +127,9 @@ class Masks(Task):
 
     def forward(self, image):
         scores = self.head(self.swap_sides(self.leak(self.body(image))))
-        return F.interpolate(scores, scale_factor=2, mode="bilinear", align_corners=self.fault == "corners aligned")
+        return F.interpolate(
+            scores, scale_factor=2, mode="bilinear", align_corners=self.fault == "corners aligned"
+        )
 
     def draw(self, count, is_plain):
         height, width = (32, 32) if is_plain else (24, 40)
@@ -187,7 +194,9 @@ class Reader(Task):
 
     def draw(self, count, is_plain):
         length = 20 if is_plain else 32
-        ids = TEXT[RANDOM.integers(len(TEXT) - length, size=(count, 1)) + np.arange(length + 1)].astype(np.int64)
+        ids = TEXT[RANDOM.integers(len(TEXT) - length, size=(count, 1)) + np.arange(length + 1)].astype(
+            np.int64
+        )
         mask = np.arange(length) >= RANDOM.integers(1 if is_plain else 26, size=(count, 1))
         return [ids[:, :-1] * mask, mask.astype(np.int64)], np.where(mask, ids[:, 1:], -100)
 
@@ -244,7 +253,9 @@ def export(model, path):
 def save_inputs(model, folder, cases, batch, is_plain):
     folder.mkdir()
     for case in range(cases):
-        np.savez(folder / f"{case:02}.npz", **dict(zip(model.axes, model.draw(batch, is_plain)[0], strict=True)))
+        np.savez(
+            folder / f"{case:02}.npz", **dict(zip(model.axes, model.draw(batch, is_plain)[0], strict=True))
+        )
 
 
 warnings.simplefilter("ignore")
@@ -254,8 +265,9 @@ for task in (Classes, Detections, Masks, Text, Tokens, Neighbours):
     model, folder = task(), FOLDER / task.__name__.lower()
     train(model)
     export(model, folder / "base.onnx")
-    for model.fault in model.faults:
-        export(model, folder / "faults" / f"{model.fault}.onnx")
+    for fault in model.faults:
+        model.fault = fault
+        export(model, folder / "faults" / f"{fault}.onnx")
     save_inputs(model, folder / "samples", 64, 1, True)
     save_inputs(model, folder / "calibration", 8, 16, True)
     save_inputs(model, folder / "use", 24, 8, False)

@@ -29,20 +29,26 @@ def cosine(base: list[np.ndarray], head: list[np.ndarray]) -> float:
     return float(a @ b / max(np.linalg.norm(a) * np.linalg.norm(b), 1e-30))
 
 
-def share_kept(task: str, cases: Cases, base_answers: list[np.ndarray], head_answers: list[np.ndarray]) -> float:
+def share_kept(
+    task: str, cases: Cases, base_answers: list[np.ndarray], head_answers: list[np.ndarray]
+) -> float:
     base, head = np.concatenate(base_answers), np.concatenate(head_answers)
     match task:
         case "classes":
             kept = base.argmax(1) == head.argmax(1)
         case "detections":
-            kept = [is_kept for pair in zip(base, head, strict=True) for is_kept in _matches(*map(_boxes, pair))]
+            kept = [
+                is_kept for pair in zip(base, head, strict=True) for is_kept in _matches(*map(_boxes, pair))
+            ]
         case "masks":
             base, head = base.argmax(1), head.argmax(1)
             kept = (base == head)[(base > 0) | (head > 0)]
         case "text":
             kept = [_line(a) == _line(b) for a, b in zip(base, head, strict=True)]
         case "tokens":
-            kept = (base.argmax(2) == head.argmax(2))[np.concatenate([case["attention_mask"] for case in cases]) > 0]
+            kept = (base.argmax(2) == head.argmax(2))[
+                np.concatenate([case["attention_mask"] for case in cases]) > 0
+            ]
         case _:
             kept = _nearest(base) == _nearest(head)
     return float(np.mean(kept))
@@ -81,4 +87,8 @@ def _matches(base: list, head: list) -> list[bool]:
 def _overlap(first: tuple[int, np.ndarray], second: tuple[int, np.ndarray]) -> float:
     (first_class, a), (second_class, b) = first, second
     shared = np.prod(np.clip(np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2]), 0, None))
-    return (first_class == second_class) * shared / (np.prod(a[2:] - a[:2]) + np.prod(b[2:] - b[:2]) - shared + 1e-9)
+    return (
+        (first_class == second_class)
+        * shared
+        / (np.prod(a[2:] - a[:2]) + np.prod(b[2:] - b[:2]) - shared + 1e-9)
+    )

@@ -57,7 +57,9 @@ def clean_up_row(name: str, path: Path) -> Row:
         fix = command("fix", path, "--output", cleaned)
         if not cleaned.exists():
             return Row(what, "not written", "", " ".join((fix.stdout + fix.stderr).split()), "passes", False)
-        verdict = json.loads(command("check", cleaned, "--baseline", path, "--timeout", "900", "--json").stdout)
+        verdict = json.loads(
+            command("check", cleaned, "--baseline", path, "--timeout", "900", "--json").stdout
+        )
     alarms = [finding["code"] for finding in verdict["findings"]]
     alarms += [result["message"] for result in verdict["results"] if result["status"] != "passed"]
     result = ", ".join(alarms) or "no alarm"

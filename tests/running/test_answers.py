@@ -161,6 +161,27 @@ def test_masks_leave_out_the_background_that_both_agree_on(compare):
     assert counts(compare(head, base)) == ("masks", 6, 10)
 
 
+@pytest.mark.parametrize("classes", [2, 3, 4, 21])
+def test_masks_are_recognised_by_sure_logits_whatever_their_name(compare, classes):
+    pixels = np.zeros((1, 8, 8), int)
+    pixels[0, :2] = 1
+    outputs = named("out", scores_for(pixels, classes).transpose(0, 3, 1, 2))
+    assert counts(compare(outputs, outputs)) == ("masks", 16, 16)
+
+
+def test_a_red_picture_and_a_steady_flow_are_no_masks(compare):
+    red = named("out", np.ones((1, 3, 8, 8)) * np.reshape([200, 40, 10], (3, 1, 1)))
+    flow = named("out", np.ones((1, 2, 8, 8)) * np.reshape([5, -3], (2, 1, 1)))
+    assert compare(red, red).decisions is None
+    assert compare(flow, flow, feed=IMAGE | {"next": IMAGE["image"]}).decisions is None
+
+
+def test_the_worst_sample_is_that_of_the_worst_part(compare):
+    base = noise("base", 40, 6) * np.float32([500, 300, 1, 1, 1, 1])
+    heads = [base * [1.05, 1.05, 1, 1, 1, 1], base * [1, 1, 2, 2, 2, 2], base]
+    assert compare(named("y", *heads), named("y", base, base, base)).worst_inputs.sample == "case1"
+
+
 @pytest.mark.parametrize("blank", [0, 11])
 def test_text_is_compared_after_decoding(compare, blank):
     base = [[blank, 3, 3, blank, 4, blank], [5, blank, 5, blank, blank, blank]]

@@ -105,6 +105,34 @@ def test_padded_positions_of_samples_are_left_out(run_of):
     assert run_of(masked("y = Tanh(kept)"), masked("y = Tanh(x)"), samples).against.relative_error == 0
 
 
+def test_padded_positions_are_no_decisions_and_do_not_agree(run_of):
+    text = """(float[batch,T,4] x, int64[batch] lengths) => (float[batch,T,4] y) { y = STEP(x) }"""
+    head, base = (model(text.replace("STEP", step)) for step in ("Neg", "Tanh"))
+    samples = {"x": noise("x", 2, 6, 4), "lengths": np.int64([6, 2]), "labels": np.zeros((2, 6), np.int64)}
+    against = run_of(head, base, samples).against
+    assert (against.decisions.kept, against.decisions.total, against.outputs[0].agreement) == (0, 8, 0)
+
+
+def classifier(step):
+    """Its logits share an offset, which keeps their cosine above 0.99 whatever happens."""
+    text = f"(float[batch,4] x) => (float[batch,4] logits) {{ {step} logits = Add(z, offset) }}"
+    return model(text, offset=np.float32(-50))
+
+
+def test_decisions_that_are_lost_in_another_batch_count(run_of):
+    samples = [{"x": np.float32([row]) * (number + 1)} for number, row in enumerate(np.eye(4))]
+    head = classifier("all = ReduceMax<axes=[0]>(x) z = Max(x, all)")
+    against = run_of(head, classifier("z = Identity(x)"), samples).against
+    assert against.cosine > 0.99
+    assert against.decisions.in_words == "keeps 1 of 3 best classes on another batch (batch=3)"
+
+
+def test_no_decisions_are_claimed_where_a_variation_changes_the_shape(run_of):
+    samples = [{"x": noise(f"x{number}", 1, 4)} for number in range(3)]
+    against = run_of(classifier("z = ReduceMax<axes=[0]>(x)"), classifier("z = Identity(x)"), samples).against
+    assert against.outputs[0].mismatch == "shape" and against.decisions is None
+
+
 def test_the_verdict_names_the_variation(tmp_path):
     head, base, policy = (tmp_path / name for name in ("head.onnx", "base.onnx", "policy.yaml"))
     onnx.save(normalised("ReduceMean(squares)"), head)
@@ -126,9 +154,10 @@ def test_variations_of_samples_stay_in_the_range_that_a_quantized_model_was_tune
     assert not alarms(run) and run.against.relative_error < 0.005
 
 
+@pytest.mark.parametrize("batch", ["batch", "N", "?"])
 @pytest.mark.parametrize("step", ["ReduceMean(squares)", "ReduceMax<axes=[0]>(squares)"])
-def test_items_that_mix_are_found_without_a_baseline(run_of, step):
-    run = run_of(normalised(step))
+def test_items_that_mix_are_found_without_a_baseline(run_of, step, batch):
+    run = run_of(normalised(step, batch))
     assert alarms(run) == {"batch_dependent": "warning"}
     assert finding(run, "batch_dependent").places[0].name == "y"
 
@@ -136,6 +165,12 @@ def test_items_that_mix_are_found_without_a_baseline(run_of, step):
 INDEPENDENT = {
     "sound": normalised(),
     "an axis that may be no batch": normalised("ReduceMean(squares)", batch="points"),
+    "points": model(
+        "(float[N,3] x) => (float[N,3] y) { centre = ReduceMean<axes=[0]>(x) y = Sub(x, centre) }"
+    ),
+    "attention between rows": model(
+        "(float[N,8] x) => (float[N,8] y) { keys = Transpose(x) weights = MatMul(x, keys) y = MatMul(weights, x) }"
+    ),
     "random": model("(float[batch,8] x) => (float[batch,8] y) { r = RandomNormalLike(x) y = Add(x, r) }"),
     "a loss over the batch": model("(float[batch,8] x) => (float[1,1] y) { y = ReduceMean(x) }"),
     "the batch on the second axis": model("(float[batch,3] x) => (float[3,batch] y) { y = Transpose(x) }"),

@@ -7,6 +7,8 @@ from onnxray.report.graph import Port
 
 _BATCH_NAME = re.compile(r"batch|^(n|b|bs)$", re.IGNORECASE)
 _SEQUENCE_NAME = re.compile(r"seq|len|time|frame|token|sample|past|cache|^t$", re.IGNORECASE)
+# A first axis with such a name holds the pieces of one item. "Samples" there are items.
+_PIECES_NAME = re.compile(r"seq|len|time|step|frame|token|past|cache|node|edge|point|^t$", re.IGNORECASE)
 # The likeliest first.
 _USUAL_SIZES = (32, 64, 256, 512, 224, 16_000, 3, 2)
 _USUAL_IMAGE_SIDES = (224, 256, 512, 640, 384, 64, 32, 3)
@@ -36,7 +38,8 @@ def is_batch(name: str, inputs: Sequence[Port]) -> bool:
         return True
     axes = [axes_of(port, [name]) for port in inputs]
     is_later_axis = any(name in names[1:] for names in axes)
-    return not is_named_as_length(name) and not is_later_axis and any(len(names) > 1 for names in axes)
+    counts_pieces = not name.endswith("]") and _PIECES_NAME.search(name)
+    return not counts_pieces and not is_later_axis and any(len(names) > 1 for names in axes)
 
 
 def usual_sizes(inputs: Sequence[Port], dims: Collection[str]) -> tuple[int, ...]:

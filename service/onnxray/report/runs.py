@@ -163,6 +163,7 @@ class Decisions(Record):
     share: float | None  # None if neither model decides anything, as when a detector sees nothing.
     added: int = 0  # How many of `total` are detections that only the head makes.
     changed_samples: list[str] = []  # The names of the first cases in which a decision changed.
+    variation: str | None = None  # Set if they were counted on a variation of the samples, which keeps fewer.
 
     @property
     def in_words(self) -> str:
@@ -171,7 +172,8 @@ class Decisions(Record):
         if not self.total:
             return f"has no {noun} to keep"
         added = f" and adds {self.added:,}" if self.added else ""
-        return f"keeps {self.kept:,} of {self.total - self.added:,} {noun}{added}"
+        where = f" on {self.variation}" if self.variation else ""
+        return f"keeps {self.kept:,} of {self.total - self.added:,} {noun}{added}{where}"
 
 
 class WorstInputs(Record):

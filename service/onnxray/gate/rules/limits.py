@@ -1,6 +1,5 @@
 """`limits`: bounds on a figure of the summary, and on its change from the baseline."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -24,6 +23,7 @@ from onnxray.gate.rules.base import (
 )
 from onnxray.gate.verdict import Breach, Cause
 from onnxray.report import Report
+from onnxray.report.dimensions import is_batch
 from onnxray.report.input_sizes import InputSizes
 from onnxray.report.scenarios import ScenarioFigures
 from onnxray.report.structure import Summary
@@ -32,8 +32,6 @@ from onnxray.text.units import format_percent
 _LISTED_DIMS = 8
 UP, DOWN = 1, -1
 DIRECTIONS = {"max": UP, "min": DOWN, "max_increase": UP, "max_decrease": DOWN}
-_NAMES_A_BATCH = re.compile(r"batch|^(b|bs|n)$", re.IGNORECASE)
-_NAMES_A_LENGTH = re.compile(r"seq|len|time|step|frame|token|node|edge|point", re.IGNORECASE)
 _LISTED_ASSUMED_DIMS = 4
 
 
@@ -248,7 +246,7 @@ def _distinctly(figure: Figure, first: int, second: int) -> tuple[str, str]:
 
 def _assumed_beyond_batch(summary: Summary) -> list[str]:
     """Returns the assumed dimensions other than the batch. A batch of 1 is a real way to call a model."""
-    return [name for name in summary.assumed_dims if not _is_batch(name, summary)]
+    return [name for name in summary.assumed_dims if not is_batch(name, summary.inputs)]
 
 
 def _how_to_give_sizes(summary: Summary, scenario: str | None) -> str:
@@ -276,17 +274,3 @@ def _how_to_give_flags(summary: Summary, scenario: str | None) -> str:
     if scenario is not None:
         return f"{said} under scenarios.{scenario}.values."
     return f"{said} with --value {flags[0]}=false or =true (value= on an upload)."
-
-
-def _is_batch(name: str, summary: Summary) -> bool:
-    """Whether the dimension is named like a batch, or is only ever the first axis of inputs with several."""
-    if _NAMES_A_BATCH.search(name):
-        return True
-    places = [
-        (axis, len(port.shape or ()))
-        for port in summary.inputs
-        for axis, size in enumerate(port.shape or ())
-        if name in (size, f"{port.name}[{axis}]")
-    ]
-    leads = all(axis == 0 for axis, _ in places) and any(rank > 1 for _, rank in places)
-    return leads and (name.endswith("[0]") or not _NAMES_A_LENGTH.search(name))

@@ -19,6 +19,7 @@ from onnxray.running.compare.varied import NOTICEABLE_ERROR, has_data_dependent_
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.findings import run_finding
 from onnxray.running.float16 import computes_in_float16
+from onnxray.running.inputs.padding import Padding
 from onnxray.running.inputs.trials import Trial
 from onnxray.running.inputs.variations import WHOLE_ITEM, Variations
 from onnxray.running.items import arrays_in, is_float
@@ -38,6 +39,8 @@ _MOST_FROM_DYNAMIC_SCALES = 0.5
 NOISE_FACTOR = 5
 _NUDGES = {"float32": 1e-5, "float16": 1e-3}  # About what another order of rounding does to a long sum.
 _LONGEST_BISECTION_SECONDS = 20
+_MIXES_ROWS = re.compile(r"RNN|GRU|LSTM|Scan|Loop|CumSum|Conv|Scatter|Attention|Einsum|Transpose")
+_MOST_COORDINATES = 4
 _SURELY_A_BATCH = re.compile(r"batch|^(b|bs)$", re.IGNORECASE)
 
 
@@ -45,9 +48,7 @@ def batch_finding(
     model: StagedModel, flow: Dataflow, session: RemoteSession, variations: Variations, random: set[str]
 ) -> Finding | None:
     """Compares one item's answer alone with its answer between unlike items."""
-    if not _has_batch(model.report, variations.batch_dims) or len(random) == len(
-        model.report.summary.outputs
-    ):
+    if not _has_batch(flow, variations.batch_dims) or len(random) == len(model.report.summary.outputs):
         return None
     for variation in variations.unlike_items():
         batch, alone = variation.trial, variations.one_item(variation.trial, WHOLE_ITEM)
@@ -59,10 +60,10 @@ def batch_finding(
         return None
     count = batch.sizes.dims[variations.batch_dims[0]]
     rows = _rows_of_item(model.report, together, apart, count, variations.batch_dims)
-    rows, apart = variations.padding.without_padding(alone.feed, rows, {name: apart[name] for name in rows})
+    apart = {name: apart[name] for name in rows}
     scaler = next((node for node in flow.nodes if node.op_type.startswith("DynamicQuantize")), None)
     tolerance = NOTICEABLE_ERROR if scaler else _tolerance(flow)
-    differing = _differing(model, flow, alone, rows, apart, random, tolerance)
+    differing = _differing(model, flow, alone, rows, apart, random, tolerance, variations.padding)
     is_small = all(
         not each.mismatch and (each.relative_error or 0) < _MOST_FROM_DYNAMIC_SCALES for each in differing
     )
@@ -80,13 +81,25 @@ def batch_finding(
     return run_finding("batch_dependent", message, advice, places)
 
 
-def _has_batch(report: Report, dims: list[str]) -> bool:
+def _has_batch(flow: Dataflow, dims: list[str]) -> bool:
     """A first axis called N may count points or steps, which are meant to mix. That of images or tokens does not."""
     if any(_SURELY_A_BATCH.search(name) for name in dims):
         return True
-    ports = report.summary.inputs
+    ports = flow.report.summary.inputs
     takes_images = all(len(port.shape or ()) == 4 and (port.shape or [])[1] in (1, 3) for port in ports)
-    return bool(dims) and (takes_images or any(port.name == "input_ids" for port in ports))
+    takes_tokens = any(port.name == "input_ids" for port in ports)
+    return bool(dims) and (takes_images or takes_tokens or _takes_a_table(flow))
+
+
+def _takes_a_table(flow: Dataflow) -> bool:
+    """Whether the inputs are rows of features, with nothing that reads them as a sequence, a graph or points."""
+    shapes = [port.shape or [] for port in flow.report.summary.inputs]
+    widths = [shape[1] for shape in shapes if len(shape) == 2 and isinstance(shape[1], int)]
+    mixes_rows = any(
+        _MIXES_ROWS.search(node.op_type) and any(value.constant == "never" for value in node.outputs)
+        for node in flow.nodes
+    )
+    return len(widths) == len(shapes) and sum(widths) > _MOST_COORDINATES and not mixes_rows
 
 
 def _rows_of_item(report: Report, together: Feed, apart: Feed, count: int, batch_dims: list[str]) -> Feed:
@@ -262,14 +275,21 @@ def _tolerance(flow: Dataflow) -> float:
 
 
 def _differing(
-    model: StagedModel, flow: Dataflow, trial: Trial, new: Feed, old: Feed, random: set[str], tolerance: float
+    model: StagedModel,
+    flow: Dataflow,
+    trial: Trial,
+    new: Feed,
+    old: Feed,
+    random: set[str],
+    tolerance: float,
+    padding: Padding | None = None,
 ) -> list[OutputComparison]:
     """Returns the outputs that differ by more than rounding explains, the worst first."""
     has_ties = is_coarse(model.report)
     if any(node.op_type in ("TopK", "NonMaxSuppression") for node in flow.nodes):
         # Rounding alone reorders candidates with nearly equal scores.
-        has_ties, new, old = True, _sorted(new), _sorted(old)
-    comparer = OutputComparer(model.model)
+        has_ties, new, old, padding = True, _sorted(new), _sorted(old), None
+    comparer = OutputComparer(model.model, padding)
     comparer.add(trial, new, {name: item for name, item in old.items() if name not in random})
 
     def differs(output: OutputComparison) -> bool:

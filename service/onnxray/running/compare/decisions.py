@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -35,7 +36,10 @@ class DecisionCounter:
         self._changed: dict[str, None] = {}
         self._embeddings: list[tuple[str, Array, Array]] = []  # The sample, the head's and the base's.
 
-    def add(self, trial: "Trial", head_outputs: Feed, base_outputs: Feed) -> None:
+    def add(
+        self, trial: "Trial", head_outputs: Feed, base_outputs: Feed, padded: Mapping[str, Array]
+    ) -> None:
+        """`padded` marks the elements at padded positions, in each output that has any."""
         if not self._has_started:
             self._has_started = True
             self._reading = _reading_of(self._model, trial, base_outputs)
@@ -49,7 +53,8 @@ class DecisionCounter:
             if reading.layout:
                 self._add_boxes(trial, reading.layout, head, base)
             else:
-                self._add_arrays(trial, reading, head[reading.output], base[reading.output])
+                name = reading.output
+                self._add_arrays(trial, reading, head[name], base[name], padded.get(name))
         except ValueError:
             self._reading = None  # The output's own mismatch says why.
 
@@ -79,12 +84,16 @@ class DecisionCounter:
             self._added += added
             self._count(trial.name, kept, len(old.scores) + added)
 
-    def _add_arrays(self, trial: "Trial", reading: Reading, head: Array, base: Array) -> None:
+    def _add_arrays(
+        self, trial: "Trial", reading: Reading, head: Array, base: Array, padded: Array | None
+    ) -> None:
         if head.shape != base.shape:
             raise ValueError("The shapes differ.")
         if not base.size:
             return
         if reading.task == "neighbours":
+            if padded is not None and base.ndim == 3:
+                head, base = (np.where(padded, 0, each) for each in (head, base))
             rows = zip(_embeddings(head, trial.feed), _embeddings(base, trial.feed), strict=True)
             self._embeddings += [(trial.name, new, old) for new, old in rows]
             del self._embeddings[_MOST_EMBEDDINGS:]
@@ -92,14 +101,16 @@ class DecisionCounter:
                 raise ValueError("The embeddings differ in length.")
             return
         new, old = best_classes(reading, head), best_classes(reading, base)
+        is_data = _holds_data(reading, trial.feed, old.shape, padded)
         if reading.task == "text":
-            lines = zip(_lines(reading, new), _lines(reading, old), strict=True)
+            lines = zip(
+                *(_lines(reading, np.where(is_data, each, reading.blank)) for each in (new, old)), strict=True
+            )
             is_same = np.array([np.array_equal(*pair) for pair in lines])
         elif reading.task == "masks":
             is_same = (new == old)[(new != 0) | (old != 0)]
         else:
-            mask = attention_mask(trial.feed, old.shape)
-            is_same = new == old if mask is None else (new == old)[mask]
+            is_same = (new == old)[is_data]
         self._count(trial.name, int(is_same.sum()), is_same.size)
 
     def _count_neighbours(self) -> None:
@@ -140,6 +151,15 @@ def best_classes(reading: Reading, array: Array) -> Array:
     best = scores.max(axis)
     chosen = best > reading.threshold if scores.shape[axis] == 1 else scores.argmax(axis)
     return np.where(np.isnan(best), -1, chosen)
+
+
+def _holds_data(reading: Reading, feed: Feed, shape: tuple[int, ...], padded: Array | None) -> Array:
+    """Marks the decisions, of this shape, that are not at padded positions."""
+    if (mask := attention_mask(feed, shape)) is not None:
+        return mask
+    if padded is None:
+        return np.ones(shape, bool)
+    return np.asarray(~(padded if reading.class_axis is None else padded.all(reading.class_axis)))
 
 
 def _lines(reading: Reading, frames: Array) -> list[Array]:

@@ -22,6 +22,7 @@ from onnxray.running.runtimes.base import Array, Feed, Item
 from onnxray.text.units import format_shape, plural
 
 if TYPE_CHECKING:
+    from onnxray.running.inputs.padding import Padding
     from onnxray.running.inputs.trials import Trial
 
 _CHUNK_ELEMENTS = 1 << 20
@@ -53,6 +54,12 @@ class Distance:
         else:
             for pair in zip(heads, bases, strict=True):
                 self._add_arrays(*pair)
+
+    def leave_out(self, padded: Array, holds_floats: bool) -> None:
+        """Takes positions that were made equal on both sides out of the agreement."""
+        count = int(np.count_nonzero(padded.all(-1) if holds_floats else padded))
+        self.agreed -= count
+        self.judged -= count
 
     def fail(self, mismatch: Mismatch, detail: str) -> None:
         if self.mismatch is None:
@@ -135,8 +142,9 @@ class Distance:
 class OutputComparer:
     """Takes the head's and the base's outputs trial by trial, and gives their comparison."""
 
-    def __init__(self, head: Model) -> None:
+    def __init__(self, head: Model, padding: "Padding | None" = None) -> None:
         self._report = head.report
+        self._padding = padding
         self._distances: dict[str, Distance] = defaultdict(Distance)
         self._parts: dict[str, PartSums] = {}
         self._decisions = DecisionCounter(head)
@@ -146,20 +154,16 @@ class OutputComparer:
 
     def add(self, trial: "Trial", head_outputs: Feed, base_outputs: Feed) -> None:
         """Compares each of `base_outputs`, which go by the head's names. One that the head lacks is missing."""
+        padded = self._padding.padded_positions(trial.feed, base_outputs) if self._padding else {}
         for name, base in base_outputs.items():
             if name not in head_outputs:
                 self.fail(name, "missing", "this model has no such output")
                 continue
-            own = Distance()
-            own.add(head_outputs[name], base)
-            self._distances[name].merge(own)
-            if not own.mismatch:
-                self._add_parts(trial, name, head_outputs[name], base)
-            error = math.inf if own.mismatch else own.relative_error
+            error = self._add_output(trial, name, head_outputs[name], base, padded.get(name))
             if error > self._largest_error:
                 self._largest_error, self.worst_trial = error, trial
         if trial.is_sample:
-            self._decisions.add(trial, head_outputs, base_outputs)
+            self._decisions.add(trial, head_outputs, base_outputs, padded)
             self._labels.add(trial, head_outputs, base_outputs)
 
     def fail(self, name: str, mismatch: Mismatch, detail: str) -> None:
@@ -180,11 +184,24 @@ class OutputComparer:
             comparison.worst_inputs = WorstInputs(trial.name if trial.is_sample else None, trial.sizes.shapes)
         return comparison
 
-    def _add_parts(self, trial: "Trial", name: str, head: Item, base: Item) -> None:
+    def _add_output(self, trial: "Trial", name: str, head: Item, base: Item, padded: Array | None) -> float:
+        """Returns the relative error of its worst part in this trial."""
+        own = Distance()
+        is_alike = isinstance(head, np.ndarray) and isinstance(base, np.ndarray) and head.shape == base.shape
+        # If the base fills the padded positions with one value, a caller may rely on that, so they count.
+        if is_alike and padded is not None and np.unique(base[padded]).size > 1:
+            head, base = head.copy(), base.copy()
+            head[padded] = base[padded] = 0
+            own.leave_out(padded, is_float(head) and is_float(base))
+        own.add(head, base)
+        self._distances[name].merge(own)
+        return math.inf if own.mismatch else max(own.relative_error, self._add_parts(trial, name, head, base))
+
+    def _add_parts(self, trial: "Trial", name: str, head: Item, base: Item) -> float:
         if not (isinstance(head, np.ndarray) and isinstance(base, np.ndarray)):
-            return
+            return 0
         if not base.size or base.dtype.hasobject or "c" in (head.dtype.kind, base.dtype.kind):
-            return
+            return 0
         new, old = _sortable(head), _sortable(base)
         if is_float(head) and is_float(base) and not (_is_ordinary(new) and _is_ordinary(old)):
             left_out = _are_left_out(new, old, head, base)
@@ -194,6 +211,7 @@ class OutputComparer:
         if name not in self._parts:
             self._parts[name] = PartSums(self._report, name, is_float(base))
         self._parts[name].add(new, old, trial.is_sample)
+        return max((part.last_error for part in self._parts[name].parts()), default=0)
 
 
 def _judge_by_parts(output: OutputComparison, sums: PartSums) -> None:

@@ -101,6 +101,7 @@ class Part(NamedTuple):
     slice: str
     sums: Array | None  # As a column of `Channels.sums`. None if the part is nearly zero in both models.
     is_dead: bool
+    last_error: float  # The relative error in the newest trial.
 
 
 class Channels:
@@ -109,6 +110,7 @@ class Channels:
     def __init__(self, axis: int | None, size: int) -> None:
         self.axis, self.size = axis, size
         self.sums = np.zeros((4, size))  # Of head * base, head², base² and (head - base)².
+        self._last_sums = self.sums
         self._count = 0
         self._base_peak = np.zeros(size)
         self._head_low, self._head_high = np.full(size, np.inf), np.full(size, -np.inf)
@@ -120,6 +122,7 @@ class Channels:
     def add(self, head: Array, base: Array, previous: tuple[Array, Array] | None) -> None:
         """Takes finite arrays of one shape, and the two of the trial before if they had that shape too."""
         low, high, move = np.full(self.size, np.inf), np.full(self.size, -np.inf), np.zeros(self.size)
+        self._last_sums = np.zeros_like(self.sums)
         for new, old, *earlier in zip(*map(self._chunks, (head, base, *(previous or ()))), strict=True):
             low, high = np.minimum(low, old.min(1)), np.maximum(high, old.max(1))
             self._head_low = np.minimum(self._head_low, new.min(1))
@@ -130,7 +133,8 @@ class Channels:
             if self.axis is not None:
                 error = new - old
                 pairs = (new, old), (new, new), (old, old), (error, error)
-                self.sums += [np.einsum("ij,ij->i", *pair) for pair in pairs]
+                self._last_sums += [np.einsum("ij,ij->i", *pair) for pair in pairs]
+        self.sums += self._last_sums
         peak = np.maximum(high, -low)
         least = np.maximum(_LEAST_MOVE, _LEAST_SHARE_MOVED * peak)
         self._base_peak = np.maximum(self._base_peak, peak)
@@ -169,7 +173,15 @@ class Channels:
         for start, end in pairwise(bounds):
             span = slice(start, end)
             sums = self.sums[:, span].sum(1) if peaks[span].max() > floor else None
-            yield Part(f"[{':, ' * (self.axis or 0)}{start}:{end}]", sums, self.is_dead(span, is_float=True))
+            last_error = 0 if sums is None else self._last_error(span)
+            name = f"[{':, ' * (self.axis or 0)}{start}:{end}]"
+            yield Part(name, sums, self.is_dead(span, is_float=True), last_error)
+
+    def _last_error(self, span: slice) -> float:
+        """The base counts as at least its usual size, or an image with nothing in it would always be the worst."""
+        base_square, error_square = self._last_sums[2:, span].sum(1)
+        base_square = max(base_square, self.sums[2, span].sum() / self._trials)
+        return math.sqrt(error_square / base_square) if base_square else float(error_square > 0)
 
     def _chunks(self, array: Array) -> Iterator[Array]:
         """Yields float64 pieces with a row for each channel."""

@@ -104,7 +104,7 @@ class ReferenceCheck:
 
     def _measure(self, model: StagedModel, options: LoadOptions, run: Run | None = None) -> Comparison:
         """The measurement that decides is given the `run`, which it tells if time runs short. Others only explain."""
-        comparer = OutputComparer(model.model)
+        comparer = OutputComparer(model.model, self._variations.padding)
         reserve = model.process.seconds_left() * (0.4 if run else 0.8)
         with model.load(options) as session:
             for count, trial in enumerate(self._trials, 1):

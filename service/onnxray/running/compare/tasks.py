@@ -25,6 +25,7 @@ _IMAGENET_CLASSES = (1000, 1001)
 _SMALLEST_VOCABULARY, _SMALLEST_ALPHABET, _SMALLEST_EMBEDDING = 1000, 10, 16
 _LEAST_BLANK_SHARE = 0.2
 _LONGEST_ENDING = 20
+_SURE_MARGIN = 2  # Between the best two logits, which makes one seven times as likely as the other.
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,17 @@ class _Output:
         values = self.array.astype(np.float32)
         return values.shape[axis] > 1 and values.min() >= 0 and np.allclose(values.sum(axis), 1, atol=0.01)
 
+    def is_sure_of_pixels(self, axis: int) -> bool:
+        """Whether it looks like logits for one image's pixels, of which many are background.
+
+        Nearly every pixel then has one channel far ahead. A picture in bytes may too, but it is never negative.
+        """
+        values = self.array.astype(np.float32)
+        second, best = np.moveaxis(np.sort(values, axis), axis, 0)[-2:]
+        is_sure = (best - second > _SURE_MARGIN) & (values.min(axis) < 0)
+        takes_one_image = len(self._inputs) == 1 and bool({1, 3} & {*self._inputs[0].shape[1::2]})
+        return bool(takes_one_image and is_sure.mean() > 0.7 and (values.argmax(axis) == 0).mean() > 0.2)
+
     @property
     def holds_class_scores(self) -> bool:
         if not is_float(self.array) or self.ends_with(*_SIGMOIDS) or self.is_named("att(n|ention)|emb"):
@@ -186,6 +198,7 @@ def _masks(output: _Output, is_certain: bool) -> Reading | None:
             output.ends_with("Resize", "Upsample") and channels > 4 and not output.is_named("feat|heat")
         )
         is_scores = output.sums_to_one(axis) or output.is_named("seg|logit") or is_resized
+        is_scores = is_scores or (not output.is_named("feat|heat|flow") and output.is_sure_of_pixels(axis))
         is_evident = is_scores and not output.ends_with(*_SIGMOIDS) and not output.is_named("att(n|ention)")
     return Reading("masks", output.name, axis, output.threshold) if is_certain or is_evident else None
 

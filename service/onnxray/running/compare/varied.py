@@ -6,14 +6,16 @@ small trial is noisy, so it replaces an output's figures only if it is clearly f
 
 import math
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from typing import Protocol
 
 import msgspec
 
 from onnxray.report import Report
 from onnxray.report.findings import Finding
-from onnxray.report.runs import Comparison, OutputComparison, WorstInputs
+from onnxray.report.runs import Comparison, Decisions, OutputComparison, Task, WorstInputs
 from onnxray.running.checks.failures import read_failure
+from onnxray.running.compare.decisions import DecisionCounter
 from onnxray.running.compare.outputs import OutputComparer
 from onnxray.running.findings import bounded, run_finding
 from onnxray.running.float16 import computes_in_float16
@@ -29,6 +31,7 @@ NOTICEABLE_ERROR = 1e-4
 _ERROR_FACTOR, _LARGEST_ERROR_FACTOR = 3, 2
 _NEGLIGIBLE = 1e-6
 _TOO_MANY_FOR_TIES = 16
+_BY_CHANCE = 0.001
 
 
 class Base(Protocol):
@@ -61,15 +64,17 @@ class VariedComparison:
             or not self._head.process.is_reference
         )
         worst_inputs, worst = usual.worst_inputs, max(map(_badness, usual.outputs), default=0)
-        given = session
+        given, decisions = session, usual.decisions
         try:
             for variation, base_outputs in self._run_by_base(random):
                 session = session if session.is_open else self._load()
-                varied, has_run = self._compare(session, variation, base_outputs, random)
+                varied, head_outputs = self._compare(session, variation, base_outputs, random)
+                has_run, has_stood_out = head_outputs is not None, False
                 for output in varied:
                     own_usual = next(each for each in usual.outputs if each.name == output.name)
                     if has_run and not self._stands_out(output, own_usual, base_outputs, is_lossy):
                         continue
+                    has_stood_out = True
                     if output.detail:
                         detail = bounded(f"{output.detail}, on {variation.in_words}")
                         output = msgspec.structs.replace(output, detail=detail)
@@ -80,6 +85,16 @@ class VariedComparison:
                         worst = _badness(output)
                         worst_inputs = WorstInputs(None, variation.trial.sizes.shapes, variation.in_words)
                         self.worst = variation if has_run else None
+                if has_stood_out and decisions:
+                    counted = self._count(decisions.task, variation, head_outputs or {}, base_outputs)
+                    if counted is None and outputs[decisions.output].mismatch:
+                        decisions = None  # The output's own mismatch says why.
+                    elif (
+                        counted
+                        and _keeps_fewer(counted, usual)
+                        and (counted.share or 0) < (decisions.share or 0)
+                    ):
+                        decisions = counted
         finally:
             if session is not given:
                 session.close()
@@ -95,6 +110,7 @@ class VariedComparison:
             relative_error=max(errors, default=None),
             outputs=list(outputs.values()),
             worst_inputs=worst_inputs,
+            decisions=decisions,
         )
 
     def _run_by_base(self, random: Collection[str]) -> Iterator[tuple[Variation, Feed]]:
@@ -107,23 +123,30 @@ class VariedComparison:
 
     def _compare(
         self, session: RemoteSession, variation: Variation, base_outputs: Feed, random: Collection[str]
-    ) -> tuple[list[OutputComparison], bool]:
-        """Returns each output's figures, and whether the head ran."""
+    ) -> tuple[list[OutputComparison], Feed | None]:
+        """Returns each output's figures, and the head's outputs if it ran."""
         trial = variation.trial
-        comparer = OutputComparer(self._head.model)
+        comparer = OutputComparer(self._head.model, self._variations.padding)
         try:
             head_outputs = session.run(trial.feed)
         except OutOfTimeError:
             raise
         except RuntimeFailure as failure:
             if failure.cause != "model":
-                return [], False
+                return [], None
             self.failure = self.failure or self._failure_finding(variation, failure)
             for name in base_outputs:
                 comparer.fail(name, "missing", "no answer, since the model fails")
-            return comparer.result().outputs, False
-        comparer.add(trial, *self._variations.padding.without_padding(trial.feed, head_outputs, base_outputs))
-        return comparer.result(random).outputs, True
+            return comparer.result().outputs, None
+        comparer.add(trial, head_outputs, base_outputs)
+        return comparer.result(random).outputs, head_outputs
+
+    def _count(self, task: Task, variation: Variation, head: Feed, base: Feed) -> Decisions | None:
+        counter, trial = DecisionCounter(replace(self._head.model, task=task)), variation.trial
+        counter.add(trial, head, base, self._variations.padding.padded_positions(trial.feed, base))
+        if decisions := counter.result():
+            decisions.changed_samples, decisions.variation = [], variation.in_words
+        return decisions
 
     def _stands_out(
         self, varied: OutputComparison, usual: OutputComparison, base_outputs: Feed, is_lossy: bool
@@ -165,6 +188,19 @@ def is_coarse(report: Report) -> bool:
 
 def has_data_dependent_shapes(report: Report) -> bool:
     return any(gap.reason == "data_dependent" for gap in report.structure.shapes.gaps)
+
+
+def _keeps_fewer(varied: Decisions, usual: Comparison) -> bool:
+    """Whether a variation loses more of its few decisions than the samples' rate of loss explains."""
+    if varied.share is None or usual.decisions is None:
+        return False
+    lost = usual.decisions.total - usual.decisions.kept
+    if not lost and max(map(_badness, usual.outputs)) <= NOTICEABLE_ERROR:
+        return varied.share < 1
+    rate, seen = (lost + 1) / (usual.decisions.total + 2), 1 - varied.share
+    # Chernoff's bound on the binomial's tail.
+    divergence = sum(a * math.log(a / b) for a, b in ((seen, rate), (1 - seen, 1 - rate)) if a)
+    return seen > rate and math.exp(-varied.total * divergence) < _BY_CHANCE
 
 
 def _badness(output: OutputComparison) -> float:

@@ -220,7 +220,7 @@ class VersionComparer:
     ) -> tuple[Comparison, list[Trial]]:
         """Returns the comparison and the trials that it covers, the one with the largest error first."""
         names = self._base.head_outputs
-        comparer = OutputComparer(self._head.model)
+        comparer = OutputComparer(self._head.model, variations.padding)
         compared: list[Trial] = []
         random: set[str] = set()
         for trial, head_outputs, base_outputs in self._answers(session, trials):
@@ -228,7 +228,7 @@ class VersionComparer:
                 random = random_outputs(flow, base_outputs, self._base.run(trial.feed))
             new = {name: head_outputs[name] for name in names.values()}
             old = {names.get(name, name): item for name, item in base_outputs.items()}
-            comparer.add(trial, *variations.padding.without_padding(trial.feed, new, old))
+            comparer.add(trial, new, old)
             compared.append(trial)
         compared.sort(key=lambda trial: trial is not comparer.worst_trial)
         return comparer.result({names[name] for name in random if name in names}), compared

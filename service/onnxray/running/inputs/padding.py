@@ -60,24 +60,17 @@ class Padding:
             feed[name] = _shares_of(feed[name], shares).astype(feed[name].dtype)
         return feed
 
-    def without_padding(self, feed: Feed, head: Feed, base: Feed) -> tuple[Feed, Feed]:
-        """Returns both models' outputs with zeros at padded positions, where no caller reads them.
-
-        If the base fills those positions with one value, a caller may rely on that, so they stay.
-        """
+    def padded_positions(self, feed: Feed, outputs: Feed) -> dict[str, Array]:
+        """Marks the elements at padded positions, where no caller reads them, in each output that has any."""
         valid = self._valid(feed)
         if valid is None or valid.all():
-            return head, base
-        head, base = dict(head), dict(base)
-        for name in head.keys() & base.keys():
-            new, old = head[name], base[name]
-            if not isinstance(new, np.ndarray) or not isinstance(old, np.ndarray) or new.shape != old.shape:
-                continue
-            padded = self._padded_part(self._outputs[name], old, valid)
-            if padded is not None and np.unique(old[padded]).size > 1:
-                head[name], base[name] = new.copy(), old.copy()
-                head[name][padded] = base[name][padded] = 0
-        return head, base
+            return {}
+        return {
+            name: padded
+            for name, output in outputs.items()
+            if name in self._outputs and isinstance(output, np.ndarray)
+            if (padded := self._padded_part(self._outputs[name], output, valid)) is not None
+        }
 
     def _valid(self, feed: Feed) -> Array | None:
         """Returns, for each item and position, whether it holds data."""
