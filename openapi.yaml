@@ -8569,6 +8569,10 @@ components:
           type: array
           items:
             type: string
+        variation:
+          type:
+          - string
+          - 'null'
       required:
       - added
       - changed_samples
@@ -8577,6 +8581,7 @@ components:
       - share
       - task
       - total
+      - variation
       additionalProperties: true
     OutputPart:
       type: object

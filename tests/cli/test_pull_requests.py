@@ -167,6 +167,13 @@ def test_each_build_is_held_to_its_own_samples(team):
     assert misnamed.exit_code == 1 and "pixels" in misnamed.stdout
 
 
+def test_a_lone_npy_can_be_pushed_as_samples(team):
+    np.save("photo.npy", np.ones(64, np.float32))
+    assert team.build(dense(4), "--samples", "photo.npy").exit_code == 0
+    run = team.get("versions/1/runs/latest?wait=60")
+    assert run["samples"].startswith("push-") and run["input_shapes"] == {"x": [1, 64]}
+
+
 def test_a_value_reaches_the_run(team):
     model = model_of("g (int64[1] size) => (float[?] y) { y = ConstantOfShape(size) }")
     assert team.build(model.SerializeToString(), "--value", "size=7").exit_code == 0

@@ -317,3 +317,12 @@ def test_the_commands_say_the_decisions_of_a_named_task_first(tmp_path, monkeypa
     assert (ran.exit_code, checked.exit_code) == (0, 1)
     for result, later in ((ran, "cosine"), (checked, "run.outputs.min_kept")):
         assert result.output.index("it keeps 3 of 4 best classes.") < result.output.index(later)
+
+
+def test_check_can_be_told_the_task(tmp_path):
+    for name, step in (("head", "Neg"), ("base", "Identity")):
+        onnx.save(model(f"(float[n,3] x) => (float[n,3] y) {{ y = {step}(x) }}"), tmp_path / f"{name}.onnx")
+    np.save(tmp_path / "x.npy", noise("x", 5, 3))
+    files = [tmp_path / "head.onnx", "--baseline", tmp_path / "base.onnx", "--samples", tmp_path / "x.npy"]
+    result = CliRunner().invoke(cli, ["check", *map(str, files), "--task", "classes"])
+    assert "keeps 0 of 5 best classes" in result.output

@@ -27,7 +27,7 @@ def copying(precision):
         ("float16", 0.01, None),
         ("float16", 0.05, "warning"),
         ("float16", 0.2, "error"),
-        ("int8", 0.2, None),
+        ("int8", 0.3, None),
         ("int8", 0.4, "warning"),
         ("int8", 0.6, "error"),
     ],
@@ -51,6 +51,18 @@ def test_indices_are_judged_by_how_many_differ(run_of, wrong, severity):
     best = model("(float[n, 2] x) => (int64[n] y) { y = ArgMax<axis = 1, keepdims = 0>(x) }")
     expected = (np.arange(20) >= wrong).astype(np.int64)
     assert alarms(run_of(best, samples={"x": X, "y": expected})).get(CODE) == severity
+
+
+@pytest.mark.parametrize("short", [[1, 1, 0, 0], [0, 0, 1, 1]])
+def test_padded_positions_are_not_expected_to_match(run_of, short):
+    embedding = model(
+        "(int64[b, t] input_ids, int64[b, t] attention_mask) => (float[b, t, 2] y) { y = Gather(table, input_ids) }",
+        table=X,
+    )
+    ids, mask = np.arange(8).reshape(2, 4), np.int64([[1] * 4, short])
+    noise = np.random.default_rng(0).normal(size=(2, 4, 2)).astype(np.float32)
+    samples = {"input_ids": ids, "attention_mask": mask, "y": np.where(mask[..., None], X[ids], noise)}
+    assert run_of(embedding, samples=samples).expected.relative_error == 0
 
 
 def test_a_stack_is_compared_item_by_item(run_of):

@@ -154,6 +154,16 @@ def test_only_a_versions_own_expected_outputs_count_by_default(rig, name):
     assert ["differs_from_expected" in each for each in codes] == [False, True]
 
 
+def test_a_stored_set_that_becomes_a_versions_own_is_run_again(rig, name):
+    policy = "forbid: [{severity: error}]"
+    ok(rig.request("PUT", f"/models/{name}/samples/default", data=npz(x=X, y=X @ WEIGHTS)), 201)
+    content = linear(1.25)
+    rig.upload(name, content, version="1")
+    assert ok(check(rig, name, policy), 200)["passed"]
+    rig.upload(name, content, version="1", samples="default")
+    assert not ok(check(rig, name, policy), 200)["passed"]
+
+
 def test_one_npy_with_no_batch_axis_is_a_sample_set(rig, name):
     content = io.BytesIO()
     np.save(content, X[0])

@@ -12,7 +12,7 @@ import click
 
 from onnxray.client.arguments import service_token
 from onnxray.report.input_sizes import parse_sizes
-from onnxray.report.runs import Runtime
+from onnxray.report.runs import TASK_CHOICES, Runtime
 from onnxray.running.runtimes import DEFAULT_RUNTIME, RUNTIMES
 from onnxray.running.runtimes.base import RuntimeFailure
 from onnxray.running.session.client import RuntimeProcess
@@ -83,6 +83,13 @@ def size_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def samples_option(meaning: str) -> Callable[[Command], Command]:
     return click.option("--samples", type=click.Path(exists=True, path_type=Path), help=meaning)
+
+
+task_option = click.option(
+    "--task",
+    type=click.Choice(TASK_CHOICES),
+    help="What the model decides on the samples. By default it is recognised.",
+)
 
 
 def limit_options(work: str, default_seconds: float) -> Callable[[Command], Command]:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 
@@ -19,7 +19,7 @@ from onnxray.gate import (
 )
 from onnxray.gate.policy import MAX_POLICY_BYTES
 from onnxray.library.check_evidence import AnalysedFile, CheckOptions, LocalExecutor
-from onnxray.library.errors import FailedError
+from onnxray.library.errors import FailedError, argument_errors
 from onnxray.library.results import Shown
 from onnxray.library.sources import (
     Dims,
@@ -34,11 +34,12 @@ from onnxray.library.sources import (
     run_limits,
 )
 from onnxray.render.verdict import verdict_outline
-from onnxray.report.runs import Run
+from onnxray.report.runs import TASK_CHOICES, Run, TaskChoice
 from onnxray.running import RunLimits
 from onnxray.targets import Target, TargetError, builtin_targets, check_targets, correct_by_run, load_target
 from onnxray.text.blocks import Block, Paragraph
 from onnxray.text.cleaning import clean_text
+from onnxray.text.schema import one_of
 from onnxray.text.suggestions import nearest_hint
 
 
@@ -69,6 +70,7 @@ def check(
     policy: FilePath | Mapping[str, Any] | None = None,
     *,
     samples: SamplesSource = None,
+    task: str | None = None,
     against: ModelSource | Sequence[str] | Mapping[str, ModelSource] | None = None,
     target: FilePath | Sequence[FilePath] = (),
     accept: str | None = None,
@@ -84,11 +86,15 @@ def check(
     models to run against, give a dict of them by those names. `target` holds the files of your own targets.
     """
     sizes, limits = input_sizes(dims, shapes, values), run_limits(timeout, memory)
+    with argument_errors(ValueError):
+        chosen_task = cast(TaskChoice, one_of(TASK_CHOICES, "task", task)) if task else None
     policy_file = _policy_file(policy)
     rules = _read_policy(policy_file) if policy_file else _parse_policy(policy)
     targets = _own_targets(rules, policy_file, [Path(each) for each in one_or_many(target)])
     with Workspace() as workspace:
-        options = CheckOptions(workspace, workspace.model(model), samples, against, sizes, limits)
+        options = CheckOptions(
+            workspace, workspace.model(model), samples, against, sizes, limits, chosen_task
+        )
         head = options.analyze()
         base = None if baseline is None else options.analyze_other(baseline, "base")
         verdict = _judge(rules, targets, head, base, options)

@@ -17,7 +17,7 @@ from onnxray.library.remote import is_address
 from onnxray.library.sources import ModelFile, ModelSource, SamplesSource, Workspace
 from onnxray.report import Report
 from onnxray.report.input_sizes import InputSizes
-from onnxray.report.runs import LOCAL_RUNNER, Run
+from onnxray.report.runs import LOCAL_RUNNER, Run, TaskChoice
 from onnxray.report.scenarios import Scenario, ScenarioFigures
 from onnxray.samples import SamplesError, SampleSummary, check_fit, describe_samples
 
@@ -39,6 +39,7 @@ class CheckOptions:
     against: Any
     sizes: InputSizes
     limits: running.RunLimits
+    task: TaskChoice | None = None  # For the runs whose rules name none.
 
     def analyze(self) -> AnalysedFile:
         return AnalysedFile(self.file, self.file.analyze(self.sizes), self.file.name)
@@ -113,7 +114,7 @@ class LocalExecutor:
         has_samples = planned.samples is not None or planned.takes_default_samples
         with ExitStack() as cleanup:
             run = running.run_model(
-                replace(_opened(self._head, cleanup), task=planned.task),
+                replace(_opened(self._head, cleanup), task=planned.task or self._options.task),
                 against=_opened(other, cleanup) if other else None,
                 samples=self._samples.get(planned.samples) if has_samples else None,
                 sizes=inputs,

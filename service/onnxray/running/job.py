@@ -148,7 +148,7 @@ class _Job:
         # If one of these does well on the same inputs, the inputs are not to blame.
         self._bases = [each for each in (base, self._reference) if each]
         self._flow = Dataflow(head.report)
-        self._seen = Observations(OutputComparer(model), LabelCounter(model))
+        self._seen = Observations(self._flow, OutputComparer(model), LabelCounter(model))
         # A profile keeps an event for every trip of a loop, which would distort the peak memory.
         has_loops = any(graph.op_type != "If" for graph in head.report.structure.subgraphs)
         # OpenVINO's counters cannot be stopped, and would slow what is timed.
@@ -334,7 +334,7 @@ class _Job:
         """Replaces the answers by those of float16 hardware. It comes late, since it would add to the peak memory."""
         model, seen = self._head.model, self._seen
         rounded = Observations(
-            OutputComparer(model), LabelCounter(model), failed=seen.failed, random=seen.random
+            self._flow, OutputComparer(model), LabelCounter(model), failed=seen.failed, random=seen.random
         )
         with load_rounded(self._head, thread_count()) as session:
             for trial in seen.ran:

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 
 from onnxray.running.compare.decisions import LabelCounter
 from onnxray.running.compare.outputs import OutputComparer
+from onnxray.running.dataflow import Dataflow
+from onnxray.running.inputs.padding import Padding
+from onnxray.running.inputs.roles import input_roles
 from onnxray.running.inputs.trials import Attempt, Trial
 from onnxray.running.items import count_non_finite
 from onnxray.running.runtimes.base import Feed
@@ -12,6 +15,7 @@ from onnxray.running.runtimes.base import Feed
 
 @dataclass
 class Observations:
+    flow: Dataflow
     expected: OutputComparer  # Of the outputs with those that the samples hold.
     labels: LabelCounter
     ran: list[Trial] = field(default_factory=list)
@@ -31,6 +35,8 @@ class Observations:
             self.first_outputs = outputs
         self.ran.append(trial)
         if trial.expected:
+            if self.expected.padding is None:
+                self.expected.padding = Padding(self.flow.report.summary, input_roles(self.flow), trial.feed)
             self.expected.add(trial, outputs, trial.expected)
         self.labels.add(trial, outputs)
         counts = {name: count_non_finite(item) for name, item in outputs.items()}

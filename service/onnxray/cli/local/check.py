@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from onnxray.cli.local.common import MODEL, BadInput, exit_codes, print_json, print_outline
-from onnxray.cli.options import limit_options, size_options
+from onnxray.cli.options import limit_options, size_options, task_option
 from onnxray.gate import EvidenceLostError, PolicyError, Verdict
 from onnxray.gate.verdict import RuleResult
 from onnxray.library.check import check
@@ -36,6 +36,7 @@ _HOW_TO_ACCEPT = 'onnxray check ... --accept "reason"'
 @click.option(
     "--samples", multiple=True, metavar="[NAME=]PATH", help="Inputs for the policy's runs and scenarios."
 )
+@task_option
 @click.option(
     "--against", multiple=True, metavar="[NAME=]FILE", help="The model that a run's `against` names."
 )
@@ -57,6 +58,7 @@ def command(
     policy_file: Path | None,
     sizes: InputSizes,
     samples: tuple[str, ...],
+    task: str | None,
     against: tuple[str, ...],
     target_files: tuple[Path, ...],
     timeout: int,
@@ -82,6 +84,7 @@ def command(
                 baseline,
                 policy_file,
                 samples=samples,
+                task=task,
                 against=against,
                 target=target_files,
                 accept=accept,

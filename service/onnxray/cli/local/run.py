@@ -6,10 +6,10 @@ from pathlib import Path
 import click
 
 from onnxray.cli.local.common import MODEL, exit_codes, print_json, print_outline
-from onnxray.cli.options import limit_options, runtime_options, samples_option, size_options
+from onnxray.cli.options import limit_options, runtime_options, samples_option, size_options, task_option
 from onnxray.library.run import run
 from onnxray.report.input_sizes import InputSizes
-from onnxray.report.runs import TASK_CHOICES, TaskChoice
+from onnxray.report.runs import TaskChoice
 from onnxray.running import RunLimits
 
 
@@ -19,11 +19,7 @@ from onnxray.running import RunLimits
 @samples_option(
     "Your inputs, and perhaps expected outputs: an .npz or .npy, or a folder or archive of cases."
 )
-@click.option(
-    "--task",
-    type=click.Choice(TASK_CHOICES),
-    help="What the model decides on the samples. By default it is recognised.",
-)
+@task_option
 @runtime_options
 @size_options
 @limit_options("run", RunLimits.seconds)

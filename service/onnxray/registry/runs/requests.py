@@ -140,6 +140,15 @@ def forget_untried(connection: sa.Connection, version_id: int) -> None:
             connection.execute(sa.update(runs).where(runs.c.id == row.id).values(key=None))
 
 
+def forget_expected(connection: sa.Connection, version_id: int, *samples: str | None) -> None:
+    """Lets a gate run again on these sets, whose expected outputs have begun or ceased to be the version's own."""
+    ended = runs.c.version_id == version_id, runs.c.key.is_not(None), runs.c.result.is_not(None)
+    for row in connection.execute(sa.select(*runs.c["id", "result"]).where(*ended)).all():
+        run = msgspec.json.decode(row.result, type=Run)
+        if run.expected and run.samples in samples:
+            connection.execute(sa.update(runs).where(runs.c.id == row.id).values(key=None))
+
+
 def forget_lost(connection: sa.Connection, run_id: int) -> None:
     """Lets the next gate start afresh, once one has given up on this run."""
     lost = connection.execute(sa.select(runs.c.version_id, runs.c.key).where(runs.c.id == run_id)).first()

@@ -105,8 +105,9 @@ def _repeat(connection: sa.Connection, model: Row, version: Row, upload: Upload)
     if version.files_since is None:
         MODELS.update_version(connection, version.id, files_since=now(connection))
     pushes.repeat(connection, MODELS, model, version, upload)
-    if upload.samples is not None:
+    if upload.samples not in (None, version.samples):
         MODELS.update_version(connection, version.id, samples=upload.samples)
+        requests.forget_expected(connection, version.id, version.samples, upload.samples)
     requests.forget_untried(connection, version.id)
     figures.forget_failures(connection, version.id)
 

@@ -21,7 +21,8 @@ class Tolerance(NamedTuple):
 
 _FLOAT32 = Tolerance(0.001, 0.01, "float32")
 _HALF = {"float16": Tolerance(0.02, 0.1, "float16"), "bfloat16": Tolerance(0.05, 0.25, "bfloat16")}
-_QUANTIZED = Tolerance(0.25, 0.5, "quantization")
+# ONNX Runtime's dynamic quantizer, with its defaults, moves MiniLM's states by up to a third.
+_QUANTIZED = Tolerance(0.35, 0.5, "quantization")
 _NEGLIGIBLE = 1e-5  # An output that is nearly zero has a large relative error from rounding alone.
 _FLIPPED_BY_TIES = 0.1  # A share of indices or labels that may differ with no fault.
 

@@ -144,7 +144,7 @@ class OutputComparer:
 
     def __init__(self, head: Model, padding: "Padding | None" = None) -> None:
         self._report = head.report
-        self._padding = padding
+        self.padding = padding
         self._distances: dict[str, Distance] = defaultdict(Distance)
         self._parts: dict[str, PartSums] = {}
         self._decisions = DecisionCounter(head)
@@ -154,7 +154,7 @@ class OutputComparer:
 
     def add(self, trial: "Trial", head_outputs: Feed, base_outputs: Feed) -> None:
         """Compares each of `base_outputs`, which go by the head's names. One that the head lacks is missing."""
-        padded = self._padding.padded_positions(trial.feed, base_outputs) if self._padding else {}
+        padded = self.padding.padded_positions(trial.feed, base_outputs) if self.padding else {}
         for name, base in base_outputs.items():
             if name not in head_outputs:
                 self.fail(name, "missing", "this model has no such output")

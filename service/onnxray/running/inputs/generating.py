@@ -13,7 +13,7 @@ from onnxray.report.base import Json
 from onnxray.report.input_sizes import InputSizes
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.inputs.given import given_value, numpy_dtype
-from onnxray.running.inputs.roles import InputRole, read_role
+from onnxray.running.inputs.roles import InputRole, input_roles
 from onnxray.running.runtimes.base import Array, Feed, Item
 
 # "usual" comes first. "positive" suits logarithms and roots, and the two others are constant.
@@ -29,13 +29,7 @@ class InputGenerator:
     def __init__(self, flow: Dataflow, values: Mapping[str, Json]) -> None:
         self._ports = flow.report.summary.inputs
         self._values = values
-        by_name = {value.name: value for value in flow.report.graphs[0].inputs}
-        self.roles = {
-            port.name: read_role(flow, by_name[port.name], len(port.shape or ()))
-            if port.name in by_name
-            else InputRole()
-            for port in self._ports
-        }
+        self.roles = input_roles(flow)
         # Attention over a cache takes the count of ones as the length, so padding would cut into the past.
         self._pads_masks = not any(re.search("past|cache", port.name) for port in self._ports)
         self.flags = [port.name for port in self._ports if port.is_flag and port.name not in values]

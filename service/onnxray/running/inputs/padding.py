@@ -63,6 +63,7 @@ class Padding:
     def padded_positions(self, feed: Feed, outputs: Feed) -> dict[str, Array]:
         """Marks the elements at padded positions, where no caller reads them, in each output that has any."""
         valid = self._valid(feed)
+        valid = _tokens_of_prompts(feed) if valid is None else valid
         if valid is None or valid.all():
             return {}
         return {
@@ -97,6 +98,14 @@ class Padding:
         padded = ~valid[:, (np.arange(1, steps + 1) * length - 1) // steps]
         shape = [size if axis in (batch, time) else 1 for axis, size in enumerate(output.shape)]
         return np.broadcast_to((padded if batch < time else padded.T).reshape(shape), output.shape)
+
+
+def _tokens_of_prompts(feed: Feed) -> Array | None:
+    """By this name a mask is understood also if it pads on the left, as a decoder's does, unless it covers a past."""
+    mask, ids = feed.get("attention_mask"), feed.get("input_ids")
+    if isinstance(mask, np.ndarray) and mask.ndim == 2 and mask.dtype.kind in "iub":
+        return np.asarray(mask != 0) if mask.shape == getattr(ids, "shape", None) else None
+    return None
 
 
 def _is_right_padded(mask: Array) -> bool:

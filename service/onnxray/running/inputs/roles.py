@@ -83,6 +83,16 @@ class InputRole:
     axis_sizes: dict[int, int] = field(default_factory=dict)  # The sizes that weights demand, by axis.
 
 
+def input_roles(flow: Dataflow) -> dict[str, InputRole]:
+    values = {value.name: value for value in flow.report.graphs[0].inputs}
+    return {
+        port.name: read_role(flow, values[port.name], len(port.shape or ()))
+        if port.name in values
+        else InputRole()
+        for port in flow.report.summary.inputs
+    }
+
+
 def read_role(flow: Dataflow, value: Value, rank: int | None) -> InputRole:
     role = InputRole()
     role.meaning = next(
