@@ -4,7 +4,6 @@ Six small models are trained, and copied with faults and with ordinary conversio
 that a copy keeps on other inputs than the samples (answers_truth.py). ONNXRAY_BENCH_SEED draws another set.
 """
 
-import json
 import logging
 import os
 import subprocess
@@ -22,12 +21,14 @@ from onnxruntime import quantization
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from onnxruntime.transformers.onnx_model import OnnxModel
 
+import onnxray
 from benchmarks import answers_truth as truth
 from benchmarks.harness import ROOT, Row, scratch
-from benchmarks.runs_models import command, optimum_python
+from benchmarks.runs_models import optimum_python
+from onnxray.gate import Verdict
 
 POLICY = "{forbid: [{severity: error}], run: {outputs: {min_cosine: 0.99, min_kept: 90%}}}"
-SEED = int(os.environ.get("ONNXRAY_BENCH_SEED", "1"))
+SEED = int(os.environ.get("ONNXRAY_BENCH_SEED", "2"))
 _BROKEN_BELOW, _SOUND_FROM = 0.8, 0.97  # Shares of decisions kept. A copy between them is neither.
 _BROKEN_PER_TASK = 8
 
@@ -97,21 +98,18 @@ def score(broken: list[Copy], sound: list[Copy]) -> list[Row]:
     ]
 
 
-def verdict(copy: Copy) -> dict:
-    policy = copy.task / "policy.yaml"
-    policy.write_text(POLICY)
-    options = ["--baseline", copy.task / "base.onnx", "--samples", copy.task / "samples", "--policy", policy]
-    return json.loads(command("check", copy.path, *options, "--json").stdout)
+def verdict(copy: Copy) -> Verdict:
+    return onnxray.check(copy.path, copy.task / "base.onnx", POLICY, samples=copy.task / "samples")
 
 
-def is_caught(verdict: dict) -> bool:
+def is_caught(verdict: Verdict) -> bool:
     """A rule that fails because it could not be checked has caught nothing."""
-    failed = [result for result in verdict["results"] if result["status"] == "failed"]
-    return any(not (result["breach"] or {}).get("unchecked") for result in failed)
+    failed = [result for result in verdict.results if result.status == "failed"]
+    return any(not (result.breach and result.breach.unchecked) for result in failed)
 
 
-def is_clean(verdict: dict) -> bool:
-    return all(result["status"] == "passed" for result in verdict["results"])
+def is_clean(verdict: Verdict) -> bool:
+    return all(result.status == "passed" for result in verdict.results)
 
 
 def names(copies: list[Copy]) -> str:
@@ -132,7 +130,7 @@ def measured(task: Path, models: Iterator[tuple[str, onnx.ModelProto]]) -> Itera
 
 def conversions(task: Path) -> Iterator[tuple[str, onnx.ModelProto]]:
     base, written = task / "base.onnx", task / "written.onnx"
-    command("fix", base, "--output", written).check_returncode()
+    onnxray.fix(base, written)
     yield "clean-up", onnx.load(written)
     yield "opset 21", onnx.version_converter.convert_version(onnx.load(base), 21)
     options = truth.session_options()
