@@ -9510,6 +9510,8 @@ components:
           - text
           - tokens
           - null
+        seeks_attribute:
+          type: boolean
       required:
       - against
       - dims
@@ -9519,6 +9521,7 @@ components:
       - run
       - run_seconds
       - samples
+      - seeks_attribute
       - shapes
       - task
       - values

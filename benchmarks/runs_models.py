@@ -24,6 +24,7 @@ _EXPORTS = {
     "resnet50-hf": ("microsoft/resnet-50", "image-classification"),
     "vit-hf": ("google/vit-base-patch16-224", "image-classification"),
     "detr": ("facebook/detr-resnet-50", "object-detection"),
+    "dinov2": ("facebook/dinov2-small", "feature-extraction"),
     "wav2vec2": ("facebook/wav2vec2-base-960h", "automatic-speech-recognition"),
 }
 _CALIBRATION_CROPS = 28  # Those of the first seven photos. The samples come from the other four.

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple, Protocol
 
-from onnxray.gate.policy import Policy, RunRule, ScenarioRule, needed_runs, needed_scenarios
+from onnxray.gate.policy import OutputLimits, Policy, RunRule, ScenarioRule, needed_runs, needed_scenarios
 from onnxray.report.base import Record
 from onnxray.report.graph import Port
 from onnxray.report.runs import LOCAL_RUNNER, Gap, Run, TaskChoice
@@ -63,6 +63,8 @@ class PlannedRun:
     inputs: Scenario | None = None  # The scenario's sizes, once they are known. None is the version's own.
     decisive: bool = True  # Whether a rule that needs it can fail the build.
     task: TaskChoice | None = None
+    expected: OutputLimits | None = None  # The rule's limits against the samples' expected outputs.
+    seeks_attribute: bool = False  # Also on a stored set, whose expected outputs belong to other weights.
 
     @property
     def takes_default_samples(self) -> bool:
@@ -235,7 +237,14 @@ def _planned(rule: RunRule, policy: Policy) -> PlannedRun:
     forbids_findings = any(each.level == "fail" and each.covers_runs for each in policy.forbid)
     decisive = rule.can_fail or (forbids_findings and not rule.is_on_optional_device)
     return PlannedRun(
-        rule.runner, samples, rule.against, rule.compares, rule.scenario, decisive=decisive, task=rule.task
+        rule.runner,
+        samples,
+        rule.against,
+        rule.compares,
+        rule.scenario,
+        decisive=decisive,
+        task=rule.task,
+        expected=rule.expected,
     )
 
 

@@ -47,6 +47,9 @@ class RunnerJob(Record, kw_only=True):
     shapes: dict[str, list[int]]
     values: dict[str, Json]
     task: TaskChoice | None = None
+    seeks_attribute: bool = (
+        False  # Whether to search for a wrong attribute if it misses the expected outputs.
+    )
 
     @property
     def files(self) -> list[JobFile]:

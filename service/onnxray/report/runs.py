@@ -225,7 +225,8 @@ class Suspect(Record):
         call = " at ".join(filter(None, (self.function, self.line)))
         place = (self.module or "the root module") + (f" ({call})" if call else "")
         change = f": {self.change}" if self.change else ""
-        return f'{place}, {self.op_type} node "{self.node}"{change}'
+        node = f'{self.op_type} node "{self.node}"{change}'
+        return f"{place}, {node}" if self.module or self.node_ids else node
 
 
 class Comparison(Record, kw_only=True):

@@ -24,6 +24,7 @@ def prepare(context: Context) -> Task[PackedRun]:
     settings, version_id = context.registry.settings, context.claim.version_id
     with context.registry.database.read() as connection:
         request = results.request_of(connection, int(context.claim.job.key))
+        seeks_attribute = results.seeks_attribute(connection, version_id, request)
     head = context.fetch_model(version_id)
     try:
         base = None if request.against_id is None else _fetch_base(context, request.against_id)
@@ -41,6 +42,7 @@ def prepare(context: Context) -> Task[PackedRun]:
             sizes=InputSizes(request.sizes.dims, request.sizes.shapes, request.values),
             limits=RunLimits(settings.run_seconds, settings.run_memory_bytes),
             scratch=context.folder,
+            seeks_attribute=seeks_attribute,
         )
         return PackedRun.of(result.run, result.profile)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from onnxray.gate.causes.naming import finding_causes
 from onnxray.gate.evidence import Missing, gaps_of, why_missing
-from onnxray.gate.policy import RunRule
+from onnxray.gate.policy import OutputLimits, RunRule
 from onnxray.gate.rule_names import RuleName
 from onnxray.gate.rules import measurements
 from onnxray.gate.rules.base import (
@@ -154,3 +154,12 @@ def why_not_run(missing: Missing) -> str:
     reason = missing.message.rstrip(". ")
     stop = "" if reason.endswith(("?", "!")) else "."
     return f"The model was not run: {reason}{stop}"
+
+
+def misses_expected(run: Run, limits: OutputLimits) -> bool:
+    """Returns whether a run that ran breaks any of these limits against its expected outputs."""
+    return any(
+        limit.judge(run, bound).state == "broken"
+        for limit in measurements.LIMITS
+        if limit.key == "expected" and (bound := getattr(limits, limit.bound)) is not None
+    )

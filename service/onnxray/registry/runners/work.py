@@ -151,6 +151,7 @@ class RunnerWork:
             shapes=request.sizes.shapes,
             values=request.values,
             task=request.task,
+            seeks_attribute=results.seeks_attribute(connection, claim.version_id, request),
         )
 
 

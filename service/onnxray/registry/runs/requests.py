@@ -34,6 +34,8 @@ class RunRequest(Record, kw_only=True):
     values: dict[str, Json] = {}
     scenario: str | None = None
     task: TaskChoice | None = None
+    # A rule failed on a stored set's expected outputs, so a wrong attribute is sought though they are not its own.
+    seeks_attribute: bool = False
 
     @property
     def remote_runner(self) -> str | None:
@@ -44,6 +46,8 @@ class RunRequest(Record, kw_only=True):
         fields = msgspec.to_builtins(self)
         if self.task is None:
             del fields["task"]  # The keys that are stored were made without it.
+        if not self.seeks_attribute:
+            del fields["seeks_attribute"]
         return hashlib.sha256(msgspec.json.encode(fields, order="sorted")).hexdigest()
 
 

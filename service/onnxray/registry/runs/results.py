@@ -54,8 +54,7 @@ def store_run(connection: sa.Connection, run_id: int, packed: PackedRun) -> Run:
         ended_at=now(connection),
         gaps=gaps_of(packed.run),
     )
-    own_samples = connection.scalar(sa.select(versions.c.samples).where(versions.c.id == row.version_id))
-    if request.samples != own_samples:  # A stored set's expected outputs belong to other weights.
+    if not _has_own_samples(connection, row.version_id, request):
         run.findings = [finding for finding in run.findings if finding.code != "differs_from_expected"]
     values: dict[str, object] = {"outcome": run.outcome, "profile": packed.profile}
     if request.against and run.against is None and not _has_files(connection, request.against_id):
@@ -66,6 +65,17 @@ def store_run(connection: sa.Connection, run_id: int, packed: PackedRun) -> Run:
     real_loads.note_load(connection, row.version_id, run)
     events.run_ended(connection, row.version_id, run)
     return run
+
+
+def seeks_attribute(connection: sa.Connection, version_id: int, request: RunRequest) -> bool:
+    """Returns whether the run should search for a wrong attribute if it misses the expected outputs."""
+    return request.seeks_attribute or _has_own_samples(connection, version_id, request)
+
+
+def _has_own_samples(connection: sa.Connection, version_id: int, request: RunRequest) -> bool:
+    """The expected outputs of any other stored set belong to other weights."""
+    own: str | None = connection.scalar(sa.select(versions.c.samples).where(versions.c.id == version_id))
+    return request.samples == own
 
 
 def _current_findings(connection: sa.Connection, version_id: int) -> set[str]:
