@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+INSTALL := $(PIP_INSTALL) --editable
 # One more process than cores, since many tests wait for a server. The tests of a file stay together.
 JOBS ?= 3
 PYTEST = $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
@@ -46,6 +47,9 @@ constraints: .venv/installed-dev
 	touch $@
 
 # The other runtimes have no build for some platforms. Their tests then skip, and say why.
+# pnnx asks for PyTorch, which its converter does not need.
 .venv/installed-dev: .venv/installed
-	$(INSTALL) '.[dev,openvino,tract,mnn]' || $(INSTALL) '.[dev]'
+	$(INSTALL) '.[dev,openvino,tract,mnn,opencv,qnn,webgpu]' \
+		|| { $(INSTALL) '.[dev]' && for extra in openvino tract mnn opencv qnn webgpu; do $(INSTALL) ".[$$extra]" || true; done; }
+	-$(PIP_INSTALL) ncnn && $(PIP_INSTALL) --no-deps pnnx
 	touch $@

@@ -25,16 +25,16 @@ python:  # With the keywords that the manual passes.
 commands:
   analyze: [--dim, --json, --shape, --target, --value]
   diff: [--all, --dim, --format, --shape, --value]
-  run: [--against, --dim, --json, --memory, --provider, --runtime, --samples, --shape, --task, --timeout, --value]
+  run: [--against, --dim, --json, --memory, --provider, --provider-option, --runtime, --samples, --shape, --task, --timeout, --value]
   check: [--accept, --against, --baseline, --dim, --json, --junit, --markdown, --memory, --policy,
     --samples, --shape, --target, --timeout, --value]
   fix: [--dim, --float16, --int8, --json, --memory, --min-cosine, --samples, --shape, --target, --timeout, -o]
-  probe: [--cache-dir, --id, --operator, --provider, --runtime, --url, -o]
+  probe: [--cache-dir, --id, --operator, --provider, --provider-option, --runtime, --url, -o]
   push: [--accept, --base-branch, --branch, --build-url, --bundle, --comment, --commit, --dim, --json,
     --junit, --markdown, --model, --policy, --pull-request, --retries, --samples, --shape, --tag, --timeout,
     --token, --url, --value, --version]
   accept: [--bundle, --retries, --token, --url]
-  runner: [--cache-dir, --cache-size, --memory, --name, --provider, --runtime, --token, --url]
+  runner: [--cache-dir, --cache-size, --memory, --name, --provider, --provider-option, --runtime, --token, --url]
   serve: [--data-dir, --host, --port]
   token create: [--data-dir, --models, --scope]
   token list: []

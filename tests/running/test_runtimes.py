@@ -2,9 +2,9 @@
 
 import json
 import os
+import platform
 import subprocess
 import sys
-from importlib import metadata
 
 import numpy as np
 import onnx
@@ -16,19 +16,28 @@ from onnxray.running import RUNTIMES, RuntimeProcess, open_model
 from onnxray.running.checks.outputs import fallback_finding, provider_nodes
 from onnxray.running.runtimes import open_backend
 from onnxray.running.runtimes.base import PlacedNode, RuntimeFailure
+from onnxray.running.runtimes.ports import with_unit_axes
+from onnxray.running.runtimes.providers import PLUGINS, providers_in_order
 from onnxray.running.session.client import RemoteSession
 from onnxray.running.session.staging import StagedModel
 from tests.running.models import alarms, finding, ints, layer_weight, layers, model
 from tests.support.builders import noise
-from tests.support.runtimes import require_runtime
+from tests.support.runtimes import ENGINES, engine_arguments, engine_process, require_runtime, tiny_cnn
 from tests.support.servers import program
 
 
-@pytest.fixture(scope="module", params=RUNTIMES)
+@pytest.fixture(scope="module", params=ENGINES)
 def process(request):
-    require_runtime(request.param)
-    with RuntimeProcess(request.param) as started:
+    with engine_process(request.param) as started:
         yield started
+
+
+# What a plugin provider leaves, ONNX Runtime does on the CPU, so some tests would only repeat themselves there.
+on_each_runtime = pytest.mark.parametrize("process", RUNTIMES, indirect=True)
+
+
+def is_opencv_4(process):
+    return process.runtime == "opencv" and process.identify().version.startswith("4.")
 
 
 def tolerance(run):
@@ -41,14 +50,25 @@ def with_external_data(folder):
     return folder / "model.onnx"
 
 
+def tiny_cnn_files(folder):
+    proto, case = tiny_cnn()
+    onnx.save(proto, folder / "cnn.onnx")
+    np.savez(folder / "case.npz", **case)
+    return [str(folder / "cnn.onnx"), "--samples", str(folder / "case.npz")]
+
+
+@on_each_runtime
 def test_a_model_with_external_data_gives_what_numpy_does(result_of, process, tmp_path):
     cases = [{"x": noise("x", rows, 32)} for rows in (3, 5)]
     for case in cases:
         case["y"] = np.tanh(np.tanh(case["x"] @ layer_weight(0)) @ layer_weight(1))
     result = result_of(open_model(with_external_data(tmp_path), tmp_path), samples=cases)
     run = result.run
+    if process.runtime == "ncnn" or is_opencv_4(process):
+        assert run.outcome == "refused" and "does not read external data" in run.error.message
+        return
     assert (run.outcome, alarms(run), run.case_count, run.macs) == ("ran", {}, 2, 2 * 3 * 32 * 32)
-    assert (run.runtime.name, run.runtime.version) == (process.runtime, metadata.version(process.runtime))
+    assert run.runtime.name == process.runtime
     assert run.expected.relative_error < tolerance(run) and run.latency_ms.median > 0
     assert (result.profile is not None) == (process.runtime in ("onnxruntime", "openvino"))
     if process.runtime == "onnxruntime":
@@ -58,7 +78,8 @@ def test_a_model_with_external_data_gives_what_numpy_does(result_of, process, tm
         assert ("no time by node" in finding(run, "measured_on_cpu").message) == (result.profile is None)
 
 
-def test_outputs_keep_their_names_and_types(run_of):
+@on_each_runtime
+def test_outputs_keep_their_names_and_types(run_of, process):
     proto = model(
         """(int64[N] i, bool[N] b, float unused) => (int64[N] z, bool[N] a, int64 total) {
         [add] z = Add(i, i)  [not] a = Not(b)  total = ReduceSum<keepdims=0>(i) }"""
@@ -66,6 +87,9 @@ def test_outputs_keep_their_names_and_types(run_of):
     case = {"i": ints(3, -4, 9), "b": np.array([True, False, True]), "unused": np.float32(0)}
     case |= {"z": ints(6, -8, 18), "a": ~case["b"], "total": np.int64(8)}
     run = run_of(proto, samples=case)
+    if process.runtime == "ncnn":  # pnnx has no booleans.
+        assert run.outcome == "refused" and "unsupported tensor elem data type 9" in run.error.message
+        return
     assert (run.outcome, alarms(run), run.expected.relative_error) == ("ran", {}, 0)
     described = [(output.name, output.dtype, output.shape) for output in run.outputs]
     assert described == [("z", "int64", [3]), ("a", "bool", [3]), ("total", "int64", [])]
@@ -75,7 +99,7 @@ def test_inputs_reach_the_right_place_when_their_readers_are_optimised_away(run_
     text = "(float[3] b, float[3] a) => (float[3] y) { c = Dropout(b)  d = Identity(a)  y = Sub(c, d) }"
     a, b = np.float32([1, 2, 3]), np.float32([8, 6, 4])
     run = run_of(model(text), samples={"a": a, "b": b, "y": b - a})
-    assert (alarms(run), run.expected.relative_error) == ({}, 0)
+    assert alarms(run) == {} and run.expected.relative_error <= (1e-6 if run.precision == "float16" else 0)
 
 
 def test_a_refusal_names_its_node(run_of):
@@ -92,14 +116,20 @@ def test_a_custom_operator_says_nothing_of_the_model(run_of):
     assert run.outcome == "not_tried" and "acme::Swirl" in run.error.message
 
 
+@on_each_runtime
 def test_a_refusal_of_free_dimensions_says_that_fixing_them_helps(run_of, process):
-    run = run_of(model("(float[1,C,8,8] x) => (float[1,4,6,6] y) { y = Conv(x, w) }", w=(4, 3, 3, 3)))
-    if process.runtime == "tract":
+    run = run_of(
+        model(
+            "(float[1,C,8,8] x) => (float[1,4,6,6] y) { y = Conv<kernel_shape=[3,3]>(x, w) }", w=(4, 3, 3, 3)
+        )
+    )
+    if process.runtime == "tract" or is_opencv_4(process):
         assert "free dimensions are fixed" in finding(run, "does_not_load").advice
     else:
         assert (run.outcome, alarms(run)) == ("ran", {})
 
 
+@on_each_runtime
 def test_suspects_are_found_whatever_the_runtime(run_of):
     run = run_of(layers(3, w1=-layer_weight(1)), against=layers(3))
     # Tanh is odd, so the output changes sign.
@@ -111,6 +141,7 @@ def test_suspects_are_found_whatever_the_runtime(run_of):
 @pytest.mark.parametrize(
     ("gain", "severity"), [(1.002, None), (1.05, "warning"), (1.5, "error"), (np.nan, "error")]
 )
+@on_each_runtime
 def test_a_wrong_answer_is_caught(run_of, process, monkeypatch, gain, severity):
     run_really = RemoteSession.run
 
@@ -149,6 +180,7 @@ def test_an_answer_that_is_wrong_in_some_loads_is_not_put_down_to_precision(run_
     assert "from one load to the next" in finding(run, "runtime_mismatch").message
 
 
+@on_each_runtime
 def test_a_narrower_type_is_not_taken_for_a_wrong_conversion(run_of):
     """The products cancel but for a thousandth, which bfloat16 cannot hold."""
     w = noise("w", 32, 32)
@@ -157,27 +189,46 @@ def test_a_narrower_type_is_not_taken_for_a_wrong_conversion(run_of):
     assert alarms(run) == ({} if run.precision in (None, "float32") else {"reduced_precision": "warning"})
 
 
-def test_random_outputs_are_no_mismatch(run_of):
+def test_random_outputs_are_no_mismatch(run_of, process):
     run = run_of(
         model("(float[4,8] x) => (float[4,8] y) { r = RandomUniform<shape=[4,8]>()  y = Add(x, r) }")
     )
+    if is_opencv_4(process):
+        assert run.outcome == "refused" and "RandomUniform" in run.error.message
+        return
     assert (run.outcome, alarms(run)) == ("ran", {})
 
 
-@pytest.mark.parametrize("runtime", RUNTIMES)
-def test_no_runtime_calls_out(runtime, tmp_path):
+@pytest.mark.parametrize("engine", ENGINES)
+def test_the_command_runs_a_cnn_and_nothing_calls_out(engine, tmp_path):
     """Every socket is denied and logged. CI is unset, since OpenVINO's telemetry keeps quiet there anyway."""
-    require_runtime(runtime)
+    version = require_runtime(engine)
     strace = program("strace")
     tracing = ["-f", "--seccomp-bpf", "-qq", "-o", tmp_path / "calls", "-e", "trace=socket,socketpair,execve"]
-    command = [sys.executable, "-m", "onnxray.cli", "run", with_external_data(tmp_path), "--runtime", runtime]
+    command = [
+        sys.executable,
+        "-m",
+        "onnxray.cli",
+        "run",
+        *tiny_cnn_files(tmp_path),
+        "--json",
+        *engine_arguments(engine),
+    ]
     environment = {name: value for name, value in os.environ.items() if name != "CI"}
     traced = [strace, *tracing, "-e", "inject=socket:error=EACCES", *command]
-    subprocess.run(traced, check=True, capture_output=True, env=environment)
+    run = json.loads(subprocess.run(traced, check=True, capture_output=True, env=environment).stdout)
+    assert [each for each in run["findings"] if each["severity"] != "info"] == []
+    precision = "float16" if engine == "ncnn" else run["precision"]  # ncnn may hold weights so, unasked.
+    assert run["expected"]["relative_error"] < {"float16": 2e-3, "bfloat16": 0.03}.get(precision, 1e-5)
+    assert version.startswith(run["runtime"].get("provider_version", run["runtime"]["version"]))
+    if engine in PLUGINS:
+        assert run["provider_nodes"]["taken"] == run["provider_nodes"]["total"] > 0
+    if engine != "webgpu":  # Which may have a real GPU.
+        assert run["runtime"].get("emulated", False) == (engine == "qnn" and platform.machine() == "x86_64")
     calls = (tmp_path / "calls").read_text().splitlines()
     assert any("socketpair(" in call for call in calls)  # The trace does see our own.
     assert [call for call in calls if "AF_INET" in call] == []
-    assert all(sys.executable in call for call in calls if "execve(" in call)
+    assert all(sys.executable in call or '/pnnx/pnnx"' in call for call in calls if "execve(" in call)
 
 
 def onnxray_run(tmp_path, *arguments):
@@ -208,6 +259,8 @@ def test_a_provider_that_takes_some_nodes_names_the_rest(stored, tmp_path):
     [
         (["--provider", "Abacus"], "no provider 'Abacus'. It has"),
         (["--runtime", "tract", "--provider", "CUDA"], "Only onnxruntime has providers"),
+        (["--provider-option", "device_id=1"], "need a provider"),
+        (["--provider", "Azure", "--provider-option", "device_id"], "is not KEY=VALUE"),
     ],
 )
 def test_a_provider_that_is_not_there_is_bad_usage(tmp_path, arguments, words):
@@ -215,7 +268,75 @@ def test_a_provider_that_is_not_there_is_bad_usage(tmp_path, arguments, words):
     assert result.exit_code == 2 and words in result.output
 
 
-def test_a_runtime_that_is_not_installed_names_its_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "tract", None)
-    with pytest.raises(RuntimeFailure, match=r"extra \[tract\]"):
-        open_backend("tract")
+@pytest.mark.parametrize(
+    ("module", "runtime", "provider"),
+    [
+        ("tract", "tract", None),
+        ("ncnn", "ncnn", None),
+        ("cv2", "opencv", None),
+        ("onnxruntime_qnn", "onnxruntime", "QNN"),
+        ("onnxruntime_ep_webgpu", "onnxruntime", "WebGPU"),
+    ],
+)
+def test_an_engine_that_is_not_installed_names_its_extra(monkeypatch, module, runtime, provider):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(RuntimeFailure, match=rf"extra \[{(provider or runtime).lower()}\]"):
+        open_backend(runtime, provider)
+
+
+def test_an_option_reaches_the_provider_and_is_recorded(tmp_path):
+    require_runtime("webgpu")
+    onnx.save(model("(float[4] x) => (float[4] y) { [kept] a = Neg(x)  y = Exp(a) }"), tmp_path / "m.onnx")
+    options = ["--provider", "WebGPU", "--provider-option", "forceCpuNodeNames=kept", "--json"]
+    run = json.loads(CliRunner().invoke(cli, ["run", str(tmp_path / "m.onnx"), *options]).stdout)
+    assert run["runtime"]["provider_options"] == {"forceCpuNodeNames": "kept"}
+    assert (run["provider_nodes"]["taken"], run["provider_nodes"]["cpu_node_ids"]) == (1, [0])
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["run", __file__],
+        ["probe", "-o", "target.json"],
+    ],
+)
+def test_no_model_is_blamed_for_a_bad_option(command, tmp_path, monkeypatch):
+    require_runtime("webgpu")
+    monkeypatch.chdir(tmp_path)
+    result = CliRunner().invoke(
+        cli, [*command, "--provider", "WebGPU", "--provider-option", "preferredLayout=X"]
+    )
+    assert result.exit_code == 2 and "could not be started" in result.output
+
+
+def test_a_software_driver_is_said_to_be_one(monkeypatch):
+    require_runtime("webgpu")
+    driver = "/usr/lib/chromium/vk_swiftshader_icd.json"
+    if not os.path.exists(driver):
+        pytest.skip("Chromium's software Vulkan driver is not installed.")
+    monkeypatch.setenv("VK_ICD_FILENAMES", driver)
+    with engine_process("webgpu") as started:
+        assert started.identify().emulated and started.identify().in_words.endswith("(emulated)")
+
+
+def test_what_tensorrt_leaves_goes_to_cuda_on_the_same_gpu():
+    tensorrt, cuda, cpu = (f"{name}ExecutionProvider" for name in ("Tensorrt", "CUDA", "CPU"))
+    options = {"device_id": "1", "trt_fp16_enable": "1"}
+    expected = [(tensorrt, options), (cuda, {"device_id": "1"}), (cpu, {})]
+    assert providers_in_order(tensorrt, options, [tensorrt, cuda, cpu]) == expected
+
+
+@pytest.mark.parametrize(
+    ("given", "declared", "expected"),
+    [
+        ((3, 1), [None], (3,)),
+        ((1, 1), [], ()),
+        ((4,), [1, 4, 1, 1], (1, 4, 1, 1)),
+        ((4,), [None, 4], (1, 4)),
+        ((3, 4), [None, 4, 1], (3, 4, 1)),
+        ((4, 3), [1, 3, 4], (4, 3)),
+        ((12,), [3, 4], (12,)),
+    ],
+)
+def test_only_axes_of_length_one_are_forgiven(given, declared, expected):
+    assert with_unit_axes(np.zeros(given), declared).shape == expected

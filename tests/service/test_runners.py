@@ -13,13 +13,12 @@ import requests
 from onnxray.db import tables
 from onnxray.registry import access
 from onnxray.registry.jobs import queue
-from onnxray.running import RUNTIMES
 from tests.service.conftest import WAYS, running
 from tests.service.samples import dense, digest, with_data
 from tests.service.test_access import routes
 from tests.service.test_runs import X, check, linear, npz
 from tests.support.relay import Relay
-from tests.support.runtimes import require_runtime
+from tests.support.runtimes import ENGINES, engine_arguments, require_runtime, tiny_cnn
 from tests.support.servers import alive, eventually, kill_tree
 from tests.support.stack import ONNXRAY, Client, ok, refused, unique
 
@@ -76,7 +75,15 @@ def expire_leases(rig, runner):
 @contextmanager
 def real_runner(rig, folder, name, token, runtime="onnxruntime", url=None):
     """It knows the URL and its token, and none of the service's settings."""
-    options = ["--url", url or rig.url, "--name", name, "--runtime", runtime, "--cache-dir", folder / "cache"]
+    options = [
+        "--url",
+        url or rig.url,
+        "--name",
+        name,
+        *engine_arguments(runtime),
+        "--cache-dir",
+        folder / "cache",
+    ]
     environment = {"PATH": os.environ["PATH"], "ONNXRAY_TOKEN": token}
     with (folder / "log").open("ab") as log:
         process = subprocess.Popen([*ONNXRAY, "runner", *options], cwd=folder, env=environment, stderr=log)
@@ -95,7 +102,24 @@ def busy_family(runner):
 
 
 @on_sqlite
-@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_runner_runs_a_cnn_and_no_rule_trusts_an_emulators_time(rig, name, tmp_path, engine):
+    require_runtime(engine)
+    proto, case = tiny_cnn()
+    rig.upload(name, proto.SerializeToString())
+    ok(rig.request("PUT", f"/models/{name}/samples/default", data=npz(**case)), 201)
+    with real_runner(rig, tmp_path, name, rig.token("runner"), engine):
+        run = rig.get(ask_for_run(rig, name, name), wait=120)
+        assert run["outcome"] == "ran" and run["expected"]["relative_error"] < 0.03, run
+        verdict = check(rig, name, f"run: {{runner: '{name}', latency: {{max: 10s}}}}", wait=120).json()
+    runtime = run["runtime"]
+    assert runtime.get("provider", runtime["name"]).lower().startswith(engine)
+    is_emulated = runtime.get("emulated", False)
+    assert (verdict["passed"], "the device was emulated" in str(verdict)) == (not is_emulated, is_emulated)
+
+
+@on_sqlite
+@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino", "tract", "mnn"])
 def test_a_runner_runs_a_model_with_external_data(rig, name, tmp_path, runtime):
     require_runtime(runtime)
     content, data = with_data()

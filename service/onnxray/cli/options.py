@@ -115,14 +115,38 @@ def runtime_options(command: Callable[..., Any]) -> Callable[..., Any]:
         "--runtime", type=runtimes, default=DEFAULT_RUNTIME, show_default=True, help="The runtime to use."
     )
     provider = click.option(
-        "--provider", metavar="NAME", help="An execution provider of ONNX Runtime, such as CUDA or CoreML."
+        "--provider",
+        metavar="NAME",
+        help="An execution provider of ONNX Runtime, such as CUDA, QNN or WebGPU.",
     )
-    return runtime(provider(command))
+    provider_options = click.option(
+        "--provider-option",
+        "provider_options",
+        multiple=True,
+        metavar="KEY=VALUE",
+        callback=_read_provider_options,
+        help="An option of the provider, such as device_id=1.",
+    )
+    return runtime(provider(provider_options(command)))
 
 
-def installed_runtime(runtime: str, provider: str | None) -> Runtime:
+def _read_provider_options(
+    _context: click.Context, _option: click.Parameter, texts: Sequence[str]
+) -> dict[str, str]:
+    options = {}
+    for text in texts:
+        key, _, value = text.partition("=")
+        if not key or not value or not text.isprintable():
+            raise click.BadParameter(printable(f"{text!r} is not KEY=VALUE."))
+        if key in options:
+            raise click.BadParameter(f"{key} is given twice.")
+        options[key] = value
+    return options
+
+
+def installed_runtime(runtime: str, provider: str | None, provider_options: dict[str, str]) -> Runtime:
     """Starts the runtime once, and returns its version and its provider's full name. Raises UsageError."""
-    with RuntimeProcess(runtime, provider=provider) as process:
+    with RuntimeProcess(runtime, provider=provider, provider_options=provider_options) as process:
         return identify_or_exit(process)
 
 

@@ -1,5 +1,6 @@
 """`onnxray.run`: run a model, and compare it with another or with expected outputs."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -67,6 +68,7 @@ def run(
     task: str | None = None,
     runtime: str = DEFAULT_RUNTIME,
     provider: str | None = None,
+    provider_options: Mapping[str, object] | None = None,
     dims: Dims = None,
     shapes: Shapes = None,
     values: Values = None,
@@ -82,9 +84,10 @@ def run(
     with argument_errors(ValueError):
         runtime = one_of(RUNTIMES, "runtime", runtime)
         chosen_task = cast(TaskChoice, one_of(TASK_CHOICES, "task", task)) if task else None
+    options = {key: str(value) for key, value in (provider_options or {}).items()}
     # The runtime's process starts while the models are analysed.
-    with Workspace() as workspace, RuntimeProcess(runtime, limits, provider) as process:
-        if not process.is_reference:
+    with Workspace() as workspace, RuntimeProcess(runtime, limits, provider, options) as process:
+        if options or not process.is_reference:
             with argument_errors(RuntimeFailure):
                 process.identify()
         file = workspace.model(model)

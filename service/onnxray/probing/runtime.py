@@ -42,7 +42,10 @@ class CachedLoader:
     def __init__(self, loader: Loader, folder: Path) -> None:
         self._loader = loader
         folder.mkdir(parents=True, exist_ok=True)
-        self._file = folder / (re.sub(r"[^\w.-]+", "-", loader.identity) + ".jsonl")
+        name = re.sub(r"[^\w.-]+", "-", loader.identity)
+        if "=" in loader.identity:  # A provider's options may be long, or differ only in punctuation.
+            name = f"{name[:50]}-{hashlib.sha256(loader.identity.encode()).hexdigest()[:16]}"
+        self._file = folder / f"{name}.jsonl"
         self._known: dict[str, str | None] = {}
         for line in self._file.read_text().splitlines() if self._file.exists() else ():
             try:

@@ -63,14 +63,22 @@ _DECISION_NOUNS: dict[Task, str] = {
 
 
 class Runtime(Record, omit_defaults=True):
-    name: str  # "onnxruntime", "openvino", "tract" or "mnn".
+    name: str  # As `--runtime` takes it.
     version: str
     # ONNX Runtime's execution provider, such as "CUDAExecutionProvider". Absent for its CPU provider.
     provider: str | None = None
+    provider_version: str | None = None  # Only of a plugin, which has releases of its own.
+    # The CPU stands in for the device, so latency and memory say nothing of the device, and no rule uses them.
+    emulated: bool = False
+    provider_options: dict[str, str] = {}  # Those that the user gave.
 
     @property
     def in_words(self) -> str:
-        return f"{self.name} {self.version}" + (f" with {self.provider}" if self.provider else "")
+        provider = " ".join(filter(None, (self.provider, self.provider_version)))
+        notes = [f"{key}={value}" for key, value in sorted(self.provider_options.items())]
+        notes += ["emulated"] if self.emulated else []
+        words = f"{self.name} {self.version}" + (f" with {provider}" if provider else "")
+        return f"{words} ({', '.join(notes)})" if notes else words
 
 
 class ProviderNodes(Record):
@@ -323,6 +331,10 @@ class Run(Record, kw_only=True):
     task: TaskChoice | None = None  # As it was asked for. None leaves it to be recognised.
     accuracy: Accuracy | None = None  # None unless the samples have labels.
     label_fault: str | None = None  # Why `accuracy` is None though the samples have labels.
+
+    @property
+    def is_emulated(self) -> bool:
+        return self.runtime is not None and self.runtime.emulated
 
 
 class NodeTime(Record):

@@ -85,6 +85,7 @@ def run_model(
     scratch: Path | None = None,
     runtime: str = DEFAULT_RUNTIME,
     provider: str | None = None,
+    provider_options: dict[str, str] | None = None,
     process: RuntimeProcess | None = None,
     seeks_attribute: bool = True,
 ) -> RunResult:
@@ -107,7 +108,9 @@ def run_model(
         try:
             with ExitStack() as stack, np.errstate(all="ignore"):
                 folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxray-", dir=scratch))
-                used = process or stack.enter_context(RuntimeProcess(runtime, limits, provider))
+                used = process or stack.enter_context(
+                    RuntimeProcess(runtime, limits, provider, provider_options)
+                )
                 job = _Job(run, model, against, Path(folder).absolute(), used)
                 job.perform(samples, sizes or InputSizes(), seeks_attribute)
                 profile, has_crashed = job.profile, bool(used.interruptions.crashes)

@@ -48,6 +48,7 @@ _PROGRESS_STEP = 1000
 def command(
     runtime: str,
     provider: str | None,
+    provider_options: dict[str, str],
     output: Path,
     operators: tuple[str, ...],
     url: str | None,
@@ -64,7 +65,8 @@ def command(
     client = None if url is None else _client(url, token, target_id)
     if not os.access(output if output.exists() else output.parent, os.W_OK):
         raise click.BadParameter(printable(f"{output} cannot be written."), param_hint="--output")
-    target = _probe(runtime, provider, operators, cache_dir or default_cache("probes"))
+    process = RuntimeProcess(runtime, provider=provider, provider_options=provider_options)
+    target = _probe(process, operators, cache_dir or default_cache("probes"))
     definition = as_definition(target)
     output.write_text(one_per_line(definition) + "\n")
     found = f"{plural(len(target.ops), 'operator')} from {plural(target.probes or 0, 'load')}"
@@ -84,8 +86,8 @@ def _client(url: str, token: str | None, target_id: str) -> Client:
     return Client(url, token, _RETRIES, scope="admin")
 
 
-def _probe(runtime: str, provider: str | None, operators: tuple[str, ...], cache_dir: Path) -> Target:
-    with RuntimeProcess(runtime, provider=provider) as process:
+def _probe(process: RuntimeProcess, operators: tuple[str, ...], cache_dir: Path) -> Target:
+    with process:
         try:
             loader = RuntimeLoader(process)
         except RuntimeFailure as failure:

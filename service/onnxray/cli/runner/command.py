@@ -67,6 +67,7 @@ def command(
     name: str,
     runtime: str,
     provider: str | None,
+    provider_options: dict[str, str],
     token: str | None,
     cache_dir: Path | None,
     cache_size: int,
@@ -76,7 +77,7 @@ def command(
 
     It makes only outgoing requests, and outlasts any outage. It exits 1 if the service turns it away.
     """
-    description = RunnerDescription(installed_runtime(runtime, provider), this_machine())
+    description = RunnerDescription(installed_runtime(runtime, provider, provider_options), this_machine())
     connection = Connection(url, name, token)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.default_int_handler)

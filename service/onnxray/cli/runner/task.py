@@ -62,6 +62,7 @@ def _perform(task: Task, folder: Path) -> JobOutcome:
         scratch=folder,
         runtime=task.runtime.name,
         provider=task.runtime.provider,
+        provider_options=task.runtime.provider_options,
     )
     return JobOutcome(result.run, result.profile)
 

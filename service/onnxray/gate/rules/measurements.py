@@ -210,7 +210,15 @@ def _without_accuracy(run: Run) -> Outcome:
     )
 
 
+def _emulated(title: str) -> Outcome:
+    return unchecked(
+        f"{title}: the device was emulated, so the limit cannot be checked. Start the runner on a real device."
+    )
+
+
 def _max_latency(run: Run, bound: float) -> Outcome:
+    if run.is_emulated:
+        return _emulated("Latency")
     if run.latency_ms is None:
         return unchecked("Latency: not measured, so the limit cannot be checked.")
     median, p90 = run.latency_ms.median, run.latency_ms.p90
@@ -232,6 +240,8 @@ def _max_latency(run: Run, bound: float) -> Outcome:
 
 
 def _max_slowdown(run: Run, bound: str) -> Outcome:
+    if run.is_emulated:
+        return _emulated("Latency")
     if run.against is None:
         return _without_other_version(run)
     ratio = run.against.latency_ratio
@@ -250,6 +260,8 @@ def _max_slowdown(run: Run, bound: str) -> Outcome:
 
 
 def _max_memory(run: Run, bound: int) -> Outcome:
+    if run.is_emulated:
+        return _emulated("Measured peak memory")
     peak = run.peak_memory_bytes
     if peak is None:
         return unchecked("Measured peak memory: unknown, so the limit cannot be checked.")
@@ -297,10 +309,12 @@ def describe_run(run: Run) -> str:
     if run.peak_memory_bytes is not None:
         figures.append(f"{format_bytes(run.peak_memory_bytes)} of memory")
     result = f"took {' and '.join(figures)}" if figures else "ran"
+    if run.is_emulated:
+        result = "ran on an emulated device"
     sentences = [f"With {describe_inputs(run)}{where} it {result}."]
     if run.against is not None and not run.against.same_files:
         figures = _closeness(run.against)
-        if run.against.latency_ratio is not None:
+        if run.against.latency_ratio is not None and not run.is_emulated:
             figures.append(f"latency {run.against.latency_ratio.in_words}")
         if figures:
             sentences.append(f"Against {run.against.version}: {', '.join(figures)}.")

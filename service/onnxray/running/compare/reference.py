@@ -137,7 +137,15 @@ class ReferenceCheck:
         return {}
 
     def _tolerance(self, name: str) -> float:
-        return max(self._rounding, NOISE_FACTOR * self._noise.get(name, 0))
+        return max(self._rounding, self._rounding_of_device, NOISE_FACTOR * self._noise.get(name, 0))
+
+    @cached_property
+    def _rounding_of_device(self) -> float:
+        """An NPU computes in float16 even when it is asked for full precision."""
+        if not self._head.process.identify().provider:
+            return 0
+        with self._head.load(LoadOptions(thread_count(), full_precision=True)) as session:
+            return FLOAT16_ROUNDING if session.facts().precision == "float16" else 0
 
     def _beyond_tolerance(
         self, outputs: Iterable[OutputComparison], tolerance: Callable[[str], float]

@@ -44,12 +44,14 @@ class LoadOptions(NamedTuple):
     inputs: Sequence[str] = ()
     outputs: Sequence[tuple[str, str | None]] = ()
     optimised_path: str = ""  # Where ONNX Runtime writes its optimised graph, with the weights beside it.
+    # The shapes that inputs are expected to have, for a runtime whose converter needs some.
+    input_shapes: Sequence[tuple[str, Sequence[int]]] = ()
 
 
 class PlacedNode(NamedTuple):
     name: str
     op_type: str
-    is_taken: bool  # By the provider that was asked for.
+    is_taken: bool  # By the provider that was asked for, or by CUDA behind TensorRT.
 
 
 class SessionFacts(NamedTuple):
@@ -89,6 +91,8 @@ class Backend(Protocol):
 
     version: str
     provider: str | None = None  # The full name of the execution provider, unless that is the CPU's.
+    provider_version: str | None = None  # Of a plugin.
+    is_emulated: bool = False
 
     def clock(self) -> float:
         """Returns seconds by the clock that sees all of an inference's work, and the least of other work."""
@@ -98,6 +102,11 @@ class Backend(Protocol):
 
     def explain(self, error: Exception) -> RuntimeFailure:
         """Returns what an error from a load or an inference means."""
+
+
+def not_installed(name: str, extra: str, error: ModuleNotFoundError) -> RuntimeFailure:
+    message = f"{name} is not installed ({error}). Install onnxray with its extra [{extra}]."
+    return RuntimeFailure(message, "unsupported")
 
 
 def failure_of(error: Exception, text: str, names: Sequence[str], *, is_the_runtimes: bool) -> RuntimeFailure:
@@ -117,6 +126,14 @@ def require_plain_tensors(runtime: str, feed: Feed, options: LoadOptions) -> Non
         if dtype is not None and not _PLAIN_TYPE.fullmatch(dtype):
             message = f'{runtime} loads it, but "{name}" has a type that onnxray cannot pass to or from it.'
             raise RuntimeFailure(message, "unsupported")
+
+
+def narrowed(runtime: str, name: str, array: Array, dtype: type[np.generic]) -> Array:
+    """Returns an input in the type that the runtime holds it in. Raises RuntimeFailure if an integer changes."""
+    result = array.astype(dtype, order="C")
+    if array.dtype.kind in "iu" and not np.array_equal(result, array):
+        raise RuntimeFailure(f'{runtime} holds "{name}" as {result.dtype}, and its values do not fit.')
+    return result
 
 
 def as_declared(array: Array, dtype: str | None) -> Array:

@@ -26,6 +26,7 @@ from onnxray.running.runtimes.base import (
     SessionFacts,
     as_declared,
     failure_of,
+    narrowed,
     require_plain_tensors,
 )
 
@@ -174,12 +175,10 @@ class _Session(Session):
             raise RuntimeFailure(
                 f'MNN loads it, but its Python interface takes no int8 for "{name}".', "unsupported"
             )
-        narrowed = array.astype(_NUMPY_TYPES[_type_name(port)], order="C")
-        if array.dtype.kind in "iu" and not np.array_equal(narrowed, array):
-            raise RuntimeFailure(f'MNN holds "{name}" as {narrowed.dtype}, and its values do not fit.')
+        values = narrowed("MNN", name, array, _NUMPY_TYPES[_type_name(port)])
         variable = self._expr.placeholder(list(array.shape), self._expr.NCHW, port.dtype)
         if array.size:
-            variable.write(narrowed)
+            variable.write(values)
         return self._expr.convert(variable, port.data_format)
 
 

@@ -1,4 +1,4 @@
-"""ONNX Runtime on the CPU, or with any execution provider that its build has."""
+"""ONNX Runtime on the CPU, or with an execution provider."""
 
 import ctypes
 import itertools
@@ -6,14 +6,14 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from onnxray.modelfile.packed_bits import pack_bits, unpack_bits
 from onnxray.report.dtypes import DTYPES, DTYPES_BY_CODE
-from onnxray.running.runtimes import provider_key
+from onnxray.running.runtimes import DEFAULT_RUNTIME, is_reference
 from onnxray.running.runtimes.base import (
     BUILT_IN_DOMAINS,
     OUT_OF_MEMORY,
@@ -27,9 +27,14 @@ from onnxray.running.runtimes.base import (
     Session,
     SessionFacts,
 )
+from onnxray.running.runtimes.providers import CPU, Provider
 from onnxray.running.runtimes.waits import Reading, Span, clock_readings, waits_within
 
-_CPU = "CPUExecutionProvider"
+# A model of one Relu on float32[1, 4].
+_TRIVIAL_MODEL = bytes.fromhex(
+    "08083a3b0a0c0a0178120179220452656c751201675a130a0178120e0a0c080112080a02"
+    "08010a02080462130a0179120e0a0c080112080a0208010a0208044202100d"
+)
 _NO_LOCALE = "Failed to construct locale with name:"
 _USUAL_LOCALE, _PLAIN_LOCALE = "en_US.UTF-8", "/usr/lib/locale/C.utf8"
 _PROFILED_INFERENCES = 12
@@ -62,7 +67,9 @@ _CUSTOM_OPERATOR = re.compile(r"(\S+):(\S+?)\(-?\d+\) is not a registered functi
 
 
 class OnnxRuntime(Backend):
-    def __init__(self, provider: str | None = None) -> None:
+    def __init__(
+        self, provider: str | None = None, provider_options: Mapping[str, str] | None = None
+    ) -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
         import onnxruntime
 
@@ -70,7 +77,9 @@ class OnnxRuntime(Backend):
         onnxruntime.set_default_logger_severity(4)
         self._library = onnxruntime
         self.version: str = onnxruntime.__version__
-        self.provider = self._installed_provider(provider) if provider else None
+        self._provider: Provider | None = None
+        if provider and not is_reference(DEFAULT_RUNTIME, provider):
+            self._start(Provider(onnxruntime, provider, provider_options or {}))
 
     def clock(self) -> float:
         """An accelerator works while this thread sleeps, so only the wall clock sees its work."""
@@ -97,21 +106,16 @@ class OnnxRuntime(Backend):
             settings.execution_order = library.ExecutionOrder.PRIORITY_BASED
             settings.enable_cpu_mem_arena = settings.enable_mem_reuse = settings.enable_mem_pattern = False
             settings.add_session_config_entry("session.disable_prepacking", "1")
-        if self.provider:
-            settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        if self.provider == "DmlExecutionProvider":
-            settings.enable_mem_pattern = False
-        providers = [self.provider, _CPU] if self.provider else [_CPU]
         try:
-            session = library.InferenceSession(path, settings, providers, enable_fallback=0)
+            session = self._open(path, settings)
         except Exception as error:
             if f"{_NO_LOCALE}{_USUAL_LOCALE}" not in str(error) or not os.path.isdir(_PLAIN_LOCALE):
                 raise
+            if os.environ.get("LOCPATH") == f"{path}.locales":
+                raise
             _stand_in_for_usual_locale(f"{path}.locales")
-            session = library.InferenceSession(path, settings, providers, enable_fallback=0)
-        if self.provider and self.provider not in session.get_providers():
-            raise self._provider_failure("ONNX Runtime would have run on the CPU instead.")
-        return _Session(library, session, self.provider)
+            return self.load(path, options)
+        return _Session(library, session, self._provider)
 
     def explain(self, error: Exception) -> RuntimeFailure:
         # The binding fails in its turn on a message that quotes a name which is not UTF-8.
@@ -122,10 +126,7 @@ class OnnxRuntime(Backend):
         )
         text = text[:20_000]
         names = [name for pattern in _BLAMED for name in reversed(re.findall(pattern, text, re.MULTILINE))]
-        message = text
-        for pattern in _NOISE:
-            message = re.sub(pattern, "", message)
-        message = " ".join(message.split())
+        message = _tidied(text)
 
         cause: Cause = "model" if "[ONNXRuntimeError]" in text else "unsupported"
         custom = _CUSTOM_OPERATOR.search(text)
@@ -145,19 +146,35 @@ class OnnxRuntime(Backend):
         op_types = re.findall(r"while running (\S+) node", text)
         return RuntimeFailure(message, cause, names, op_types[-1] if op_types else "")
 
-    def _installed_provider(self, wanted: str) -> str | None:
-        installed: list[str] = self._library.get_available_providers()
-        for name in installed:
-            if provider_key(name) == provider_key(wanted):
-                return None if name == _CPU else name
-        raise RuntimeFailure(
-            f"This build of ONNX Runtime has no provider {wanted!r}. It has {', '.join(installed)}.",
-            "unsupported",
-        )
+    def _start(self, provider: Provider) -> None:
+        """Loads a trivial model, so that no user's model is blamed for a bad option or a missing driver."""
+        self._provider, self.provider = provider, provider.name
+        self.provider_version, self.is_emulated = provider.plugin_version, provider.is_emulated
+        try:
+            session = self._open(_TRIVIAL_MODEL, self._library.SessionOptions())
+            session.run(None, {"x": np.zeros((1, 4), np.float32)})
+        except RuntimeFailure:
+            raise
+        except Exception as error:
+            raise self._provider_failure(_tidied(str(error))) from None
+
+    def _open(self, model: str | bytes, settings: Any) -> Any:
+        if self._provider is None:
+            return self._library.InferenceSession(model, settings, [CPU], enable_fallback=0)
+        session = self._provider.open_session(model, settings)
+        if self.provider not in session.get_providers():
+            raise self._provider_failure("ONNX Runtime would have run on the CPU instead.")
+        return session
 
     def _provider_failure(self, detail: str) -> RuntimeFailure:
-        message = f"{self.provider} could not be started, as when a driver or a library is missing. {detail}"
+        message = f"{self.provider} could not be started, as when a driver is missing or an option is wrong. {detail}"
         return RuntimeFailure(message, "unsupported")
+
+
+def _tidied(text: str) -> str:
+    for pattern in _NOISE:
+        text = re.sub(pattern, "", text)
+    return " ".join(text.split())
 
 
 def _stand_in_for_usual_locale(folder: str) -> None:
@@ -168,7 +185,7 @@ def _stand_in_for_usual_locale(folder: str) -> None:
 
 
 class _Session(Session):
-    def __init__(self, library: Any, session: Any, provider: str | None) -> None:
+    def __init__(self, library: Any, session: Any, provider: Provider | None) -> None:
         self._library = library
         self._provider = provider
         self._session = session
@@ -220,11 +237,12 @@ class _Session(Session):
         if self._provider is None:
             return SessionFacts(threads)
         placed = [
-            PlacedNode(node.name, node.op_type, part.ep_name == self._provider)
+            PlacedNode(node.name, node.op_type, part.ep_name != CPU)
             for part in self._session.get_provider_graph_assignment_info()
             for node in part.get_nodes()
         ]
-        return SessionFacts(threads, placed=placed)
+        precision = self._provider.precision if any(node.is_taken for node in placed) else None
+        return SessionFacts(threads, precision, placed)
 
     def _wrapped(self, item: Any) -> Any:
         if not isinstance(item, np.ndarray) or item.dtype.hasobject:

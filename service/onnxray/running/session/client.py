@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import itertools
+import json
 import math
 import os
 import signal
@@ -11,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, Self
@@ -31,7 +32,9 @@ from onnxray.running.session.channel import Channel, MessageTooLargeError
 from onnxray.text.units import format_bytes
 
 # All that the process learns of our environment, which may hold credentials.
-_PASSED_ON = ("PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+_PASSED_ON = """PATH LD_LIBRARY_PATH DYLD_LIBRARY_PATH ADSP_LIBRARY_PATH
+    CUDA_VISIBLE_DEVICES CUDA_DEVICE_ORDER HIP_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES GPU_DEVICE_ORDINAL
+    ZE_AFFINITY_MASK VK_ICD_FILENAMES VK_DRIVER_FILES MESA_VK_DEVICE_SELECT DRI_PRIME""".split()
 _ENVIRONMENT = {"ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONUTF8": "1"}
 # What a model causes by the names that it gives its data files.
 _BAD_NAME = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
@@ -76,7 +79,11 @@ class RuntimeProcess:
     """One runtime in a process of its own, which dies with the thread that started it."""
 
     def __init__(
-        self, runtime: str = DEFAULT_RUNTIME, limits: RunLimits | None = None, provider: str | None = None
+        self,
+        runtime: str = DEFAULT_RUNTIME,
+        limits: RunLimits | None = None,
+        provider: str | None = None,
+        provider_options: Mapping[str, str] | None = None,
     ) -> None:
         self.runtime = runtime
         self.is_reference = is_reference(runtime, provider)
@@ -85,6 +92,7 @@ class RuntimeProcess:
         self.identity: Runtime | None = None  # Known once it has answered.
         self.interruptions = Interruptions()
         self._provider = provider
+        self._provider_options = dict(provider_options or {})
         self._on_cpu: RuntimeProcess | None = None
         self._keys = itertools.count()
         self._open_keys: set[int] = set()
@@ -179,6 +187,7 @@ class RuntimeProcess:
             os.getpid(),
             self.limits.memory_bytes,
             self._provider or "",
+            json.dumps(self._provider_options),
         ]
         with theirs:
             self._child = subprocess.Popen(
@@ -230,7 +239,7 @@ class RuntimeProcess:
         if status != "done":
             self._stop()
             raise RuntimeFailure(*result)
-        self.identity = Runtime(self.runtime, *result)
+        self.identity = Runtime(self.runtime, *result, provider_options=self._provider_options)
         self._has_answered = True
 
     def _cause_of_death(self) -> RuntimeFailure:

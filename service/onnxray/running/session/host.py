@@ -1,10 +1,11 @@
-"""The runtime's process: python -m onnxray.running.session.host RUNTIME SOCKET PARENT_PID MEMORY_BYTES PROVIDER
+"""The runtime's process: python -m onnxray.running.session.host RUNTIME SOCKET PARENT_PID MEMORY_BYTES PROVIDER OPTIONS
 
-It holds sessions and answers calls. It imports numpy and the runtime, and not onnx.
+It holds sessions and answers calls. To start quickly, it imports only numpy and what its runtime needs.
 """
 
 import contextlib
 import gc
+import json
 import os
 import resource
 import signal
@@ -104,19 +105,19 @@ def _limit_memory(memory_bytes: int) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")  # If the machine runs out, this goes first.
 
 
-def main(runtime: str, descriptor: str, parent: str, memory_bytes: str, provider: str) -> None:
+def main(runtime: str, descriptor: str, parent: str, memory_bytes: str, provider: str, options: str) -> None:
     end_with_parent(int(parent), signal.SIGKILL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     gc.disable()  # A collection would land in a timed inference.
     channel = Channel(socket.socket(fileno=int(descriptor)))
     try:
-        backend = open_backend(runtime, provider)
+        backend = open_backend(runtime, provider, json.loads(options))
     except RuntimeFailure as failure:
         channel.send(["failed", [failure.message, failure.cause]])
         return
     _limit_memory(int(memory_bytes))
     host = _Host(backend)
-    channel.send(["done", [backend.version, backend.provider]])
+    channel.send(["done", [backend.version, backend.provider, backend.provider_version, backend.is_emulated]])
     with contextlib.suppress(EOFError):
         while True:
             _answer(channel, host, backend)

@@ -57,7 +57,8 @@ class StagedModel:
         """Loads the model's own bytes or, if it has nodes with no name, a copy that differs only in that."""
         inputs = [port.name for port in self.report.summary.inputs]
         outputs = [(port.name, port.dtype) for port in self.report.summary.outputs]
-        session = self.process.load(self._path, options._replace(inputs=inputs, outputs=outputs))
+        options = options._replace(inputs=inputs, outputs=outputs, input_shapes=self._input_shapes)
+        session = self.process.load(self._path, options)
         self.sessions.append(session)
         return session
 
@@ -66,13 +67,24 @@ class StagedModel:
         path = self._path.with_name("onnxray-edited.onnx")
         try:
             self._write(proto, path)
-            return self.process.load(path, options)
+            return self.process.load(
+                path, options._replace(input_shapes=options.input_shapes or self._input_shapes)
+            )
         finally:
             path.unlink(missing_ok=True)
 
     def editable(self) -> ModelProto:
         """Returns the model without its large weights, with its main graph in execution order."""
         return ModelProto.FromString(self._in_execution_order)
+
+    @cached_property
+    def _input_shapes(self) -> list[tuple[str, list[int]]]:
+        """The shapes at which the model was analysed. A size that is unknown is 1."""
+        summary, shapes = self.report.summary, []
+        for port in summary.inputs:
+            sizes = [summary.dims.get(size) if isinstance(size, str) else size for size in port.shape or ()]
+            shapes.append((port.name, [size or 1 for size in sizes]))
+        return shapes
 
     @cached_property
     def _in_execution_order(self) -> bytes:

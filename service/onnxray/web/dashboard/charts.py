@@ -211,6 +211,8 @@ def _error(comparison: Comparison | None, against: str | None) -> Reading | None
 
 
 def _ratio(run: Run) -> Reading | None:
+    if run.is_emulated:
+        return None
     if run.against is None or run.against.same_files or (ratio := run.against.latency_ratio) is None:
         return None
     return Reading(ratio.value, run.against.version, (ratio.low, ratio.high))
@@ -241,7 +243,7 @@ _MEASURES = (
     RunMetric(
         "Latency",
         "A rough guide: it varies with the load and the inputs of each run.",
-        lambda run: Reading(run.latency_ms.median) if run.latency_ms else None,
+        lambda run: Reading(run.latency_ms.median) if run.latency_ms and not run.is_emulated else None,
         format_milliseconds,
         least_top=0.001,
     ),
