@@ -60,6 +60,7 @@ def _perform(task: Task, folder: Path) -> JobOutcome:
         sizes=InputSizes(job.dims, job.shapes, job.values),
         limits=RunLimits(job.run_seconds, task.memory_bytes),
         scratch=folder,
+        seeks_attribute=job.seeks_attribute,
         runtime=task.runtime.name,
         provider=task.runtime.provider,
         provider_options=task.runtime.provider_options,
