@@ -8430,6 +8430,16 @@ components:
           type:
           - string
           - 'null'
+        provider_version:
+          type:
+          - string
+          - 'null'
+        emulated:
+          type: boolean
+        provider_options:
+          type: object
+          additionalProperties:
+            type: string
       required:
       - name
       - version
@@ -9083,10 +9093,15 @@ components:
           type:
           - string
           - 'null'
+        confined:
+          type:
+          - boolean
+          - 'null'
       required:
       - accuracy
       - against
       - case_count
+      - confined
       - created_at
       - dims
       - ended_at

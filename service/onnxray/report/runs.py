@@ -331,6 +331,8 @@ class Run(Record, kw_only=True):
     task: TaskChoice | None = None  # As it was asked for. None leaves it to be recognised.
     accuracy: Accuracy | None = None  # None unless the samples have labels.
     label_fault: str | None = None  # Why `accuracy` is None though the samples have labels.
+    # Whether the runtime's process was kept from the network and from other files. None if it is not known.
+    confined: bool | None = None
 
     @property
     def is_emulated(self) -> bool:
