@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 _SECONDS_BETWEEN_READINGS = 0.001
+_READ_TRIES = 5
 _SHORTEST_WAIT_MICROSECONDS = 50  # Less than this is the jitter of reading two clocks.
 
 
@@ -42,7 +43,12 @@ def clock_readings() -> Iterator[list[Reading]]:
     seconds: list[tuple[float, float]] = []
 
     def read() -> tuple[float, float]:
-        return time.perf_counter(), time.clock_gettime(clock)
+        # If the reader is itself interrupted between the two clocks, the pair would show a wait that never was.
+        for _ in range(_READ_TRIES):
+            wall, cpu = time.perf_counter(), time.clock_gettime(clock)
+            if 1e6 * (time.perf_counter() - wall) < _SHORTEST_WAIT_MICROSECONDS:
+                break
+        return wall, cpu
 
     def keep_reading() -> None:
         while not has_ended.wait(_SECONDS_BETWEEN_READINGS):
