@@ -81,7 +81,7 @@ def test_the_runtime_dies_with_its_parent(tmp_path):
 import pathlib, sys
 from onnxray.running import open_model, run_model
 assert "onnxruntime" not in sys.modules
-run_model(open_model(pathlib.Path("endless.onnx"), None), scratch=pathlib.Path())"""
+run_model(open_model(pathlib.Path("endless.onnx"), pathlib.Path()), scratch=pathlib.Path())"""
     with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path) as parent:
         try:
             eventually(lambda: runtimes_of(psutil.Process(parent.pid)))

@@ -201,10 +201,13 @@ def test_random_outputs_are_no_mismatch(run_of, process):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_the_command_runs_a_cnn_and_nothing_calls_out(engine, tmp_path):
-    """Every socket is denied and logged. CI is unset, since OpenVINO's telemetry keeps quiet there anyway."""
+    """Every socket is denied and logged. CI is unset, since OpenVINO's telemetry keeps quiet there anyway.
+
+    With --seccomp-bpf, strace would not see a call that the runtime's own filter denies.
+    """
     version = require_runtime(engine)
     strace = program("strace")
-    tracing = ["-f", "--seccomp-bpf", "-qq", "-o", tmp_path / "calls", "-e", "trace=socket,socketpair,execve"]
+    tracing = ["-f", "-qq", "-o", tmp_path / "calls", "-e", "trace=socket,socketpair,execve"]
     command = [
         sys.executable,
         "-m",
@@ -220,6 +223,7 @@ def test_the_command_runs_a_cnn_and_nothing_calls_out(engine, tmp_path):
     assert [each for each in run["findings"] if each["severity"] != "info"] == []
     precision = "float16" if engine == "ncnn" else run["precision"]  # ncnn may hold weights so, unasked.
     assert run["expected"]["relative_error"] < {"float16": 2e-3, "bfloat16": 0.03}.get(precision, 1e-5)
+    assert run["confined"] is (sys.platform == "linux")
     assert version.startswith(run["runtime"].get("provider_version", run["runtime"]["version"]))
     if engine in PLUGINS:
         assert run["provider_nodes"]["taken"] == run["provider_nodes"]["total"] > 0

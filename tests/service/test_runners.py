@@ -113,6 +113,7 @@ def test_a_runner_runs_a_cnn_and_no_rule_trusts_an_emulators_time(rig, name, tmp
         assert run["outcome"] == "ran" and run["expected"]["relative_error"] < 0.03, run
         verdict = check(rig, name, f"run: {{runner: '{name}', latency: {{max: 10s}}}}", wait=120).json()
     runtime = run["runtime"]
+    assert run["confined"]
     assert runtime.get("provider", runtime["name"]).lower().startswith(engine)
     is_emulated = runtime.get("emulated", False)
     assert (verdict["passed"], "the device was emulated" in str(verdict)) == (not is_emulated, is_emulated)

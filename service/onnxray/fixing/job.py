@@ -86,7 +86,7 @@ def fix_model(
     result = FixResult(fix)
     with ExitStack() as stack, np.errstate(all="ignore"):
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".onnxray-", dir=folder)))
-        process = process or stack.enter_context(RuntimeProcess(limits=limits))
+        process = process or stack.enter_context(RuntimeProcess(limits=limits, scratch=scratch))
         process.deadline = time.monotonic() + process.limits.seconds
         job = _Job(fix, model, target, scratch.absolute(), process)
         try:

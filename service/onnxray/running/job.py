@@ -109,7 +109,7 @@ def run_model(
             with ExitStack() as stack, np.errstate(all="ignore"):
                 folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxray-", dir=scratch))
                 used = process or stack.enter_context(
-                    RuntimeProcess(runtime, limits, provider, provider_options)
+                    RuntimeProcess(runtime, limits, provider, provider_options, Path(folder))
                 )
                 job = _Job(run, model, against, Path(folder).absolute(), used)
                 job.perform(samples, sizes or InputSizes(), seeks_attribute)
@@ -178,7 +178,7 @@ class _Job:
         run.task = self._head.model.task
         if finding := dead_output_finding(run):
             run.findings.append(finding)
-        run.runtime = self._head.process.identity
+        run.runtime, run.confined = self._head.process.identity, self._head.process.is_confined
         run.inference_count = sum(session.inference_count for session in self._head.sessions)
         run.findings.sort(key=lambda finding: _SEVERITY_ORDER.index(finding.severity))
 

@@ -26,8 +26,8 @@ from onnxray.running.items import is_float, type_name
 from onnxray.running.latency_causes import measure_latency_causes
 from onnxray.running.options import Model
 from onnxray.running.runtimes.base import Feed, Item, LoadOptions, RuntimeFailure
-from onnxray.running.session.client import OutOfTimeError, RemoteSession
-from onnxray.running.session.staging import CHUNK_BYTES, StagedModel
+from onnxray.running.session.client import CHUNK_BYTES, OutOfTimeError, RemoteSession
+from onnxray.running.session.staging import StagedModel
 from onnxray.running.steps import Steps
 from onnxray.running.timing import measure_ratio
 

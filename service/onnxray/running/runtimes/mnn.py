@@ -50,7 +50,7 @@ class Mnn(Backend):
     def load(self, path: str, options: LoadOptions) -> "_Session":
         self._printed.forget()
         # A large model's weights stay in a second file, which MNN reads for as long as the model is loaded.
-        folder = tempfile.TemporaryDirectory(prefix="onnxray-mnn-", dir=Path(path).parent)
+        folder = tempfile.TemporaryDirectory(prefix="onnxray-mnn-")
         try:
             converted = Path(folder.name, "model.mnn")
             self._convert(path, converted)

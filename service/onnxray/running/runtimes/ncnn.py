@@ -95,7 +95,7 @@ class _Session(Session):
         ports = read_ports(path)
         ports.require_one_file("Its converter pnnx")
         self._inputs, self._outputs = ports.inputs, ports.outputs
-        # The caller may remove the file once it is loaded, and pnnx writes beside it.
+        # pnnx writes beside the model.
         self._folder = tempfile.TemporaryDirectory(prefix="onnxray-ncnn-")
         self._model = Path(self._folder.name, "model.onnx")
         shutil.copyfile(path, self._model)

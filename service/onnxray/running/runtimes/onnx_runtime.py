@@ -5,8 +5,11 @@ import itertools
 import json
 import os
 import re
+import shutil
+import tempfile
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -76,6 +79,7 @@ class OnnxRuntime(Backend):
         onnxruntime.disable_telemetry_events()
         onnxruntime.set_default_logger_severity(4)
         self._library = onnxruntime
+        self._load_numbers = itertools.count()
         self.version: str = onnxruntime.__version__
         self._provider: Provider | None = None
         if provider and not is_reference(DEFAULT_RUNTIME, provider):
@@ -92,7 +96,9 @@ class OnnxRuntime(Backend):
         settings.log_severity_level = 4
         # With a provider, a node's time may be only that of handing it to the device.
         settings.enable_profiling = options.profile and not self.provider
-        settings.profile_file_prefix = f"{path}.profile"
+        settings.profile_file_prefix = os.path.join(
+            tempfile.gettempdir(), f"profile-{next(self._load_numbers)}"
+        )
         settings.add_session_config_entry("session.force_spinning_stop", "1")
         settings.add_session_config_entry("session.load_model_format", "ONNX")
         if options.optimised_path:
@@ -111,9 +117,9 @@ class OnnxRuntime(Backend):
         except Exception as error:
             if f"{_NO_LOCALE}{_USUAL_LOCALE}" not in str(error) or not os.path.isdir(_PLAIN_LOCALE):
                 raise
-            if os.environ.get("LOCPATH") == f"{path}.locales":
+            if "LOCPATH" in os.environ:
                 raise
-            _stand_in_for_usual_locale(f"{path}.locales")
+            _stand_in_for_usual_locale()
             return self.load(path, options)
         return _Session(library, session, self._provider)
 
@@ -177,10 +183,13 @@ def _tidied(text: str) -> str:
     return " ".join(text.split())
 
 
-def _stand_in_for_usual_locale(folder: str) -> None:
+def _stand_in_for_usual_locale() -> None:
     """StringNormalizer wants a locale that containers seldom have. C.UTF-8 changes case in the same way."""
-    os.makedirs(folder, exist_ok=True)
-    os.symlink(_PLAIN_LOCALE, os.path.join(folder, _USUAL_LOCALE))
+    folder = tempfile.mkdtemp()
+    for source in filter(Path.is_file, Path(_PLAIN_LOCALE).rglob("*")):  # This process may make no link.
+        copy = Path(folder, _USUAL_LOCALE, source.relative_to(_PLAIN_LOCALE))
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, copy)
     os.environ["LOCPATH"] = folder
 
 
@@ -215,7 +224,10 @@ class _Session(Session):
 
     def end_profile(self) -> list[NodeEvent]:
         path, self._times_cpu = self._session.end_profiling(), False
-        if not path or os.path.getsize(path) > _LARGEST_PROFILE_BYTES:
+        if not path:
+            return []
+        if os.path.getsize(path) > _LARGEST_PROFILE_BYTES:
+            os.remove(path)
             return []
         with open(path, encoding="utf-8", errors="replace") as file:
             lines = file.readlines()  # An event a line.

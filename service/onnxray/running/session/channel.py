@@ -8,13 +8,27 @@ import math
 import socket
 import struct
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from onnxray.running.runtimes.base import Array
 
 _LENGTH = struct.Struct("<Q")
+
+
+class Setup(NamedTuple):
+    """What the runtime's process is started with."""
+
+    runtime: str
+    provider: str | None
+    provider_options: dict[str, str]
+    descriptor: int  # Of its end of the channel.
+    parent: int
+    memory_bytes: int
+    models: str  # The folder that it may read.
+    scratch: str  # The folder in which it may write.
+    confines: bool
 
 
 class MessageTooLargeError(Exception):

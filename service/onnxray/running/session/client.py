@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -28,7 +29,7 @@ from onnxray.running.runtimes.base import (
     RuntimeFailure,
     SessionFacts,
 )
-from onnxray.running.session.channel import Channel, MessageTooLargeError
+from onnxray.running.session.channel import Channel, MessageTooLargeError, Setup
 from onnxray.text.units import format_bytes
 
 # All that the process learns of our environment, which may hold credentials.
@@ -36,6 +37,7 @@ _PASSED_ON = """PATH LD_LIBRARY_PATH DYLD_LIBRARY_PATH ADSP_LIBRARY_PATH
     CUDA_VISIBLE_DEVICES CUDA_DEVICE_ORDER HIP_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES GPU_DEVICE_ORDINAL
     ZE_AFFINITY_MASK VK_ICD_FILENAMES VK_DRIVER_FILES MESA_VK_DEVICE_SELECT DRI_PRIME""".split()
 _ENVIRONMENT = {"ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONUTF8": "1"}
+CHUNK_BYTES = 8 << 20
 # What a model causes by the names that it gives its data files.
 _BAD_NAME = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
 
@@ -76,7 +78,11 @@ class Interruptions:
 
 
 class RuntimeProcess:
-    """One runtime in a process of its own, which dies with the thread that started it."""
+    """One runtime in a process of its own, which dies with the thread that started it.
+
+    The process is confined to a folder of its own within `scratch`. A model is linked into it while it is loaded, or
+    copied if it lies on another file system.
+    """
 
     def __init__(
         self,
@@ -84,18 +90,25 @@ class RuntimeProcess:
         limits: RunLimits | None = None,
         provider: str | None = None,
         provider_options: Mapping[str, str] | None = None,
+        scratch: Path | None = None,
     ) -> None:
         self.runtime = runtime
         self.is_reference = is_reference(runtime, provider)
         self.limits = limits or RunLimits()
         self.deadline = math.inf  # By `time.monotonic`.
         self.identity: Runtime | None = None  # Known once it has answered.
+        self.is_confined: bool | None = None  # Likewise.
         self.interruptions = Interruptions()
+        self._scratch = scratch
+        self._confines = True
         self._provider = provider
         self._provider_options = dict(provider_options or {})
         self._on_cpu: RuntimeProcess | None = None
         self._keys = itertools.count()
         self._open_keys: set[int] = set()
+        self._origins: dict[
+            str, str
+        ] = {}  # The folder that each loaded model came from, by the one that it is in.
         self._child: subprocess.Popen[bytes] | None = None
         self._has_answered = False
 
@@ -112,7 +125,7 @@ class RuntimeProcess:
         """Returns ONNX Runtime on the CPU: this process, or one under the same limits that starts when needed."""
         if self.is_reference:
             return self
-        self._on_cpu = self._on_cpu or RuntimeProcess(limits=self.limits)
+        self._on_cpu = self._on_cpu or RuntimeProcess(limits=self.limits, scratch=self._scratch)
         self._on_cpu.deadline, self._on_cpu.interruptions = self.deadline, self.interruptions
         return self._on_cpu
 
@@ -149,15 +162,51 @@ class RuntimeProcess:
             self.interruptions.note(failure)
             raise failure
 
-    def load(self, path: Path, options: LoadOptions) -> "RemoteSession":
+    def load(self, path: Path, options: LoadOptions, *, with_folder: bool = False) -> "RemoteSession":
+        """The runtime sees only this file or, `with_folder`, all that its folder holds."""
         self.check_time()
         if self._child is None:
             with self.noting_machine_faults():
                 self._start()
+        self._exchange(None)  # It may have to be started again, in another folder.
         key = next(self._keys)
-        seconds = self._exchange(["load", key, str(path), options])
-        self._open_keys.add(key)
+        shown, written = self._models / str(key), self._writable / str(key)
+        wanted = options.optimised_path
+        graph = os.path.basename(wanted)
+        if wanted:
+            options = options._replace(optimised_path=str(written / graph))
+        try:
+            with self.noting_machine_faults():
+                for source in path.parent.rglob("*") if with_folder else [path]:
+                    target = shown / source.relative_to(path.parent)
+                    if source.is_dir():  # A data file's location may pass through an empty one.
+                        target.mkdir(parents=True, exist_ok=True)
+                    else:
+                        self.link_or_copy(source, target)
+                written.mkdir()
+            self._origins[str(shown)] = str(path.parent)
+            seconds = self._exchange(["load", key, str(shown / path.name), options])
+            self._open_keys.add(key)
+            if wanted:
+                with self.noting_machine_faults():
+                    for name in filter(lambda name: (written / name).is_file(), (graph, f"{graph}.data")):
+                        shutil.move(written / name, Path(wanted).with_name(name))
+        except BaseException:
+            self._withdraw(key)
+            raise
+        finally:
+            shutil.rmtree(written, ignore_errors=True)
         return RemoteSession(self, key, seconds)
+
+    def link_or_copy(self, source: Path, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(source.resolve(), target)
+        except OSError:
+            with source.open("rb") as original, target.open("xb") as copy:
+                while chunk := original.read(CHUNK_BYTES):
+                    self.check_time()
+                    copy.write(chunk)
 
     @contextlib.contextmanager
     def noting_machine_faults(self) -> Iterator[None]:
@@ -171,27 +220,45 @@ class RuntimeProcess:
     def call(self, method: str, key: int, *arguments: Any) -> Any:
         if key not in self._open_keys:
             raise RuntimeFailure("The runtime's process had already ended.", "unsupported")
-        if method == "close":
-            self._open_keys.remove(key)
-        return self._exchange([method, key, *arguments])
+        try:
+            return self._exchange([method, key, *arguments])
+        finally:
+            if method == "close":
+                self._withdraw(key)
+
+    def _withdraw(self, key: int) -> None:
+        self._open_keys.discard(key)
+        self._origins.pop(str(self._models / str(key)), None)
+        shutil.rmtree(self._models / str(key), ignore_errors=True)
 
     def _start(self) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="onnxray-runtime-", dir=self._scratch)
+        # The models are apart, since writing to a hard link would change the stored file.
+        self._models, self._writable = (
+            Path(self._folder.name, name).resolve() for name in ("models", "scratch")
+        )
+        self._models.mkdir()
+        self._writable.mkdir()
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours)
         self._log: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `_stop`.
         environment = {name: os.environ[name] for name in _PASSED_ON if name in os.environ} | _ENVIRONMENT
         environment["PYTHONPATH"] = os.pathsep.join(entry for entry in sys.path if os.path.isabs(entry))
-        arguments = [
+        environment["TMPDIR"] = environment["HOME"] = str(self._writable)
+        setup = Setup(
             self.runtime,
+            self._provider,
+            self._provider_options,
             theirs.fileno(),
             os.getpid(),
             self.limits.memory_bytes,
-            self._provider or "",
-            json.dumps(self._provider_options),
-        ]
+            str(self._models),
+            str(self._writable),
+            self._confines,
+        )
         with theirs:
             self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "onnxray.running.session.host", *map(str, arguments)],
+                [sys.executable, "-P", "-m", "onnxray.running.session.host", json.dumps(setup)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=self._log,
@@ -207,6 +274,7 @@ class RuntimeProcess:
             self._child.wait()
             self._channel.close()
             self._log.close()
+            self._folder.cleanup()
             self._child = None
             self._open_keys.clear()
 
@@ -229,17 +297,35 @@ class RuntimeProcess:
         else:
             if status == "done":
                 return result
-            raise self._out_of_memory() if result[1] == "memory" else RuntimeFailure(*result)
+            message, cause, *blamed = result
+            message = message.replace(f"{self._writable}/", "")
+            for shown, origin in sorted(self._origins.items(), reverse=True):  # Folder 10 before folder 1.
+                message = message.replace(shown, origin)
+            raise self._out_of_memory() if cause == "memory" else RuntimeFailure(message, cause, *blamed)
         self._stop()
         self.interruptions.note(failure)
         raise failure
 
     def _receive_greeting(self) -> None:
         status, result = self._channel.receive()
+        if status != "done" and self._provider and not self.is_reference:
+            # A driver may need a socket or a file that we do not know of. No user's model has been loaded yet.
+            self._stop()
+            self._confines = False
+            try:
+                self._start()
+            finally:
+                self._confines = True
+            self._channel.deadline = None if self.deadline == math.inf else self.deadline
+            status, result = self._channel.receive()
         if status != "done":
             self._stop()
             raise RuntimeFailure(*result)
-        self.identity = Runtime(self.runtime, *result, provider_options=self._provider_options)
+        is_confined, version, provider, provider_version, is_emulated = result
+        self.is_confined = is_confined and self.is_confined is not False
+        self.identity = Runtime(
+            self.runtime, version, provider, provider_version, is_emulated, self._provider_options
+        )
         self._has_answered = True
 
     def _cause_of_death(self) -> RuntimeFailure:

@@ -1,4 +1,4 @@
-"""The runtime's process: python -m onnxray.running.session.host RUNTIME SOCKET PARENT_PID MEMORY_BYTES PROVIDER OPTIONS
+"""The runtime's process: python -m onnxray.running.session.host SETUP, with a `channel.Setup` as JSON.
 
 It holds sessions and answers calls. To start quickly, it imports only numpy and what its runtime needs.
 """
@@ -27,7 +27,8 @@ from onnxray.running.runtimes.base import (
     Session,
     SessionFacts,
 )
-from onnxray.running.session.channel import Channel
+from onnxray.running.session.channel import Channel, Setup
+from onnxray.running.session.confinement import confine
 
 
 class _Host:
@@ -101,23 +102,34 @@ def _limit_memory(memory_bytes: int) -> None:
         limit = min(limit, ceiling)
     with contextlib.suppress(ValueError):  # macOS has no such limit.
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+
+
+def main(setup: Setup) -> None:
+    end_with_parent(setup.parent, signal.SIGKILL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # If the machine runs out, this goes first.
-
-
-def main(runtime: str, descriptor: str, parent: str, memory_bytes: str, provider: str, options: str) -> None:
-    end_with_parent(int(parent), signal.SIGKILL)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     gc.disable()  # A collection would land in a timed inference.
-    channel = Channel(socket.socket(fileno=int(descriptor)))
+    channel = Channel(socket.socket(fileno=setup.descriptor))
+    is_confined = setup.confines and confine(
+        Path(setup.models),
+        Path(setup.scratch),
+        has_device=bool(setup.provider),
+        named=setup.provider_options.values(),
+    )
     try:
-        backend = open_backend(runtime, provider, json.loads(options))
+        backend = open_backend(setup.runtime, setup.provider, setup.provider_options)
     except RuntimeFailure as failure:
         channel.send(["failed", [failure.message, failure.cause]])
         return
-    _limit_memory(int(memory_bytes))
+    _limit_memory(setup.memory_bytes)
     host = _Host(backend)
-    channel.send(["done", [backend.version, backend.provider, backend.provider_version, backend.is_emulated]])
+    channel.send(
+        [
+            "done",
+            [is_confined, backend.version, backend.provider, backend.provider_version, backend.is_emulated],
+        ]
+    )
     with contextlib.suppress(EOFError):
         while True:
             _answer(channel, host, backend)
@@ -135,4 +147,4 @@ def _answer(channel: Channel, host: _Host, backend: Backend) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(Setup(*json.loads(sys.argv[1])))

@@ -1,6 +1,5 @@
 """Lay a model out in a scratch folder, and load it or an edited copy of it."""
 
-import os
 from functools import cached_property
 from pathlib import Path
 
@@ -18,7 +17,6 @@ from onnxray.running.session.client import RemoteSession, RuntimeProcess
 from onnxray.text.cleaning import clean_texts
 from onnxray.text.units import format_bytes
 
-CHUNK_BYTES = 8 << 20
 _UNOPTIMISED = LoadOptions(optimise=False)
 
 
@@ -58,7 +56,7 @@ class StagedModel:
         inputs = [port.name for port in self.report.summary.inputs]
         outputs = [(port.name, port.dtype) for port in self.report.summary.outputs]
         options = options._replace(inputs=inputs, outputs=outputs, input_shapes=self._input_shapes)
-        session = self.process.load(self._path, options)
+        session = self.process.load(self._path, options, with_folder=True)
         self.sessions.append(session)
         return session
 
@@ -67,9 +65,8 @@ class StagedModel:
         path = self._path.with_name("onnxray-edited.onnx")
         try:
             self._write(proto, path)
-            return self.process.load(
-                path, options._replace(input_shapes=options.input_shapes or self._input_shapes)
-            )
+            options = options._replace(input_shapes=options.input_shapes or self._input_shapes)
+            return self.process.load(path, options, with_folder=True)
         finally:
             path.unlink(missing_ok=True)
 
@@ -106,7 +103,7 @@ class StagedModel:
         if self.model.data:
             locations = set(filter(None, map(normalise_location, self.skeleton.locations)))
             for location, name in match_locations(locations, self.model.data).items():
-                self._link_or_copy(self.model.data[name], self.folder / location)
+                self.process.link_or_copy(self.model.data[name], self.folder / location)
             self._make_detours()
         path = self.folder / "onnxray-model.onnx"
         if path.exists():
@@ -114,7 +111,7 @@ class StagedModel:
         if self.names.given:
             self._write(self._named_proto(), path)
         else:
-            self._link_or_copy(self.model.path, path)
+            self.process.link_or_copy(self.model.path, path)
         return path
 
     def _write(self, proto: ModelProto, path: Path) -> None:
@@ -162,13 +159,3 @@ class StagedModel:
             for node_id in graph.nodes
         }
         return [by_outputs.get(tuple(clean_texts(list(node.output)))) for node in proto.node]
-
-    def _link_or_copy(self, source: Path, target: Path) -> None:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            os.link(source.resolve(), target)
-        except OSError:
-            with source.open("rb") as original, target.open("xb") as copy:
-                while chunk := original.read(CHUNK_BYTES):
-                    self.process.check_time()
-                    copy.write(chunk)
