@@ -144,6 +144,16 @@ def test_a_wrong_attribute_is_named_with_its_module_and_line(
     assert first.line.endswith(line_of(*line)) and first.node_id in first.node_ids
 
 
+def test_a_lost_activation_is_not_blamed_on_a_later_one(expected_of):
+    torch.manual_seed(0)
+    layers = [nn.Linear(12, 12, bias=False), nn.Softmax(-1), nn.Linear(12, 12, bias=False), nn.Softmax(-1)]
+    net = nn.Sequential(*layers).eval()
+    lost = copy.deepcopy(net)
+    lost[1] = nn.Identity()
+    [only] = expected_of(net, export(lost, (IMAGE,)), (IMAGE,)).suspects
+    assert (only.module, only.node, only.change) == ("1", "/2/MatMul", "softmax → MatMul")
+
+
 def test_other_weights_are_named(exported, expected_of):
     trained_on = copy.deepcopy(NET)
     trained_on.head.weight.data[0, 0] += 0.1
@@ -215,6 +225,18 @@ def test_a_write_through_a_view_and_a_scripted_submodule_are_followed(expected_o
             setattr(net, name, torch.jit.script(getattr(net, name)))
     first = expected_of(net, proto, (IMAGE,)).suspects[0]
     assert first.module == name and first.node.startswith(f"/{name}/")
+
+
+class Attention(nn.Module):
+    def forward(self, x):
+        query, key = x.sin().transpose(1, 2), x.cos().transpose(1, 2)
+        return functional.scaled_dot_product_attention(query, key, query)
+
+
+def test_a_transpose_that_the_exporter_merged_is_not_blamed(expected_of):
+    proto, node = edited(export(Attention(), (IMAGE,)), "Softmax", 0, axis=2)
+    first = expected_of(Attention(), proto, (IMAGE,)).suspects[0]
+    assert (first.function, first.node) == ("scaled_dot_product_attention", node)
 
 
 def test_a_transformer_layer_is_followed_through_its_attention(expected_of):

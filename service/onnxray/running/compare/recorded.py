@@ -22,7 +22,15 @@ from onnxray.modelfile.editing import import_default_domain, keep_only, set_node
 from onnxray.report.graph import Node
 from onnxray.report.runs import Run, Suspect
 from onnxray.running.checks.expected import explained_error
-from onnxray.running.compare.torch_functions import SELECTING, is_training, likely_reason, main_node
+from onnxray.running.compare.torch_functions import (
+    PRODUCTS,
+    SELECTING,
+    TRANSPOSING,
+    is_training,
+    leading_nodes,
+    likely_reason,
+    main_node,
+)
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.findings import bounded
 from onnxray.running.inputs.trials import Trial
@@ -225,7 +233,8 @@ class _Search:
 
     def _is_wrong(self, index: int) -> bool:
         match = self._counterparts.get(index)
-        if index in self._right or match is None:
+        # A transpose is exact or absent, and any resemblance is luck.
+        if index in self._right or match is None or self._steps[index].function in TRANSPOSING:
             return False
         return match.error < (_SURELY_THE_SAME if index in self._wholly_cleared else _RESEMBLES)
 
@@ -243,6 +252,10 @@ class _Search:
         earlier = [
             index for index in unexplained if self._steps[index].kind == "activation" or self._is_wrong(index)
         ]
+        # Exporters merge the transposes before a product, so there they are absent with no fault.
+        rest = [index for index in [*earlier, wrong] if self._steps[index].function not in TRANSPOSING]
+        if rest and self._steps[rest[0]].function in PRODUCTS:
+            earlier = [index for index in rest if index != wrong]
         # Training mode or a detour through numpy also explains why the steps just before it are absent.
         evident = [index for index in [*earlier, wrong][:2] if self._steps[index].kwargs.get("training")]
         evident += [index for index in earlier if self._steps[index].function == OUTSIDE][:1]
@@ -260,7 +273,7 @@ class _Search:
 
     def _suspect(self, index: int, nodes: list[Node], match: _Match | None, is_own: bool) -> Suspect:
         step = self._steps[index]
-        node = main_node(step, nodes)
+        node = main_node(step, nodes if is_own else leading_nodes(step, nodes))
         if is_training(node):  # PyTorch's layer may have changed nothing, and then its step counted as right.
             function = "dropout" if node.op_type == "Dropout" else "batch_norm"
             layers = [each for each in self._behind([index]) if function in self._steps[each].function]

@@ -128,6 +128,10 @@ _FUNCTIONS = {
     "sigmoid": _Function("Sigmoid"),
     "silu": _Function("Sigmoid Swish"),
     "tanh": _Function("Tanh"),
+    "add": _Function("Add Sum"),
+    "sub": _Function("Sub"),
+    "mul": _Function("Mul"),
+    "div": _Function("Div"),
     "linear": _Function("Gemm MatMul MatMulInteger"),
     "matmul": _Function("MatMul Gemm MatMulInteger"),
     "embedding": _Function("Gather"),
@@ -144,12 +148,29 @@ _WITH_WEIGHTS = (
     "BatchNormalization",
     "LayerNormalization",
 )
+TRANSPOSING = ("transpose", "permute", "T", "mT")
+PRODUCTS = ("matmul", "bmm", "scaled_dot_product_attention")
 SELECTING = "__getitem__ chunk gather index_select narrow select split unbind".split()
+# What takes many nodes, of which the main one need not be the first.
+_COMPOSITE = (
+    "gelu group_norm interpolate multi_head_attention_forward pad scaled_dot_product_attention".split()
+)
 _REARRANGING = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
 def _function(step: Step) -> _Function | None:
     return _FUNCTIONS.get(re.sub("[123]d$", "", step.function.strip("_")))
+
+
+def leading_nodes(step: Step, nodes: list[Node]) -> list[Node]:
+    """Returns those of the nodes that can stand for the step, when the later ones belong to later steps."""
+    if step.function in _COMPOSITE:
+        return nodes
+    for count, node in enumerate(nodes, 1):
+        is_float = any("float" in (value.dtype or "") and value.constant == "never" for value in node.outputs)
+        if is_float and node.op_type not in (*_REARRANGING, "Pad", "Transpose"):
+            return nodes[:count]
+    return nodes
 
 
 def main_node(step: Step, nodes: list[Node]) -> Node:
