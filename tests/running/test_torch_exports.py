@@ -126,12 +126,12 @@ def test_a_sound_export_gets_no_blame_whatever_the_order_of_the_keywords(exporte
             2,
             {"pads": [0, 0, 2, 2]},
             "blocks.1.conv",
-            "pads [1, 1, 1, 1] → [0, 0, 2, 2]",
+            "pads [0, 0, 2, 2] → [1, 1, 1, 1]",
             (Block, "conv"),
         ),
-        ("LeakyRelu", 1, {"alpha": 0.2}, "blocks.0.act", "alpha 0.1 → 0.2", (Block, "return")),
-        ("AveragePool", 0, {"count_include_pad": 0}, "pool", "count_include_pad 1 → 0", (Net, "pool")),
-        ("Resize", 0, {"mode": "cubic"}, "", "mode linear → cubic", (Net, "interpolate")),
+        ("LeakyRelu", 1, {"alpha": 0.2}, "blocks.0.act", "alpha 0.2 → 0.1", (Block, "return")),
+        ("AveragePool", 0, {"count_include_pad": 0}, "pool", "count_include_pad 0 → 1", (Net, "pool")),
+        ("Resize", 0, {"mode": "cubic"}, "", "mode cubic → linear", (Net, "interpolate")),
     ],
     ids=["fused", "in place and called twice", "at the border", "in no submodule"],
 )
@@ -151,7 +151,11 @@ def test_a_lost_activation_is_not_blamed_on_a_later_one(expected_of):
     lost = copy.deepcopy(net)
     lost[1] = nn.Identity()
     [only] = expected_of(net, export(lost, (IMAGE,)), (IMAGE,)).suspects
-    assert (only.module, only.node, only.change) == ("1", "/2/MatMul", "softmax → MatMul")
+    assert (only.module, only.node, only.change) == (
+        "1",
+        "/2/MatMul",
+        "the export has MatMul in place of softmax",
+    )
 
 
 def test_other_weights_are_named(exported, expected_of):
@@ -246,7 +250,7 @@ def test_a_transformer_layer_is_followed_through_its_attention(expected_of):
     first = expected_of(layer, edited(proto, "Softmax", 0, axis=2)[0], (x,)).suspects[0]
     assert (first.module, first.op_type) == ("0.self_attn", "Softmax")
     first = expected_of(layer, edited(proto, "LayerNormalization", 1, epsilon=1e-2)[0], (x,)).suspects[0]
-    assert (first.module, first.change) == ("0.norm2", "epsilon 1e-05 → 0.01")
+    assert (first.module, first.change) == ("0.norm2", "epsilon 0.01 → 1e-05")
 
 
 def test_check_export_records_and_runs(tmp_path):

@@ -253,9 +253,11 @@ class _Search:
             index for index in unexplained if self._steps[index].kind == "activation" or self._is_wrong(index)
         ]
         # Exporters merge the transposes before a product, so there they are absent with no fault.
-        rest = [index for index in [*earlier, wrong] if self._steps[index].function not in TRANSPOSING]
-        if rest and self._steps[rest[0]].function in PRODUCTS:
-            earlier = [index for index in rest if index != wrong]
+        multiplied = {source for step in self._steps if step.function in PRODUCTS for source in step.sources}
+        for index in reversed(earlier.copy()):
+            if index in multiplied and self._steps[index].function in TRANSPOSING:
+                multiplied.update(self._steps[index].sources)
+                earlier.remove(index)
         # Training mode or a detour through numpy also explains why the steps just before it are absent.
         evident = [index for index in [*earlier, wrong][:2] if self._steps[index].kwargs.get("training")]
         evident += [index for index in earlier if self._steps[index].function == OUTSIDE][:1]
@@ -273,7 +275,7 @@ class _Search:
 
     def _suspect(self, index: int, nodes: list[Node], match: _Match | None, is_own: bool) -> Suspect:
         step = self._steps[index]
-        node = main_node(step, nodes if is_own else leading_nodes(step, nodes))
+        node = main_node(step, nodes if is_own else leading_nodes(step, self._reading(step, nodes)))
         if is_training(node):  # PyTorch's layer may have changed nothing, and then its step counted as right.
             function = "dropout" if node.op_type == "Dropout" else "batch_norm"
             layers = [each for each in self._behind([index]) if function in self._steps[each].function]
@@ -295,6 +297,21 @@ class _Search:
             function=None if step.function in (INPUT, OUTSIDE) else bounded(step.function),
             line=step.line and bounded(step.line),
         )
+
+    def _reading(self, step: Step, nodes: list[Node]) -> list[Node]:
+        """Returns those of the nodes that depend on what the step read, or all if none is seen to."""
+        sources = [self._matches[index].value.sketch for index in step.sources if index in self._matches]
+        names = {
+            name
+            for name, each in self._sketches.items()
+            if any(np.array_equal(each, source) for source in sources)
+        }
+        reading = []
+        for node in nodes:
+            if node.op_type != "Shape" and any(value.name in names for value in node.inputs):
+                names.update(value.name for value in node.outputs)
+                reading.append(node)
+        return reading or nodes
 
     def _nodes_behind(self, name: str) -> list[Node]:
         """Returns, in order, the nodes that compute a value from right ones, without those that only give sizes."""

@@ -184,7 +184,7 @@ def main_node(step: Step, nodes: list[Node]) -> Node:
 
 
 def likely_reason(step: Step, node: Node, nodes: list[Node], result: Array | None) -> str | None:
-    """Says how the node differs from the step, as PyTorch → export. `result` is the sketch of what `nodes` give."""
+    """Says how the node differs from the step, as export → PyTorch. `result` is the sketch of what `nodes` give."""
     if step.kwargs.get("training") or step.kwargs.get("dropout_p"):
         return "PyTorch ran it in training mode: call eval() before recording and exporting"
     if is_training(node):
@@ -198,12 +198,12 @@ def likely_reason(step: Step, node: Node, nodes: list[Node], result: Array | Non
     if step.escape_line:
         return f"{step.escape_line} reads a tensor's value in Python, and tracing keeps the example's"
     if function and node.op_type not in op_types:
-        return f"{step.function} → {node.op_type}"
+        return f"the export has {node.op_type} in place of {step.function}"
     if result is not None and (factor := _factor(step.sketch_values, result)):
         return f"its result is {factor:.4g} times PyTorch's"
     if step.function == "gelu" and node.op_type in ("Erf", "Tanh"):
         asked, exported = step.kwargs.get("approximate", "none"), "tanh" if node.op_type == "Tanh" else "none"
-        return f"approximate {asked} → {exported}" if asked != exported else None
+        return f"approximate {exported} → {asked}" if asked != exported else None
     has_weights = any(value.tensor is not None and "float" in (value.dtype or "") for value in node.inputs)
     if function and has_weights and node.op_type in _WITH_WEIGHTS and len(nodes) <= 2:
         fused = ", or those of a BatchNorm that was fused into it," if "Conv" in node.op_type else ""
@@ -229,7 +229,7 @@ def _changed_attributes(step: Step, function: _Function, node: Node) -> list[str
         is_unknown = asked is None or (isinstance(asked, list) and None in asked)
         is_padded_apart = name == "pads" and node.attributes.get("auto_pad", "NOTSET") != "NOTSET"
         if not is_unknown and not is_padded_apart and not _is_same(name, asked, exported, step.rank):
-            changes.append(f"{name} {_in_words(asked)} → {_in_words(exported)}")
+            changes.append(f"{name} {_in_words(exported)} → {_in_words(asked)}")
     if given.get("divisor_override"):
         changes.append("AveragePool has no divisor_override")
     return changes
