@@ -85,12 +85,17 @@ def onnx_tool_command(path: Path, **dims: int) -> list[str | Path]:
     return [python, ROOT / "benchmarks" / "peer_onnx_tool.py", path, *sizes]
 
 
+def torch_python() -> Path:
+    return environment(
+        "torch", "torch", "torchvision", "transformers", "timm", "onnx", "onnxruntime", "onnxscript"
+    )
+
+
 def model_path(name: str) -> Path:
     """A published model of REAL_MODELS, or an export such as "resnet50-script" or "swin-dynamo"."""
     if name in REAL_MODELS:
         return Path(real_model(name))
     path = HOME / "models" / f"{name}.onnx"
     if not path.exists():
-        python = environment("torch", "torch", "torchvision", "transformers", "onnx", "onnxscript")
-        subprocess.run([python, ROOT / "benchmarks" / "export_models.py", path], check=True)
+        subprocess.run([torch_python(), ROOT / "benchmarks" / "export_models.py", path], check=True)
     return path
