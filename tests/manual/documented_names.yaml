@@ -27,7 +27,7 @@ commands:
   diff: [--all, --dim, --format, --shape, --value]
   run: [--against, --dim, --json, --memory, --provider, --provider-option, --runtime, --samples, --shape, --task, --timeout, --value]
   check: [--accept, --against, --baseline, --dim, --json, --junit, --markdown, --memory, --policy,
-    --samples, --shape, --target, --timeout, --value]
+    --samples, --shape, --target, --task, --timeout, --value]
   fix: [--dim, --float16, --int8, --json, --memory, --min-cosine, --repair, --samples, --shape, --target, --timeout, -o]
   probe: [--cache-dir, --id, --operator, --provider, --provider-option, --runtime, --url, -o]
   push: [--accept, --base-branch, --branch, --build-url, --bundle, --comment, --commit, --dim, --json,
