@@ -8722,6 +8722,10 @@ components:
           type:
           - string
           - 'null'
+        harm:
+          type:
+          - number
+          - 'null'
         node_ids:
           type: array
           items:
@@ -8738,6 +8742,7 @@ components:
       - change
       - error
       - function
+      - harm
       - line
       - module
       - node

@@ -108,6 +108,7 @@ def test_outputs_are_set_against_the_baseline_and_the_expected(page, stack):
     expect(page.locator("#against tbody td").nth(1)).to_have_text("50%")
     expect(page.locator("#expected tbody td").nth(1)).to_have_text("25%")
     expect(page.locator("#suspects tbody a")).to_have_text(["scale"])
+    expect(page.locator("#suspects tbody td")).to_contain_text(["gain", "Mul", "50%", "50%"])
     expect(page.locator("#ports tbody tr")).to_contain_text(["[3, 8]", "[3, 4]"])
     expect(page.locator("#setting")).to_contain_text(run["runtime"]["version"])
     expect(page.get_by_role("link", name="Colour the graph by time")).to_have_attribute(

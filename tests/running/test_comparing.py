@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxray.running.compare import suspects
+from onnxray.running.compare import isolation
 from onnxray.running.compare.outputs import Distance
 from tests.running.models import alarms, finding, ints, layer_weight, layers, model
 from tests.support.builders import noise
@@ -151,7 +151,7 @@ def test_nodes_that_add_no_error_are_kept_beside_the_suspects(run_of):
 
 
 def test_slices_give_the_same_suspects(run_of, monkeypatch):
-    monkeypatch.setattr(suspects, "_SLICE_BYTES", 3 * 32 * 4)
+    monkeypatch.setattr(isolation, "_SLICE_BYTES", 3 * 32 * 4)
     head = layers(6, w1=layer_weight(1) * 1.25, w4=layer_weight(4) * 2)
     found = run_of(head, against=layers(6)).against.suspects
     assert [(each.node, round(each.error, 3)) for each in found] == [

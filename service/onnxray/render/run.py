@@ -10,6 +10,7 @@ from onnxray.report.runs import (
     Profile,
     Run,
     RunOutput,
+    Suspect,
     VersionComparison,
 )
 from onnxray.text.blocks import Block, Bullets, Paragraph, Table, Title
@@ -101,15 +102,21 @@ def _against(against: VersionComparison) -> Iterator[Block]:
         yield Paragraph(against.worst_inputs.variation, "Furthest off on")
     yield from _outputs(against)
     if against.suspects:
-        rows = [
-            [each.node, each.op_type, format_share(each.error)]
-            for each in against.suspects[:_LISTED_SUSPECTS]
-        ]
-        yield Table(["Suspect", "Operator", "Error that it adds"], rows)
+        yield _suspect_table(against.suspects[:_LISTED_SUSPECTS])
     if against.latency_causes:
         yield Bullets(
             "Why it is slower", [cause.message for cause in against.latency_causes[:_LISTED_SUSPECTS]]
         )
+
+
+def _suspect_table(suspects: list[Suspect]) -> Table:
+    headings = ["Suspect", "Operator", "Error that it adds", "Harm to the outputs", "Change"]
+    rows = [
+        [each.node, each.op_type, format_share(each.error), format_share(each.harm), each.change or ""]
+        for each in suspects
+    ]
+    width = None if any(each.change for each in suspects) else -1
+    return Table(headings[:width], [row[:width] for row in rows])
 
 
 def _recorded_suspects(expected: Comparison) -> Iterator[Block]:

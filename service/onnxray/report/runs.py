@@ -222,6 +222,8 @@ class Suspect(Record):
     module: str  # Against a recording, as PyTorch's `named_modules()` names it. "" is the root.
     error: float  # The relative error that this node adds when its inputs are the base's.
     change: str | None = None  # What differs there, if that is known, such as "strides [2, 2] → [1, 1]".
+    # Against a version, how far this node's error alone moves the worst part of an output, if that was measured.
+    harm: float | None = None
     # These three are known only against a recording.
     node_ids: list[int] = []  # All the nodes that stand for the PyTorch call.
     function: str | None = None  # What was called, such as "interpolate".
@@ -286,7 +288,7 @@ class VersionComparison(Comparison, kw_only=True):
     version: str  # MODEL@LABEL, or a file's name.
     latency_ratio: Ratio | None
     same_files: bool = False  # The two are the same bytes, so the base was not run and the ratio is 1.
-    # Every node whose error was measured, worst first, up to 2,000. The suspects are the first few of them.
+    # Every node whose error was measured, worst first, up to 2,000.
     node_errors: list[NodeError] = []
     # Largest first. Empty unless the interval of `latency_ratio` lies above 1.
     latency_causes: list[LatencyCause] = []

@@ -26,7 +26,7 @@ from onnxray.report import Report
 from onnxray.report.compatibility import Effect
 from onnxray.report.fixes import FixOptions, Obstacle
 from onnxray.report.size import LEAST_QUANTIZED_ELEMENTS
-from onnxray.running.compare.suspects import isolated_errors
+from onnxray.running.compare.isolation import isolated_errors
 from onnxray.running.runtimes.base import RuntimeFailure
 from onnxray.running.session.client import OutOfTimeError
 from onnxray.running.session.staging import StagedModel

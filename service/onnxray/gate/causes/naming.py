@@ -16,7 +16,7 @@ from onnxray.text.remedies import plain_advice
 from onnxray.text.units import format_milliseconds, format_percent, format_shape
 
 MOST_CAUSES = 5
-# A suspect that adds less than this share of the first one's error is not worth a reader's time.
+# A suspect that does less than this share of the first one's harm is not worth a reader's time.
 _NOTABLE_SHARE = 0.2
 
 
@@ -161,10 +161,15 @@ def recorded_causes(suspects: Sequence[Suspect]) -> list[Cause]:
 
 def suspect_causes(suspects: Sequence[Suspect]) -> list[Cause]:
     """Returns a cause for each notable suspect. Its amount is the relative error that the node adds by itself."""
+    weights = [each.error if each.harm is None else each.harm for each in suspects]
     causes = []
-    for suspect in suspects[:MOST_CAUSES]:
-        if suspect.error >= suspects[0].error * _NOTABLE_SHARE:
+    for suspect, weight in zip(suspects[:MOST_CAUSES], weights, strict=False):
+        if weight >= weights[0] * _NOTABLE_SHARE:
             change = f"adds an error of {format_percent(suspect.error)}"
+            if suspect.harm is not None:
+                change += f" and moves the outputs by {format_percent(suspect.harm)}"
+            if suspect.change:
+                change = f"{suspect.change}, which {change}"
             causes.append(
                 node_cause(
                     suspect.op_type, suspect.node, suspect.node_id, suspect.module, change, suspect.error

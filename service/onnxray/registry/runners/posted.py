@@ -64,6 +64,7 @@ def _amounts(run: Run) -> list[float | None]:
         amounts += msgspec.structs.astuple(run.latency_ms)
     if run.against:
         amounts += [each.error for each in run.against.node_errors]
+        amounts += [each.harm for each in run.against.suspects]
         amounts += [cause.milliseconds for cause in run.against.latency_causes]
     if run.against and run.against.latency_ratio:
         amounts += msgspec.structs.astuple(run.against.latency_ratio)

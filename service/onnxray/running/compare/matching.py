@@ -195,11 +195,17 @@ class TensorScale:
 def output_quantization(node: Node) -> TensorScale | None:
     if not node.op_type.startswith(("QLinear", "QGemm")) or not node.outputs:
         return None
-    slot = _SCALE_INPUT.get(node.op_type, len(node.inputs) - 2)
+    return tensor_scale(node, _SCALE_INPUT.get(node.op_type, len(node.inputs) - 2))
+
+
+def tensor_scale(node: Node, slot: int) -> TensorScale | None:
+    """Returns the 8-bit scale of the node's output, if that input and the next hold one scale and zero point."""
     dtype = node.outputs[0].dtype
     match [value.value for value in node.inputs[slot : slot + 2]]:
         case [[float(scale)], [int(zero_point)]] if scale > 0 and dtype in ("int8", "uint8"):
             return TensorScale(scale, zero_point, dtype)
+        case [[float(scale)]] if scale > 0 and dtype in ("int8", "uint8"):
+            return TensorScale(scale, 0, dtype)
     return None
 
 
@@ -232,17 +238,31 @@ def match_values(base: Report, head: Report) -> dict[str, list[str]]:
             as_input[new.name] += [old.name, *(other.name for other in others)]
             if source := _before_dynamic_quantization(head, new):
                 as_input[source.name].append(old.name)
-    for base_name, head_name in pair_across_precision(base.summary.outputs, head.summary.outputs).items():
-        as_input[head_name].insert(0, base_name)
+    paired = pair_across_precision(base.summary.outputs, head.summary.outputs)
+    base_outputs = {head_name: base_name for base_name, head_name in paired.items()}
 
-    candidates = {}
-    for name in head_values:
+    candidates: dict[str, list[str]] = {}
+    for name, value in head_values.items():
         found = dict.fromkeys([*as_output[name][:1], *as_input[name], *as_output[name][1:]])
         if name in base_values and is_own_name(name):
             found[name] = None
+        # Both ends of a Q/DQ pair are measured, which keeps its error apart from that of the next layer.
+        start = None if value.producer is None else pair_start(head, head.node(value.producer))
+        if start and not found:
+            found = dict.fromkeys(candidates.get(start.inputs[0].name, ()))
+        if name in base_outputs:
+            found = {base_outputs[name]: None}  # Any other candidate would hide a last step that was lost.
         if usable := [each for each in found if each in base_values]:
             candidates[name] = usable[:_MOST_CANDIDATES]
     return candidates
+
+
+def pair_start(report: Report, node: Node) -> Node | None:
+    """Returns the QuantizeLinear that forms a Q/DQ pair with this node, if it is the pair's DequantizeLinear."""
+    if node.op_type != "DequantizeLinear" or not node.inputs or node.inputs[0].producer is None:
+        return None
+    start = report.node(node.inputs[0].producer)
+    return start if start.op_type == "QuantizeLinear" and start.inputs else None
 
 
 def _computed_values(report: Report, with_quantized: bool) -> dict[str, Value]:

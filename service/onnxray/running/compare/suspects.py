@@ -1,195 +1,37 @@
-"""Name the nodes that introduce the error between two models."""
+"""Name the nodes that introduce the error between two models.
 
-import math
+Each matched value has an isolated error, which belongs to the stretch of nodes since the matched values before it.
+An edit in that stretch takes the blame. The likeliest of these suspects then have their harm to the outputs measured.
+"""
+
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
+from enum import IntEnum
 
-import numpy as np
-from onnx import GraphProto, helper
-
-from onnxray.modelfile.editing import import_default_domain, keep_only, names_read, set_nodes
 from onnxray.report import Report
-from onnxray.report.dtypes import LARGEST_FLOAT
 from onnxray.report.graph import Node
 from onnxray.report.runs import NodeError, Suspect
-from onnxray.running.compare.matching import match_values, output_quantization
-from onnxray.running.compare.outputs import Distance
+from onnxray.running.compare.edits import find_edits
+from onnxray.running.compare.harm import measure_harm, worst_part_error
+from onnxray.running.compare.inlining import inline_both
+from onnxray.running.compare.isolation import IsolatedValue, Isolation, slice_bytes
+from onnxray.running.compare.matching import pair_start
+from onnxray.running.compare.scales import bias_conflicts, lost_share, range_fault
 from onnxray.running.dataflow import Dataflow
-from onnxray.running.inputs.given import numpy_dtype
 from onnxray.running.node_names import node_label
 from onnxray.running.runtimes.base import Array, Feed, RuntimeFailure
+from onnxray.running.session.client import OutOfTimeError
 from onnxray.running.session.staging import StagedModel
-
-# Measure the error that each value of a model adds by itself.
-#
-# Error spreads, so the node that is furthest off is seldom the cause. Instead the head runs with every matched
-# value replaced, for its readers, by the base's. Each value then shows only the error added since the last replaced
-# ones. The graph is taken in slices, so that only one slice's values are in memory.
-
-
-_SLICE_BYTES = 192 * 2**20  # Of the head's values. About four times as much is held at once.
-_MASK_LEVEL = -1e4
-_SECONDS_TO_MATCH_A_NODE = 5e-4  # Generous: the matching cannot be interrupted.
-_OWN, _SHAPE = "/onnxray_own", "/onnxray_shape"
-
-
-def isolated_errors(head: StagedModel, feed: Feed, base: StagedModel, base_feed: Feed) -> dict[str, float]:
-    """Returns the relative error that each matched value of the head has when its inputs are the base's."""
-    if len(head.report.nodes) * _SECONDS_TO_MATCH_A_NODE > head.process.seconds_left():
-        raise RuntimeFailure("The time left is too short for so many nodes.", "unsupported")
-    isolation = _Isolation(head, feed, base, base_feed)
-    errors: dict[str, float] = {}
-    for names in isolation.slices():
-        errors |= isolation.errors(names)
-    return errors
-
-
-class _Isolation:
-    def __init__(self, head: StagedModel, feed: Feed, base: StagedModel, base_feed: Feed) -> None:
-        self._head, self._feed = head, feed
-        self._base, self._base_feed = base, base_feed
-        self._producers = Dataflow(head.report).main_producers
-        self._candidates = match_values(base.report, head.report)
-        if not self._candidates:
-            raise RuntimeFailure("The two models have no float values in common.", "unsupported")
-        self._shapes = self._real_shapes()
-
-    def slices(self) -> Iterator[list[str]]:
-        most = min(_SLICE_BYTES, self._head.process.limits.memory_bytes // 16)
-        names: list[str] = []
-        size = 0
-        for name in self._candidates:
-            own_size = 4 * math.prod(self._shapes[name])
-            if names and size + own_size > most:
-                yield names
-                names, size = [], 0
-            names.append(name)
-            size += own_size
-        yield names
-
-    def errors(self, names: list[str]) -> dict[str, float]:
-        options = self._base_values([*names, *self._read_from_before(names)])
-        names = [name for name in names if name in options]
-        if not names:
-            return {}
-        proto = self._head.editable()
-        self._cut(proto.graph, options)
-        keep_only(proto.graph, [name + _OWN for name in names])
-        with self._head.load_edited(proto) as session:
-            for _ in range(2):
-                replacements = {name: self._as_head_type(name, each[0]) for name, each in options.items()}
-                computed = session.run(self._feed | replacements)
-                errors, has_changed = {}, False
-                for name in names:
-                    own = computed[name + _OWN]
-                    if quantization := output_quantization(self._producers[name]):
-                        own = quantization.dequantize(own)
-                    best, errors[name] = _closest(own, options[name])
-                    for each in (options[name], self._candidates[name]):
-                        _move_to_front(each, best)
-                    has_changed = has_changed or best > 0
-                if not has_changed:
-                    break
-        return errors
-
-    def _dtype(self, name: str) -> np.dtype[np.generic]:
-        value = next(value for value in self._producers[name].outputs if value.name == name)
-        return numpy_dtype(name, value.dtype)
-
-    def _as_head_type(self, name: str, array: Array) -> Array:
-        if quantization := output_quantization(self._producers[name]):
-            return quantization.quantize(array)
-        dtype = self._dtype(name)
-        if dtype.itemsize < array.dtype.itemsize:
-            # A mask's lowest float32 must not become an infinity in float16.
-            largest = LARGEST_FLOAT[dtype.name]
-            array = np.where(np.isfinite(array), array.clip(-largest, largest), array)
-        return np.asarray(array).astype(dtype, copy=False)
-
-    def _real_shapes(self) -> dict[str, tuple[int, ...]]:
-        proto = self._head.editable()
-        nodes = []
-        for node in proto.graph.node:
-            shaped = [name for name in node.output if name in self._candidates]
-            nodes += [node, *(helper.make_node("Shape", [name], [name + _SHAPE]) for name in shaped)]
-        set_nodes(proto.graph, nodes)
-        import_default_domain(proto)
-        keep_only(proto.graph, [name + _SHAPE for name in self._candidates])
-        with self._head.load_edited(proto) as session:
-            shapes = session.run(self._feed)
-        return {name: tuple(shapes[name + _SHAPE].tolist()) for name in self._candidates}
-
-    def _read_from_before(self, names: list[str]) -> list[str]:
-        """Returns the matched values of earlier slices that these are computed from."""
-        needed, found = set(names), set()
-        for node in reversed(self._head.editable().graph.node):
-            if needed.intersection(node.output):
-                read = names_read(node)
-                found |= read & self._candidates.keys()
-                needed |= read - self._candidates.keys()
-        return sorted(found.difference(names))
-
-    def _base_values(self, names: list[str]) -> dict[str, list[Array]]:
-        """Returns the values of each name's candidates, and forgets the candidates of another shape."""
-        proto = self._base.editable()
-        keep_only(proto.graph, list(dict.fromkeys(each for name in names for each in self._candidates[name])))
-        if not proto.graph.output:
-            return {}
-        with self._base.load_edited(proto) as session:
-            values = session.run(self._base_feed)
-        for name in names:
-            self._candidates[name] = [
-                each for each in self._candidates[name] if values[each].shape == self._shapes[name]
-            ]
-        return {
-            name: [values[each] for each in self._candidates[name]]
-            for name in names
-            if self._candidates[name]
-        }
-
-    def _cut(self, graph: GraphProto, replaced: dict[str, list[Array]]) -> None:
-        """Turns each replaced value into an input, and gives what its node computes another name."""
-        for node in graph.node:
-            for slot, name in enumerate(node.output):
-                if name in replaced:
-                    node.output[slot] = name + _OWN
-        for name in replaced:
-            code = helper.np_dtype_to_tensor_dtype(self._dtype(name))
-            graph.input.append(helper.make_tensor_value_info(name, code, self._shapes[name]))
-        del graph.value_info[:]
-
-
-def _move_to_front(items: list[Any], index: int) -> None:
-    items.insert(0, items.pop(index))
-
-
-def _closest(own: Array, options: list[Array]) -> tuple[int, float]:
-    """Returns which candidate the value stands for, and its relative error.
-
-    Direction decides, since a value that is ten times too large is still the same value. One that cannot be
-    compared, as it has NaN where the base has none, counts as wholly wrong.
-    """
-    distances = [_distance(own, option) for option in options]
-    angles = [1.0 if each.mismatch else 1 - each.cosine for each in distances]
-    errors = [1.0 if each.mismatch else each.relative_error for each in distances]
-    alike = [index for index, angle in enumerate(angles) if angle <= 1.5 * min(angles) + 1e-9]
-    best = min(alike, key=errors.__getitem__)
-    return best, errors[best]
-
-
-def _distance(own: Array, base: Array) -> Distance:
-    if own.shape == base.shape and base.size and base.min() <= _MASK_LEVEL * 3:
-        is_masked = (own <= _MASK_LEVEL) & (base <= _MASK_LEVEL * 3)
-        own, base = own[~is_masked], base[~is_masked]
-    distance = Distance()
-    distance.add(own.ravel(), base.ravel())
-    return distance
-
 
 MOST_SUSPECTS = 20
 _MOST_NODE_ERRORS = 2000
 _SMALLEST_ERROR = 1e-5
+_BEYOND_ROUNDING = 0.25  # No sound layer adds this much error, or does this much harm.
+_HARMLESS_SHARE = 0.01  # Of the largest harm.
+_LONGEST_STRETCH = 5000
+# Each harm takes an inference, so there are as many as pass this many bytes of weights and values.
+_HARM_BYTES, _FEWEST_HARMS, _MOST_HARMS = 10**9, 6, 64
+_MANY_LOST = 0.1
 
 
 def is_retrained(base: Report, head: Report) -> bool:
@@ -212,32 +54,179 @@ def is_retrained(base: Report, head: Report) -> bool:
 def find_suspects(
     head: StagedModel, feed: Feed, base: StagedModel, base_feed: Feed
 ) -> tuple[list[Suspect], list[NodeError]]:
-    """Returns the suspects, and the error of every measured node, each worst first. Raises RuntimeFailure."""
-    errors = isolated_errors(head, feed, base, base_feed)
-    flow = Dataflow(head.report)
-    # Where both are random, two draws differ and nobody is to blame.
-    random_ids = {node.id for node in flow.random_nodes} if Dataflow(base.report).random_nodes else set()
+    """Returns the suspects, the likeliest first, and the error of every measured node. Raises RuntimeFailure."""
+    try:
+        with inline_both(head, feed, base, base_feed) as (flat_head, flat_base, original_ids):
+            stretches = _Search(flat_head, feed, flat_base, base_feed).ranked()
+    except RuntimeFailure as failure:
+        if isinstance(failure, OutOfTimeError) or len(head.report.graphs) == len(base.report.graphs) == 1:
+            raise
+        # A body may not be valid outside its holder, as when it has an opset of its own.
+        stretches, original_ids = _Search(head, feed, base, base_feed).ranked(), {}
+    if not stretches:
+        raise RuntimeFailure("The two models have no float values in common.", "unsupported")
     blamed: dict[int, Suspect] = {}
-    for name, error in sorted(errors.items(), key=lambda entry: -entry[1]):
-        if len(blamed) == _MOST_NODE_ERRORS:
-            break
-        stretch = _stretch(head.report, flow.main_producers[name], errors)
-        if random_ids.isdisjoint(stretch):
-            # The costliest is to blame, such as the MatMulInteger before a Cast and a Mul.
-            node = max(stretch.values(), key=lambda node: (node.macs != 0, node.id))
-            blamed.setdefault(node.id, Suspect(node.id, node_label(node), node.op_type, node.module, error))
-    suspects = [each for each in blamed.values() if each.error >= _SMALLEST_ERROR]
-    node_errors = [NodeError(each.node_id, float(f"{each.error:.4g}")) for each in blamed.values()]
-    return suspects[:MOST_SUSPECTS], node_errors
+    for stretch in stretches:
+        for flat_id, change in stretch.changes.items():
+            node = head.report.node(original_ids.get(flat_id, flat_id))
+            suspect = Suspect(node.id, node_label(node), node.op_type, node.module, stretch.error, change)
+            suspect.harm = stretch.harm
+            blamed.setdefault(node.id, suspect)
+    suspects = [each for each in blamed.values() if max(each.error, each.harm or 0) >= _SMALLEST_ERROR]
+    worst = sorted(blamed.values(), key=lambda each: -each.error)[:_MOST_NODE_ERRORS]
+    return suspects[:MOST_SUSPECTS], [NodeError(each.node_id, float(f"{each.error:.4g}")) for each in worst]
 
 
-def _stretch(report: Report, producer: Node, measured: dict[str, float]) -> dict[int, Node]:
-    """Returns, by id, the nodes that compute a value from the measured values before it."""
-    stretch, pending = {producer.id: producer}, [producer]
-    while pending and len(stretch) < 50:
-        for value in pending.pop().inputs:
-            is_own = value.name not in measured and value.constant != "always"
-            if is_own and value.producer is not None and value.producer not in stretch:
-                stretch[value.producer] = report.node(value.producer)
-                pending.append(stretch[value.producer])
-    return stretch
+class _Kind(IntEnum):
+    """How sure it is that something is wrong with a stretch."""
+
+    ROUNDING = 0
+    POOR_RANGE = 1  # A Q/DQ pair clips or is coarse, which inputs unlike the calibration's can also cause.
+    FAULT = 2  # An edit, a scale that conflicts with a bias, or more error than rounding makes.
+
+    @classmethod
+    def of_error(cls, error: float) -> "_Kind":
+        return cls.FAULT if error >= _BEYOND_ROUNDING else cls.ROUNDING
+
+
+@dataclass(eq=False)
+class _Stretch:
+    """The nodes that compute one value from the measured values before it."""
+
+    changes: dict[int, str | None]  # By the id of each node to blame, what differs there.
+    error: float
+    kind: _Kind
+    lost_share: float = 0
+    harm: float | None = None
+    has_hidden_harm: bool = (
+        False  # An integer kernel misreads the bias, which the unfused graph does not show.
+    )
+
+
+class _Search:
+    def __init__(self, head: StagedModel, feed: Feed, base: StagedModel, base_feed: Feed) -> None:
+        self._isolation = Isolation(head, feed, base, base_feed)
+        self._base, self._base_feed = base, base_feed
+        self._report, self._flow = head.report, Dataflow(head.report)
+        self._held = head.report.graphs_by_parent()
+        self._edits = find_edits(base.report, head.report)
+        self._conflicts = bias_conflicts(head.report)
+        # Where both are random, two draws differ and nobody is to blame.
+        are_random = Dataflow(base.report).random_nodes
+        self._random_ids = {node.id for node in self._flow.random_nodes} if are_random else set()
+        self._measured: set[str] = set()
+        # For the stretches whose harm will be measured, the base's name of the value, and the head's result.
+        self._shortlist: dict[_Stretch, tuple[str, Array]] = {}
+
+    def ranked(self) -> list[_Stretch]:
+        """Returns first what ruins an output, then the other faults, then rounding, each by its harm."""
+        stretches = self._measure_errors()
+        harms = measure_harm(self._base, self._base_feed, list(self._shortlist.values()))
+        for stretch, harm in zip(self._shortlist, harms, strict=False):
+            stretch.harm = harm
+        harmless = _HARMLESS_SHARE * max((each.harm or 0 for each in stretches), default=0)
+
+        def rank(stretch: _Stretch) -> tuple[bool, _Kind, float, float]:
+            if stretch.harm is None:
+                return False, stretch.kind, harmless, stretch.error
+            kind = stretch.kind if stretch.harm >= harmless or stretch.has_hidden_harm else _Kind.ROUNDING
+            return stretch.harm >= _BEYOND_ROUNDING, kind, stretch.harm, stretch.error
+
+        return sorted(stretches, key=rank, reverse=True)
+
+    def _measure_errors(self) -> list[_Stretch]:
+        stretches = []
+        for value in self._isolation.values():
+            if stretch := self._stretch(value.name, value.error):
+                self._inspect(stretch, value)
+                stretches.append(stretch)
+                if stretch.error >= _SMALLEST_ERROR or stretch.lost_share:
+                    self._shortlist[stretch] = value.base_name, value.own
+                    self._trim_shortlist()
+            self._measured.add(value.name)
+        self._blame_conflicts(stretches)
+        for name, error in self._isolation.other_outputs().items():
+            if error and (stretch := self._stretch(name, error)):
+                stretch.harm = error
+                stretches.append(stretch)
+        return stretches
+
+    def _stretch(self, name: str, error: float) -> _Stretch | None:
+        """Returns None for a value that is random in both models."""
+        nodes = self._nodes_behind(self._flow.main_producers[name])
+        if not self._random_ids.isdisjoint(nodes):
+            return None
+        edits = sorted(self._edits[node_id] for node_id in nodes if node_id in self._edits)
+        if edits and error >= _SMALLEST_ERROR:
+            # Of added and rewired nodes one is enough, since a rewrite makes many.
+            edits = [edit for edit in edits if not edit.is_structural] or edits[:1]
+            return _Stretch({edit.node_id: edit.change for edit in edits}, error, _Kind.FAULT)
+        # The costliest is to blame, such as the MatMulInteger before a Cast and a Mul.
+        computing = [
+            node
+            for node in nodes.values()
+            if node.graph == 0 and any(value.constant != "always" for value in node.outputs)
+        ]
+        node = max(computing or nodes.values(), key=lambda node: (node.macs != 0, node.id))
+        node = pair_start(self._report, node) or node
+        return _Stretch({node.id: None}, error, _Kind.of_error(error))
+
+    def _nodes_behind(self, producer: Node) -> dict[int, Node]:
+        nodes, pending = {producer.id: producer}, [producer]
+        while pending and len(nodes) < _LONGEST_STRETCH:
+            node = pending.pop()
+            sources = [node_id for graph in self._held.get(node.id, ()) for node_id in graph.nodes]
+            for value in node.inputs:
+                if value.producer is not None and (
+                    value.name not in self._measured or self._report.node(value.producer).graph
+                ):
+                    sources.append(value.producer)
+            for source in sources:
+                if source not in nodes:
+                    nodes[source] = self._report.node(source)
+                    pending.append(nodes[source])
+        return nodes
+
+    def _inspect(self, stretch: _Stretch, value: IsolatedValue) -> None:
+        """Looks for what the error of a whole tensor hides, and for a scale that does not suit the values."""
+        if not value.error:
+            return
+        if (share := lost_share(value)) > max(_MANY_LOST, 3 * value.error):
+            stretch.lost_share = share
+            stretch.error = max(
+                value.error, worst_part_error(self._report, value.name, value.own, value.base)
+            )
+            stretch.kind = max(stretch.kind, _Kind.of_error(stretch.error))
+        start = pair_start(self._report, self._flow.main_producers[value.name])
+        if start and stretch.changes == {start.id: None}:
+            stretch.changes[start.id] = fault = range_fault(start, value, stretch.error)
+            if fault or start.id in self._conflicts:
+                stretch.kind = max(stretch.kind, _Kind.POOR_RANGE)
+
+    def _blame_conflicts(self, stretches: list[_Stretch]) -> None:
+        """A bias conflicts with two scales. It is the weight's that is wrong if the layer itself is far off."""
+        far_off = {
+            node_id for each in stretches if each.error >= _BEYOND_ROUNDING for node_id in each.changes
+        }
+        for stretch in stretches:
+            for node_id in stretch.changes.keys() & self._conflicts.keys() - self._edits.keys():
+                conflict = self._conflicts[node_id]
+                if far_off.isdisjoint((conflict.layer_id, conflict.weight_id)):
+                    stretch.changes[node_id] = conflict.change
+                    stretch.kind, stretch.has_hidden_harm = _Kind.FAULT, True
+
+    def _trim_shortlist(self) -> None:
+        """Keeps the faults and the largest errors, and half as many of those that lose the most elements."""
+        work = self._base.report.summary.weight_bytes + self._isolation.value_bytes
+        count = min(max(_HARM_BYTES // (work or 1), _FEWEST_HARMS), _MOST_HARMS)
+        by_error = sorted(self._shortlist, key=lambda each: (each.kind, each.error), reverse=True)
+        by_loss = sorted(
+            (each for each in by_error[count:] if each.lost_share), key=lambda each: -each.lost_share
+        )
+        kept: dict[_Stretch, tuple[str, Array]] = {}
+        size = 0
+        for stretch in [*by_error[:count], *by_loss[: count // 2]]:
+            if not kept or size + self._shortlist[stretch][1].nbytes <= slice_bytes(self._base):
+                kept[stretch] = self._shortlist[stretch]
+                size += kept[stretch][1].nbytes
+        self._shortlist = kept
