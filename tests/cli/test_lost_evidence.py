@@ -1,8 +1,11 @@
 """A killed runtime, a full disk or a time limit never passes a bad build, nor fails a good one."""
 
+import dataclasses
 import json
+import platform
 import tempfile
 import threading
+import zipfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -16,6 +19,8 @@ from click.testing import CliRunner
 
 from onnxray.cli.main import cli
 from onnxray.db.tables import runs
+from onnxray.registry import Access, Catalog, Registry
+from onnxray.registry.versions.verdicts import VersionGate
 from tests.cli.test_push import NO_CI
 from tests.gate.runs import finding
 from tests.running.models import model
@@ -160,6 +165,25 @@ def test_check_gives_no_verdict_on_a_full_disk(scratch, room):
     assert result.exit_code == 4 and "No space left" in result.stderr
 
 
+def test_check_gives_no_verdict_if_an_archive_finds_no_room(scratch):
+    with zipfile.ZipFile("heavy.zip", "w") as archive:
+        archive.write("heavy/part.onnx")
+    with small_disk(scratch, 4), filled(scratch, 1_000_000):
+        result = invoke("check", "heavy.zip")
+    assert result.exit_code == 4 and "No space left" in result.stderr
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="Only x86 traps on this division.")
+def test_one_crash_after_a_killed_try_is_no_fact_about_the_model(scratch):
+    crashing = model("(int64[1] x) => (int64[1] y) { y = Div(lowest, x) }", lowest=np.int64([-(2**63)]))
+    onnx.save(crashing, "sound/part.onnx")
+    np.savez("case.npz", x=np.int64([-1]))
+    with killing(psutil.Process().pid, scratch):
+        spoiled = check("sound", "--samples", "case.npz")
+    assert spoiled.exit_code == 4 and "was killed" in spoiled.stderr
+    assert check("sound", "--samples", "case.npz").exit_code == 1
+
+
 @pytest.mark.parametrize(
     ("head", "status"), [("sound", "passed"), ("unloadable", "failed"), ("custom", "warning")]
 )
@@ -277,3 +301,13 @@ def test_a_run_that_release_0_2_0_left_incomplete_is_repeated(stack, spoiled):
         "POST", f"{push.path}/2/check", data=f"baseline: '1'\n{OUTPUTS}", params={"wait": 60}
     )
     assert ok(verdict, 200)["passed"] and len(stack.items(f"{push.path}/2/runs")) == 2
+
+
+def test_a_run_still_counts_once_runs_are_switched_off(stack):
+    push = Pushes(stack, "model")
+    push("unloadable")
+    stack.upload(push.name, MODELS["sound"].SerializeToString(), run="false")
+    registry = Registry(dataclasses.replace(stack.registry.settings, run="off"))
+    gates = [VersionGate(Catalog(registry, Access()), push.name, label) for label in "12"]
+    assert [gate.judge(None, 60).results[0].status for gate in gates] == ["failed", "warning"]
+    registry.database.engine.dispose()

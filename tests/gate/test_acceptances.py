@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from onnxray.gate import (
     Acceptance,
     Baseline,
+    Breach,
     Missing,
     Verdict,
     Why,
@@ -125,3 +126,19 @@ def test_a_verdict_of_the_first_release_can_be_accepted_but_covers_nothing_later
     )
     assert apply_acceptances(old, [Acceptance("Wider", ["limits.macs.max"])]).passed
     assert not apply_acceptances(judge("limits: {macs: 1}"), [lasting(old)]).passed
+
+
+def test_a_stored_acceptance_of_breaking_changes_still_covers_them(judge):
+    """Acceptances hold these sentences since 0.2.0. To reword one, migrate those that are stored."""
+    changed = """g (double[1,2] x, float extra) => (double[1,3] z) <double[2,3] w = {1, 2, 3, 4, 5, 6}>
+        { z = MatMul(x, w) }"""
+    stored = [
+        'Input "x" went from float32 to float64.',
+        'Input "x" went from [N, 2] to [1, 2].',
+        'Input "extra" was added.',
+        'Output "y" was removed.',
+    ]
+    rule = "forbid.breaking_change"
+    acceptance = Acceptance("Intended", [rule], "ci", {rule: Breach(things=stored)})
+    verdict = judge("forbid: [breaking_change]", model=changed)
+    assert not verdict.passed and apply_acceptances(verdict, [acceptance]).passed

@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
+from onnx.helper import make_node
 
 from onnxray.registry.errors import Conflict
 from onnxray.registry.evidence import RunsPending
@@ -14,6 +15,7 @@ from onnxray.registry.history.builds import Origin
 from onnxray.report.input_sizes import InputSizes
 from tests.service.local_history import MAIN, LocalHistory, pull_request
 from tests.service.samples import dense, with_data
+from tests.support.builders import graph, model, value, weight
 
 GROWTH = "limits: {parameter_count: {max_increase: 5%}}\n"
 UPLOAD = replace(MAIN, gated=False)
@@ -108,6 +110,46 @@ def test_a_merged_excess_belongs_to_the_baseline(history, policy):
     assert not history.push(dense(150, "Tanh")).passed
 
 
+def test_an_accepted_change_stays_accepted_while_its_label_outlives_commits(history):
+    start(history)
+    history.push(dense(150), pull_request(1))
+    history.accept("2")
+    merged = dense(150)
+    for commit, origin in enumerate((MAIN, MAIN, pull_request(2), MAIN)):
+        assert history.push(merged, origin, label="2.0", commit=str(commit)).passed
+    assert not history.push(dense(200)).passed
+
+
+@pytest.mark.parametrize("policy", [GROWTH, "limits: {parameter_count: 900}"])
+def test_the_same_step_in_another_module_is_no_merge(history, policy):
+    def two_layers(first, second):
+        nodes = [make_node("MatMul", ["x", each], [f"y{each}"], name=f"/{each}/MatMul") for each in "ab"]
+        outputs = [value(f"y{each}", ["batch", each]) for each in "ab"]
+        weights = [weight("a", 8, first), weight("b", 8, second)]
+        return model(graph(nodes, [value("x", ["batch", 8])], outputs, weights)).SerializeToString()
+
+    history.upload(two_layers(40, 60), UPLOAD)
+    history.store_policy(policy)
+    history.push(two_layers(90, 60), pull_request(1))
+    history.accept("2")
+    assert not history.push(two_layers(40, 110)).passed
+    assert history.push(two_layers(40, 61)).passed
+    assert history.push(two_layers(90, 61)).passed
+
+
+@pytest.mark.parametrize("trunk", ["main", "master", "develop"])
+def test_a_new_branch_is_compared_with_the_trunk(history, trunk):
+    history.store_policy(GROWTH)
+    history.push(dense(100), Origin(trunk, gated=True))
+    if trunk == "develop":
+        history.push(dense(100), Origin("topic", "1", trunk, gated=True))
+    history.push(dense(182), Origin("wider", gated=True))
+    history.accept(history.last)
+    assert outcome(history.push(dense(141), Origin("unreviewed", gated=True))) == (False, "1")
+    history.push(dense(50), Origin("narrower", gated=True))
+    assert outcome(history.push(dense(100), Origin("unchanged", gated=True))) == (True, "1")
+
+
 def test_a_merged_change_stays_accepted_against_a_baseline_that_does_not_move(history):
     start(history, f"baseline: '1'\n{GROWTH}")
     history.push(dense(150), pull_request(1))
@@ -162,8 +204,8 @@ def test_builds_that_share_a_label_have_their_own_verdicts(history, order):
 @pytest.mark.parametrize("commits", [("a", "b", "c"), (None, None, None)])
 def test_a_revert_under_an_old_label_is_the_newest_build(history, commits):
     old = dense(50)
-    history.push(old, label="1.0", commit=commits[0])
-    history.push(dense(100), label="1.1", commit=commits[1])
+    history.push(old, policy=GROWTH, label="1.0", commit=commits[0])
+    history.push(dense(100), policy="run: []", label="1.1", commit=commits[1])
     assert outcome(history.push(old, policy=GROWTH, label="1.0", commit=commits[2])) == (True, "1.1")
     assert outcome(history.push(dense(100), policy=GROWTH)) == (False, "1.0")
 

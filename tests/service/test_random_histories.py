@@ -45,7 +45,7 @@ class PullRequest:
 class Play:
     def __init__(self, history, seed):
         self.history, self.random = history, random.Random(seed)
-        # No two changes are the same step, since the service takes an equal step on main for a merge.
+        # No two changes are the same step, since an equal step in the same module is what marks a merge.
         self.steps = self.random.sample(range(1, 41), 40)
         self.open, self.merged, self.disposable, self.commits = [], [], [], 0
         content = dense(START)

@@ -7,6 +7,9 @@ from contextlib import contextmanager
 import pytest
 
 from onnxray.db import tables
+from onnxray.gate.verdict import RuleResult, Verdict
+from onnxray.registry import Access
+from onnxray.registry.hiding import visible_verdict
 from tests.service.conftest import WAYS, running
 from tests.service.samples import dense
 from tests.support.servers import alive, eventually
@@ -45,6 +48,28 @@ def test_a_gates_run_waits_for_no_fix(rig):
         verdict = ok(rig.request("POST", f"{uploaded(rig)[1]}/check", data="run: {}"), 200)
         assert verdict["passed"] and rig.get(f"{version}/fixes/latest")["status"] == "running"
     assert rig.get(f"{version}/fixes/latest", wait=120)["outcome"] == "fixed"
+
+
+def test_a_gates_run_goes_before_queued_runs_and_a_long_one_gives_way(rig):
+    _, version = uploaded(rig, run="false")
+    with held(rig, "runs"):
+        others = [ok(rig.request("POST", f"{version}/runs", json={"dims": {"batch": 2}}), 202) for _ in "12"]
+        rig.held_child()
+        refused(
+            rig.request("POST", f"{version}/check", data="run: {}", params={"wait": 0}), 429, "run_pending"
+        )
+        gates = rig.get(f"{version}/runs/latest")["id"]
+        eventually(lambda: rig.get(f"{version}/runs/{gates}")["status"] == "running")
+        assert [rig.get(f"{version}/runs/{run['id']}")["status"] for run in others] == ["queued"] * 2
+    assert [rig.get(f"{version}/runs/{run['id']}", wait=120)["outcome"] for run in others] == ["ran"] * 2
+
+
+def test_a_models_name_means_what_the_commit_built_and_not_its_fix(rig):
+    (source, original), (_, version) = (uploaded(rig, commit="abc", run="false") for _ in "12")
+    ok(rig.request("POST", f"{original}/fixes", json={"store_as": source}, params={"wait": 120}), 201)
+    assert rig.get(f"/models/{source}/versions/2", wait=120)["commit"] == "abc"
+    ok(rig.request("POST", f"{version}/check", data=f"run: {{against: {source}}}"), 200)
+    assert rig.get(f"{version}/runs/latest")["against"]["version"] == f"{source}@1"
 
 
 def test_a_bundles_parts_take_one_turn(rig, name):
@@ -131,6 +156,27 @@ def test_a_limited_token_learns_nothing_of_a_model_that_its_own_was_compared_wit
     assert limited.get(f"{version}/runs/latest")["against"] is None
     shown = limited.get(f"{version}/verdict")
     assert "cosine " not in str(shown) and len(shown["results"]) == len(verdict["results"])
+
+
+def test_a_stored_policy_does_not_name_a_hidden_model(rig):
+    (secret, _), (own, version) = uploaded(rig), uploaded(rig)
+    policy, text = f"/models/{own}/policy", f"run: {{against: {secret}@1}}\nforbid: [{{severity: error}}]"
+    ok(rig.request("PUT", policy, data=text), 200)
+    limited = rig.client("write", own)
+    pages = [f"{rig.url}/models/{own}", rig.url + version]
+    for path in (policy, f"{policy}?format=text", f"{version}/check", f"{version}/check?format=text", *pages):
+        answer = limited.request("GET", path)
+        assert answer.status_code == 200 and secret not in answer.text, path
+    shown = limited.request("GET", f"{policy}?format=text").text
+    refused(limited.request("PUT", policy, data=shown), 422, "invalid_policy")
+    assert rig.request("GET", f"{policy}?format=text").text == text
+
+
+def test_a_verdict_does_not_say_what_was_kept_of_a_hidden_models_decisions():
+    result = RuleResult("run[against=secret]", True, "passed", "Runs.")
+    answers = ["Against secret@1 it keeps 3 of 4 classes.", "Its accuracy is 75%."]
+    verdict = Verdict(True, None, "Passed.", [result], answers=answers)
+    assert visible_verdict(Access(pattern="own"), verdict).answers == answers[1:]
 
 
 def test_a_fix_does_not_name_a_hidden_source_or_result(rig):

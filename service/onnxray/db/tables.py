@@ -23,7 +23,7 @@ from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import Machine, Run, Runtime
 from onnxray.report.scenarios import Scenario, ScenarioFigures
 
-REVISION = "0014"
+REVISION = "0015"
 
 metadata = MetaData(
     naming_convention={
@@ -355,6 +355,7 @@ jobs = numbered(
     Column("available_at", Time, nullable=False),
     Column("created_at", Time, nullable=False),
     Column("runner", Text),  # The runner that alone may claim it. NULL for the service's own workers.
+    Column("awaited", Boolean),  # True once a gate waits for it.
     UniqueConstraint("kind", "key"),
     Index(None, "queue", "turn"),
 )

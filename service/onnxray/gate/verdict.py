@@ -203,14 +203,25 @@ def inherited_acceptances(verdict: Verdict, *, same_baseline: bool) -> list[Acce
 def repeats_accepted(verdict: Verdict, earlier: Sequence[Verdict], rule: str) -> bool:
     """Whether the verdict breaks the rule in the same way as one of the earlier ones, in which that was accepted."""
     breach = breaches_of(verdict, [rule]).get(rule)
+    changed = {module for result in verdict.results if result.rule == rule for module in _changed(result)}
     return breach is not None and any(
         result.rule == rule
         and result.status == "accepted"
         and result.breach
         and _is_alike(breach, result.breach)
+        and not (changed and _changed(result) and changed.isdisjoint(_changed(result)))
         for each in earlier
         for result in each.results
     )
+
+
+def _changed(result: RuleResult) -> set[str]:
+    """Returns the modules whose change broke a limit. If the baseline broke it too, the causes are no changes."""
+    breach = result.breach
+    if breach is None or breach.base is None or breach.limit is None:
+        return set()
+    base_kept_it = breach.base <= breach.limit if breach.side == "above" else breach.base >= breach.limit
+    return {cause.module for cause in result.causes if cause.module and base_kept_it}
 
 
 def _is_alike(breach: Breach, other: Breach) -> bool:

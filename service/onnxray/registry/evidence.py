@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 import sqlalchemy as sa
 
-from onnxray.db.tables import versions
+from onnxray.db.tables import builds, versions
 from onnxray.gate import Evidence, EvidenceLostError, Missing, Policy, Why, plan
-from onnxray.gate.evidence import PlannedFigures, PlannedRun
+from onnxray.gate.evidence import PlannedFigures, PlannedRun, why_missing
 from onnxray.registry import lookup, names
 from onnxray.registry.catalog import Catalog
 from onnxray.registry.errors import Busy, Conflict, NotFound, Refusal, deleted
@@ -102,7 +102,7 @@ class _ServiceExecutor:
         return [_ended_figures(each.scenario, state) for each, state in zip(planned, states, strict=True)]
 
     def runs(self, planned: Sequence[PlannedRun]) -> list[Run | Missing]:
-        started = [self._find_or_start(run) for run in planned]  # All of them, before waiting for any.
+        started = [self._await(run) for run in planned]  # All of them, before waiting for any.
         return [self._ended(run, run_id) for run, run_id in zip(planned, started, strict=True)]
 
     def run_at_hand(self) -> Run | None:
@@ -127,7 +127,7 @@ class _ServiceExecutor:
                 return (
                     results.without_base(run, base.label) if base and lacks_base and not run.against else run
                 )
-            lost_id, run_id = run_id, self._find_or_start(planned)
+            lost_id, run_id = run_id, self._await(planned)
             if run_id == lost_id:
                 self._lost_run_ids.append(lost_id)
                 return run
@@ -136,11 +136,29 @@ class _ServiceExecutor:
     def _seconds_left(self) -> float:
         return max(self._deadline - time.monotonic(), 0)
 
+    def _await(self, run: PlannedRun) -> int | Missing:
+        """Returns the run's id, and moves the run ahead in its queue unless a reader is asking."""
+        if run.runner == LOCAL_RUNNER and self._registry.settings.run == "off":
+            return self._stored(run) or Missing(Why.GAP, version_runs.RUNS_ARE_OFF, by_nature=True)
+        run_id = self._find_or_start(run)
+        if isinstance(run_id, int) and self._may_start_runs and self._catalog.access.allows("write"):
+            queue.mark_awaited(self._registry, requests.run_job(run_id, self._version.id))
+        return run_id
+
+    def _stored(self, run: PlannedRun) -> int | None:
+        """Returns the id of such a run that was made before runs were switched off."""
+        try:
+            base = self._other_version(run.against) if run.against else self._baseline
+            with self._registry.database.read() as connection:
+                request = _request(connection, self._version, base, run)
+                run_id = requests.find_run(connection, self._version.id, request)
+                found = results.load_runs(connection, [run_id] if run_id else [])
+        except Refusal:
+            return None
+        return run_id if found and why_missing(found[0]) is None else None
+
     def _find_or_start(self, run: PlannedRun) -> int | Missing:
-        """Returns the run's id."""
         registry, version = self._registry, self._version
-        if run.runner == LOCAL_RUNNER and registry.settings.run == "off":
-            return Missing(Why.GAP, version_runs.RUNS_ARE_OFF, by_nature=True)
         try:
             with registry.database.read() as connection:
                 version_runs.require_runner(registry.settings, connection, run.runner, version)
@@ -170,8 +188,10 @@ class _ServiceExecutor:
         if "@" not in address and commit:
             with self._registry.database.read() as connection:
                 of_model = versions.c.model_id == MODELS.find_owner(connection, catalog.access, model).id
+                # A fix has the commit of its source, but is not what that commit built.
+                built = sa.exists().where(builds.c.version_id == versions.c.id, ~builds.c.is_fix)
                 same_commit = sa.select(versions.c.label).where(of_model, versions.c.commit == commit)
-                label = connection.scalar(same_commit.order_by(versions.c.id.desc()).limit(1))
+                label = connection.scalar(same_commit.order_by(built.desc(), versions.c.id.desc()).limit(1))
             if label is None:
                 message = f"{model} has no version of commit {commit}. Push that first."
                 raise NotFound("version_not_found", message)

@@ -1,5 +1,6 @@
 """Removes, from what a limited token reads about its own models, the names of others and the comparisons with them."""
 
+import copy
 import re
 from collections.abc import Sequence
 from typing import TypeVar
@@ -8,7 +9,8 @@ import msgspec
 import sqlalchemy as sa
 from msgspec.structs import replace
 
-from onnxray.gate import Verdict
+from onnxray.gate import Policy, Verdict
+from onnxray.gate.bundles.policy import BundlePolicy
 from onnxray.gate.verdict import RuleResult
 from onnxray.registry.access import Access
 from onnxray.registry.records import AcceptedRegression
@@ -19,6 +21,7 @@ from onnxray.report.runs import Run
 V = TypeVar("V", bound=Verdict)
 
 _HIDDEN = "It was compared with a model that this token may not see."
+_MASK = "(hidden)"
 _AGAINST = re.compile(r"(?<=[\[,]against=)[^,\]]+")  # In a rule's name.
 _FINDINGS_OF_COMPARING = ("not_compared", "compared_on_generated_inputs", "dead_output")
 
@@ -72,8 +75,21 @@ def visible_verdict(access: Access, verdict: V) -> V:
         policy=None,
         results=[_visible_result(access, result, hidden) for result in verdict.results],
         findings=[each for each in verdict.findings if not _names(each, hidden)],
+        answers=[each for each in verdict.answers if not _names(each, hidden)],
         measurements=[_HIDDEN if _names(each, hidden) else each for each in verdict.measurements],
     )
+
+
+def visible_policy(access: Access, policy: Policy, text: str) -> tuple[Policy, str]:
+    """Returns a stored policy and its text. The mask is no model's name, so storing them again is refused."""
+    shown = copy.deepcopy(policy)
+    of_parts = shown.parts.values() if isinstance(shown, BundlePolicy) else ()
+    hidden = set()
+    for rule in (*shown.run, *(rule for part in of_parts for rule in part.run or ())):
+        if rule.against and not visible_address(access, rule.against):
+            hidden.add(_model_of(rule.against))
+            rule.against = _MASK
+    return shown, _masked(text, hidden)
 
 
 def visible_acceptance(access: Access, accepted: AcceptedRegression) -> AcceptedRegression:
@@ -82,7 +98,11 @@ def visible_acceptance(access: Access, accepted: AcceptedRegression) -> Accepted
 
 def _visible_result(access: Access, result: RuleResult, hidden: set[str]) -> RuleResult:
     rule = _visible_rule(access, result.rule)
-    if rule == result.rule and not _names(result, hidden):
+    if (
+        rule == result.rule
+        and not _names(result, hidden)
+        and _masked(result.message, hidden) == result.message
+    ):
         return result
     return replace(
         result, rule=rule, message=_HIDDEN, causes=[], breach=None, inherited_breach=None, quotes=[]
@@ -90,7 +110,14 @@ def _visible_result(access: Access, result: RuleResult, hidden: set[str]) -> Rul
 
 
 def _visible_rule(access: Access, rule: str) -> str:
-    return _AGAINST.sub(lambda found: visible_address(access, found[0]) or "(hidden)", rule)
+    return _AGAINST.sub(lambda found: visible_address(access, found[0]) or _MASK, rule)
+
+
+def _masked(text: str, models: set[str]) -> str:
+    """Replaces each of these models' names, with any @REF after it."""
+    for model in models:
+        text = re.sub(rf"(?<![\w.-]){re.escape(model)}(@[\w.+-]+)?(?![\w-]|\.\w)", _MASK, text)
+    return text
 
 
 def _names(record: object, models: set[str]) -> bool:

@@ -13,10 +13,13 @@ from tests.support.stack import Client, ok
 # Answers that differ from a release's on purpose: a pattern for the start of the difference, and the reason.
 DELIBERATE_CHANGES = {
     r".* replaced is gone$": "An upload no longer replaces a version's figures, so this was always null.",
-    r".*/(policy|check)\S* body (policy )?baseline was .previous. and is .auto.$": (
+    r"/models/(measured|huge-limit|null-baseline|no-text)/policy body baseline was .previous. and is .auto.$": (
+        "These stored policies name no baseline, which now means `auto`."
+    ),
+    r".*/check body policy baseline was .previous. and is .auto.$": (
         "A policy that names no baseline means `auto`."
     ),
-    r".*/(check|verdict)\S* body ((results|policy forbid|measurements) was \[\] |(headline )?was .*no rules)": (
+    r".*/check\S* body ((results|policy forbid|measurements) was \[\] |(headline )?was .*no rules)": (
         "With no policy stored, a check forbids any error."
     ),
     r"/models/split/versions/lacks-data/check body passed was True": "It has an error, and no policy.",

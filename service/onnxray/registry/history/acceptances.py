@@ -178,7 +178,7 @@ def _inherited(
     connection: sa.Connection, history: History, build: Row, baseline: Row | None
 ) -> list[Acceptance]:
     """Returns what the branch's last good build was let through with, since this build has that change too."""
-    last_good = Baselines(connection, history).last_good_before(build)
+    last_good = Baselines(connection, history).last_good_of_line(build)
     verdict = last_good and builds.verdict_of(history, last_good)
     if not verdict:
         return []

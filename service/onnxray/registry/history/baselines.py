@@ -12,6 +12,8 @@ from onnxray.registry.history.builds import Origin, line_of
 from onnxray.registry.history.kinds import BUNDLES, MODELS, Condition, History, Row
 from onnxray.text.cleaning import clean_text
 
+_USUAL_TRUNKS = ("main", "master")
+
 
 @dataclass(frozen=True)
 class FoundBaseline:
@@ -122,6 +124,10 @@ class Baselines:
         """Returns the build that `auto` means for this one."""
         return self._automatic(self._before(build), build)
 
+    def last_good_of_line(self, build: Row) -> Row | None:
+        """Like `last_good_before`, but it may be of the same version, as when a label outlives a commit."""
+        return self._automatic(self._earlier(build), build)
+
     def predecessor(self, owner_id: int, origin: Origin) -> Row | None:
         """Returns the version whose sizes a new upload inherits: the newest in its baseline's line of history."""
         own = self._of(owner_id) & ~self._columns.is_fix
@@ -141,10 +147,14 @@ class Baselines:
         return own
 
     def _before(self, build: Row) -> Condition:
-        """The earlier builds of other analysed versions. Only a fix is compared with a fix, which no commit holds."""
+        """The earlier builds of other versions."""
+        others: Condition = self._columns.version_id != build.version_id
+        return self._earlier(build) & others
+
+    def _earlier(self, build: Row) -> Condition:
+        """The earlier builds that are analysed. Only a fix is compared with a fix, which no commit holds."""
         columns, history = self._columns, self._history
-        others = self._of(history.owner_of(build)) & (columns.version_id != build.version_id)
-        earlier: Condition = others & (columns.id < build.id) & history.analysed
+        earlier: Condition = self._of(history.owner_of(build)) & (columns.id < build.id) & history.analysed
         return earlier if build.is_fix else earlier & ~columns.is_fix
 
     def _automatic(self, candidates: Condition, origin: Origin | Row) -> Row | None:
@@ -152,7 +162,21 @@ class Baselines:
             found = self._last_good(line, candidates)
             if found is not None or origin.pull_request:
                 return found
+            # A new branch does not hold the change of whichever other branch was built last.
+            if found := self._last_good_of_trunk(candidates):
+                return found
         return self._newest(candidates & is_good(self._columns))
+
+    def _last_good_of_trunk(self, candidates: Condition) -> Row | None:
+        """The trunk is the branch that most pull requests are for, or else one with a trunk's usual name."""
+        base_branch = self._columns.base_branch
+        query = (
+            sa.select(base_branch).join(self._history.versions).where(candidates, base_branch.is_not(None))
+        )
+        requests = sa.func.count(self._columns.pull_request.distinct())
+        query = query.group_by(base_branch).order_by(requests.desc(), base_branch).limit(1)
+        trunks = [*self._connection.scalars(query), *_USUAL_TRUNKS]
+        return next(filter(None, (self._last_good(trunk, candidates) for trunk in trunks)), None)
 
     def _last_good(self, branch: str, candidates: Condition) -> Row | None:
         return self._newest(candidates & (self._columns.branch == branch) & is_good(self._columns))

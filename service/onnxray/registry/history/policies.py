@@ -11,6 +11,7 @@ from onnxray.db.tables import models
 from onnxray.gate import Policy, PolicyError
 from onnxray.gate.bundles.policy import BundlePolicy
 from onnxray.gate.policy import AUTO, BRANCH_PREFIX, PREVIOUS
+from onnxray.registry import hiding
 from onnxray.registry.access import Access
 from onnxray.registry.bundles.lookup import part_versions
 from onnxray.registry.catalog import Catalog
@@ -31,11 +32,11 @@ from onnxray.text.typed_files import decode_text
 class StoredPolicy:
     policy: Policy
     text: str
+    revision: str  # Changes with every edit, so that a second editor can be stopped.
 
-    @property
-    def revision(self) -> str:
-        """Changes with every edit, so that a second editor can be stopped."""
-        return hashlib.sha256(msgspec.json.encode([self.policy, self.text])).hexdigest()[:16]
+    @classmethod
+    def of(cls, policy: Policy, text: str) -> "StoredPolicy":
+        return cls(policy, text, hashlib.sha256(msgspec.json.encode([policy, text])).hexdigest()[:16])
 
 
 def read_policy(catalog: Catalog, history: History, text: bytes) -> Policy:
@@ -46,8 +47,12 @@ def read_policy(catalog: Catalog, history: History, text: bytes) -> Policy:
 
 
 def find_policy(catalog: Catalog, history: History, name: str) -> StoredPolicy | None:
+    """Returns the stored policy, without the names of the models that the caller may not see."""
     with catalog.registry.database.read() as connection:
-        return _stored(history, history.find_owner(connection, catalog.access, name))
+        stored = _stored(history, history.find_owner(connection, catalog.access, name))
+    if stored is None:
+        return None
+    return StoredPolicy(*hiding.visible_policy(catalog.access, stored.policy, stored.text), stored.revision)
 
 
 def store_policy(
@@ -55,7 +60,7 @@ def store_policy(
 ) -> StoredPolicy:
     """Stores a policy. The model or bundle is created if need be."""
     history.check_names(catalog.access, name)
-    typed = StoredPolicy(
+    typed = StoredPolicy.of(
         read_policy(catalog, history, text), clean_text(decode_text(text).removeprefix("\ufeff"))
     )
     with catalog.registry.database.write() as connection:
@@ -149,4 +154,4 @@ def _lock_for_edit(
 def _stored(history: History, owner: Row) -> StoredPolicy | None:
     if owner.policy is None:
         return None
-    return StoredPolicy(msgspec.convert(owner.policy, history.policy_type), owner.policy_text)
+    return StoredPolicy.of(msgspec.convert(owner.policy, history.policy_type), owner.policy_text)

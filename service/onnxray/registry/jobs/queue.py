@@ -5,6 +5,7 @@ up for dead can wake at any time and change nothing.
 
 Models take turns. Whenever one of a model's jobs starts or ends, its other jobs in that queue go to the back, so
 a backlog of one model delays another model's job by one running job at most. A bundle's parts share one turn.
+A run that a gate awaits goes before all that no gate does, and a long one of those gives way to it.
 """
 
 import logging
@@ -27,6 +28,8 @@ from onnxray.registry.waiting import Waiter
 
 _QUEUED = jobs.c.lease_until.is_(None)
 _FOR_WORKERS = jobs.c.runner.is_(None)
+_AWAITED = jobs.c.awaited.is_(True)
+_MOST_INTERRUPTIONS = 3  # So that a long run ends, however many gates come.
 _LONGEST_LAST = sa.case({"runs": 1, "fixes": 2}, value=jobs.c.queue, else_=0)
 _SHARES = 50  # A model may always queue this fraction of the limit, however full others have made the queue.
 _CLAIM_TRIES, _CLAIM_PAUSE_SECONDS = 100, 0.01
@@ -119,6 +122,16 @@ def wait_for(registry: Registry, job: Job, waiter: Waiter, seconds: float) -> bo
     return waiter(has_ended, seconds)
 
 
+def mark_awaited(registry: Registry, job: Job) -> None:
+    """Notes that a gate waits for the job. It writes nothing if the job has ended, so a full disk is no obstacle."""
+    unmarked = _same_work(job) & ~_AWAITED
+    with registry.database.read() as connection:
+        if connection.scalar(sa.select(jobs.c.id).where(unmarked)) is None:
+            return
+    with registry.database.write() as connection:
+        _update(connection, unmarked, awaited=True)
+
+
 def claim_next(registry: Registry, queues: Collection[Queue]) -> Claim | None:
     """Claims, for a worker, the job whose turn it is. Runs and then fixes come last, since they take longest."""
     which = jobs.c.queue.in_(queues) & _FOR_WORKERS
@@ -151,7 +164,9 @@ def held_by_runner(registry: Registry, runner: str, job_id: int, attempt: int) -
 
 def renew(registry: Registry, claim: Claim) -> bool:
     """Extends the lease. Returns false if the job is no longer this worker's."""
-    with registry.database.write() as connection:
+    with registry.write() as connection:
+        if _gives_way(registry, connection, claim):
+            return False
         return _update(connection, _held(claim), lease_until=now(connection) + _lease(registry))
 
 
@@ -226,7 +241,7 @@ def _claim_first(registry: Registry, which: sa.ColumnElement[bool]) -> Claim | N
     with registry.database.write() as connection:
         time = now(connection)
         due = sa.select(jobs.c.id).where(_QUEUED, which, jobs.c.available_at <= time)
-        first = due.order_by(_LONGEST_LAST, jobs.c.turn, jobs.c.id).limit(1)
+        first = due.order_by(_LONGEST_LAST, _AWAITED.desc(), jobs.c.turn, jobs.c.id).limit(1)
         claiming = sa.update(jobs).where(
             jobs.c.id == first.with_for_update(skip_locked=True).scalar_subquery()
         )
@@ -237,6 +252,19 @@ def _claim_first(registry: Registry, which: sa.ColumnElement[bool]) -> Claim | N
         claim = _claim_of(connection, row, time)
         _pass_the_turn(connection, claim)
         return claim
+
+
+def _gives_way(registry: Registry, connection: sa.Connection, claim: Claim) -> bool:
+    """Queues a long job again if no gate awaits it, and no other worker has taken one that a gate does."""
+    time, short = now(connection), _lease(registry) / 3
+    if claim.job.runner or claim.attempt > _MOST_INTERRUPTIONS or time - claim.claimed_at < short:
+        return False
+    due = _QUEUED, _FOR_WORKERS, jobs.c.queue == claim.job.queue, jobs.c.available_at < time - short / 2
+    if connection.scalar(sa.select(jobs.c.id).where(_AWAITED, *due).limit(1)) is None:
+        return False
+    if gave_way := _update(connection, _held(claim) & ~_AWAITED, lease_until=None):
+        announce_after_commit(connection, claim.job.queue)
+    return gave_way
 
 
 def _claim_of(connection: sa.Connection, row: sa.Row[Any], time: datetime) -> Claim:

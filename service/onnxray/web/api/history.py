@@ -13,6 +13,7 @@ import msgspec
 from flask import Response, jsonify
 
 from onnxray.gate import Policy
+from onnxray.registry import hiding
 from onnxray.registry.bundles.verdicts import ReleaseGate
 from onnxray.registry.errors import Invalid, NotFound
 from onnxray.registry.history import aliases, policies
@@ -211,6 +212,8 @@ def _add_verdict_routes(kind: _Kind, routes: Routes) -> None:
 
     def judge(gate: Gate, policy: Policy | None, options: dict[str, Any], *, record: bool) -> object:
         judged = gate.judge(policy, options["wait"], record=record)
+        if policy is None:  # Someone else wrote the stored one.
+            judged = hiding.visible_verdict(current_access(), judged)
         return verdict_formats.answer(judged, gate, options["format"])
 
     @operation("GET /versions/<ref>/check", "check_release", verdict, query=CheckParameters)
