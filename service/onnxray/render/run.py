@@ -72,7 +72,9 @@ def _facts(run: Run, profile: Profile | None) -> Iterator[str]:
         threads = f" on {plural(latency.threads, 'thread')}" if latency.threads else ""
         median, p90, load = map(format_milliseconds, (latency.median, latency.p90, latency.load))
         yield f"Latency: {median}{threads} (90th percentile {p90}); loading takes {load}"
-        if latency.machine_busy:
+        if run.is_emulated:
+            yield "The device was emulated, so the latency and the memory say nothing of a real one."
+        elif latency.machine_busy:
             yield "Other work kept the machine busy, so the latency would be lower on an idle one."
     if nodes := run.provider_nodes:
         yield f"The provider took {nodes.taken:,} of {plural(nodes.total, 'node')}"
@@ -80,6 +82,8 @@ def _facts(run: Run, profile: Profile | None) -> Iterator[str]:
         yield f"Computed in: {run.precision}"
     yield f"Measured peak memory: {format_bytes(run.peak_memory_bytes)}"
     yield f"MACs: {format_count(run.macs)}"
+    if run.confined is False:
+        yield "The runtime was not confined: it had its user's rights to files and to the network."
     if profile and profile.total_ms:
         slowest = profile.operators[:_LISTED_OPERATORS]
         shares = [f"{each.name} {each.milliseconds / profile.total_ms:.0%}" for each in slowest]
