@@ -8,6 +8,7 @@ import onnxruntime
 import pytest
 from onnx import numpy_helper
 
+from tests.service.test_runs import check
 from tests.support.stack import ok, refused, unique
 
 WEIGHTS = np.random.default_rng(0).normal(size=(32, 64)).astype(np.float32)
@@ -137,3 +138,14 @@ def test_a_wrong_attribute_is_named_and_repaired(rig, name):
     content = rig.request("GET", f"/models/{name}-fixed/versions/1/files/model.onnx").content
     (y,) = onnxruntime.InferenceSession(content).run(None, {"x": 2 * X})
     np.testing.assert_allclose(y.sum(-1), 1, atol=1e-5)
+
+
+def test_a_stored_set_is_searched_only_when_a_rule_fails_on_it(rig, name):
+    store_softmax_samples(rig, name, "default")
+    rig.upload(name, softmax(0))
+    assert suspected_changes(rig, name) == []
+    assert ok(check(rig, name, "run: {expected: {min_cosine: 0.1}}"), 200)["passed"]
+    assert rig.get(f"/models/{name}/versions/1/runs")["total"] == 1
+    verdict = ok(check(rig, name, "run: {expected: {max_relative_error: 1%}}"), 200)
+    [failed] = [result for result in verdict["results"] if result["status"] == "failed"]
+    assert "axis 0 → -1" in failed["causes"][0]["message"]

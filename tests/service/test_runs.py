@@ -133,7 +133,7 @@ def test_samples_with_expected_outputs(rig, name):
     assert not ok(check(rig, name, policy), 200)["passed"]
     ok(rig.request("PUT", f"{samples}/default", data=npz(x=X, y=X @ WEIGHTS * 1.25)), 200)
     assert ok(check(rig, name, policy), 200)["passed"]
-    assert rig.get(f"/models/{name}/versions/1/runs")["total"] == 2
+    assert rig.get(f"/models/{name}/versions/1/runs")["total"] == 3  # The failed rule asked for a cause.
     eventually(lambda: digest(content) not in rig.stored_digests())
 
     (kept,) = rig.items(samples)

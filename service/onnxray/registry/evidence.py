@@ -2,12 +2,15 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+import msgspec
 import sqlalchemy as sa
 
 from onnxray.db.tables import builds, versions
 from onnxray.gate import Evidence, EvidenceLostError, Missing, Policy, Why, plan
 from onnxray.gate.evidence import PlannedFigures, PlannedRun, why_missing
+from onnxray.gate.rules.runs import misses_expected
 from onnxray.registry import lookup, names
 from onnxray.registry.catalog import Catalog
 from onnxray.registry.errors import Busy, Conflict, NotFound, Refusal, deleted
@@ -103,7 +106,8 @@ class _ServiceExecutor:
 
     def runs(self, planned: Sequence[PlannedRun]) -> list[Run | Missing]:
         started = [self._await(run) for run in planned]  # All of them, before waiting for any.
-        return [self._ended(run, run_id) for run, run_id in zip(planned, started, strict=True)]
+        ended = [self._ended(run, run_id) for run, run_id in zip(planned, started, strict=True)]
+        return [self._explained(each, run) for each, run in zip(planned, ended, strict=True)]
 
     def run_at_hand(self) -> Run | None:
         """Falls back on the version's first run. One that someone started on other inputs must not count."""
@@ -114,6 +118,23 @@ class _ServiceExecutor:
             run_id = run_id or results.first_run_id(connection, version.id)
             found = results.load_runs(connection, [run_id] if run_id else [])
         return found[0] if found and found[0].status == "ended" else None
+
+    def _explained(self, planned: PlannedRun, run: Run | Missing) -> Run | Missing:
+        """Repeats a run on a stored set with the search for a wrong attribute, if it fails the rule's `expected`."""
+        if isinstance(run, Missing) or planned.expected is None or run.samples == self._version.samples:
+            return run
+        if run.expected is None or run.expected.suspects or not misses_expected(run, planned.expected):
+            return run
+        seeking = replace(planned, seeks_attribute=True)
+        try:
+            run_id = self._await(seeking)
+        except (Busy, RunsPending):  # The verdict needs no cause.
+            return run
+        again = run_id if isinstance(run_id, Missing) else self._wait_for(run_id)
+        if isinstance(again, Missing) or again.expected is None:
+            return run
+        expected = msgspec.structs.replace(run.expected, suspects=again.expected.suspects)
+        return msgspec.structs.replace(run, expected=expected)
 
     def _ended(self, planned: PlannedRun, run_id: int | Missing) -> Run | Missing:
         """Waits for the run, and repeats it if its machine failed."""
@@ -249,6 +270,7 @@ def _ended_figures(scenario: str, state: figures.State) -> ScenarioFigures | Mis
 def _request(connection: sa.Connection, version: Row, base: Row | None, run: PlannedRun) -> RunRequest:
     request = requests.usual_request(connection, version, samples=run.samples, against=base)
     request.runner, request.task = run.runner, run.task
+    request.seeks_attribute = run.seeks_attribute
     if run.inputs is not None:
         requests.use_scenario(connection, version, request, run.scenario, run.inputs, run.samples)
     if request.samples is not None:
