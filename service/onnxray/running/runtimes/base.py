@@ -130,7 +130,7 @@ def require_plain_tensors(runtime: str, feed: Feed, options: LoadOptions) -> Non
 
 def narrowed(runtime: str, name: str, array: Array, dtype: type) -> Array:
     """Returns an input in the type that the runtime holds it in. Raises RuntimeFailure if an integer changes."""
-    result = array.astype(dtype, order="C")
+    result: Array = array.astype(dtype, order="C")
     if array.dtype.kind in "iu" and not np.array_equal(result, array):
         raise RuntimeFailure(f'{runtime} holds "{name}" as {result.dtype}, and its values do not fit.')
     return result
