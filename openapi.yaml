@@ -4162,6 +4162,7 @@ paths:
                   accepted_by: null
                   causes: []
                   breach: null
+                  inherited_breach: null
                   quotes: []
                 policy: null
                 baseline_commit: 9fceb02
@@ -4169,6 +4170,7 @@ paths:
                 findings: []
                 unchanged: false
                 measurements: []
+                answers: []
         '400':
           $ref: '#/components/responses/BadRequest'
         '401':
@@ -4277,6 +4279,7 @@ paths:
                   accepted_by: null
                   causes: []
                   breach: null
+                  inherited_breach: null
                   quotes: []
                 policy: null
                 baseline_commit: 9fceb02
@@ -4284,6 +4287,7 @@ paths:
                 findings: []
                 unchanged: false
                 measurements: []
+                answers: []
         '400':
           $ref: '#/components/responses/BadRequest'
         '401':
@@ -4419,6 +4423,7 @@ paths:
                   accepted_by: null
                   causes: []
                   breach: null
+                  inherited_breach: null
                   quotes: []
                 policy: null
                 baseline_commit: 9fceb02
@@ -4426,6 +4431,7 @@ paths:
                 findings: []
                 unchanged: false
                 measurements: []
+                answers: []
         '400':
           $ref: '#/components/responses/BadRequest'
         '401':
@@ -4533,6 +4539,7 @@ paths:
                   accepted_by: null
                   causes: []
                   breach: null
+                  inherited_breach: null
                   quotes: []
                 policy: null
                 baseline_commit: 9fceb02
@@ -4540,6 +4547,7 @@ paths:
                 findings: []
                 unchanged: false
                 measurements: []
+                answers: []
         '400':
           $ref: '#/components/responses/BadRequest'
         '401':

@@ -69,7 +69,7 @@ def test_every_step_works_on_the_oldest_python(run, oldest_python, running_servi
     Path("split.onnx").write_bytes(content)
     Path("w.bin").write_bytes(data["w.bin"])
     Path("wider.onnx").write_bytes(dense(8))
-    Path("onnxray.yaml").write_text("limits: {parameter_count: {max_increase: 5%}}")
+    Path("onnxray.yaml").write_text("baseline: previous\nlimits: {parameter_count: {max_increase: 5%}}")
     options = ["--model", name, "--policy", "onnxray.yaml", "--markdown", "out.md", "--junit", "out.xml"]
     options += ["--comment", "--pull-request", "5"]
 

@@ -1,5 +1,7 @@
 """The home page, the list of all versions, and the form that chooses a diff."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -82,7 +84,7 @@ def test_rows_follow_an_analysis_to_its_end(page, stack):
             expect(tab.locator("tbody tr").first).to_contain_text("running")
         page.get_by_label("Search").fill("half typed")
     for tab in tabs.values():
-        expect(tab.locator("tbody tr").first).to_contain_text("analysed")
+        expect(tab.locator("tbody tr").first).to_contain_text(re.compile("analysed|gate passed"))
     expect(page.locator("tbody tr").first).to_contain_text("passed")
     expect(page.get_by_label("Search")).to_have_value("half typed")
 

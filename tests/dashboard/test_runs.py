@@ -120,7 +120,7 @@ def test_outputs_are_set_against_the_baseline_and_the_expected(page, stack):
 def test_outputs_that_are_off_by_their_own_size_get_a_warning(page, stack):
     name = unique()
     stack.upload(name, linear())
-    for gain, tone, words in [(1.9, "note", "moved by 90%"), (0, "warn", "off by 100%")]:
+    for gain, tone, words in [(1.9, "note", "moved by 90%"), (1.9 * 2.2, "warn", "off by 120%")]:
         stack.upload(name, linear(gain), run=True)
         latest_run(stack, name)
         page.goto(f"models/{name}/versions/latest")

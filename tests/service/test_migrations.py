@@ -142,7 +142,10 @@ def test_what_a_release_stored_still_opens(tmp_path, dump):
     with Stack(tmp_path, run="off" if is_first_release else "on") as stack:
         version = stack.get("/models/dense/versions/production")
         assert version["summary"]["macs"] == 2 * 8 * 4
-        for url in version["links"].values():
+        links = dict(version["links"])
+        if not is_first_release:  # Its policy has a scenario, which needs a file that the dump does not hold.
+            assert stack.request("GET", links.pop("check")).json()["code"] == "evidence_lost"
+        for url in links.values():
             assert stack.request("GET", url).status_code == 200, url
         assert [node["op_type"] for node in stack.items(version["links"]["nodes"], sort="macs")] == [
             "Relu",

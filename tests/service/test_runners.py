@@ -244,7 +244,7 @@ def test_a_runners_token_reads_nothing_else(rig, name):
         if method != "OPTIONS" and client.request(method, url).status_code != 403:
             opened.add(rule.endpoint)
     public = {"health.healthz", "health.readyz", "sessions.sign_in", "client_file.download"}
-    others = {each for each in opened - public if not each.endswith((".static", ".assets.file"))}
+    others = {each for each in opened - public if not each.endswith((".static", ".asset"))}
     assert len(others) == 6 and all(each == "runners.register_runner" or "_job" in each for each in others)
     assert access.start_session(rig.registry, token) is None
     refused(rig.client("write").request("PUT", "/runners/mine", json={}), 403, "insufficient_scope")

@@ -123,6 +123,7 @@ ANSWERS: dict[str, object] = {
                 "accepted_by": None,
                 "causes": [],
                 "breach": None,
+                "inherited_breach": None,
                 "quotes": [],
             }
         ],
@@ -132,5 +133,6 @@ ANSWERS: dict[str, object] = {
         "findings": [],
         "unchanged": False,
         "measurements": [],
+        "answers": [],
     },
 }
