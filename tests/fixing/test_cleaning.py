@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
@@ -175,3 +176,19 @@ def test_inputs_and_outputs_keep_what_describes_them(fix, options):
         assert (port.doc_string, port.type.denotation) == (f"About {port.name}", "IMAGE")
         assert [dim.denotation for dim in port.type.tensor_type.shape.dim] == ["DATA_BATCH", ""]
         assert [(each.key, each.value) for each in port.metadata_props] == [("unit", "metres")]
+
+
+@pytest.mark.parametrize("options", [{}, {"dims": {"n": 2}}, {"float16": True}])
+def test_the_shapes_that_a_fusion_needs_stay_declared(fix, tmp_path, options):
+    graph = """(float[1,n,32] x) => (float[1,n,32] y) <float[1,n,32] a, float[1,n,32] b, float[1,n,32] sum> {
+        positive = Relu(x)  shape = Shape(positive)  same = Abs(shape)  a = Reshape(positive, same)
+        b = Tanh(x)  sum = Add(a, b)  y = LayerNormalization(sum, scale, bias) }"""
+    model = parsed(graph, scale=(32,), bias=(32,))
+    result = fix(model, **options)
+    assert result.path, reasons(result)
+    assert "sum" not in {value.name for value in onnx.load(result.path).graph.value_info}
+    if not options.get("float16"):
+        session_options = onnxruntime.SessionOptions()
+        session_options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+        onnxruntime.InferenceSession(result.path, session_options)
+        assert "SkipLayerNormalization" in operators(tmp_path / "optimised.onnx")

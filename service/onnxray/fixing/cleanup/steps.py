@@ -101,7 +101,7 @@ def mend_declarations(draft: Draft) -> None:
     if "unsorted_graph" in codes:
         draft.changes.add_one("sorted", "Sorted the nodes into the order in which they run.")
     is_stale = "shape_mismatch" in codes
-    _strip(draft, keep_custom_types=not is_stale)
+    _strip(draft, keep_needed_types=not is_stale)
     if is_stale:
         draft.changes.add_one("stale_shapes", "Removed declared shapes and types that were out of date.")
         _correct_outputs(draft)
@@ -129,7 +129,7 @@ def freeze_initializers(draft: Draft) -> None:
     draft.model.ir_version = max(draft.model.ir_version, _FIRST_IR_WITH_PLAIN_INITIALIZERS)
 
 
-def _strip(draft: Draft, keep_custom_types: bool) -> None:
+def _strip(draft: Draft, keep_needed_types: bool) -> None:
     graphs = list(draft.model.graphs())
     for function in draft.model.functions.values():
         graphs += [function.graph, *function.subgraphs()]
@@ -139,14 +139,27 @@ def _strip(draft: Draft, keep_custom_types: bool) -> None:
         for node in graph:
             node.doc_string = None
             node.metadata_props.clear()
-            # Only a declaration can tell a runtime what a custom operator gives.
-            is_custom = not is_standard(node) and node.domain not in _INFERRED_DOMAINS
             for value in node.outputs:
-                if not value.is_graph_output() and not (is_custom and keep_custom_types):
+                if not value.is_graph_output() and not (keep_needed_types and _needs_type(node, value)):
                     value.type = value.shape = None
                 _strip_value(value)
         for value in graph.initializers.values():
             _strip_value(value)
+
+
+def _needs_type(producer: ir.Node, value: ir.Value) -> bool:
+    """Returns whether the value's declaration tells a runtime something that it cannot infer."""
+    if not is_standard(producer) and producer.domain not in _INFERRED_DOMAINS:
+        return True
+    # ONNX Runtime fuses a residual Add with its normalisation only if both addends have the same named
+    # dimensions, and inference loses those names at a Reshape.
+    is_dynamic = value.shape is not None and not value.shape.is_static()
+    return is_dynamic and any(
+        is_standard(reader, "LayerNormalization", "ReduceMean")
+        for add in value.consumers()
+        if is_standard(add, "Add")
+        for reader in add.successors()
+    )
 
 
 def _strip_value(value: ir.Value) -> None:
