@@ -144,3 +144,13 @@ def test_a_result_shows_as_the_command_prints_it(call, arguments, line):
 def test_a_bad_argument_names_its_cause(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_a_verdict_names_a_wrong_attribute_once_and_says_what_to_do():
+    wrong = model("(float[N,4] x) => (float[N,4] y) { [act] y = LeakyRelu<alpha=0.01>(x) }")
+    x = np.linspace(-4, 1, 16, dtype=np.float32).reshape(4, 4)
+    verdict = onnxray.check(wrong, samples={"x": x, "y": np.where(x < 0, 0.2 * x, x)})
+    assert not verdict.passed
+    assert str(verdict).count('LeakyRelu node "act": alpha 0.01 → 0.2') == 1
+    assert "differs_from_expected: Correct that node" in str(verdict)
+    assert '"y": differs_from_expected' not in str(verdict)

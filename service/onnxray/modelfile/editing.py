@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
@@ -98,6 +98,18 @@ def keep_only(graph: GraphProto, outputs: list[str]) -> None:
     ports = GraphProto(output=[declared.get(name, ValueInfoProto(name=name)) for name in outputs])
     del graph.output[:]
     graph.output.extend(ports.output)
+
+
+def bind_attributes(node: NodeProto, given: dict[str, AttributeProto]) -> None:
+    """Replaces each reference to an attribute of the function with the call's value, or drops it."""
+    for index in reversed(range(len(node.attribute))):
+        attribute = node.attribute[index]
+        name, reference = attribute.name, attribute.ref_attr_name
+        if reference in given:
+            attribute.CopyFrom(given[reference])
+            attribute.name = name
+        elif reference:
+            del node.attribute[index]
 
 
 def import_default_domain(proto: ModelProto) -> None:

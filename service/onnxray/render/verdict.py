@@ -68,7 +68,8 @@ def finding_blocks(verdict: Verdict, shown: Sequence[RuleResult], most: int) -> 
     advice, errors, warnings = [], [], []
     for finding in verdict.findings:
         if any(result.says(finding.message) for result in shown):
-            advice.append(f"{finding.code}: {plain_advice(finding.advice)}")
+            if finding.advice:
+                advice.append(f"{finding.code}: {plain_advice(finding.advice)}")
         elif finding.severity == "error":
             errors.append(_finding_line(finding))
         else:

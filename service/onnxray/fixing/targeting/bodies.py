@@ -89,11 +89,4 @@ def _bind(node: NodeProto, given: dict[str, AttributeProto], left_out: set[str])
     for graph in editing.subgraphs(node):
         for inner in graph.node:
             _bind(inner, given, left_out)
-    for index in reversed(range(len(node.attribute))):
-        attribute = node.attribute[index]
-        name, reference = attribute.name, attribute.ref_attr_name
-        if reference in given:
-            attribute.CopyFrom(given[reference])
-            attribute.name = name
-        elif reference:
-            del node.attribute[index]
+    editing.bind_attributes(node, given)

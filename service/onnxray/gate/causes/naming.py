@@ -121,7 +121,10 @@ def finding_causes(findings: Sequence[Finding]) -> list[Cause]:
                     node_id=place.node_id,
                     weight=None if place.tensor_id is None else place.name,
                 )
-                cause.in_message = any(names_place(each.message, cause) for each in findings[:MOST_CAUSES])
+                cause.in_message = any(
+                    label in each.message or names_place(each.message, cause)
+                    for each in findings[:MOST_CAUSES]
+                )
                 causes.append(cause)
     return causes[:MOST_CAUSES]
 
@@ -149,7 +152,7 @@ def slowdown_causes(found: Sequence[LatencyCause]) -> list[Cause]:
 
 
 def recorded_causes(suspects: Sequence[Suspect]) -> list[Cause]:
-    """Returns a cause for each place where the model parts from a recording of its PyTorch module."""
+    """Returns a cause for each suspect against the expected outputs."""
     causes = []
     for each in suspects[:MOST_CAUSES]:
         change = each.change or "differs from the expected"

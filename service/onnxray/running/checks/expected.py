@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from onnxray.report.findings import Finding, Place, Severity
 from onnxray.report.runs import OutputComparison, Run
+from onnxray.running.checks.consistency import NEGLIGIBLE
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.findings import bounded, run_finding
 from onnxray.running.items import arrays_in
@@ -23,7 +24,7 @@ _FLOAT32 = Tolerance(0.001, 0.01, "float32")
 _HALF = {"float16": Tolerance(0.02, 0.1, "float16"), "bfloat16": Tolerance(0.05, 0.25, "bfloat16")}
 # ONNX Runtime's dynamic quantizer, with its defaults, moves MiniLM's states by up to a third.
 _QUANTIZED = Tolerance(0.35, 0.5, "quantization")
-_NEGLIGIBLE = 1e-5  # An output that is nearly zero has a large relative error from rounding alone.
+AGREEING_ERROR = 1e-4  # The relative error up to which float32 outputs need no search for a cause.
 _FLIPPED_BY_TIES = 0.1  # A share of indices or labels that may differ with no fault.
 
 
@@ -63,7 +64,7 @@ def name_first_suspect(run: Run) -> None:
             finding.message = bounded(
                 f"{finding.message} The first suspect is {run.expected.suspects[0].in_words}."
             )
-            finding.advice = ""
+            finding.advice = "Correct that node, or the code that exports it."
 
 
 class _Difference(NamedTuple):
@@ -77,7 +78,7 @@ def _difference(output: OutputComparison, dtype: str, tolerance: Tolerance) -> _
         return _Difference("error", float("inf"), f"has {output.detail}")
     error = output.relative_error or 0
     if "float" in dtype or "complex" in dtype:
-        if error <= tolerance.warning or (output.max_error or 0) <= _NEGLIGIBLE:
+        if error <= tolerance.warning or (output.max_error or 0) <= NEGLIGIBLE:
             return None
         explained = f"{tolerance.precision} explains at most {format_share(tolerance.warning)}"
         words = f"has a relative error of {format_share(error)}, where {explained}"

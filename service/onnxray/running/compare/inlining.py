@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 from onnx import (
-    AttributeProto,
     FunctionProto,
     GraphProto,
     ModelProto,
@@ -25,7 +24,14 @@ from onnx import (
 )
 
 from onnxray.analysis import analyze_files
-from onnxray.modelfile.editing import import_default_domain, keep_only, set_nodes, subgraphs, with_nested
+from onnxray.modelfile.editing import (
+    bind_attributes,
+    import_default_domain,
+    keep_only,
+    set_nodes,
+    subgraphs,
+    with_nested,
+)
 from onnxray.modelfile.writing import write_model
 from onnxray.report import Report
 from onnxray.report.graph import Graph, Node
@@ -143,7 +149,7 @@ class _Inliner:
         nodes = list(GraphProto(node=function.node).node)
         given = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.attribute)}
         for node in with_nested(nodes):
-            _bind_attributes(node, given)
+            bind_attributes(node, given)
         nodes = self._expanded(nodes, graph)
         imported = {opset.domain for opset in self._proto.opset_import}
         self._proto.opset_import.extend(each for each in function.opset_import if each.domain not in imported)
@@ -236,18 +242,6 @@ def _original_ids(
                 yield from _original_ids(
                     helper.get_node_attr_value(node_proto, inner.attribute), report, inner, held
                 )
-
-
-def _bind_attributes(node: NodeProto, given: dict[str, AttributeProto]) -> None:
-    """Replaces each reference to an attribute of the function with the call's value, or drops it."""
-    for index in reversed(range(len(node.attribute))):
-        attribute = node.attribute[index]
-        name, reference = attribute.name, attribute.ref_attr_name
-        if reference in given:
-            attribute.CopyFrom(given[reference])
-            attribute.name = name
-        elif reference:
-            del node.attribute[index]
 
 
 def _connected(

@@ -21,7 +21,7 @@ from onnx import helper
 from onnxray.modelfile.editing import import_default_domain, keep_only, set_nodes
 from onnxray.report.graph import Node
 from onnxray.report.runs import Run, Suspect
-from onnxray.running.checks.expected import explained_error
+from onnxray.running.checks.expected import AGREEING_ERROR, explained_error
 from onnxray.running.compare.torch_functions import (
     PRODUCTS,
     SELECTING,
@@ -39,7 +39,6 @@ from onnxray.running.runtimes.base import Array, Feed
 from onnxray.running.session.staging import StagedModel
 from onnxray.samples.recording import INPUT, OUTSIDE, Step, sketch
 
-_ROUNDING = 1e-4  # Outputs that are closer than this get no blame.
 _LEAST_TOLERANCE, _MOST_TOLERANCE = 2e-5, 2e-4  # Of a float32 step.
 _GROWTH = 5  # How many times a right step may enlarge the error of its sources.
 _RESEMBLES = 0.8
@@ -64,7 +63,7 @@ def add_recorded_suspects(run: Run, model: StagedModel, flow: Dataflow, trials: 
         for output in expected.outputs
         if judges_random or not output.random
     }
-    wrong = [name for name, error in errors.items() if error > (rounding or _ROUNDING)]
+    wrong = [name for name, error in errors.items() if error > (rounding or AGREEING_ERROR)]
     if not wrong:
         return
     # A step that is off by far less than the outputs is not their cause.

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from onnxray.report.runs import Run, Suspect
-from onnxray.running.checks.expected import explained_error
+from onnxray.running.checks.consistency import NEGLIGIBLE
+from onnxray.running.checks.expected import AGREEING_ERROR, explained_error
 from onnxray.running.compare.outputs import OutputComparer
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.findings import bounded
@@ -25,9 +26,7 @@ from onnxray.running.repair.rerunning import Rerunner, rerunning
 from onnxray.running.runtimes.base import Feed
 from onnxray.running.session.staging import StagedModel
 
-_ROUNDING = 1e-4  # The relative error up to which float32 outputs agree.
 _LOOSEST_FIT = 0.01  # However coarse the model's types are.
-_NEGLIGIBLE = 1e-5  # An absolute error.
 _LEAST_GAIN = 10
 _HELPS = 0.8  # The share of the error that may be left by an edit which is kept for the next round.
 _MOST_ROUNDS = 3
@@ -56,7 +55,7 @@ class SearchResult:
 
 def agreeing_error(flow: Dataflow, trials: Sequence[Trial]) -> float:
     """Returns the relative error that rounding explains, in the model's types and those of the expected outputs."""
-    return explained_error(Run(), flow, trials[0].expected) or _ROUNDING
+    return explained_error(Run(), flow, trials[0].expected) or AGREEING_ERROR
 
 
 def output_error(model: Model, trial: Trial, outputs: Feed | None, expected: Feed) -> float:
@@ -71,7 +70,7 @@ def output_error(model: Model, trial: Trial, outputs: Feed | None, expected: Fee
             return math.inf
         if not any(map(is_float, arrays_in(expected[output.name]))):
             errors.append(1 - (output.agreement or 0))
-        elif output.cosine or (output.max_error or 0) > _NEGLIGIBLE:  # Zeros have no relative error.
+        elif output.cosine or (output.max_error or 0) > NEGLIGIBLE:  # Zeros have no relative error.
             errors.append(output.relative_error or 0)
     return max(errors)
 
@@ -216,7 +215,7 @@ def blame_attributes(run: Run, model: StagedModel, flow: Dataflow, trials: Seque
     tolerance = agreeing_error(flow, trials)
     if not any(
         output.mismatch in ("shape", "non_finite")
-        or ((output.relative_error or 0) > tolerance and (output.max_error or 0) > _NEGLIGIBLE)
+        or ((output.relative_error or 0) > tolerance and (output.max_error or 0) > NEGLIGIBLE)
         for output in comparison.outputs
         if not output.random
     ):
