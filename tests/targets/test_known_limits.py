@@ -102,6 +102,10 @@ CASES = {
     "long axis, older format": ("ort-coreml-nn", audio(1, 16385), 17, "partial", "pieces of at most 16,384"),
     "long axis behind a free batch": ("ort-coreml", audio("N", 48000), 17, "partial", "16,384"),
     "longest axis that is taken": ("ort-coreml", audio(1, 16384), 17, "runs", None),
+    "long axis of a ConvTranspose": (
+        *("ort-coreml", audio(1, 16385).replace("Conv", "ConvTranspose"), 17, "partial", "16,384"),
+    ),
+    "long axis outside a convolution": ("ort-coreml", RELU.replace("2", "48000"), 17, "runs", None),
     "free axis": ("ort-coreml", audio(1, "T"), 17, "runs", None),
 }
 
@@ -122,9 +126,19 @@ def test_a_free_axis_that_is_given_a_large_size_is_not_held_against_coreml(tmp_p
     assert check_targets(report, [builtin_targets()["ort-coreml"]])[0].verdict == "runs"
 
 
-def test_a_large_vocabulary_stays_on_the_cpu(tmp_path):
+@pytest.mark.parametrize("target", ["ort-coreml", "ort-coreml-nn"])
+def test_coreml_limits_the_weights_of_a_convolution_only(tmp_path, target):
+    vocabulary = "(float[1,2] x) => (y) { y = MatMul(x, w) }"
+    assert judge(write(tmp_path, vocabulary, weights={"w": (2, 20000)}), target).verdict == "runs"
+    filters = "(float[1,1,4] x) => (y) { y = Conv(x, w) }"
+    (issue,) = judge(write(tmp_path, filters, weights={"w": (20000, 1, 1)}), target).issues
+    assert (issue.code, issue.advice[:16]) == ("long_axis", "Split the weight")
+
+
+def test_a_limit_on_every_axis_keeps_a_large_vocabulary_on_the_cpu(tmp_path):
     path = write(tmp_path, "(int64[4] i) => (y) { h = Gather(w, i)  y = Relu(h) }", weights={"w": (20000, 2)})
-    result = judge(path, "ort-coreml")
+    assert judge(path, "ort-coreml").verdict == "runs"
+    result = judge(path, "{extends: ort-coreml, max_axis: 16384}")
     assert (result.node_share, result.issues[0].code) == (0.5, "long_axis")
 
 

@@ -27,6 +27,7 @@ class Rule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
     all_equal: Scalar | None = None
     one_of: tuple[Scalar, ...] | None = None
     at_most: int | None = None
+    max_axis: int | None = None
     max_free_axes: int | None = None
     max_inputs: int | None = None
     max_outputs: int | None = None

@@ -73,7 +73,7 @@ T = TypeVar("T")
 _CHECKED_DOMAINS = (DEFAULT_DOMAIN, "ai.onnx.ml", "com.microsoft")
 _LARGEST_COUNT = 1_000_000
 _OPERATOR = re.compile(r"(?:([\w.-]*)::?)?(\w[\w.-]*)")
-_INPUT_TESTS = ("must_be", "rank", "all_equal", "at_most", "max_free_axes")
+_INPUT_TESTS = ("must_be", "rank", "all_equal", "at_most", "max_axis", "max_free_axes")
 _ATTRIBUTE_TESTS = ("must_be", "one_of", "all_equal")
 _NODE_TESTS = ("max_inputs", "max_outputs", "follows", "equal_branch_ranks", "typed_body", "no_value_info")
 # A report records what these tests ask for only of some operators.
@@ -258,6 +258,7 @@ class _RuleSection(_Fields):
     all_equal = Parsed(_scalar)
     one_of = Parsed(partial(_each, _scalar, may_be_empty=False))
     at_most = Parsed(_large_count)
+    max_axis = Parsed(_large_count)
     max_free_axes = Parsed(partial(_count, least=1, why=" (for none, write `must_be: static_shape`)"))
     max_inputs = Parsed(_count)
     max_outputs = Parsed(_count)

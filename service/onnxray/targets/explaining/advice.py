@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from onnxray.report.compatibility import FixKind, Issue, OperatorUse
+from onnxray.report.compatibility import FixKind, Issue, Operand, OperatorUse
 from onnxray.targets.catalog import builtin_targets, operator_table, ort_cpu_targets, ort_release
 from onnxray.targets.explaining.reasons import failing_types, listed
 from onnxray.targets.judging.census import Census
@@ -117,7 +117,8 @@ def _remedies(refusal: Unsupported, use: OperatorUse, target: Target, census: Ce
         yield from map(Remedy, _rule_remedy(refusal.rule, culprit))
         yield from _type_without_the_limit(culprit, target)
     elif refusal.code == "long_axis":
-        yield Remedy(_shorter_axis(culprit, target))
+        longest = max(filter(None, culprit.inputs), key=lambda operand: operand.long_axis or 0)
+        yield Remedy(_shorter_axis(culprit, longest, target.max_axis))
     elif refusal.code == "rank":
         yield Remedy(f"Merge axes so that no tensor has more than {target.max_rank}.")
     elif refusal.code == "operator" and target.onnx_runtime and culprit.operator not in operator_table():
@@ -156,13 +157,12 @@ def _ways_out(refusal: Unsupported, failure: Entry, target: Target, census: Cens
                 yield Remedy(f"Export at opset {opset}.", "convert")
 
 
-def _shorter_axis(use: OperatorUse, target: Target) -> str:
-    longest = max(filter(None, use.inputs), key=lambda operand: operand.long_axis or 0)
-    if longest.constant != "always":
-        return f"Feed the data in pieces of at most {target.max_axis:,}, or fold the long axis into two."
+def _shorter_axis(use: OperatorUse, operand: Operand, limit: int | None) -> str:
+    if operand.constant != "always":
+        return f"Feed the data in pieces of at most {limit:,}, or fold the long axis into two."
     if use.op_type == "Gather":
         return "Look the rows up in the caller, or leave that on the CPU: at a model's start it costs little."
-    return f"Split the weight into parts of at most {target.max_axis:,}, and concatenate their results."
+    return f"Split the weight into parts of at most {limit:,}, and concatenate their results."
 
 
 def _other_opsets(refusal: Unsupported, target: Target, census: Census) -> Iterator[Remedy]:
@@ -250,6 +250,8 @@ def _rule_remedy(rule: Rule, use: OperatorUse) -> Iterator[str]:
         yield f"Leave out input {rule.input}, and apply it in nodes of its own if it matters."
     elif rule.at_most is not None:
         yield f"Lower input {rule.input} to {rule.at_most:,} or less."
+    elif rule.max_axis is not None and (operand := use.operand(rule.input or 0)):
+        yield _shorter_axis(use, operand, rule.max_axis)
     elif rule.equal_branch_ranks:
         yield (
             "Reshape the outputs to one rank in both branches. If the If comes from squeezing a free axis, "

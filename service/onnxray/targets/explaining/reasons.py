@@ -57,7 +57,7 @@ def _cause(refusal: Unsupported, target: Target) -> str:
             return _type_cause(refusal, name, target)
         case "invalid":
             return f"{name} is not valid at opset {use.opset}: {use.invalid}."
-        case "long_axis":
+        case "long_axis" if refusal.rule is None:
             return f"The target takes no tensor with an axis longer than {target.max_axis:,}."
         case "quantized":
             return f"{name} is not supported between DequantizeLinear and QuantizeLinear."
@@ -178,6 +178,8 @@ def _rule_cause(rule: Rule, use: OperatorUse, undecided: bool) -> str:
             return f"is not supported with input {rule.input} given"
         if rule.must_be in ("positive", "non_empty"):
             return f"needs input {rule.input} to be {rule.must_be.replace('_', '-')}"
+        if rule.max_axis is not None:
+            return f"takes no input {rule.input} with an axis longer than {rule.max_axis:,}"
         if rule.at_most is not None and operand is not None:
             return (
                 f"needs input {rule.input} to be at most {rule.at_most:,}, not {operand.large_value or 0:,}"

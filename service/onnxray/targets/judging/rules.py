@@ -91,6 +91,8 @@ def rule_code(rule: Rule) -> str:
         return "attribute"
     if rule.rank is not None:
         return "rank"
+    if rule.max_axis is not None:
+        return "long_axis"
     if rule.must_be == "constant":
         return "constant_input"
     if rule.is_about_free_shapes:
@@ -145,6 +147,8 @@ def _input_miss(rule: Rule, operand: Operand, use: OperatorUse, target: Target) 
         return Miss.CERTAIN if operand.empty else None
     if rule.at_most is not None:
         return Miss.CERTAIN if (operand.large_value or 0) > rule.at_most else None
+    if rule.max_axis is not None:
+        return Miss.CERTAIN if (operand.long_axis or 0) > rule.max_axis else None
     if rule.max_free_axes is not None:
         return Miss.UNLESS_FIXED if operand.free_axes > rule.max_free_axes else None
     if operand.fill is None:
