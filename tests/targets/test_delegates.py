@@ -1,6 +1,8 @@
 """Shares, partitions and quantized units. The expected figures are counted from the graphs."""
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 from onnxruntime import quantization
 
@@ -113,6 +115,36 @@ def test_a_qdq_group_is_one_unit_where_the_target_makes_it_one(tmp_path):
     assert (xnnpack.node_share, xnnpack.macs_share, xnnpack.partitions) == (2 / 4, 1, 1)
     coreml = judge(path, "ort-coreml-nn")
     assert (coreml.macs_share, coreml.issues[0].code) == (0, "constant_input")
+
+
+@pytest.mark.parametrize(
+    ("activation", "scale", "zero_point", "is_unit"),
+    [
+        ("Relu(c)", 0.1, 0, True),
+        ("Relu(c)", 0.1, 128, False),  # Negative values would pass the quantizer.
+        ("Clip(c, low, high)", 6 / 255, 0, True),
+        ("Clip(c, low, high)", 0.01, 0, True),
+        ("Clip(c, low, high)", 0.1, 0, False),  # The range ends at 25.5.
+        ("Clip(c, low, high)", 0.01, 1, False),
+    ],
+)
+def test_a_redundant_activation_is_part_of_the_unit(tmp_path, activation, scale, zero_point, is_unit):
+    graph = f"""(uint8[1,1,2,2] x) => (uint8[1,1,2,2] y) <float s = {{0.5}}, uint8 z = {{0}},
+        uint8[1,1,1,1] q = {{3}}, float low = {{0}}, float high = {{6}},
+        float scale = {{{scale}}}, uint8 zero = {{{zero_point}}}> {{
+        a = DequantizeLinear(x, s, z)  w = DequantizeLinear(q, s, z)  c = Conv(a, w)
+        r = {activation}  y = QuantizeLinear(r, scale, zero) }}"""
+    path = write(tmp_path, graph)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    onnxruntime.InferenceSession(path, options)
+    optimised = [node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node]
+    assert (optimised == ["QLinearConv"]) == is_unit
+    for target in ("ort-nnapi", "ort-xnnpack"):
+        result = judge(path, target)
+        assert (result.verdict, result.node_total) == (("runs", 1) if is_unit else ("partial", 5))
+        assert is_unit or "within its bounds" in result.issues[0].advice
 
 
 def test_tensorrt_needs_zero_points_of_zero(tmp_path):

@@ -9,6 +9,7 @@ from onnxray.analysis.operators.known import ALWAYS, FIXITY_NAMES, InvalidNodeEr
 from onnxray.analysis.operators.shapes.standard import infer_standard
 from onnxray.analysis.tracing.trace import Step, Trace, TracedGraph, release
 from onnxray.analysis.tracing.tracer import Tracer
+from onnxray.analysis.uses.clipping import is_redundant_before
 from onnxray.report import ModelError
 from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.report.compatibility import COUNTING_FREE_AXES, FUSABLE_OPERATORS, NOTING_VALUE_INFO
@@ -239,15 +240,25 @@ class _ContextFinder:
             )
 
         quantizers = {node.id for node in self._by_type.get(_QUANTIZE, ())}
+        # A Relu or Clip that its quantizer makes redundant belongs to the group of the node before it.
+        redundant = {
+            node.id
+            for node in self._standard("Relu", "Clip")
+            if self._sole_source(node)
+            and read_only_by(node, quantizers)
+            and len(readers[node.id]) == 1
+            and is_redundant_before(node, readers[node.id][0])
+        }
         operators = {
             node.id
             for node in self._nodes
-            if read_only_by(node, quantizers)
+            if (read_only_by(node, quantizers) or read_only_by(node, redundant))
             and node.op_type != _DEQUANTIZE
             and self._reads_dequantized(node)
         }
         members = [node.id for node in self._by_type[_DEQUANTIZE] if read_only_by(node, operators)]
         members += [reader.id for node_id in operators for reader in readers[node_id]]
+        members += [readers[node_id][0].id for node_id in redundant.intersection(members)]
         for node_id in operators:
             self._mark(node_id, qdq="operator")
         for node_id in members:

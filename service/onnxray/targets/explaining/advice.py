@@ -113,6 +113,11 @@ def _remedies(refusal: Unsupported, use: OperatorUse, target: Target, census: Ce
         yield from _other_type(refusal, target)
     elif refusal.code in _BY_CODE:
         yield _BY_CODE[refusal.code]
+    elif refusal.code == "constant_input" and target.qdq_units and _is_outside_a_unit(refusal):
+        yield Remedy(
+            "Quantize all its inputs and its output, so that they make one unit with it. A Relu or Clip may "
+            "come before the QuantizeLinear only if the quantized range lies within its bounds."
+        )
     elif refusal.rule is not None:
         yield from map(Remedy, _rule_remedy(refusal.rule, culprit))
         yield from _type_without_the_limit(culprit, target)
@@ -127,6 +132,12 @@ def _remedies(refusal: Unsupported, use: OperatorUse, target: Target, census: Ce
         )
     if refusal.code in ("operator", "opset", "dtype", "attribute", "operand"):
         yield from _best_rewrite(refusal, use, target)
+
+
+def _is_outside_a_unit(refusal: Unsupported) -> bool:
+    """Whether the input that must be constant is a quantized weight of a node in no QDQ group."""
+    operand = refusal.use.operand(refusal.rule.input or 0) if refusal.rule else None
+    return operand is not None and operand.dequantized and refusal.use.qdq is None
 
 
 def _best_rewrite(refusal: Unsupported, use: OperatorUse, target: Target) -> Iterator[Remedy]:
