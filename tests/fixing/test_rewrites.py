@@ -20,6 +20,7 @@ def usual_nodes():
     """Models of one node. Together they meet the condition of every rewrite."""
     unary = "Abs Erf HardSigmoid HardSwish LeakyRelu LogSoftmax Neg Reciprocal Relu Softmax Softplus"
     yield from (one(f"{name}(x)") for name in unary.split())
+    yield one("Clip(x, low, high)", constants="<float low = {-0.25}, float high = {0.5}>")
     yield one("Mish(x)", opset=18)
     yield one("Swish<alpha=0.5>(x)", opset=24, ir=10)
     yield one("Gelu(x)", opset=20)
@@ -94,6 +95,14 @@ def test_the_advice_and_the_fix_agree_and_both_forms_give_the_same(fix, tmp_path
     assert change.approximates == rewrite.approximates
 
 
+@pytest.mark.parametrize("name", ["HardSwish", "HardSigmoid"])
+def test_a_hard_activation_becomes_a_clip_that_nnapi_takes(fix, name):
+    model = one(f"{name}(x)")
+    result = fix(model, "ort-nnapi")
+    assert_same(model, result)
+    assert (result.fix.after.verdict, "Clip" in operators(result.path)) == ("runs", True)
+
+
 UNUSUAL = {
     "gemm": one("Gemm<transA=1, alpha=0.5>(x, w)", output="float[4,3] y", w=(2, 3)),
     "gather_scalar": one("Gather<axis=1>(x, i)", "float[n,4,2] x", "float[n,2] y", "<int64 i = {-1}>"),
@@ -105,6 +114,8 @@ UNUSUAL = {
         "LayerNormalization<axis=1>(x, w)", "float[n,4,2] x", "float[n,4,2] y", w=(4, 2), opset=18
     ),
     "old_softmax": one("Softmax(x)", IMAGE, "float[2,4,2,2] y", opset=11),
+    "old_clip": one("Clip<min=0.25>(x)", opset=10),
+    "open_clip": one('Clip(x, "", high)', constants="<float high = {0.25}>"),
     "steep_leak": one("LeakyRelu<alpha=2.0>(x)"),
     "inverse_square": one("Pow(x, e)", constants="<int64 e = {-2}>"),
     "lone_sum": one("Sum(x)"),

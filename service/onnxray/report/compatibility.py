@@ -95,6 +95,11 @@ NOTING_VALUE_INFO = ("ConstantOfShape",)
 LARGEST_UNRECORDED = 1024
 
 
+# What a MatMul multiplies: two matrices, two batches of matrices with equal sizes, or anything else.
+Product = Literal["matrices", "batches", "broadcast"]
+MULTIPLYING = ("MatMul", "QLinearMatMul")
+
+
 class Operand(Record, omit_defaults=True):
     dtype: str | None = None
     rank: int | None = None
@@ -108,6 +113,7 @@ class Operand(Record, omit_defaults=True):
     large_value: int | None = None  # Its value, if it is one constant integer above LARGEST_UNRECORDED.
     not_positive: bool = False  # It is a quantization scale with an element that is 0 or less.
     free_axes: int = 0  # How many of its axes change with the model's free dimensions, if more than one.
+    scales: Literal["per_tensor", "per_channel"] | None = None  # Set if its node is a quantized operator.
 
 
 class OperatorUse(Record, omit_defaults=True):
@@ -132,6 +138,8 @@ class OperatorUse(Record, omit_defaults=True):
     uneven_branches: bool = False  # An If whose branches give an output different ranks.
     untyped_body: bool = False  # A Loop or Scan whose body declares no type for one of its inputs.
     has_value_info: bool = False  # Its graph's value_info gives its output a type.
+    bounds: tuple[float | None, float | None] | None = None  # Of a Clip, if constant. None is an open end.
+    product: Product | None = None  # Of a MatMul. One that ONNX Runtime turns into a Gemm has "matrices".
 
     @property
     def op_type(self) -> str:

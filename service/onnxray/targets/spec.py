@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from onnxray.report.base import DEFAULT_DOMAIN
-from onnxray.report.compatibility import Basis, Coverage, TargetKind
+from onnxray.report.compatibility import Basis, Coverage, Product, TargetKind
 
 ORT_CPU_PREFIX = "ort-cpu-"
 
@@ -22,7 +22,19 @@ class TargetError(ValueError):
 class Rule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     input: int | None = None
     attribute: str | None = None
-    must_be: Literal["constant", "static_shape", "absent", "present", "positive", "non_empty"] | None = None
+    must_be: (
+        Literal[
+            "constant",
+            "static_shape",
+            "absent",
+            "present",
+            "positive",
+            "non_empty",
+            "per_tensor",
+            "unquantized",
+        ]
+        | None
+    ) = None
     rank: tuple[int, ...] | None = None
     all_equal: Scalar | None = None
     one_of: tuple[Scalar, ...] | None = None
@@ -35,6 +47,8 @@ class Rule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
     equal_branch_ranks: bool | None = None
     typed_body: bool | None = None
     no_value_info: bool | None = None
+    bounds: tuple[tuple[float | None, float | None], ...] | None = None
+    product: tuple[Product, ...] | None = None
 
     @property
     def is_about_free_shapes(self) -> bool:

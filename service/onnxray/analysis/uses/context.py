@@ -10,6 +10,7 @@ from onnxray.analysis.operators.shapes.standard import infer_standard
 from onnxray.analysis.tracing.trace import Step, Trace, TracedGraph, release
 from onnxray.analysis.tracing.tracer import Tracer
 from onnxray.analysis.uses.clipping import is_redundant_before
+from onnxray.analysis.uses.products import Readers, has_bias, kept_for_attention
 from onnxray.report import ModelError
 from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.report.compatibility import COUNTING_FREE_AXES, FUSABLE_OPERATORS, NOTING_VALUE_INFO
@@ -115,6 +116,9 @@ class Surroundings(NamedTuple):
     has_value_info: bool = False
     free_axes: int = 0  # Of its first input.
     dequantized: tuple[int, ...] = ()  # The positions of inputs that are constant behind a DequantizeLinear.
+    # For a quantized operator, the positions of its quantized inputs, and whether each has several scales.
+    per_channel: tuple[tuple[int, bool], ...] = ()
+    becomes_gemm: bool = False
 
 
 PLAIN = Surroundings()
@@ -145,6 +149,8 @@ class _ContextFinder:
         if _DEQUANTIZE in self._by_type:
             self._mark_dequantized_weights()
             self._mark_qdq_groups()
+        self._mark_qlinear_scales()
+        self._mark_gemms()
         self._mark_subgraphs()
         self._mark_uneven_branches()
         self._mark_untyped_bodies()
@@ -225,11 +231,34 @@ class _ContextFinder:
             if node.outputs and node.outputs[0].constant != "never":
                 unfolded.add(node.id)
 
-    def _mark_qdq_groups(self) -> None:
+    @cached_property
+    def _readers(self) -> Readers:
         readers: dict[int | None, list[Node]] = defaultdict(list)
         for node in self._nodes:
             for value in node.inputs:
                 readers[value.producer].append(node)
+        return readers
+
+    def _mark_gemms(self) -> None:
+        if "MatMul" not in self._by_type:
+            return
+        norms = self._standard("LayerNormalization")
+        kept = {node_id for norm in norms for node_id in kept_for_attention(norm, self._readers)}
+        for node in self._standard("MatMul"):
+            readers = self._readers.get(node.id, ())
+            is_read_once = len(readers) == 1 and node.id not in self._graph_outputs
+            if is_read_once and has_bias(node, readers[0]) and kept.isdisjoint((node.id, readers[0].id)):
+                self._mark(node.id, becomes_gemm=True)
+
+    def _mark_qlinear_scales(self) -> None:
+        for node in self._standard("QLinearMatMul"):
+            if len(node.inputs) > 4:  # Each scale follows its tensor.
+                self._mark(
+                    node.id, per_channel=tuple((at, _has_several(node.inputs[at + 1])) for at in (0, 3))
+                )
+
+    def _mark_qdq_groups(self) -> None:
+        readers = self._readers
 
         def read_only_by(node: Node, accepted: set[int]) -> bool:
             others = readers.get(node.id, ())
@@ -260,7 +289,12 @@ class _ContextFinder:
         members += [reader.id for node_id in operators for reader in readers[node_id]]
         members += [readers[node_id][0].id for node_id in redundant.intersection(members)]
         for node_id in operators:
-            self._mark(node_id, qdq="operator")
+            per_channel = tuple(
+                (position, any(map(_has_several, self._nodes[value.producer].inputs[1:2])))
+                for position, value in enumerate(self._nodes[node_id].inputs)
+                if value.producer is not None and self._is(value, _DEQUANTIZE)
+            )
+            self._mark(node_id, qdq="operator", per_channel=per_channel)
         for node_id in members:
             self._mark(node_id, qdq="member")
 
@@ -313,6 +347,10 @@ class _ContextFinder:
             is_listed = name in graph.declared and name not in graph.without_value_info
             if is_listed and graph.declared[name].tensor_type.elem_type:
                 self._mark(node.id, has_value_info=True)
+
+
+def _has_several(scale: Value) -> bool:
+    return any(size != 1 for size in scale.shape or ())
 
 
 def _output_ranks(graph: TracedGraph) -> list[int | None]:

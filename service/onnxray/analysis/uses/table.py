@@ -7,7 +7,9 @@ import msgspec
 
 from onnxray.analysis.tracing.trace import Edge, Step, Trace
 from onnxray.analysis.tracing.tracer import Tracer
+from onnxray.analysis.uses.clipping import clip_bounds
 from onnxray.analysis.uses.context import PLAIN, Surroundings, node_contexts
+from onnxray.analysis.uses.products import written_product
 from onnxray.analysis.uses.schema_facts import (
     SchemaFacts,
     bind_types,
@@ -16,7 +18,7 @@ from onnxray.analysis.uses.schema_facts import (
     schema_facts,
 )
 from onnxray.report.base import DEFAULT_DOMAIN, Json
-from onnxray.report.compatibility import LARGEST_UNRECORDED, Operand, OperatorUse, OperatorUses
+from onnxray.report.compatibility import LARGEST_UNRECORDED, MULTIPLYING, Operand, OperatorUse, OperatorUses
 from onnxray.report.graph import MAX_LISTED_ELEMENTS, Fixity, Value
 from onnxray.targets.judging.kernels import lacks_a_cpu_kernel
 
@@ -44,6 +46,10 @@ def operands(
     """Returns the node's inputs at their positions in the newest schema."""
     found: list[Operand | None] = []
     is_quantizer = step.node.op_type in QUANTIZERS
+    scales: dict[int, Literal["per_tensor", "per_channel"]] = {
+        position: "per_channel" if has_several else "per_tensor"
+        for position, has_several in context.per_channel
+    }
     for position, edge in enumerate(step.inputs):
         if edge is None:
             found.append(None)
@@ -64,6 +70,7 @@ def operands(
                 large_value=_large_value(value) if is_constant else None,
                 not_positive=is_constant and position == 1 and is_quantizer and is_not_positive(edge),
                 free_axes=0 if position else context.free_axes,
+                scales=scales.get(position),
             )
         )
     if positions is not None:
@@ -174,6 +181,7 @@ def _use(step: Step, facts: SchemaFacts, context: Surroundings, free_sizes_are_o
     output_count = len(node.outputs)
     while output_count > 1 and not node.outputs[output_count - 1].name:
         output_count -= 1
+    product = written_product(node) if node.op_type in MULTIPLYING else None
     return OperatorUse(
         operator=node.operator,
         opset=node.opset,
@@ -194,6 +202,8 @@ def _use(step: Step, facts: SchemaFacts, context: Surroundings, free_sizes_are_o
         uneven_branches=context.uneven_branches,
         untyped_body=context.untyped_body,
         has_value_info=context.has_value_info,
+        bounds=clip_bounds(node) if node.op_type == "Clip" else None,
+        product="matrices" if context.becomes_gemm else product,
     )
 
 

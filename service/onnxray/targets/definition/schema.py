@@ -15,8 +15,10 @@ from onnxray.report.compatibility import (
     COUNTING_FREE_AXES,
     FUSABLE_OPERATORS,
     LARGEST_UNRECORDED,
+    MULTIPLYING,
     NOTING_VALUE_INFO,
     Basis,
+    Product,
     TargetKind,
 )
 from onnxray.report.dtypes import DTYPES, canonical_type
@@ -75,15 +77,28 @@ _LARGEST_COUNT = 1_000_000
 _OPERATOR = re.compile(r"(?:([\w.-]*)::?)?(\w[\w.-]*)")
 _INPUT_TESTS = ("must_be", "rank", "all_equal", "at_most", "max_axis", "max_free_axes")
 _ATTRIBUTE_TESTS = ("must_be", "one_of", "all_equal")
-_NODE_TESTS = ("max_inputs", "max_outputs", "follows", "equal_branch_ranks", "typed_body", "no_value_info")
+_NODE_TESTS = (
+    *("max_inputs", "max_outputs", "follows", "equal_branch_ranks", "typed_body", "no_value_info"),
+    *("bounds", "product"),
+)
 # A report records what these tests ask for only of some operators.
 _OPERATORS_OF_TEST = {
     "follows": FUSABLE_OPERATORS,
     "max_free_axes": COUNTING_FREE_AXES,
     "no_value_info": NOTING_VALUE_INFO,
+    "bounds": ("Clip",),
+    "product": MULTIPLYING,
 }
 _ATTRIBUTE_STATES = ("absent", "present")
-_INPUT_STATES = ("constant", "static_shape", *_ATTRIBUTE_STATES, "positive", "non_empty")
+_INPUT_STATES = (
+    "constant",
+    "static_shape",
+    *_ATTRIBUTE_STATES,
+    "positive",
+    "non_empty",
+    "per_tensor",
+    "unquantized",
+)
 
 # The operator whose entries are being read. It decides which attributes and type parameters are valid.
 _operator: ContextVar[str] = ContextVar("operator")
@@ -165,6 +180,13 @@ def _opset_range(value: object) -> OpsetRange:
     if low is not None and high is not None and low > high:
         _expected("the lower opset first", value)
     return low, high
+
+
+def _bounds(value: Any) -> tuple[float | None, float | None]:
+    is_pair = isinstance(value, list) and len(value) == 2
+    if not is_pair or not all(end is None or isinstance(end, int | float) for end in value):
+        _expected("pairs of bounds, such as [[0, 6], [0, null]]", value)
+    return value[0], value[1]
 
 
 def _domain_opsets(value: object) -> dict[str, int]:
@@ -266,6 +288,10 @@ class _RuleSection(_Fields):
     equal_branch_ranks = ParsedField(parse_boolean)
     typed_body = ParsedField(parse_boolean)
     no_value_info = ParsedField(parse_boolean)
+    bounds = Parsed(partial(_each, _bounds, may_be_empty=False))
+    product = Parsed(
+        partial(_each, lambda value: one_of(get_args(Product), "product", _text(value)), may_be_empty=False)
+    )
 
 
 _rules = partial(_each, _RuleSection().load)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from onnxray.report.compatibility import FixKind, Issue, Operand, OperatorUse
 from onnxray.targets.catalog import builtin_targets, operator_table, ort_cpu_targets, ort_release
-from onnxray.targets.explaining.reasons import failing_types, listed
+from onnxray.targets.explaining.reasons import bounds_text, failing_types, listed
 from onnxray.targets.judging.census import Census
 from onnxray.targets.judging.kernels import by_own_kernel, on_runtime
 from onnxray.targets.judging.model_issues import opsets_text
@@ -112,6 +112,8 @@ def _remedies(refusal: Unsupported, use: OperatorUse, target: Target, census: Ce
     if refusal.code == "dtype":
         yield from _other_type(refusal, target)
     elif refusal.code in _BY_CODE:
+        if refusal.rule and refusal.rule.must_be == "per_tensor":
+            yield from map(Remedy, _rule_remedy(refusal.rule, culprit))
         yield _BY_CODE[refusal.code]
     elif refusal.code == "constant_input" and target.qdq_units and _is_outside_a_unit(refusal):
         yield Remedy(
@@ -130,7 +132,7 @@ def _remedies(refusal: Unsupported, use: OperatorUse, target: Target, census: Ce
         yield Remedy(
             "Register the library that implements it, with SessionOptions.register_custom_ops_library."
         )
-    if refusal.code in ("operator", "opset", "dtype", "attribute", "operand"):
+    if refusal.code in ("operator", "opset", "dtype", "attribute", "operand", "value"):
         yield from _best_rewrite(refusal, use, target)
 
 
@@ -263,6 +265,12 @@ def _rule_remedy(rule: Rule, use: OperatorUse) -> Iterator[str]:
         yield f"Lower input {rule.input} to {rule.at_most:,} or less."
     elif rule.max_axis is not None and (operand := use.operand(rule.input or 0)):
         yield _shorter_axis(use, operand, rule.max_axis)
+    elif rule.must_be == "per_tensor":
+        yield "Give it one scale (`per_channel=False` in ONNX Runtime's quantizer)."
+    elif rule.bounds is not None:
+        yield f"Scale and shift its input so that the bounds are {listed(map(bounds_text, rule.bounds))}."
+    elif rule.product is not None:
+        yield "Reshape both inputs to rank 2, and the result back."
     elif rule.equal_branch_ranks:
         yield (
             "Reshape the outputs to one rank in both branches. If the If comes from squeezing a free axis, "

@@ -18,6 +18,13 @@ _STATES: dict[str | None, tuple[str, str]] = {
     "constant": ("constant", "computed at run time"),
     "static_shape": ("of a fixed shape", "of a free shape"),
     "non_empty": ("not empty", "empty"),
+    "per_tensor": ("quantized per tensor", "quantized per channel"),
+    "unquantized": ("not quantized", "quantized"),
+}
+_PRODUCTS: dict[str | None, str] = {
+    "matrices": "two matrices",
+    "batches": "batches of matrices",
+    "broadcast": "a vector, or inputs that differ in rank or in batch sizes",
 }
 
 
@@ -31,6 +38,10 @@ def reason(refusal: Unsupported, use: OperatorUse, target: Target) -> str:
 def listed(items: Iterable[object], conjunction: str = "or") -> str:
     *others, last = map(str, items)
     return f"{', '.join(others)} {conjunction} {last}" if others else last
+
+
+def bounds_text(bounds: tuple[float | None, float | None]) -> str:
+    return "[{}, {}]".format(*("none" if bound is None else f"{bound:g}" for bound in bounds))
 
 
 def _cause(refusal: Unsupported, target: Target) -> str:
@@ -59,6 +70,8 @@ def _cause(refusal: Unsupported, target: Target) -> str:
             return f"{name} is not valid at opset {use.opset}: {use.invalid}."
         case "long_axis" if refusal.rule is None:
             return f"The target takes no tensor with an axis longer than {target.max_axis:,}."
+        case "quantized" if refusal.rule and refusal.rule.must_be == "per_tensor":
+            return f"{name} is not supported with input {refusal.rule.input} quantized per channel."
         case "quantized":
             return f"{name} is not supported between DequantizeLinear and QuantizeLinear."
         case "subgraph":
@@ -121,6 +134,10 @@ def _condition(rule: Rule, use: OperatorUse, *, holds: bool) -> str:
         return "a body whose inputs have no declared types"
     if rule.no_value_info and not holds:
         return "a type for its output in value_info"
+    if rule.bounds is not None and use.bounds is not None:
+        return f"the bounds {bounds_text(use.bounds)}"
+    if rule.product is not None:
+        return _PRODUCTS.get(use.product, "these shapes")
     if rule.input is None:
         if rule.max_outputs is not None:
             return plural(use.output_count, "output")
@@ -186,6 +203,8 @@ def _rule_cause(rule: Rule, use: OperatorUse, undecided: bool) -> str:
             )
         demand = f"needs input {rule.input} to be all {rule.all_equal}"
         return f"{demand}, which is not known" if undecided else demand
+    if rule.bounds is not None or rule.product is not None:
+        return f"is not supported with {_condition(rule, use, holds=False)}"
     if rule.typed_body:
         return "needs a declared type for each input of its body"
     if rule.no_value_info:

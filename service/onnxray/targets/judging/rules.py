@@ -34,7 +34,7 @@ _FIXITY_MISS: dict[Fixity, Miss | None] = {
     "never": Miss.CERTAIN,
 }
 # Among certain refusals, the entry that got furthest explains the most.
-_PROGRESS = {"opset": 2, "dtype": 1}
+_PROGRESS = {"opset": 2, "dtype": 1, "broadcast": 1}
 
 
 def best_entry(use: OperatorUse, entries: Sequence[Entry], target: Target) -> Entry | Unsupported:
@@ -99,7 +99,11 @@ def rule_code(rule: Rule) -> str:
         return "dynamic_shape"
     if rule.equal_branch_ranks or rule.typed_body:
         return "control_flow"
-    if rule.must_be == "positive" or rule.at_most is not None:
+    if rule.must_be in ("per_tensor", "unquantized"):
+        return "quantized"
+    if rule.product is not None:
+        return "broadcast"
+    if rule.must_be == "positive" or rule.at_most is not None or rule.bounds is not None:
         return "value"
     return "pattern" if rule.follows is not None else "operand"
 
@@ -122,6 +126,10 @@ def rule_miss(rule: Rule, use: OperatorUse, target: Target) -> Miss | None:
         holds = not (rule.typed_body and use.untyped_body)
     elif rule.no_value_info is not None:
         holds = not (rule.no_value_info and use.has_value_info)
+    elif rule.bounds is not None:
+        holds = use.bounds is None or use.bounds in rule.bounds
+    elif rule.product is not None:
+        holds = use.product is None or use.product in rule.product
     else:
         holds = use.follows in (rule.follows or ())
     return None if holds else Miss.CERTAIN
@@ -145,6 +153,10 @@ def _input_miss(rule: Rule, operand: Operand, use: OperatorUse, target: Target) 
         return Miss.CERTAIN if operand.not_positive or operand.fill == "zeros" else None
     if rule.must_be == "non_empty":
         return Miss.CERTAIN if operand.empty else None
+    if rule.must_be == "per_tensor":
+        return Miss.CERTAIN if operand.scales == "per_channel" else None
+    if rule.must_be == "unquantized":
+        return Miss.CERTAIN if operand.scales else None
     if rule.at_most is not None:
         return Miss.CERTAIN if (operand.large_value or 0) > rule.at_most else None
     if rule.max_axis is not None:

@@ -3,7 +3,7 @@
 import math
 
 from onnxray.report.compatibility import OperatorUse
-from onnxray.targets.rewrites.table import Site, Tensor, of_floats, rewrite
+from onnxray.targets.rewrites.table import Site, Tensor, of_floats, require, rewrite
 
 _GELUS = "Gelu com.microsoft::Gelu com.microsoft::BiasGelu"
 _GELU_CUBIC = 0.044715
@@ -61,7 +61,21 @@ def erf_by_tanh(site: Site) -> Tensor:
 
 
 def _ramp(site: Site, slope: float, offset: float) -> Tensor:
-    return site.op("Clip", site.op("Add", site.op("Mul", site.inputs[0], slope), offset), min=0.0, max=1.0)
+    """Clips to [0, 1] by way of [0, 6], since NNAPI has a Clip for those bounds and not for these."""
+    x = site.inputs[0]
+    scaled = x if 6 * slope == 1 else site.op("Mul", x, 6 * slope)
+    return site.op("Mul", site.op("Clip", site.op("Add", scaled, 6 * offset), min=0.0, max=6.0), 1 / 6)
+
+
+@rewrite("Clip", "Max Min", "Write it as Min(Max(x, low), high).", when=lambda use: use.bounds is not None)
+def clip(site: Site) -> Tensor:
+    x = unclipped = site.inputs[0]
+    for position, op_type, name in ((1, "Max", "min"), (2, "Min", "max")):
+        bound = site.optional(position) if site.opset >= 11 else site.setting(name)
+        if bound is not None:
+            x = site.op(op_type, x, bound)
+    require(x is not unclipped)
+    return x
 
 
 @rewrite("HardSigmoid", "Mul Add Clip")
