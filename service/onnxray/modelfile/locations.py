@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from onnxray.modelfile.skeleton import read_skeleton
+from onnxray.modelfile.skeleton import Skeleton, read_skeleton
 from onnxray.text.cleaning import clean_text
 
 
@@ -41,6 +41,17 @@ def match_locations(locations: Collection[str], uploaded: Iterable[str]) -> dict
                 matched[location] = name
                 break
     return matched
+
+
+def compiled_files(skeleton: Skeleton, uploaded: Iterable[str]) -> dict[str, str | None]:
+    """Returns the uploaded name, or None, for each file in which an EPContext node keeps its compiled graph."""
+    if not skeleton.compiled_locations:
+        return {}
+    names = match_locations(set(filter(None, map(normalise_location, skeleton.locations))), uploaded)
+    return {
+        clean_text(location): names.get(normalise_location(location) or "")
+        for location in sorted(skeleton.compiled_locations)
+    }
 
 
 def files_beside(model: Path, locations: Collection[str | bytes]) -> dict[str, Path]:

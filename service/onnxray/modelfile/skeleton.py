@@ -33,6 +33,9 @@ _SHORT_VARINT_TAGS = frozenset(range(8 + wire.VARINT, 0x80, 8))
 _DATA_FIELDS = frozenset({4, 5, 6, 7, 9, 10, 11})
 _STRING_DATA, EXTERNAL_DATA, DATA_LOCATION = 6, 13, 14
 _LIST_FIELDS = frozenset({7, 8, 9})  # Of an attribute.
+# How the attribute starts in which an EPContext node holds a provider's compiled graph, or names its file.
+_CONTEXT_ATTRIBUTE = wire.delimited(1, b"ep_cache_context")
+_LONGEST_PATH = 4096
 
 # For each message, the fields to walk into and those that count towards a size category.
 CHILDREN: dict[str, dict[int, str]] = {
@@ -79,7 +82,8 @@ class Skeleton:
     file_bytes: int
     payloads: list[list[Piece]] = field(default_factory=list)
     category_bytes: Counter[str] = field(default_factory=Counter)
-    locations: set[bytes] = field(default_factory=set)  # Of external data.
+    locations: set[bytes] = field(default_factory=set)  # Of external data, and of compiled graphs.
+    compiled_locations: set[bytes] = field(default_factory=set)  # Those that EPContext nodes name.
 
     def take_encoded(self) -> bytes:
         """Return the encoded model and let go of it, so that it is freed once it is parsed."""
@@ -183,6 +187,8 @@ class _Walk:
                     self.count_node()
                 elif kind == "model" and child == "graph":
                     self.has_graph = True
+                elif kind == "node" and self.may_name_a_compiled_file(payload, stop):
+                    self.note_compiled_location(self.copy(start, end))
                 if child == "attribute" and stop - payload <= _LARGEST_REMEMBERED:
                     self.small_attribute(payload, stop, depth + 1)
                 elif (slimmed := self.message(child, payload, stop, depth + 1)) is not None:
@@ -256,8 +262,27 @@ class _Walk:
         if self.max_nodes is not None and self.node_count > self.max_nodes:
             raise too_many_nodes(self.max_nodes)
 
+    def may_name_a_compiled_file(self, start: int, end: int) -> bool:
+        length = len(_CONTEXT_ATTRIBUTE)
+        return (
+            length < end - start <= _LONGEST_PATH and self.copy(start, start + length) == _CONTEXT_ATTRIBUTE
+        )
+
+    def note_compiled_location(self, node: bytes) -> None:
+        """Notes the file of an EPContext node with embed_mode=0. Nodes that share another's file name none."""
+        fields = _fields(node)
+        if (4, b"EPContext") not in fields:  # Its op_type.
+            return
+        attributes = [dict(_fields(content)) for number, content in fields if number == 5]
+        by_name = {attribute.get(1): attribute for attribute in attributes}
+        location = by_name.get(b"ep_cache_context", {}).get(4)  # Its string.
+        is_embedded = b"embed_mode" not in by_name or by_name[b"embed_mode"].get(3, b"\0") != b"\0"
+        if location and not is_embedded:
+            self.result.locations.add(location)
+            self.result.compiled_locations.add(location)
+
     def note_location(self, entry: bytes) -> None:
-        found = {number: entry[start:stop] for number, _, _, start, stop in wire.fields(entry, 0, len(entry))}
+        found = dict(_fields(entry))
         if found.get(1) == b"location":
             self.result.locations.add(found.get(2, b""))
 
@@ -285,6 +310,13 @@ class _Walk:
         if offset >= 0 and end - self.base <= len(self.window):
             return self.window[offset : end - self.base]
         return _read_at(self.descriptor, end - start, start)
+
+
+def _fields(message: bytes) -> list[tuple[int, bytes]]:
+    """Returns the number and the content of each field."""
+    return [
+        (number, message[start:stop]) for number, _, _, start, stop in wire.fields(message, 0, len(message))
+    ]
 
 
 def _read_at(descriptor: int, count: int, position: int) -> bytes:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from onnxray.analysis.facts import Facts
 from onnxray.analysis.reading.source import SourceModel
+from onnxray.modelfile.locations import compiled_files
 from onnxray.modelfile.skeleton import Skeleton
 from onnxray.report import size
 from onnxray.report.base import DEFAULT_DOMAIN
@@ -39,10 +40,14 @@ def measure_size(
         by_module[tensor.module] += tensor.disk_bytes
 
     counted = skeleton.category_bytes
+    compiled = set(compiled_files(skeleton, data_files).values())
+    compiled_bytes = sum(size for name, size in data_files.items() if name in compiled)
     by_category = {
         "weights": by_dtype.total(),
         "graph": 0,
-        "attributes": counted["attributes"] + sum(payload.disk_bytes for payload in model.attribute_payloads),
+        "attributes": counted["attributes"]
+        + compiled_bytes
+        + sum(payload.disk_bytes for payload in model.attribute_payloads),
         "value_info": counted["value_info"],
         "doc_strings": counted["doc_strings"],
         "metadata": counted["metadata"],

@@ -17,6 +17,7 @@ from onnxray.analysis.operators.roles import (
 from onnxray.analysis.reading.attributes import NonFinite
 from onnxray.analysis.reading.source import Attribute
 from onnxray.analysis.tracing.trace import Origin, Step
+from onnxray.modelfile.locations import compiled_files
 from onnxray.report.dtypes import LARGEST_FLOAT
 from onnxray.report.findings import Place
 from onnxray.report.graph import Statistics, StoredTensor
@@ -137,6 +138,13 @@ def missing_external_data(facts: Facts) -> Iterator[Found]:
             f"so {plural(len(affected), 'tensor')} could not be read.",
             "Send each data file whole with the model, under its location relative to the model's folder.",
             [place for _, place in affected],
+        )
+    compiled = compiled_files(facts.skeleton, [file.path for file in facts.size.data_files])
+    if absent := [location for location, name in compiled.items() if name is None]:
+        yield Found(
+            f"The compiled graph of an EPContext node is in {listed(absent)}, which did not come with the model.",
+            "Send it with the model, under its location relative to the model's folder.",
+            [Place(location) for location in absent],
         )
 
 

@@ -11,7 +11,7 @@ from onnxray.analysis.reading.dtypes import typed_field
 from onnxray.analysis.reading.payloads import RAW_DATA, Payload
 from onnxray.modelfile import wire
 from onnxray.modelfile.editing import external_entries
-from onnxray.modelfile.locations import match_locations, normalise_location
+from onnxray.modelfile.locations import compiled_files, match_locations, normalise_location
 from onnxray.modelfile.skeleton import OMITTED_LOCATION, PAYLOAD_KEY, Piece, Skeleton
 from onnxray.modelfile.sniff import is_git_lfs_pointer
 from onnxray.report.dtypes import DTYPES_BY_CODE
@@ -26,6 +26,7 @@ class Locator:
         self._names = match_locations(set(filter(None, map(normalise_location, skeleton.locations))), data)
         # A file that the model does not name, such as a tokenizer's, is no part of it.
         self.file_sizes = {name: data[name].stat().st_size for name in self._names.values()}
+        self._compiled = set(compiled_files(skeleton, data).values())
         self.external: list[Payload] = []
         self._spans: dict[str, list[tuple[int, int, Payload]]] = defaultdict(list)
 
@@ -57,7 +58,7 @@ class Locator:
                 payload.disk_bytes = max(0, end - max(start, covered))
                 unreferenced[name] -= payload.disk_bytes
                 covered = max(covered, end)
-        return unreferenced
+        return {name: count for name, count in unreferenced.items() if name not in self._compiled}
 
     def _in_model_file(self, payload: Payload, cut: list[Piece]) -> None:
         payload.path = self._model

@@ -103,6 +103,10 @@ def _remedies(refusal: Unsupported, use: OperatorUse, target: Target, census: Ce
     culprit = refusal.use
     if use.dead:
         yield Remedy("Remove it, since no output depends on it.")
+    if use.operator == "com.microsoft::EPContext" and refusal.code in ("operator", "attribute"):
+        provider = use.attributes.get("source") or "the provider that compiled it"
+        yield Remedy(f"Deploy the model that this one was compiled from: this one runs only on {provider}.")
+        return
     if refusal.failure is not None:
         yield from _ways_out(refusal, refusal.failure, target, census)
         yield from _best_rewrite(refusal, use, target)
