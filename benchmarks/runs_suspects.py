@@ -14,7 +14,7 @@ from onnxray.report.runs import Suspect
 from onnxray.running import Model, RunLimits, run_model, timing
 
 _TRIALS = 20
-_SEED = 2
+_SEED = 3
 _FACTORS = (2, 0.5, 4, 0.25, 10)
 _LIMITS = RunLimits(seconds=900)
 

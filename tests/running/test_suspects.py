@@ -194,7 +194,9 @@ def convolutions(tmp_path):
         ("h2_scale", 1.2, "h2_QuantizeLinear", 'the bias of Conv node "conv2" was made for'),
         ("h4_scale", 0.25, "h4_QuantizeLinear", "clips at"),
         ("h4_scale", 60, "h4_QuantizeLinear", "of the values into 0"),
+        ("h0_scale", 2, "h0_QuantizeLinear", 'the bias of Conv node "conv0" was made for'),
         ("w2_scale", 2, "conv2", ""),
+        ("w2_scale", 1.15, "conv2", ""),
     ],
 )
 def test_a_wrong_scale_is_told_from_rounding(suspects_of, convolutions, name, factor, node, words):
@@ -202,6 +204,59 @@ def test_a_wrong_scale_is_told_from_rounding(suspects_of, convolutions, name, fa
     first, *others = suspects_of(with_scale(name, factor), base, samples=samples)
     assert first.node == node and words in (first.change or "")
     assert others and not any(each.change for each in others)
+
+
+def test_a_sound_copy_is_not_accused(suspects_of, convolutions):
+    base, with_scale, samples = convolutions
+    found = suspects_of(with_scale("h2_scale", 1), base, samples=samples)
+    assert found and not any(each.change for each in found)
+
+
+def copied(source, name):
+    return f"{name} = Identity({source})"
+
+
+@pytest.mark.parametrize(
+    ("fills", "expected"),
+    [
+        ((0.8, 0.8, 0.2, 0.8), [("h3_q", "20% of its range, and at least 80% in the pairs beside it")]),
+        ((0.5, 0.5, 1.2, 0.5), [("h3_q", "120% of its range, and at most 50% in the pairs beside it")]),
+        ((1, 1, 1.4, 1), [("h3_q", "1")]),
+        ((0.8, 0.2, 0.2, 0.2), []),
+        ((0.4, 0.4, 0.9, 0.4), []),
+    ],
+    ids=["too wide", "too narrow", "clipped, not coarse", "faint values", "full but not clipped"],
+)
+def test_a_range_is_compared_with_its_neighbours(suspects_of, fills, expected):
+    """Each layer negates values that lie evenly between -1 and 1."""
+
+    def negations(step):
+        layers = " ".join(f"m{n} = Neg(h{n}) {step(f'm{n}', f'h{n + 1}')}" for n in range(4))
+        weights = {}
+        for n, fill in enumerate(fills):
+            weights |= scale(f"h{n + 1}", 1 / 127 / fill)
+        return model(f"(float[1,256] h0) => (float[1,256] h4) {{ {layers} }}", **weights)
+
+    samples = {"h0": np.linspace(-1, 1, 256, dtype=np.float32)[None]}
+    found = suspects_of(negations(pair), negations(copied), samples=samples)
+    described = [(each.node, each.change.partition("reach ")[2]) for each in found if each.change]
+    assert described == expected and all(found[0].node == node for node, _ in expected)
+
+
+@pytest.mark.parametrize(("top", "first"), [(2, "noisy_q"), (5, "term_q")])
+def test_a_term_cannot_have_a_wider_range_than_its_sum(suspects_of, top, first):
+    """The sum's range ends at 3 and the other term's starts at 0, so this term's cannot end at 5."""
+
+    def residual(step):
+        text = f"""(float[8,32] x) => (float[8,32] y, float[8,32] noisy) {{ t = Tanh(x) {step("t", "term")}
+            s = Sigmoid(x) {step("s", "other")} total = Add(term, other) {step("total", "y")}
+            c = Cos(x) {step("c", "noisy")} }}"""
+        ranges = scale("term", top / 155, 100) | scale("other", 1 / 255, 0) | scale("y", 3 / 155, 100)
+        return model(text, **ranges, **scale("noisy", 0.1))
+
+    found = suspects_of(residual(pair), residual(copied), samples={"x": noise("x", 8, 32)})
+    assert found[0].node == first
+    assert ("needs a sum of 5, but its output range ends at 3" in (found[0].change or "")) == (top == 5)
 
 
 def test_a_pair_with_a_new_scale_is_one_suspect(suspects_of, convolutions):

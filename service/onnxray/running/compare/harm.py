@@ -30,7 +30,7 @@ def measure_harm(model: StagedModel, feed: Feed, replacements: list[tuple[str, A
     if not replacements or not outputs:
         return harms
     declared = {value.name: value.dtype for node in flow.main_producers.values() for value in node.outputs}
-    dtypes = {name: numpy_dtype(name, declared[name]) for name, _ in replacements}
+    dtypes = {name: numpy_dtype(name, declared[name]) for name, _ in replacements if name not in feed}
     proto = model.editable()
     import_default_domain(proto)
     _add_switches(proto.graph, dtypes)
@@ -44,7 +44,10 @@ def measure_harm(model: StagedModel, feed: Feed, replacements: list[tuple[str, A
             for index, (name, array) in enumerate(replacements):
                 if model.process.seconds_left() < reserve:
                     break
-                switch = {name + _USE_GIVEN: np.array(True), name + _GIVEN: as_dtype(array, dtypes[name])}
+                if name in dtypes:
+                    switch = {name + _USE_GIVEN: np.array(True), name + _GIVEN: as_dtype(array, dtypes[name])}
+                else:
+                    switch = {name: as_dtype(array, feed[name].dtype)}
                 moved = session.run(unswitched | switch)
                 harms[index] = max(
                     _output_error(model.report, each, moved[each], sound[each]) for each in outputs

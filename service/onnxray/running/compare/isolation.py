@@ -6,7 +6,7 @@ ones. The graph is taken in slices, so that only one slice's values are in memor
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ from onnxray.running.session.staging import StagedModel
 _SLICE_BYTES = 192 * 2**20  # Of the head's values. About four times as much is held at once.
 _MASK_LEVEL = -9e3  # The mildest usual mask adds -10,000 to a score.
 _SECONDS_TO_MATCH_A_NODE = 5e-4  # Generous: the matching cannot be interrupted.
+_MOST_PASSES = 4  # A better candidate for one value can change the best for the next.
 _SAMPLED_ELEMENTS = 20_000
 _OWN, _SHAPE = "/onnxray_own", "/onnxray_shape"
 
@@ -82,9 +83,9 @@ class Isolation:
         self._shapes = self._real_shapes() if self._candidates else {}
         self.value_bytes = sum(4 * math.prod(shape) for shape in self._shapes.values())
 
-    def values(self) -> Iterator[IsolatedValue]:
-        """Yields the matched float values, in execution order."""
-        for names in self._slices():
+    def values(self, only: Collection[str] | None = None) -> Iterator[IsolatedValue]:
+        """Yields the matched float values, or only those named, in execution order."""
+        for names in self._slices([name for name in self._candidates if only is None or name in only]):
             yield from self._measure(names)
 
     def other_outputs(self) -> dict[str, float]:
@@ -103,17 +104,18 @@ class Isolation:
         expected = self._run_base(list(base_names.values()))
         return {new: item_error(own[new], expected[old]) for new, old in base_names.items()}
 
-    def _slices(self) -> Iterator[list[str]]:
+    def _slices(self, all_names: list[str]) -> Iterator[list[str]]:
         names: list[str] = []
         size = 0
-        for name in self._candidates:
+        for name in all_names:
             own_size = 4 * math.prod(self._shapes[name])
             if names and size + own_size > slice_bytes(self._head):
                 yield names
                 names, size = [], 0
             names.append(name)
             size += own_size
-        yield names
+        if names:
+            yield names
 
     def _measure(self, names: list[str]) -> list[IsolatedValue]:
         options = self._base_values([*names, *self._read_from_before(names)])
@@ -121,7 +123,7 @@ class Isolation:
         if not names:
             return []
         with self._load_cut(options, [name + _OWN for name in names]) as session:
-            for _ in range(2):
+            for _ in range(_MOST_PASSES):
                 computed, has_changed = session.run(self._replaced_feed(options)), False
                 own = {name: self._as_real(name, computed[name + _OWN]) for name in names}
                 for name in names:

@@ -1,4 +1,9 @@
-"""Pair the nodes and float values of two main graphs, even where one of them is quantized."""
+"""Pair the nodes and float values of two main graphs, even where one of them is quantized.
+
+A diff's matching goes by neighbours and equal weights. Quantizing changes every weight and puts new nodes on
+every edge, so what it leaves over is paired here: by similar weights, by name, and then along the edges with
+those new nodes looked through.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
@@ -13,13 +18,6 @@ from onnxray.report.graph import Node, StoredTensor, Value
 from onnxray.running.compare.outputs import pair_across_precision
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.runtimes.base import Array
-
-# Pair the nodes of two main graphs, even where one of them is quantized.
-#
-# A diff's matching goes by neighbours and equal weights. Quantizing changes every weight and puts new nodes on
-# every edge, so what it leaves over is paired here: by similar weights, by name, and then along the edges with
-# those new nodes looked through.
-
 
 # Quantizing adds the first of these, and folds the others into their neighbours.
 _LOOKED_THROUGH = set(
@@ -224,6 +222,7 @@ def match_values(base: Report, head: Report) -> dict[str, list[str]]:
     """Returns, in the head's execution order, each value's candidates in the base, the likeliest first."""
     matched = {head_id: base.node(base_id) for head_id, base_id in match_main_nodes(base, head).items()}
     base_values, head_values = _computed_values(base, False), _computed_values(head, True)
+    base_inputs = {value.name for value in base.graphs[0].inputs if value.dtype in FLOAT_TYPES}
     base_flow, matched_in_base = Dataflow(base), {node.id for node in matched.values()}
     as_output: dict[str, list[str]] = defaultdict(list)
     as_input: dict[str, list[str]] = defaultdict(list)
@@ -244,15 +243,17 @@ def match_values(base: Report, head: Report) -> dict[str, list[str]]:
     candidates: dict[str, list[str]] = {}
     for name, value in head_values.items():
         found = dict.fromkeys([*as_output[name][:1], *as_input[name], *as_output[name][1:]])
-        if name in base_values and is_own_name(name):
-            found[name] = None
         # Both ends of a Q/DQ pair are measured, which keeps its error apart from that of the next layer.
         start = None if value.producer is None else pair_start(head, head.node(value.producer))
+        for each in (name, *([start.inputs[0].name] if start else [])):
+            if each in base_values and is_own_name(each):
+                found[each] = None
         if start and not found:
             found = dict.fromkeys(candidates.get(start.inputs[0].name, ()))
         if name in base_outputs:
             found = {base_outputs[name]: None}  # Any other candidate would hide a last step that was lost.
-        if usable := [each for each in found if each in base_values]:
+        # Only a pair can stand for an input itself.
+        if usable := [each for each in found if each in base_values or (start and each in base_inputs)]:
             candidates[name] = usable[:_MOST_CANDIDATES]
     return candidates
 

@@ -16,7 +16,7 @@ from onnxray.running.compare.harm import measure_harm, worst_part_error
 from onnxray.running.compare.inlining import inline_both
 from onnxray.running.compare.isolation import IsolatedValue, Isolation, slice_bytes
 from onnxray.running.compare.matching import pair_start
-from onnxray.running.compare.scales import bias_conflicts, lost_share, range_fault
+from onnxray.running.compare.scales import PairRange, check_biases, lost_share, odd_ranges, range_fault
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.node_names import node_label
 from onnxray.running.runtimes.base import Array, Feed, RuntimeFailure
@@ -82,7 +82,8 @@ class _Kind(IntEnum):
 
     ROUNDING = 0
     POOR_RANGE = 1  # A Q/DQ pair clips or is coarse, which inputs unlike the calibration's can also cause.
-    FAULT = 2  # An edit, a scale that conflicts with a bias, or more error than rounding makes.
+    ODD_RANGE = 2  # A pair's range does not suit those around it, which such inputs seldom cause.
+    FAULT = 3  # An edit, a scale that conflicts with a bias, or more error than rounding makes.
 
     @classmethod
     def of_error(cls, error: float) -> "_Kind":
@@ -93,14 +94,14 @@ class _Kind(IntEnum):
 class _Stretch:
     """The nodes that compute one value from the measured values before it."""
 
+    value_name: str
     changes: dict[int, str | None]  # By the id of each node to blame, what differs there.
     error: float
     kind: _Kind
     lost_share: float = 0
     harm: float | None = None
-    has_hidden_harm: bool = (
-        False  # An integer kernel misreads the bias, which the unfused graph does not show.
-    )
+    # An integer kernel misreads the bias, which the unfused graph does not show.
+    has_hidden_harm: bool = False
 
 
 class _Search:
@@ -110,7 +111,7 @@ class _Search:
         self._report, self._flow = head.report, Dataflow(head.report)
         self._held = head.report.graphs_by_parent()
         self._edits = find_edits(base.report, head.report)
-        self._conflicts = bias_conflicts(head.report)
+        self._ranges: dict[int, PairRange] = {}  # By the id of the pair's QuantizeLinear.
         # Where both are random, two draws differ and nobody is to blame.
         are_random = Dataflow(base.report).random_nodes
         self._random_ids = {node.id for node in self._flow.random_nodes} if are_random else set()
@@ -144,7 +145,7 @@ class _Search:
                     self._shortlist[stretch] = value.base_name, value.own
                     self._trim_shortlist()
             self._measured.add(value.name)
-        self._blame_conflicts(stretches)
+        self._blame_scales(stretches)
         for name, error in self._isolation.other_outputs().items():
             if error and (stretch := self._stretch(name, error)):
                 stretch.harm = error
@@ -160,7 +161,7 @@ class _Search:
         if edits and error >= _SMALLEST_ERROR:
             # Of added and rewired nodes one is enough, since a rewrite makes many.
             edits = [edit for edit in edits if not edit.is_structural] or edits[:1]
-            return _Stretch({edit.node_id: edit.change for edit in edits}, error, _Kind.FAULT)
+            return _Stretch(name, {edit.node_id: edit.change for edit in edits}, error, _Kind.FAULT)
         # The costliest is to blame, such as the MatMulInteger before a Cast and a Mul.
         computing = [
             node
@@ -169,7 +170,7 @@ class _Search:
         ]
         node = max(computing or nodes.values(), key=lambda node: (node.macs != 0, node.id))
         node = pair_start(self._report, node) or node
-        return _Stretch({node.id: None}, error, _Kind.of_error(error))
+        return _Stretch(name, {node.id: None}, error, _Kind.of_error(error))
 
     def _nodes_behind(self, producer: Node) -> dict[int, Node]:
         nodes, pending = {producer.id: producer}, [producer]
@@ -198,22 +199,48 @@ class _Search:
             )
             stretch.kind = max(stretch.kind, _Kind.of_error(stretch.error))
         start = pair_start(self._report, self._flow.main_producers[value.name])
-        if start and stretch.changes == {start.id: None}:
-            stretch.changes[start.id] = fault = range_fault(start, value, stretch.error)
-            if fault or start.id in self._conflicts:
+        if start is None or stretch.changes != {start.id: None}:
+            return
+        if pair := PairRange.measure(start, value, stretch.error):
+            self._ranges[start.id] = pair
+            stretch.changes[start.id] = fault = range_fault(pair, value)
+            # Where the model's own input is clipped, the input is as likely to be at fault as the scale.
+            if fault and not (pair.clips and start.inputs[0].producer is None):
                 stretch.kind = max(stretch.kind, _Kind.POOR_RANGE)
 
-    def _blame_conflicts(self, stretches: list[_Stretch]) -> None:
-        """A bias conflicts with two scales. It is the weight's that is wrong if the layer itself is far off."""
-        far_off = {
-            node_id for each in stretches if each.error >= _BEYOND_ROUNDING for node_id in each.changes
+    def _blame_scales(self, stretches: list[_Stretch]) -> None:
+        """Blames the scales that contradict a bias or other pairs, which is known only once all are measured."""
+        biases = check_biases(self._report)
+        by_node = {
+            node_id: each for each in stretches for node_id in each.changes if node_id not in self._edits
         }
-        for stretch in stretches:
-            for node_id in stretch.changes.keys() & self._conflicts.keys() - self._edits.keys():
-                conflict = self._conflicts[node_id]
-                if far_off.isdisjoint((conflict.layer_id, conflict.weight_id)):
-                    stretch.changes[node_id] = conflict.change
-                    stretch.kind, stretch.has_hidden_harm = _Kind.FAULT, True
+        blamed = []
+        for start_id, change in odd_ranges(self._report, self._ranges, biases).items():
+            if stretch := by_node.get(start_id):
+                stretch.changes[start_id] = stretch.changes[start_id] or change
+                stretch.kind = max(stretch.kind, _Kind.ODD_RANGE)
+                blamed.append(stretch)
+        errors = {node_id: each.error for each in stretches for node_id in each.changes}
+        confirmed = {each.start_id for each in biases if each.agrees}
+        for bias in biases:
+            if bias.agrees:
+                continue
+            # It is the weight's or the bias's scale that is wrong if the layer is about that far off by itself.
+            layer_error = max(errors.get(bias.layer.id, 0), errors.get(bias.weight_id, 0))
+            is_layer = bias.start_id in confirmed or layer_error >= min(bias.deviation / 2, _BEYOND_ROUNDING)
+            if culprit := by_node.get(bias.layer.id if is_layer else bias.start_id):
+                if not is_layer:
+                    culprit.changes[bias.start_id] = bias.change
+                culprit.kind, culprit.has_hidden_harm = _Kind.FAULT, True
+                blamed.append(culprit)
+        self._add_to_shortlist(blamed)
+
+    def _add_to_shortlist(self, stretches: list[_Stretch]) -> None:
+        """Computes again the values that were dropped while they looked like rounding."""
+        dropped = {each.value_name: each for each in stretches if each not in self._shortlist}
+        for value in self._isolation.values(list(dropped)[:_FEWEST_HARMS]):
+            self._shortlist[dropped[value.name]] = value.base_name, value.own
+            self._trim_shortlist()
 
     def _trim_shortlist(self) -> None:
         """Keeps the faults and the largest errors, and half as many of those that lose the most elements."""
