@@ -117,6 +117,15 @@ def test_a_qdq_group_is_one_unit_where_the_target_makes_it_one(tmp_path):
     assert (coreml.macs_share, coreml.issues[0].code) == (0, "constant_input")
 
 
+def test_nnapi_takes_only_unsigned_activations(tmp_path):
+    result = judge(_quantized(tmp_path, quantization.QuantType.QInt8), "ort-nnapi")
+    assert (result.node_share, result.issues[0].reason) == (
+        0,
+        "Conv is not supported with input 0 quantized as int8.",
+    )
+    assert all("uint8" in issue.advice for issue in result.issues)
+
+
 @pytest.mark.parametrize(
     ("activation", "scale", "zero_point", "is_unit"),
     [

@@ -144,7 +144,7 @@ def test_a_limit_on_every_axis_keeps_a_large_vocabulary_on_the_cpu(tmp_path):
 
 NEW_FACTS = {
     *("empty", "long_axis", "large_value", "not_positive", "free_axes"),
-    *("uneven_branches", "untyped_body", "has_value_info", "scales", "bounds", "product"),
+    *("uneven_branches", "untyped_body", "has_value_info", "scales", "quantized_as", "bounds", "product"),
 }
 
 

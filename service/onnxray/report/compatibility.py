@@ -114,6 +114,7 @@ class Operand(Record, omit_defaults=True):
     not_positive: bool = False  # It is a quantization scale with an element that is 0 or less.
     free_axes: int = 0  # How many of its axes change with the model's free dimensions, if more than one.
     scales: Literal["per_tensor", "per_channel"] | None = None  # Set if its node is a quantized operator.
+    quantized_as: str | None = None  # Its type before DequantizeLinear, likewise.
 
 
 class OperatorUse(Record, omit_defaults=True):

@@ -40,6 +40,7 @@ class Rule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
     one_of: tuple[Scalar, ...] | None = None
     at_most: int | None = None
     max_axis: int | None = None
+    quantized_as: frozenset[str] | None = None
     max_free_axes: int | None = None
     max_inputs: int | None = None
     max_outputs: int | None = None

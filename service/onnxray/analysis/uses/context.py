@@ -103,6 +103,14 @@ def _changed_axes(before: Sequence[object] | None, after: Sequence[object] | Non
     return sum(None not in (old, new) and old != new for old, new in zip(before, after, strict=True))
 
 
+class Quantization(NamedTuple):
+    """How one input of a quantized operator is quantized."""
+
+    position: int
+    dtype: str | None
+    scales: Literal["per_tensor", "per_channel"]
+
+
 class Surroundings(NamedTuple):
     vanishes: Fixity = "never"
     top_level: Fixity = "always"
@@ -116,8 +124,7 @@ class Surroundings(NamedTuple):
     has_value_info: bool = False
     free_axes: int = 0  # Of its first input.
     dequantized: tuple[int, ...] = ()  # The positions of inputs that are constant behind a DequantizeLinear.
-    # For a quantized operator, the positions of its quantized inputs, and whether each has several scales.
-    per_channel: tuple[tuple[int, bool], ...] = ()
+    quantized: tuple[Quantization, ...] = ()
     becomes_gemm: bool = False
 
 
@@ -254,7 +261,7 @@ class _ContextFinder:
         for node in self._standard("QLinearMatMul"):
             if len(node.inputs) > 4:  # Each scale follows its tensor.
                 self._mark(
-                    node.id, per_channel=tuple((at, _has_several(node.inputs[at + 1])) for at in (0, 3))
+                    node.id, quantized=tuple(_quantization(at, *node.inputs[at : at + 2]) for at in (0, 3))
                 )
 
     def _mark_qdq_groups(self) -> None:
@@ -289,12 +296,14 @@ class _ContextFinder:
         members += [reader.id for node_id in operators for reader in readers[node_id]]
         members += [readers[node_id][0].id for node_id in redundant.intersection(members)]
         for node_id in operators:
-            per_channel = tuple(
-                (position, any(map(_has_several, self._nodes[value.producer].inputs[1:2])))
+            quantized = tuple(
+                _quantization(position, *source.inputs[:2])
                 for position, value in enumerate(self._nodes[node_id].inputs)
-                if value.producer is not None and self._is(value, _DEQUANTIZE)
+                if value.producer is not None
+                and (source := self._nodes[value.producer]).op_type == _DEQUANTIZE
+                and len(source.inputs) > 1
             )
-            self._mark(node_id, qdq="operator", per_channel=per_channel)
+            self._mark(node_id, qdq="operator", quantized=quantized)
         for node_id in members:
             self._mark(node_id, qdq="member")
 
@@ -349,8 +358,9 @@ class _ContextFinder:
                 self._mark(node.id, has_value_info=True)
 
 
-def _has_several(scale: Value) -> bool:
-    return any(size != 1 for size in scale.shape or ())
+def _quantization(position: int, tensor: Value, scale: Value) -> Quantization:
+    has_one_scale = all(size == 1 for size in scale.shape or ())
+    return Quantization(position, tensor.dtype, "per_tensor" if has_one_scale else "per_channel")
 
 
 def _output_ranks(graph: TracedGraph) -> list[int | None]:

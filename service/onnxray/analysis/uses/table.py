@@ -46,15 +46,12 @@ def operands(
     """Returns the node's inputs at their positions in the newest schema."""
     found: list[Operand | None] = []
     is_quantizer = step.node.op_type in QUANTIZERS
-    scales: dict[int, Literal["per_tensor", "per_channel"]] = {
-        position: "per_channel" if has_several else "per_tensor"
-        for position, has_several in context.per_channel
-    }
+    quantized = {each.position: each for each in context.quantized}
     for position, edge in enumerate(step.inputs):
         if edge is None:
             found.append(None)
             continue
-        value = edge.value
+        value, quantization = edge.value, quantized.get(position)
         is_constant, is_static = value.constant == "always", value.static == "always"
         has_own_sizes = is_static or (value.static == "when_fixed" and free_sizes_are_one)
         found.append(
@@ -70,7 +67,8 @@ def operands(
                 large_value=_large_value(value) if is_constant else None,
                 not_positive=is_constant and position == 1 and is_quantizer and is_not_positive(edge),
                 free_axes=0 if position else context.free_axes,
-                scales=scales.get(position),
+                scales=quantization.scales if quantization else None,
+                quantized_as=quantization.dtype if quantization else None,
             )
         )
     if positions is not None:

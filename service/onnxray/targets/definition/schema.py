@@ -75,7 +75,7 @@ T = TypeVar("T")
 _CHECKED_DOMAINS = (DEFAULT_DOMAIN, "ai.onnx.ml", "com.microsoft")
 _LARGEST_COUNT = 1_000_000
 _OPERATOR = re.compile(r"(?:([\w.-]*)::?)?(\w[\w.-]*)")
-_INPUT_TESTS = ("must_be", "rank", "all_equal", "at_most", "max_axis", "max_free_axes")
+_INPUT_TESTS = ("must_be", "rank", "all_equal", "at_most", "max_axis", "max_free_axes", "quantized_as")
 _ATTRIBUTE_TESTS = ("must_be", "one_of", "all_equal")
 _NODE_TESTS = (
     *("max_inputs", "max_outputs", "follows", "equal_branch_ranks", "typed_body", "no_value_info"),
@@ -282,6 +282,7 @@ class _RuleSection(_Fields):
     at_most = Parsed(_large_count)
     max_axis = Parsed(_large_count)
     max_free_axes = Parsed(partial(_count, least=1, why=" (for none, write `must_be: static_shape`)"))
+    quantized_as = Parsed(_dtypes)
     max_inputs = Parsed(_count)
     max_outputs = Parsed(_count)
     follows = Parsed(_followed_operators)

@@ -116,7 +116,7 @@ def _remedies(refusal: Unsupported, use: OperatorUse, target: Target, census: Ce
     if refusal.code == "dtype":
         yield from _other_type(refusal, target)
     elif refusal.code in _BY_CODE:
-        if refusal.rule and refusal.rule.must_be == "per_tensor":
+        if refusal.rule and refusal.code == "quantized":
             yield from map(Remedy, _rule_remedy(refusal.rule, culprit))
         yield _BY_CODE[refusal.code]
     elif refusal.code == "constant_input" and target.qdq_units and _is_outside_a_unit(refusal):
@@ -271,6 +271,8 @@ def _rule_remedy(rule: Rule, use: OperatorUse) -> Iterator[str]:
         yield _shorter_axis(use, operand, rule.max_axis)
     elif rule.must_be == "per_tensor":
         yield "Give it one scale (`per_channel=False` in ONNX Runtime's quantizer)."
+    elif rule.quantized_as is not None:
+        yield f"Quantize input {rule.input} as {listed(sorted(rule.quantized_as))}."
     elif rule.bounds is not None:
         yield f"Scale and shift its input so that the bounds are {listed(map(bounds_text, rule.bounds))}."
     elif rule.product is not None:

@@ -70,8 +70,8 @@ def _cause(refusal: Unsupported, target: Target) -> str:
             return f"{name} is not valid at opset {use.opset}: {use.invalid}."
         case "long_axis" if refusal.rule is None:
             return f"The target takes no tensor with an axis longer than {target.max_axis:,}."
-        case "quantized" if refusal.rule and refusal.rule.must_be == "per_tensor":
-            return f"{name} is not supported with input {refusal.rule.input} quantized per channel."
+        case "quantized" if refusal.rule and refusal.rule.must_be != "unquantized":
+            return f"{name} is not supported with {_condition(refusal.rule, use, holds=False)}."
         case "quantized":
             return f"{name} is not supported between DequantizeLinear and QuantizeLinear."
         case "subgraph":
@@ -147,6 +147,8 @@ def _condition(rule: Rule, use: OperatorUse, *, holds: bool) -> str:
         return f"input {rule.input} {'given' if operand else 'omitted'}"
     if rule.rank is not None:
         return f"input {rule.input} of rank {operand.rank}"
+    if rule.quantized_as is not None and operand.quantized_as:
+        return f"input {rule.input} quantized as {operand.quantized_as}"
     if rule.max_free_axes is not None:
         count = "at most" if holds else "more than"
         return f"{count} {plural(rule.max_free_axes, 'free dimension')} in input {rule.input}"

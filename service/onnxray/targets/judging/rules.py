@@ -99,7 +99,7 @@ def rule_code(rule: Rule) -> str:
         return "dynamic_shape"
     if rule.equal_branch_ranks or rule.typed_body:
         return "control_flow"
-    if rule.must_be in ("per_tensor", "unquantized"):
+    if rule.must_be in ("per_tensor", "unquantized") or rule.quantized_as is not None:
         return "quantized"
     if rule.product is not None:
         return "broadcast"
@@ -155,6 +155,8 @@ def _input_miss(rule: Rule, operand: Operand, use: OperatorUse, target: Target) 
         return Miss.CERTAIN if operand.empty else None
     if rule.must_be == "per_tensor":
         return Miss.CERTAIN if operand.scales == "per_channel" else None
+    if rule.quantized_as is not None:
+        return None if operand.quantized_as in (None, *rule.quantized_as) else Miss.CERTAIN
     if rule.must_be == "unquantized":
         return Miss.CERTAIN if operand.scales else None
     if rule.at_most is not None:
