@@ -29,9 +29,7 @@ from onnxray.analysis.limits import Limits
 from onnxray.analysis.onnx_checker import first_objection
 from onnxray.analysis.operators.schemas import revisions
 from onnxray.analysis.reading.dtypes import Array
-from onnxray.analysis.reading.locator import Locator
-from onnxray.analysis.reading.payloads import PayloadReader
-from onnxray.analysis.reading.reader import SourceReader, parse_model
+from onnxray.analysis.reading.reader import open_model
 from onnxray.analysis.tracing.binding import Binding, bind_inputs
 from onnxray.analysis.tracing.memo import Memo
 from onnxray.analysis.tracing.pinning import Pin, find_pins
@@ -89,20 +87,22 @@ def _describe_model(
     path: Path, skeleton: Skeleton, data: Mapping[str, Path], given: InputSizes, limits: Limits
 ) -> tuple[Analysis, list[Array | None]]:
     """Return the analysis without its targets and samples, and each tensor's sample."""
-    locator = Locator(path, skeleton, data)
-    with PayloadReader() as reader, np.errstate(all="ignore"):
-        source_reader = SourceReader(locator, reader, limits.max_depth)
-        model = source_reader.model(parse_model(skeleton.take_encoded()))
+    with open_model(path, skeleton, data, limits.max_depth) as (
+        model,
+        reader,
+        payloads,
+        file_sizes,
+        unreferenced,
+    ):
         graph = model.proto.SerializeToString()
-        unreferenced = locator.settle_shared_spans()
         binding = bind_inputs(model.inputs, given.dims, given.shapes, given.values, model.item_dims)
         # The checker needs several times the graph's size, so it runs before the trace takes its share.
         objection = first_objection(model, graph)
         return_freed_memory(len(graph))
-        scan_weights(model.tensors, reader)
-        duplicates = find_duplicates(model.tensors, reader)
+        scan_weights(model.tensors, payloads)
+        duplicates = find_duplicates(model.tensors, payloads)
         binding, trace, pins, operator_uses = _trace(
-            Tracer(model, binding, Memo(reader), source_reader, limits.max_nodes)
+            Tracer(model, binding, Memo(payloads), reader, limits.max_nodes)
         )
 
     attribute_weights(trace, model.tensors)
@@ -111,7 +111,7 @@ def _describe_model(
     nodes = [step.node for step in trace.steps[: trace.listed]]
     tensors = [stored.record for stored in model.tensors]
     structure = describe_structure(model, trace, nodes, tensors, memory.peak)
-    size = measure_size(skeleton, model, nodes, structure.modules, locator.file_sizes, unreferenced)
+    size = measure_size(skeleton, model, nodes, structure.modules, file_sizes, unreferenced)
     facts = Facts(
         skeleton=skeleton,
         model=model,

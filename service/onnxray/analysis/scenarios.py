@@ -3,17 +3,13 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
-
 from onnxray.analysis.facts import Facts
 from onnxray.analysis.figures.cost import count_macs
 from onnxray.analysis.figures.memory import measure_memory
 from onnxray.analysis.figures.structure import at_sizes
 from onnxray.analysis.findings import find_problems
 from onnxray.analysis.limits import Limits
-from onnxray.analysis.reading.locator import Locator
-from onnxray.analysis.reading.payloads import PayloadReader
-from onnxray.analysis.reading.reader import SourceReader, parse_model
+from onnxray.analysis.reading.reader import open_model
 from onnxray.analysis.tracing.binding import bind_inputs
 from onnxray.analysis.tracing.memo import Memo
 from onnxray.analysis.tracing.trace import release
@@ -43,21 +39,18 @@ def analyze_scenarios(
     if not scenarios:
         return {}
     skeleton = read_skeleton(model, limits.max_nodes)
-    locator = Locator(model, skeleton, data)
     figures = {}
-    with PayloadReader() as reader, np.errstate(all="ignore"):
-        source_reader = SourceReader(locator, reader, limits.max_depth)
-        source = source_reader.model(parse_model(skeleton.take_encoded()))
-        locator.settle_shared_spans()
+    with open_model(model, skeleton, data, limits.max_depth) as opened:
+        source = opened.model
         for stored, scanned in zip(source.tensors, report.tensors, strict=False):
             stored.record.hash, stored.record.statistics = scanned.hash, scanned.statistics
-        memo = Memo(reader)
+        memo = Memo(opened.payloads)
         for name, scenario in scenarios.items():
             binding = bind_inputs(
                 source.inputs, scenario.dims, scenario.shapes, scenario.values, source.item_dims
             )
             binding = binding.with_pins(report.summary.pinned_dims)
-            trace = Tracer(source, binding, memo, source_reader, limits.max_nodes).run()
+            trace = Tracer(source, binding, memo, opened.reader, limits.max_nodes).run()
             summary = at_sizes(report.summary, binding, trace, count_macs(trace), measure_memory(trace))
             facts = Facts(skeleton, source, binding, trace, report.tensors, report.structure, report.size)
             figures[name] = ScenarioFigures(summary, find_problems(facts, _FINDINGS_OF_SIZES))

@@ -16,6 +16,7 @@ from onnxray.client.errors import RequestError
 from onnxray.client.progress import Wait
 from onnxray.client.routing import basic_credentials
 from onnxray.client.transport import Body, HttpClient, Response, with_retries
+from onnxray.text.plain import STYLES_HEADER, shows_styles
 
 Parameters = Sequence[tuple[str, str]]
 Json = dict[str, Any]
@@ -35,7 +36,10 @@ class Client:
         self.url = url
         self._token, self._retries, self._scope = token, retries, scope
         credentials = f"Bearer {token}" if token else _netrc_credentials(url)
-        self.http = HttpClient({"Authorization": credentials} if credentials else {}, self._explain)
+        headers = {"Authorization": credentials} if credentials else {}
+        if shows_styles():
+            headers[STYLES_HEADER] = "true"
+        self.http = HttpClient(headers, self._explain)
 
     def fetch(
         self,

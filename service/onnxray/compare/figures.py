@@ -8,9 +8,18 @@ from onnxray.compare.matching.ports import pair_ports
 from onnxray.compare.records import FigureChange
 from onnxray.report import Report
 from onnxray.report.base import Json, Shape
+from onnxray.report.graph import Port
 from onnxray.report.structure import Summary
 from onnxray.text.quantities import Unit
-from onnxray.text.units import format_bytes, format_count
+from onnxray.text.units import format_bytes, format_count, format_percent
+
+
+class Movement(NamedTuple):
+    """The words for a figure's change."""
+
+    sign: str
+    amount: str
+    share: str  # Of the base. Empty where a percentage would say nothing.
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,14 @@ class Figure:
             before = base.parameter_count - (base.attribute_parameter_count or 0)
             after = head.parameter_count - (head.attribute_parameter_count or 0)
         return FigureChange.of(before, after, complete)
+
+    def movement(self, change: FigureChange) -> Movement | None:
+        """Returns None if the change is unknown or nil."""
+        if not change.delta:
+            return None
+        is_version = self.name in ("opset", "ir_version")
+        share = format_percent(change.delta / change.base) if change.base and not is_version else ""
+        return Movement("+" if change.delta > 0 else "-", self.show(abs(change.delta)), share)
 
     def show(self, value: int | None) -> str:
         if self.unit == "number" and value is not None:
@@ -107,6 +124,21 @@ def size_differences(
         values = base.values.get(old.name, "not given"), head.values.get(new.name, "not given")
         if values[0] != values[1]:
             yield SizeDifference(f'the value of "{new.name}"', *values)
+
+
+def analysed_shape(port: Port, summary: Summary) -> list[int | str | None]:
+    """Returns the shape at which the input was analysed. It is empty if that is unknown."""
+    declared = port.shape
+    if declared is None:
+        declared = []
+        while f"{port.name}[{len(declared)}]" in summary.dims:
+            declared.append(None)
+    return [
+        summary.dims.get(
+            f"{port.name}[{axis}]", size if isinstance(size, int) else summary.dims.get(size or "")
+        )
+        for axis, size in enumerate(declared)
+    ]
 
 
 def _is_fixed(shape: Shape, axis: int) -> bool:

@@ -19,7 +19,6 @@ from onnxray.text.blocks import (
     one_line,
     to_markdown,
 )
-from onnxray.text.units import format_percent
 
 MAX_COMMENT_LENGTH = 60_000  # GitHub takes 65,536 characters.
 _SHORT_TEXT = 60
@@ -154,13 +153,12 @@ def _figure_rows(diff: Diff) -> list[list[str]]:
     rows = []
     for name in _SHOWN_FIGURES:
         figure, change = FIGURES[name], getattr(diff.summary, name)
-        if not change.delta or abs(change.delta) < change.base * _NOTABLE_SHARE:
+        moved = figure.movement(change)
+        if moved is None or abs(change.delta) < change.base * _NOTABLE_SHARE:
             continue
-        is_share = change.base and figure.unit != "number"
-        moved = format_percent(change.delta / change.base) if is_share else figure.show(abs(change.delta))
         title = figure.title if change.complete else f"{figure.title} (known part)"
-        sign = "+" if change.delta > 0 else "-"
-        rows.append([title, figure.show(change.base), figure.show(change.head), sign + moved])
+        by = moved.sign + (moved.share or moved.amount)
+        rows.append([title, figure.show(change.base), figure.show(change.head), by])
     return rows
 
 

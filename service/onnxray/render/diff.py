@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from onnxray.compare.changes.nodes import node_label
+from onnxray.compare.changes.nodes import describe_node
 from onnxray.compare.changes.notes import attribute_note, change_note, weight_note
 from onnxray.compare.figures import FIGURES, Figure
 from onnxray.compare.records import (
@@ -172,10 +172,8 @@ def _figure_row(figure: Figure, change: FigureChange) -> list[str] | None:
     if change.base == change.head or is_one_sided:
         return None
     delta = "unknown"
-    if change.delta is not None:
-        delta = ("+" if change.delta > 0 else "-") + figure.show(abs(change.delta))
-        if change.base and figure.name not in ("opset", "ir_version"):
-            delta += f" ({format_percent(change.delta / change.base)})"
+    if moved := figure.movement(change):
+        delta = moved.sign + moved.amount + (f" ({moved.share})" if moved.share else "")
     title = figure.title if change.complete or change.delta is None else f"{figure.title} (known part)"
     return [title, figure.show(change.base), figure.show(change.head), delta]
 
@@ -223,8 +221,7 @@ def _node_lines(diff: Diff, with_lone: bool, limit: int) -> Iterator[str]:
 
 
 def _node(node: LoneNode | ChangedNode, node_id: int) -> str:
-    where = f" in {node.module}" if node.module and node.module not in node.name else ""
-    return node_label(node.op_type, node.name, node_id) + where
+    return describe_node(node.op_type, node.name, node_id, node.module)
 
 
 def _weight_lines(diff: Diff) -> Iterator[str]:

@@ -144,12 +144,16 @@ def comparison_in_words(comparison: Comparison) -> str:
     )
 
 
+def worst_first(outputs: list[OutputComparison]) -> list[OutputComparison]:
+    return sorted(
+        outputs,
+        key=lambda each: (each.random, not each.mismatch, -(each.relative_error or 0), each.agreement or 0),
+    )
+
+
 def _outputs(comparison: Comparison) -> Iterator[Block]:
     """Lists the outputs that moved, the worst first."""
-    moved = [
-        each for each in comparison.outputs if not each.random and (each.agreement != 1 or each.max_error)
-    ]
-    moved.sort(key=lambda each: (not each.mismatch, -(each.relative_error or 0)))
+    moved = worst_first([each for each in comparison.outputs if each.has_moved])
     listed = moved[:_LISTED_OUTPUTS]
     if mismatches := [f"{each.name}: {each.detail or each.mismatch}" for each in listed if each.mismatch]:
         yield Bullets("", mismatches)

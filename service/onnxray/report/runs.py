@@ -11,6 +11,9 @@ RUN_FORMAT_VERSION = 1
 
 LOCAL_RUNNER = "local"
 
+# Below this relative error, float32 outputs differ only by the order of a sum.
+NOTICEABLE_ERROR = 1e-4
+
 RunStatus = Literal["queued", "running", "ended"]
 # "refused": the runtime does not load it. "failed": it loads, and no attempt ran.
 # "not_tried" says nothing about the model; `error` gives the reason.
@@ -159,6 +162,15 @@ class OutputComparison(Record):
     # Empty if the output is one part. Otherwise `cosine` and `relative_error` are those of the worst part.
     parts: list[OutputPart] = []
     dead: bool = False  # It, or a part of it, is constant over inputs on which the base's varies.
+
+    @property
+    def has_moved(self) -> bool:
+        """Whether it differs by more than rounding, and not by design."""
+        if self.random:
+            return False
+        if self.relative_error is None:
+            return self.mismatch is not None or self.agreement not in (None, 1)
+        return self.relative_error >= NOTICEABLE_ERROR
 
 
 class Decisions(Record):

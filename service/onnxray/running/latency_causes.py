@@ -28,7 +28,7 @@ from onnxray.running.kernels import Kernel, find_kernels
 from onnxray.running.node_names import node_label
 from onnxray.running.runtimes.base import Feed, LoadOptions, RuntimeFailure
 from onnxray.running.session.staging import StagedModel
-from onnxray.text.units import format_milliseconds, format_shape, plural
+from onnxray.text.units import format_milliseconds, format_shape, listed, plural
 
 _FEWEST_INFERENCES, _MOST_INFERENCES = 4, 12  # The first two also allocate memory.
 _PROFILE_SECONDS = 1.5
@@ -284,7 +284,7 @@ def _changed_nodes(graph: _JointGraph, changes: NodeChanges) -> dict[_Vertex, _E
     for change in changes.changed:
         vertex = graph.in_head[change.head_id]
         if change.attributes:
-            kind = f"{change.op_type}'s {_listed(change.attributes)} changed"
+            kind = f"{change.op_type}'s {_operator_list(change.attributes)} changed"
             edits[vertex] = _Edit(kind, vertex, f"{change.op_type}'s {_attribute_notes(change)}")
         elif all(source.is_matched for source in vertex.sources):  # Else it only reads a replaced node.
             slot, rewired = next(iter(change.rewired.items()))
@@ -331,11 +331,9 @@ def _replacement(stretch: list[_Vertex]) -> _Edit | None:
         _operators([vertex for vertex in ran if bool(vertex.head) == is_head]) for is_head in (True, False)
     )
     if added and removed:
-        kind = f"{_listed(added)} {'replaces' if len(added) == 1 else 'replace'} {_listed(removed)}"
+        kind = f"{_operator_list(added)} {'replaces' if len(added) == 1 else 'replace'} {_operator_list(removed)}"
     elif changed := added or removed:
-        kind = (
-            f"{_listed(changed)} {'was' if len(changed) == 1 else 'were'} {'added' if added else 'removed'}"
-        )
+        kind = f"{_operator_list(changed)} {'was' if len(changed) == 1 else 'were'} {'added' if added else 'removed'}"
     else:
         return None
     return _Edit(kind, max(ran, key=lambda vertex: (bool(vertex.head), vertex.milliseconds[1])))
@@ -445,8 +443,8 @@ class _Account:
             yield f"It changes the sizes that {plural(self._resized, 'later node')} must work on."
 
 
-def _listed(words: Iterable[str]) -> str:
+def _operator_list(words: Iterable[str]) -> str:
     names = list(words)
     if len(names) > _LISTED_OPERATORS:
         names[_LISTED_OPERATORS - 1 :] = [f"{len(names) - _LISTED_OPERATORS + 1} other operators"]
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+    return listed(names, "and")

@@ -25,7 +25,7 @@ from onnxray.samples.records import (
     too_many,
 )
 from onnxray.text.suggestions import suggestion
-from onnxray.text.units import format_shape
+from onnxray.text.units import first_few, format_shape
 
 _PLAIN_FLOATS = ("float16", "float32", "float64")
 _LISTED_NAMES = 8
@@ -394,5 +394,4 @@ def _takes(port: Port) -> str:
 
 
 def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _LISTED_NAMES} more" if len(names) > _LISTED_NAMES else ""
-    return (", ".join(names[:_LISTED_NAMES]) or "none") + more
+    return first_few(names, _LISTED_NAMES) or "none"

@@ -40,6 +40,7 @@ class Table:
     header: list[str]
     rows: list[list[str]]
     folded_as: str = ""  # Our own words, behind which a page hides the table until it is asked for.
+    statuses: tuple[str, ...] = ()  # Of the rule in each row, by which a terminal colours it.
 
 
 @dataclass(frozen=True)

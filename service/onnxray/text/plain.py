@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from collections.abc import Callable
 
 from onnxray.text.blocks import Block, Bullets, Command, Links, Paragraph, Table, Title, one_line
 
+# With this header, a client asks the service for a text that has a terminal's styles.
+STYLES_HEADER = "Onnxray-Styles"
+
 _BOLD, _RED, _GREEN, _YELLOW = 1, 31, 32, 33
-_COLOURS = {"FAILED": _RED, "warning": _YELLOW, "accepted": _YELLOW, "passed": _GREEN}
-_RESULT_ROW = re.compile(rf"^\| ({'|'.join(_COLOURS)}) +\|.*", re.MULTILINE)
+_COLOURS = {"failed": _RED, "warning": _YELLOW, "accepted": _YELLOW, "passed": _GREEN}
 _IN_ASCII = str.maketrans({"→": "->", "×": "x", "…": "..."})
 
 
-def to_text(blocks: list[Block], *, bold_headings: bool = False) -> str:
-    """Returns the blocks as lines of text, each with its line break."""
-    heading: Callable[[str], str] = (lambda text: _styled(text, _BOLD)) if bold_headings else str
+def to_text(blocks: list[Block], *, styled: bool = False) -> str:
+    """Returns the blocks as lines of text, each with its line break. `styled` adds a terminal's bold and colours."""
     lines: list[str] = []
     for block in blocks:
         continues = isinstance(block, Bullets) and not block.label
         if lines and not continues:
             lines.append("")
-        lines += _lines(block, heading)
+        lines += _lines(block, styled)
     return "".join(f"{line}\n" for line in lines)
 
 
@@ -33,9 +33,7 @@ def shows_styles() -> bool:
 
 
 def print_text(text: str) -> None:
-    """Prints in whatever encoding standard output has. On a terminal, a rule's row has its result's colour."""
-    if shows_styles():
-        text = _RESULT_ROW.sub(lambda row: _styled(row[0], _COLOURS[row[1]]), text)
+    """Prints in whatever encoding standard output has."""
     encoding = sys.stdout.encoding or "ascii"
     try:
         text.encode(encoding)
@@ -48,7 +46,8 @@ def _styled(text: str, code: int) -> str:
     return f"\x1b[{code}m{text}\x1b[0m"
 
 
-def _lines(block: Block, heading: Callable[[str], str]) -> list[str]:
+def _lines(block: Block, styled: bool) -> list[str]:
+    heading: Callable[[str], str] = (lambda text: _styled(text, _BOLD)) if styled else str
     if isinstance(block, Title):
         return [heading(one_line(block.text))]
     if isinstance(block, Paragraph):
@@ -61,6 +60,9 @@ def _lines(block: Block, heading: Callable[[str], str]) -> list[str]:
     if isinstance(block, Links):
         return [heading(f"{words}: ") + one_line(url) for words, url in block.urls.items()]
     header, *rows = _table_lines(block)
+    for index, status in enumerate(block.statuses):
+        if styled and status in _COLOURS:
+            rows[index] = _styled(rows[index], _COLOURS[status])
     return [heading(header), *rows]
 
 

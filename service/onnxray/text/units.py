@@ -1,8 +1,8 @@
-"""Figures as people read them."""
+"""Figures and lists as people read them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 def format_bytes(count: float | None) -> str:
@@ -15,11 +15,11 @@ def format_count(count: float | None) -> str:
     return _scaled(count, ("", " k", " M", " G", " T", " P"))
 
 
-def format_percent(share: float, *, below: str = "under ") -> str:
+def format_percent(share: float) -> str:
     """Writes the size of a share as a percentage, without ever rounding it to nothing."""
     percent = abs(share) * 100
     if 0 < percent < 0.01:
-        return f"{below}0.01%"
+        return "under 0.01%"
     if percent >= 100:
         return f"{percent:,.0f}%"
     return f"{percent:.3g}%" if percent >= 1 else f"{percent:.2g}%"
@@ -33,6 +33,18 @@ def format_shape(shape: Sequence[int | str | None] | None) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def listed(items: Iterable[object], conjunction: str = "or") -> str:
+    """As in "a, b or c"."""
+    *others, last = map(str, items)
+    return f"{', '.join(others)} {conjunction} {last}" if others else last
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    """As in "a, b and 3 more"."""
+    shown = ", ".join(names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
 def _scaled(count: float | None, units: tuple[str, ...]) -> str:
@@ -66,3 +78,12 @@ def format_share(share: float | None) -> str:
     if 0 < share < 1e-6:
         return "under 0.0001%"
     return f"{100 * share:,.0f}%" if share >= 0.9995 else f"{100 * share:.3g}%"
+
+
+def format_portion(share: float | None) -> str:
+    """Writes a part of a whole as a percentage, without ever rounding it to all or nothing."""
+    if share is None:
+        return "unknown"
+    if 0 < share < 0.001:
+        return "<0.1%"
+    return ">99.9%" if 0.999 < share < 1 else f"{round(share * 100, 1):g}%"

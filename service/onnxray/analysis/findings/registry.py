@@ -7,7 +7,7 @@ from onnxray.analysis.facts import Facts
 from onnxray.analysis.tracing.trace import Step
 from onnxray.report.findings import Place
 from onnxray.report.graph import StoredTensor
-from onnxray.text.units import plural
+from onnxray.text.units import first_few, plural
 
 
 class Found(NamedTuple):
@@ -48,9 +48,7 @@ def grouped(statement: str, noun: str, places: Sequence[Place], advice: str) -> 
 
 
 def listed(names: Iterable[str], most: int = 3) -> str:
-    distinct = list(dict.fromkeys(names))
-    shown = ", ".join(f"'{shortened(name)}'" for name in distinct[:most])
-    return shown if len(distinct) <= most else f"{shown} and {len(distinct) - most:,} more"
+    return first_few([f"'{shortened(name)}'" for name in dict.fromkeys(names)], most)
 
 
 def shortened(text: str, most: int = 120) -> str:

@@ -2,7 +2,9 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -40,7 +42,7 @@ from onnxray.analysis.reading.source import (
 )
 from onnxray.analysis.weights import non_finite_floats, scan_chunks
 from onnxray.modelfile import sniff
-from onnxray.modelfile.skeleton import too_deep
+from onnxray.modelfile.skeleton import Skeleton, too_deep
 from onnxray.report.base import DEFAULT_DOMAIN, Json
 from onnxray.report.graph import MAX_LISTED_ELEMENTS, Port, StoredTensor
 from onnxray.text.cleaning import clean_text, clean_texts
@@ -299,3 +301,23 @@ def _port(proto: ValueInfoProto) -> Port:
 
 def is_newer_than_onnx(model: SourceModel) -> bool:
     return model.proto.ir_version > NEWEST_IR or model.opsets.get(DEFAULT_DOMAIN, 0) > NEWEST_OPSET
+
+
+class OpenModel(NamedTuple):
+    model: SourceModel
+    reader: SourceReader
+    payloads: PayloadReader
+    file_sizes: dict[str, int]  # Of the data files that the model names.
+    unreferenced: dict[str, int]  # The bytes of each that no tensor refers to.
+
+
+@contextmanager
+def open_model(
+    path: Path, skeleton: Skeleton, data: Mapping[str, Path], max_depth: int
+) -> Iterator[OpenModel]:
+    """Reads the graph. Within the block its weights can be read too, and numpy warns of no overflow in them."""
+    locator = Locator(path, skeleton, data)
+    with PayloadReader() as payloads, np.errstate(all="ignore"):
+        reader = SourceReader(locator, payloads, max_depth)
+        model = reader.model(parse_model(skeleton.take_encoded()))
+        yield OpenModel(model, reader, payloads, locator.file_sizes, locator.settle_shared_spans())

@@ -62,7 +62,7 @@ def exit_codes(
 
 def print_outline(blocks: list[Block]) -> None:
     """Prints the blocks as text, with bold headings and coloured results on a terminal."""
-    print_text(to_text(blocks, bold_headings=shows_styles()))
+    print_text(to_text(blocks, styled=shows_styles()))
 
 
 def print_json(value: object) -> None:

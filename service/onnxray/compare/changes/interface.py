@@ -11,7 +11,7 @@ from onnxray.report import Report
 from onnxray.report.base import Json, Shape
 from onnxray.report.graph import Port
 from onnxray.report.vocabularies import Column, Vocabulary, input_categories, output_labels
-from onnxray.text.units import format_shape
+from onnxray.text.units import first_few, format_shape
 
 
 def reported_pins(report: Report) -> dict[str, int]:
@@ -127,12 +127,11 @@ def _difference(old: Vocabulary, new: Vocabulary) -> str | None:
             return f"{old.size:,} became {new.size:,}"
         return f"some of the {old.size:,} differ" if old.hash and new.hash and old.hash != new.hash else None
     groups = {"removed": _only_in(old, new), "added": _only_in(new, old)}
-    return "; ".join(f"{_listed(words)} {what}" for what, words in groups.items() if words) or None
+    return "; ".join(f"{_sample_of(words)} {what}" for what, words in groups.items() if words) or None
 
 
-def _listed(words: list[str]) -> str:
-    shown = ", ".join(word[:80] for word in words[:_LISTED_WORDS])
-    return shown if len(words) <= _LISTED_WORDS else f"{shown} and {len(words) - _LISTED_WORDS:,} more"
+def _sample_of(words: list[str]) -> str:
+    return first_few([word[:80] for word in words], _LISTED_WORDS)
 
 
 PortChange = BreakingChange | InterfaceChange

@@ -218,8 +218,12 @@ def _scope(side: Side, vertex: Vertex) -> str:
 def _describe(vertex: Vertex) -> str:
     if vertex.node is None:
         return f'input "{vertex.kind[1]}"'
-    return node_label(vertex.node.op_type, vertex.node.name, vertex.node.id)
+    return describe_node(vertex.node.op_type, vertex.node.name, vertex.node.id)
 
 
-def node_label(op_type: str, name: str, node_id: int) -> str:
-    return f'{op_type} "{name}"' if name else f"{op_type} (node {node_id})"
+def describe_node(op_type: str, name: str, node_id: int | None, module: str | None = None) -> str:
+    """Names a node by its name or else its id, and its module if the name does not show that."""
+    where = f" in {module}" if module and module not in name else ""
+    if name:
+        return f'{op_type} "{name}"{where}'
+    return op_type + ("" if node_id is None else f" (node {node_id})") + where

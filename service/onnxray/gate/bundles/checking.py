@@ -17,7 +17,7 @@ from onnxray.gate.rules.limits import DIRECTIONS, judge_amount, judge_change, mo
 from onnxray.gate.verdict import Breach, Cause, RuleResult, Verdict, headline, passes
 from onnxray.report.findings import Finding
 from onnxray.text.suggestions import nearest_hint
-from onnxray.text.units import plural
+from onnxray.text.units import first_few, plural
 
 _NAMED_PARTS = 3
 
@@ -135,12 +135,10 @@ def _part_findings(head: Contents, verdicts: Mapping[str, Verdict]) -> list[Find
             if finding.code != "unknown_dim" or not head.unused_sizes:  # The release says that once.
                 first.setdefault((finding.code, finding.message), finding)
                 parts[finding.code, finding.message].append(part)
-    return [replace(each, message=f"{_named(parts[key])}: {each.message}") for key, each in first.items()]
-
-
-def _named(parts: list[str]) -> str:
-    more = len(parts) - _NAMED_PARTS
-    return ", ".join(parts[:_NAMED_PARTS]) + (f" and {more} more" if more > 0 else "")
+    return [
+        replace(each, message=f"{first_few(parts[key], _NAMED_PARTS)}: {each.message}")
+        for key, each in first.items()
+    ]
 
 
 def _judge_totals(

@@ -27,7 +27,7 @@ from onnxray.report.dimensions import is_batch
 from onnxray.report.input_sizes import InputSizes
 from onnxray.report.scenarios import ScenarioFigures
 from onnxray.report.structure import Summary
-from onnxray.text.units import format_percent
+from onnxray.text.units import first_few, format_percent
 
 _LISTED_DIMS = 8
 UP, DOWN = 1, -1
@@ -251,10 +251,7 @@ def _assumed_beyond_batch(summary: Summary) -> list[str]:
 
 def _how_to_give_sizes(summary: Summary, scenario: str | None) -> str:
     """Says which sizes were assumed, and where to give real ones."""
-    assumed = _assumed_beyond_batch(summary)
-    names = ", ".join(assumed[:_LISTED_ASSUMED_DIMS]) + (
-        " and others" if len(assumed) > _LISTED_ASSUMED_DIMS else ""
-    )
+    names = first_few(_assumed_beyond_batch(summary), _LISTED_ASSUMED_DIMS)
     said = f"No size was given for {names}, so the real figure may be far larger."
     if scenario is not None:
         return f"{said} Give it under scenarios.{scenario}.dims."

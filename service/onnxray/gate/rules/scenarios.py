@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 
-from onnxray.compare.figures import FIGURES
+from onnxray.compare.figures import FIGURES, analysed_shape
 from onnxray.gate.evidence import Missing, ScenarioEvidence, Why, usable
 from onnxray.gate.policy import RELATIVE_BOUNDS, ScenarioRule
 from onnxray.gate.rule_names import RuleName
 from onnxray.gate.rules import limits
 from onnxray.gate.rules.base import Candidate, Judged, Outcome, holds, unchecked
 from onnxray.report import Report
-from onnxray.report.graph import Port
 from onnxray.report.scenarios import ScenarioFigures
 from onnxray.report.structure import Summary
 from onnxray.text.units import format_shape
@@ -58,26 +57,16 @@ def _baseline_fault(name: str, evidence: ScenarioEvidence) -> Outcome | None:
 
 
 def _other_shape(base: Summary, head: Summary) -> str:
-    before = {port.name: _shape(port, base) for port in base.inputs}
+    before = {port.name: analysed_shape(port, base) for port in base.inputs}
     remedy = "Its dimensions have other names, so give the scenario's sizes as shapes."
     for port in head.inputs:
-        shape = _shape(port, head)
+        shape = analysed_shape(port, head)
         if before.get(port.name, shape) != shape:
             shapes = f"{format_shape(before[port.name])} there and {format_shape(shape)} here"
             return f'The input "{port.name}" is {shapes}. {remedy}'
     if base.assumed_dims and before.keys().isdisjoint(port.name for port in head.inputs):
         return "Its inputs and dimensions have other names."
     return ""
-
-
-def _shape(port: Port, summary: Summary) -> list[int | str | None]:
-    """Returns the input's shape at the summary's sizes."""
-    return [
-        size
-        if isinstance(size, int)
-        else summary.dims.get(f"{port.name}[{axis}]", summary.dims.get(size or ""))
-        for axis, size in enumerate(port.shape or ())
-    ]
 
 
 def _sides(name: str, evidence: ScenarioEvidence, case: Candidate) -> limits.Sides:

@@ -19,6 +19,7 @@ from onnxray.report.base import Record
 from onnxray.report.compatibility import Compatibility
 from onnxray.targets import Target, TargetError, builtin_targets, check_targets, parse_target, read_definition
 from onnxray.text.suggestions import suggestion
+from onnxray.text.units import first_few
 
 _log = logging.getLogger(__name__)
 
@@ -96,7 +97,7 @@ def delete_target(registry: Registry, access: Access, name: str, is_expected: Ex
         lock(connection, Lock.TARGETS)
         _expected_definition(connection, name, is_expected)
         if users := _models_that_require(connection, name):
-            listed = ", ".join(users[:10]) + (" and others" if len(users) > 10 else "")
+            listed = first_few(users, 10)
             raise Conflict("target_in_use", f"{name} is in the policy of {listed}. Remove it there first.")
         connection.execute(sa.delete(targets).where(targets.c.name == name))
 

@@ -13,7 +13,7 @@ import msgspec
 
 from onnxray.report import Report
 from onnxray.report.findings import Finding
-from onnxray.report.runs import Comparison, Decisions, OutputComparison, Task, WorstInputs
+from onnxray.report.runs import NOTICEABLE_ERROR, Comparison, Decisions, OutputComparison, Task, WorstInputs
 from onnxray.running.checks.failures import read_failure
 from onnxray.running.compare.decisions import DecisionCounter
 from onnxray.running.compare.outputs import OutputComparer
@@ -26,8 +26,6 @@ from onnxray.running.runtimes.base import Feed, RuntimeFailure
 from onnxray.running.session.client import OutOfTimeError, RemoteSession
 from onnxray.running.session.staging import StagedModel
 
-# Rounding in float32 stays below this relative error, and is nobody's fault.
-NOTICEABLE_ERROR = 1e-4
 _ERROR_FACTOR, _LARGEST_ERROR_FACTOR = 3, 2
 _NEGLIGIBLE = 1e-6
 _TOO_MANY_FOR_TIES = 16

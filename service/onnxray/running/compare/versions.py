@@ -10,12 +10,19 @@ import numpy as np
 
 from onnxray.report.findings import Finding
 from onnxray.report.graph import Port
-from onnxray.report.runs import Comparison, OutputComparison, Ratio, RunOutput, VersionComparison
+from onnxray.report.runs import (
+    NOTICEABLE_ERROR,
+    Comparison,
+    OutputComparison,
+    Ratio,
+    RunOutput,
+    VersionComparison,
+)
 from onnxray.running.checks.failures import read_failure
 from onnxray.running.checks.outputs import random_outputs
 from onnxray.running.compare.outputs import OutputComparer, pair_across_precision
 from onnxray.running.compare.suspects import find_suspects, is_retrained
-from onnxray.running.compare.varied import NOTICEABLE_ERROR, VariedComparison
+from onnxray.running.compare.varied import VariedComparison
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.findings import MORE_TIME, as_sentence, run_finding
 from onnxray.running.float16 import load_rounded, needs_rounding

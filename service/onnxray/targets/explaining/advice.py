@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from onnxray.report.compatibility import FixKind, Issue, Operand, OperatorUse
 from onnxray.targets.catalog import builtin_targets, operator_table, ort_cpu_targets, ort_release
-from onnxray.targets.explaining.reasons import bounds_text, failing_types, listed
+from onnxray.targets.explaining.reasons import bounds_text, failing_types
 from onnxray.targets.judging.census import Census
 from onnxray.targets.judging.kernels import by_own_kernel, on_runtime
 from onnxray.targets.judging.model_issues import opsets_text
@@ -15,7 +15,7 @@ from onnxray.targets.judging.rules import Miss, Unsupported, best_entry, entry_r
 from onnxray.targets.rewrites import offered_rewrites
 from onnxray.targets.spec import ORT_CPU_PREFIX, Entry, Rule, Target, within
 from onnxray.text.remedies import either
-from onnxray.text.units import plural
+from onnxray.text.units import listed, plural
 
 ADVISED_CASTS = {
     "float64": ("float32",),

@@ -18,7 +18,7 @@ from onnxray.targets.judging.kernels import Judgement
 from onnxray.targets.judging.rules import Miss, Unsupported
 from onnxray.targets.spec import Target
 from onnxray.text.remedies import either
-from onnxray.text.units import plural
+from onnxray.text.units import format_portion, plural
 
 _GRAVITY: dict[Effect, int] = {"blocks": 0, "unknown": 1, "falls_back": 2, "warning": 3}
 _MOST_CAUSES = 100  # Of one effect. The rest become one issue.
@@ -148,25 +148,18 @@ def placement_text(result: Compatibility) -> str | None:
         return "all on the CPU"
     nodes = _nodes_left(result.node_total)
     share, noun = (result.node_share, nodes) if result.macs_share is None else (result.macs_share, "MACs")
-    return f"{_percent(share or 0)} of {noun} in {plural(result.partitions, 'partition')}"
+    return f"{format_portion(share or 0)} of {noun} in {plural(result.partitions, 'partition')}"
 
 
 def _figures(placement: Placement) -> str:
     shares = [(placement.node_share, _nodes_left(placement.node_total)), (placement.macs_share, "MACs")]
-    text = " and ".join(f"{_percent(share)} of {noun}" for share, noun in shares if share is not None)
+    text = " and ".join(f"{format_portion(share)} of {noun}" for share, noun in shares if share is not None)
     return f"{text or 'no nodes'} in {plural(placement.partitions or 0, 'partition')}"
 
 
 def _nodes_left(total: int | None) -> str:
     """Names what a share of nodes is a share of, which is less than the model's count of nodes."""
     return f"the {'nodes' if total is None else plural(total, 'node')} left after folding"
-
-
-def _percent(share: float) -> str:
-    """Writes a share as a percentage, without ever rounding it to all or nothing."""
-    if 0 < share < 1:
-        share = min(max(share, 0.001), 0.999)
-    return f"{round(share * 100, 1):g}%"
 
 
 def general_caveats(target: Target, census: Census) -> Iterator[str]:

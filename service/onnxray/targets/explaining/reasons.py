@@ -1,13 +1,12 @@
 """A refusal in words. Nodes whose reasons read the same make one issue."""
 
 import json
-from collections.abc import Iterable
 
 from onnxray.report.compatibility import OperatorUse
 from onnxray.targets.judging.model_issues import opsets_text
 from onnxray.targets.judging.rules import Miss, Unsupported, attribute_value
 from onnxray.targets.spec import Entry, Rule, Target, short_name
-from onnxray.text.units import plural
+from onnxray.text.units import listed, plural
 
 SHAPE_ARITHMETIC = (
     "These nodes compute shapes at run time, with operators or types that the target does not take."
@@ -33,11 +32,6 @@ def reason(refusal: Unsupported, use: OperatorUse, target: Target) -> str:
     if refusal.use.operator == use.operator or refusal.code in ("dynamic_shape", "subgraph"):
         return text
     return f"{short_name(use.operator)} has no kernel for this node and is expanded into its function. {text}"
-
-
-def listed(items: Iterable[object], conjunction: str = "or") -> str:
-    *others, last = map(str, items)
-    return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
 def bounds_text(bounds: tuple[float | None, float | None]) -> str:

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from onnxray.report.compatibility import OperatorUse
 from onnxray.targets.catalog import operator_table
-from onnxray.targets.explaining.reasons import listed
 from onnxray.targets.judging.rules import Miss, best_entry, failure_miss
 from onnxray.targets.spec import Entry, Target, operator_key, short_name
+from onnxray.text.units import listed
 
 
 class DoesNotApplyError(Exception):

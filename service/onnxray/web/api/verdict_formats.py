@@ -18,7 +18,7 @@ from onnxray.registry.reports.diffs import StoredDiff
 from onnxray.render.comment import is_worth_a_comment, verdict_comment
 from onnxray.render.verdict import verdict_junit, verdict_markdown, verdict_outline
 from onnxray.text.blocks import Block
-from onnxray.text.plain import to_text
+from onnxray.text.plain import STYLES_HEADER, to_text
 from onnxray.web.api.routes import TEXT
 
 MARKDOWN, JUNIT, PLAIN = "text/markdown", "application/xml", "text/plain"
@@ -42,7 +42,8 @@ def answer(verdict: Verdict, gate: Gate, form: str) -> Verdict | Response:
             # Plain text cannot fold a table, and the headline counts the others.
             notable = [result for result in verdict.results if result.status not in ("passed", "skipped")]
             verdict = replace(verdict, results=notable)
-        return Response(to_text(verdict_outline(verdict, gate.subject)), mimetype=PLAIN)
+        text = to_text(verdict_outline(verdict, gate.subject), styled=STYLES_HEADER in request.headers)
+        return Response(text, mimetype=PLAIN)
     return verdict
 
 

@@ -6,14 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from onnxray.compare.figures import Figure, size_differences
+from onnxray.compare.figures import Figure, analysed_shape, size_differences
 from onnxray.compare.records import FigureChange
 from onnxray.registry.records import Version
-from onnxray.report.base import Shape
-from onnxray.report.graph import Port
 from onnxray.report.runs import LOCAL_RUNNER, Comparison, Run
 from onnxray.report.structure import Summary
-from onnxray.text.units import format_milliseconds, format_percent, format_share
+from onnxray.text.units import format_milliseconds, format_share
 
 
 @dataclass(frozen=True)
@@ -30,13 +28,11 @@ class Delta:
 def delta_of(figure: Figure, change: FigureChange) -> Delta:
     if change.delta is None:
         return Delta("unknown", "unknown")
-    if not change.delta:
+    moved = figure.movement(change)
+    if moved is None:
         return Delta("same", "no change", partial=not change.complete)
     direction, sign = ("up", "+") if change.delta > 0 else ("down", "−")
-    relative = ""
-    if change.base and figure.name not in ("opset", "ir_version"):
-        relative = format_percent(change.delta / change.base, below="<")
-    return Delta(direction, sign + figure.show(abs(change.delta)), relative, not change.complete)
+    return Delta(direction, sign + moved.amount, moved.share, not change.complete)
 
 
 def delta_between(figure: Figure, base: Summary, head: Summary) -> Delta:
@@ -52,24 +48,11 @@ def why_incomparable(figure: Figure, base: Summary, head: Summary) -> str | None
     """
     if not figure.completeness:
         return None
-    shapes = [{port.name: _sizes(port, summary) for port in summary.inputs} for summary in (base, head)]
+    shapes = [
+        {port.name: analysed_shape(port, summary) for port in summary.inputs} for summary in (base, head)
+    ]
     found = next(size_differences(base, head, *shapes), None)
     return f"{found.subject} went from {found.base} to {found.head}" if found else None
-
-
-def _sizes(port: Port, summary: Summary) -> Shape:
-    """Returns the shape at which the input was analysed. It is empty if that is unknown."""
-    declared = port.shape
-    if declared is None:
-        declared = []
-        while f"{port.name}[{len(declared)}]" in summary.dims:
-            declared.append(None)
-    return [
-        summary.dims.get(
-            f"{port.name}[{axis}]", size if isinstance(size, int) else summary.dims.get(size or "")
-        )
-        for axis, size in enumerate(declared)
-    ]
 
 
 _LABEL_CHARACTERS = 10

@@ -13,7 +13,7 @@ from onnxray.registry.hiding import visible_address
 from onnxray.registry.runners import roster
 from onnxray.registry.runs import sample_sets
 from onnxray.registry.scenarios.version_scenarios import scenario_names
-from onnxray.render.run import comparison_in_words
+from onnxray.render.run import comparison_in_words, worst_first
 from onnxray.render.shapes import ShapeText
 from onnxray.report.base import Json
 from onnxray.report.input_sizes import InputSizes
@@ -23,6 +23,7 @@ from onnxray.text.units import (
     format_cosine,
     format_count,
     format_milliseconds,
+    format_portion,
     format_shape,
     format_share,
     plural,
@@ -30,7 +31,7 @@ from onnxray.text.units import (
 from onnxray.web.context import current_catalog, current_registry
 from onnxray.web.dashboard import common
 from onnxray.web.dashboard.charts import delta_between, delta_of, why_incomparable
-from onnxray.web.dashboard.runs import has_moved, run_standing, worst_first
+from onnxray.web.dashboard.runs import has_moved, run_standing
 
 TRACKED_FIGURES = ("file_bytes", "parameter_count", "macs", "peak_activation_bytes")
 
@@ -46,7 +47,7 @@ def register(app: Flask) -> None:
         shape=format_shape,
         plural=plural,
         exact=exact,
-        share=share,
+        share=format_portion,
         number=number,
         ago=ago,
         literal=literal,
@@ -91,15 +92,6 @@ def may(scope: Scope) -> bool:
 
 def exact(count: int | None) -> str:
     return "unknown" if count is None else f"{count:,}"
-
-
-def share(part: float | None) -> str:
-    """Never rounds to all or nothing."""
-    if part is None:
-        return "unknown"
-    if 0 < part < 0.001:
-        return "<0.1%"
-    return ">99.9%" if 0.999 < part < 1 else f"{round(part * 100, 1):g}%"
 
 
 def number(value: float | None) -> str:

@@ -14,7 +14,7 @@ from onnxray.registry.runs.current import current_runs, why_waiting
 from onnxray.registry.runs.version_runs import VersionRuns
 from onnxray.registry.scenarios.version_scenarios import VersionScenario, list_scenarios, scenario_limits
 from onnxray.render.diff import by_parent
-from onnxray.report.runs import Comparison, OutputComparison, Profile, Run
+from onnxray.report.runs import NOTICEABLE_ERROR, Comparison, Profile, Run
 from onnxray.text.units import format_share
 from onnxray.web.api.parameters import Paged
 from onnxray.web.api.routes import VERSION
@@ -110,8 +110,6 @@ def _profile(runs: VersionRuns, run: Run) -> Profile | None:
 # What a run says about whether the model works. Every page that shows a run takes its words and colour from here.
 
 
-# Below this relative error, outputs differ only by the order of a sum. A run names no suspects there either.
-_ROUNDING_ERROR = 1e-4
 # From this relative error on, outputs of all zeros would be as close.
 _TOTAL_ERROR = 1.0
 
@@ -160,28 +158,13 @@ def run_standing(run: Run) -> RunStanding:
 
 
 def has_moved(comparison: Comparison) -> bool:
-    return any(_output_moved(output) for output in comparison.outputs if not output.random)
-
-
-def worst_first(outputs: list[OutputComparison]) -> list[OutputComparison]:
-    return sorted(
-        outputs,
-        key=lambda each: (each.random, not each.mismatch, -(each.relative_error or 0), each.agreement or 0),
-    )
-
-
-def _output_moved(output: OutputComparison) -> bool:
-    if output.mismatch:
-        return True
-    if output.relative_error is None:
-        return output.agreement not in (None, 1)
-    return output.relative_error >= _ROUNDING_ERROR
+    return any(output.has_moved for output in comparison.outputs)
 
 
 def _by_how_much(comparison: Comparison) -> str:
     """Returns nothing where the figure leaves out what moved, such as an output of strings."""
     error = comparison.relative_error
-    return f" by {format_share(error)}" if error is not None and error >= _ROUNDING_ERROR else ""
+    return f" by {format_share(error)}" if error is not None and error >= NOTICEABLE_ERROR else ""
 
 
 # A version's scenarios: their sizes, figures, limits and runs.
