@@ -6866,11 +6866,44 @@ components:
             type: integer
         sha256:
           type: string
+        analysed_at:
+          type:
+          - string
+          - 'null'
+          format: date-time
+        analyser_version:
+          type:
+          - string
+          - 'null'
+        files_kept:
+          type: boolean
+        derived_from:
+          type:
+          - string
+          - 'null'
+        pushed_to:
+          type:
+          - string
+          - 'null'
+        data_complete:
+          type:
+          - boolean
+          - 'null'
+        links:
+          $ref: '#/components/schemas/VersionLinks'
         commit:
           type:
           - string
           - 'null'
         branch:
+          type:
+          - string
+          - 'null'
+        pull_request:
+          type:
+          - string
+          - 'null'
+        base_branch:
           type:
           - string
           - 'null'
@@ -6886,28 +6919,6 @@ components:
           type: array
           items:
             type: string
-        created_at:
-          type: string
-          format: date-time
-        analysed_at:
-          type:
-          - string
-          - 'null'
-          format: date-time
-        analyser_version:
-          type:
-          - string
-          - 'null'
-        files_kept:
-          type: boolean
-        pull_request:
-          type:
-          - string
-          - 'null'
-        base_branch:
-          type:
-          - string
-          - 'null'
         verdict:
           type:
           - string
@@ -6916,20 +6927,9 @@ components:
           - failed
           - passed
           - null
-        derived_from:
-          type:
-          - string
-          - 'null'
-        pushed_to:
-          type:
-          - string
-          - 'null'
-        data_complete:
-          type:
-          - boolean
-          - 'null'
-        links:
-          $ref: '#/components/schemas/VersionLinks'
+        created_at:
+          type: string
+          format: date-time
       required:
       - aliases
       - analysed_at
@@ -11073,29 +11073,6 @@ components:
             type: integer
         sha256:
           type: string
-        commit:
-          type:
-          - string
-          - 'null'
-        branch:
-          type:
-          - string
-          - 'null'
-        build_url:
-          type:
-          - string
-          - 'null'
-        tags:
-          type: object
-          additionalProperties:
-            type: string
-        aliases:
-          type: array
-          items:
-            type: string
-        created_at:
-          type: string
-          format: date-time
         analysed_at:
           type:
           - string
@@ -11107,22 +11084,6 @@ components:
           - 'null'
         files_kept:
           type: boolean
-        pull_request:
-          type:
-          - string
-          - 'null'
-        base_branch:
-          type:
-          - string
-          - 'null'
-        verdict:
-          type:
-          - string
-          - 'null'
-          enum:
-          - failed
-          - passed
-          - null
         derived_from:
           type:
           - string
@@ -11141,6 +11102,45 @@ components:
           type: string
         links:
           $ref: '#/components/schemas/VersionLinks'
+        commit:
+          type:
+          - string
+          - 'null'
+        branch:
+          type:
+          - string
+          - 'null'
+        pull_request:
+          type:
+          - string
+          - 'null'
+        base_branch:
+          type:
+          - string
+          - 'null'
+        build_url:
+          type:
+          - string
+          - 'null'
+        tags:
+          type: object
+          additionalProperties:
+            type: string
+        aliases:
+          type: array
+          items:
+            type: string
+        verdict:
+          type:
+          - string
+          - 'null'
+          enum:
+          - failed
+          - passed
+          - null
+        created_at:
+          type: string
+          format: date-time
       required:
       - aliases
       - analysed_at
@@ -11211,6 +11211,8 @@ components:
           - 'null'
           items:
             $ref: '#/components/schemas/Finding'
+        links:
+          $ref: '#/components/schemas/ReleaseLinks'
         commit:
           type:
           - string
@@ -11250,8 +11252,6 @@ components:
         created_at:
           type: string
           format: date-time
-        links:
-          $ref: '#/components/schemas/ReleaseLinks'
       required:
       - aliases
       - base_branch

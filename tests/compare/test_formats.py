@@ -12,6 +12,8 @@ from onnxray.gate import Verdict
 from onnxray.gate.verdict import RuleResult
 from onnxray.render.diff import diff_markdown
 from onnxray.render.verdict import verdict_junit, verdict_markdown, verdict_outline
+from onnxray.text.blocks import Table
+from onnxray.text.plain import to_text
 from tests.compare.reports import diff_of, model_of
 
 NAMES = [
@@ -87,3 +89,9 @@ def test_junit_fails_only_what_stops_the_build():
 )
 def test_an_attributes_change_is_readable(op_type, name, base, head, note):
     assert attribute_note(op_type, name, Change(base, head)) == note
+
+
+def test_a_terminal_colours_a_row_by_its_status_and_not_by_its_words():
+    table = Table(["Result"], [["FAILED"], ["passed"]], statuses=("failed", "skipped"))
+    assert to_text([table], styled=True).splitlines()[1:] == ["\x1b[31m| FAILED\x1b[0m", "| passed"]
+    assert "\x1b" not in to_text([table])

@@ -13,7 +13,7 @@ from onnxray.leases import renewing
 from onnxray.registry import Registry
 from onnxray.registry.errors import Refusal
 from onnxray.registry.jobs import queue
-from onnxray.registry.jobs.records import Claim
+from onnxray.registry.jobs.records import MOST_CRASHES, Claim
 from onnxray.registry.records import Failure
 from onnxray.storage import MissingFileError, StorageError
 from onnxray.storage.base import disk_errors
@@ -44,7 +44,7 @@ class _Attempt:
 
     def run(self) -> None:
         registry, claim = self._registry, self._claim
-        if claim.crashes >= self._kind.most_crashes:  # The last crash left no worker to say so.
+        if claim.crashes >= MOST_CRASHES:  # The last crash left no worker to say so.
             self._store(self._crashed_too_often("its worker stopped answering"))
             return
         try:
@@ -94,7 +94,7 @@ class _Attempt:
 
     def _after_crash(self, cause: str) -> None:
         _log.warning("The job was cut short", extra=logs.fields(cause=cause))
-        if self._claim.crashes + 1 < self._kind.most_crashes:
+        if self._claim.crashes + 1 < MOST_CRASHES:
             queue.retry_after_crash(self._registry, self._claim)
         else:
             self._store(self._crashed_too_often(cause))
@@ -103,7 +103,7 @@ class _Attempt:
         kind = self._kind
         return Failure(
             f"{kind.name}_crashed",
-            f"The {kind.name} was cut short {kind.most_crashes} times; the last time, {cause}. "
+            f"The {kind.name} was cut short {MOST_CRASHES} times; the last time, {cause}. "
             f"Check the workers' memory and logs, then {kind.remedy}.",
         )
 

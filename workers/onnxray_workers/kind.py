@@ -12,7 +12,7 @@ from onnxray.registry import Registry, lookup
 from onnxray.registry.catalog import files_dropped, files_of
 from onnxray.registry.errors import deleted
 from onnxray.registry.jobs import results
-from onnxray.registry.jobs.records import MOST_CRASHES, Claim
+from onnxray.registry.jobs.records import Claim
 from onnxray.registry.records import Failure
 from onnxray.registry.reports.computing import take_snapshot
 from onnxray.registry.runs import sample_sets
@@ -89,7 +89,6 @@ class Kind(Generic[R]):
     # Runs in the transaction that ends the job.
     store: Callable[[Registry, sa.Connection, Claim, R | Failure], None] = keep_result
     limits: Callable[[Settings], JobLimits] = default_limits
-    most_crashes: int = MOST_CRASHES
     remedy: str = "ask again"  # What to do once the cause of a failure is mended.
     # Runs in the worker, outside any transaction, to put files that the child wrote into storage.
     # `store` is called within it, with the result that it gives.

@@ -10,7 +10,6 @@ from onnxray.registry.jobs.records import Job
 from onnxray.registry.runs import requests, results
 from onnxray.registry.runs.version_runs import VersionRuns
 from onnxray.report.fixes import Fix, Obstacle
-from onnxray.report.runs import Run, RunError
 
 
 def cancel_run(catalog: Catalog, model: str, ref: str, run_ref: str) -> None:
@@ -18,10 +17,10 @@ def cancel_run(catalog: Catalog, model: str, ref: str, run_ref: str) -> None:
     run_id, version_id = runs.get(run_ref).id, catalog.version_id(model, runs.version.version)
     assert run_id is not None
     # The cause is not "machine", since a gate would then start the run again at once.
-    cancelled = Run(outcome="not_tried", error=RunError(_message(catalog, "run"), cause="setup"))
+    cancelled = results.PackedRun.not_tried(_message(catalog, "run"), "setup")
     with catalog.registry.write() as connection:
         _take_away(connection, requests.run_job(run_id, version_id))
-        results.store_run(connection, run_id, results.PackedRun(cancelled))
+        results.store_run(connection, run_id, cancelled)
 
 
 def cancel_fix(catalog: Catalog, model: str, ref: str, fix_ref: str) -> None:

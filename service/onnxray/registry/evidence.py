@@ -115,9 +115,8 @@ class _ServiceExecutor:
         with self._registry.database.read() as connection:
             usual = requests.usual_request(connection, version, against=self._baseline)
             run_id = requests.find_run(connection, version.id, usual)
-            run_id = run_id or results.first_run_id(connection, version.id)
-            found = results.load_runs(connection, [run_id] if run_id else [])
-        return found[0] if found and found[0].status == "ended" else None
+            run = results.load_run(connection, run_id or results.first_run_id(connection, version.id))
+        return run if run and run.status == "ended" else None
 
     def _explained(self, planned: PlannedRun, run: Run | Missing) -> Run | Missing:
         """Repeats a run on a stored set with the search for a wrong attribute, if it fails the rule's `expected`."""
@@ -128,7 +127,7 @@ class _ServiceExecutor:
         seeking = replace(planned, seeks_attribute=True)
         try:
             run_id = self._await(seeking)
-        except (Busy, RunsPending):  # The verdict needs no cause.
+        except Busy:  # The verdict needs no cause.
             return run
         again = run_id if isinstance(run_id, Missing) else self._wait_for(run_id)
         if isinstance(again, Missing) or again.expected is None:
@@ -172,11 +171,10 @@ class _ServiceExecutor:
             base = self._other_version(run.against) if run.against else self._baseline
             with self._registry.database.read() as connection:
                 request = _request(connection, self._version, base, run)
-                run_id = requests.find_run(connection, self._version.id, request)
-                found = results.load_runs(connection, [run_id] if run_id else [])
+                found = results.load_run(connection, requests.find_run(connection, self._version.id, request))
         except Refusal:
             return None
-        return run_id if found and why_missing(found[0]) is None else None
+        return found.id if found and why_missing(found) is None else None
 
     def _find_or_start(self, run: PlannedRun) -> int | Missing:
         registry, version = self._registry, self._version
@@ -241,10 +239,9 @@ class _ServiceExecutor:
     def _state_of(self, run_id: int) -> Run | Missing | RunsPending:
         """Returns the run if it has ended. It is Missing once its runner has been offline for too long."""
         with self._registry.database.read() as connection:
-            found = results.load_runs(connection, [run_id])
-            if not found:
+            run = results.load_run(connection, run_id)
+            if run is None:
                 raise deleted()
-            run = found[0]
             absence = absence_of_runner(self._registry.settings, connection, run)
         if run.status == "ended":
             return run

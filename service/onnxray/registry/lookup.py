@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
+from typing import Any
 
 import msgspec
 import sqlalchemy as sa
@@ -57,6 +58,13 @@ def load_version(connection: sa.Connection, version_id: int) -> Version:
     raise deleted()
 
 
+def pushed_fields(row: Row, alias_names: list[str]) -> dict[str, Any]:
+    """Returns the fields of `Pushed`, given the row of a version or a release."""
+    stored = ("commit", "branch", "pull_request", "base_branch", "build_url", "tags", "created_at")
+    verdict = None if row.passed is None else "passed" if row.passed else "failed"
+    return {name: getattr(row, name) for name in stored} | {"aliases": alias_names, "verdict": verdict}
+
+
 def _summary(row: Row) -> Summary | None:
     if row.summary is None:
         return None
@@ -74,19 +82,11 @@ def _version(row: Row, alias_names: list[str]) -> Version:
         summary=_summary(row),
         finding_counts=row.finding_counts,
         sha256=row.sha256,
-        commit=row.commit,
-        branch=row.branch,
-        build_url=row.build_url,
-        tags=row.tags,
-        aliases=alias_names,
-        created_at=row.created_at,
         analysed_at=row.analysed_at,
         analyser_version=row.analyser_version,
         files_kept=row.files_since is not None,
-        pull_request=row.pull_request,
-        base_branch=row.base_branch,
         derived_from=row.derived_from,
         pushed_to=row.pushed_to,
         data_complete=None if row.analysed_at is None else not row.lacks_data,
-        verdict=None if row.passed is None else "passed" if row.passed else "failed",
+        **pushed_fields(row, alias_names),
     )

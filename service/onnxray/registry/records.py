@@ -22,7 +22,21 @@ class Failure(Record):
         return self.code == "file_missing" or self.code.endswith("_crashed")
 
 
-class Version(Record):
+class Pushed(Record, kw_only=True):
+    """What a model's version and a bundle's have alike: where it came from, and how it stands."""
+
+    commit: str | None
+    branch: str | None
+    pull_request: str | None
+    base_branch: str | None
+    build_url: str | None
+    tags: dict[str, str]
+    aliases: list[str]
+    verdict: Literal["passed", "failed"] | None  # As recorded for its build. None if no rule was checked.
+    created_at: datetime
+
+
+class Version(Pushed):
     """One upload. While it is analysed again, and if that fails, it keeps its summary and its report."""
 
     model: str
@@ -32,18 +46,9 @@ class Version(Record):
     summary: Summary | None
     finding_counts: dict[str, int] | None  # By severity.
     sha256: str  # Of the model file.
-    commit: str | None
-    branch: str | None
-    build_url: str | None
-    tags: dict[str, str]
-    aliases: list[str]
-    created_at: datetime
     analysed_at: datetime | None
     analyser_version: str | None
     files_kept: bool
-    pull_request: str | None
-    base_branch: str | None
-    verdict: Literal["passed", "failed"] | None  # As recorded for its build. None if no rule was checked.
     derived_from: str | None  # The MODEL@VERSION that a fix made it from.
     pushed_to: str | None  # The last branch that pushed it again, as after a fast-forward merge.
     data_complete: bool | None  # False if a data file is missing or cut short. None until there is a report.

@@ -1,7 +1,7 @@
 """Find versions by what they contain and where they came from, from indexes alone."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 
@@ -44,9 +44,12 @@ def later_branch_term(branch: str) -> int:
     return hash_term("later_branch", branch)
 
 
-def add_terms(connection: sa.Connection, version_id: int, added: Iterable[int]) -> None:
-    rows = [{"term": each, "version_id": version_id, "from_report": False} for each in added]
-    connection.execute(upsert(connection, search_terms).on_conflict_do_nothing(), rows)
+def add_terms(
+    connection: sa.Connection, version_id: int, terms: Iterable[int], *, from_report: bool = False
+) -> None:
+    if rows := [{"term": each, "version_id": version_id, "from_report": from_report} for each in terms]:
+        # A run may have given it the same finding as the report does.
+        connection.execute(upsert(connection, search_terms).on_conflict_do_nothing(), rows)
 
 
 def replace_run_findings(connection: sa.Connection, version_id: int, codes: Iterable[str]) -> None:
@@ -54,13 +57,16 @@ def replace_run_findings(connection: sa.Connection, version_id: int, codes: Iter
     any_run_finding = search_terms.c.term.in_([hash_term("finding", code) for code in RUN_FINDING_SEVERITIES])
     own = search_terms.c.version_id == version_id, ~search_terms.c.from_report
     connection.execute(sa.delete(search_terms).where(*own, any_run_finding))
-    if terms := {hash_term("finding", code) for code in codes}:
-        add_terms(connection, version_id, terms)
+    add_terms(connection, version_id, {hash_term("finding", code) for code in codes})
 
 
 def prefix_terms(text: str) -> set[int]:
     """What a text is found by: its words, and their starts."""
-    return {hash_term("word", word[:length]) for word in _words(text) for length in _prefix_lengths(word)}
+    return {
+        hash_term("word", word[:length])
+        for word in _words(text)
+        for length in range(min(_SHORTEST_PREFIX, len(word)), len(word) + 1)
+    }
 
 
 def word_terms(text: str) -> list[int]:
@@ -91,25 +97,18 @@ def store_terms(
     """Replaces the version's earlier terms of the same origin."""
     own = search_terms.c.version_id == version_id, search_terms.c.from_report == from_report
     connection.execute(sa.delete(search_terms).where(*own))
-    if rows := [{"term": each, "version_id": version_id, "from_report": from_report} for each in terms]:
-        # A run may have given it the same finding as the report does.
-        connection.execute(upsert(connection, search_terms).on_conflict_do_nothing(), rows)
+    add_terms(connection, version_id, terms, from_report=from_report)
 
 
 def swap_report_terms(connection: sa.Connection, version_id: int, stale: set[int], fresh: set[int]) -> None:
     own = search_terms.c.version_id == version_id
     connection.execute(sa.delete(search_terms).where(own, search_terms.c.term.in_(stale | fresh)))
-    if rows := [{"term": each, "version_id": version_id, "from_report": True} for each in fresh]:
-        connection.execute(sa.insert(search_terms), rows)
+    add_terms(connection, version_id, fresh, from_report=True)
 
 
 def _words(text: str) -> list[str]:
     distinct = dict.fromkeys(word[:_LONGEST_PREFIX] for word in _WORD.findall(text.casefold()))
     return list(distinct)[:_MOST_WORDS]
-
-
-def _prefix_lengths(word: str) -> Iterator[int]:
-    yield from range(min(_SHORTEST_PREFIX, len(word)), len(word) + 1)
 
 
 # Counting costs time in step with the matches, so it stops here and says so.
@@ -217,19 +216,19 @@ def _conditions(query: VersionQuery) -> list[sa.ColumnElement[bool]]:
     return conditions
 
 
-def _pushed_again(branch: str) -> sa.Select[int]:
+def pushed_again(branch: str) -> sa.Select[int]:
     return sa.select(search_terms.c.version_id).where(search_terms.c.term == later_branch_term(branch))
 
 
 def _pushed_from(branch: str) -> sa.ColumnElement[bool]:
-    return (versions.c.branch == branch) | versions.c.id.in_(_pushed_again(branch))
+    return (versions.c.branch == branch) | versions.c.id.in_(pushed_again(branch))
 
 
 def _branch_index(branch: str) -> sa.Subquery:
     """The same versions as two lists in order, which a database merges. Alone, the OR would sort them all."""
     first = sa.select(versions.c.id.label("version_id")).where(versions.c.branch == branch)
     also_first = sa.exists().where(versions.c.id == search_terms.c.version_id, versions.c.branch == branch)
-    return first.union_all(_pushed_again(branch).where(~also_first)).subquery()
+    return first.union_all(pushed_again(branch).where(~also_first)).subquery()
 
 
 def _has_status(status: AnalysisStatus) -> sa.ColumnElement[bool]:

@@ -38,7 +38,7 @@ def _result_tables(results: Sequence[RuleResult]) -> list[Table]:
 
 def _result_table(results: Sequence[RuleResult], folded_as: str = "") -> Table:
     rows = [[_status(result), result.rule, _detail(result)] for result in results]
-    return Table(["Result", "Rule", "Detail"], rows, folded_as)
+    return Table(["Result", "Rule", "Detail"], rows, folded_as, tuple(result.status for result in results))
 
 
 def verdict_markdown(verdict: Verdict, subject: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from onnxray.analysis.facts import Facts
 from onnxray.analysis.figures.modules import find_odd_nodes
-from onnxray.analysis.findings.registry import Found, at_node, at_tensor, check, grouped, listed
+from onnxray.analysis.findings.registry import Found, at_node, at_tensor, check, grouped, quoted
 from onnxray.analysis.operators.shapes.microsoft import MICROSOFT, RUNTIME_ONLY_OPERATORS
 from onnxray.analysis.reading.reader import is_newer_than_onnx
 from onnxray.analysis.reading.source import SourceNode
@@ -136,8 +136,8 @@ def custom_operator(facts: Facts) -> Iterator[Found]:
             by_domain[domain] += steps
     for domain, steps in list(by_domain.items())[:100]:
         yield Found(
-            f"The domain {listed([domain])} has operators that ONNX does not define: "
-            f"{listed(step.node.op_type for step in steps)}.",
+            f"The domain {quoted([domain])} has operators that ONNX does not define: "
+            f"{quoted(step.node.op_type for step in steps)}.",
             "Every runtime needs a plugin for them. Ship one, or export them as standard operators.",
             [at_node(step) for step in steps],
         )
@@ -181,7 +181,7 @@ def odd_block(facts: Facts) -> Iterator[Found]:
         steps = facts.trace.steps
         for node, after, repeats in find_odd_nodes([step.node for step in steps]):
             yield Found(
-                f"One block holds {listed([node.op_type])} after its {listed([after.op_type])}, "
+                f"One block holds {quoted([node.op_type])} after its {quoted([after.op_type])}, "
                 f"which {repeats} like blocks lack.",
                 advice,
                 [at_node(steps[node.id])],
@@ -195,8 +195,8 @@ def odd_block(facts: Facts) -> Iterator[Found]:
                 if f"{step.node.module}/".startswith(f"{odd.path}/")
             ]
             yield Found(
-                f"{listed([odd.path])} holds {listed(odd.extra_operators)}, "
-                f"which the other {block.count - 1} of {listed([block.pattern])} lack.",
+                f"{quoted([odd.path])} holds {quoted(odd.extra_operators)}, "
+                f"which the other {block.count - 1} of {quoted([block.pattern])} lack.",
                 advice,
                 places,
             )

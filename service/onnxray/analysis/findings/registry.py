@@ -44,10 +44,10 @@ def grouped(statement: str, noun: str, places: Sequence[Place], advice: str) -> 
     """Nothing without places; else the statement, its "{}" filled with "3 nodes", and the first of their names."""
     if places:
         counted = statement.replace("{}", plural(len(places), noun), 1)
-        yield Found(f"{counted}: {listed(place.name for place in places)}.", advice, list(places))
+        yield Found(f"{counted}: {quoted(place.name for place in places)}.", advice, list(places))
 
 
-def listed(names: Iterable[str], most: int = 3) -> str:
+def quoted(names: Iterable[str], most: int = 3) -> str:
     return first_few([f"'{shortened(name)}'" for name in dict.fromkeys(names)], most)
 
 

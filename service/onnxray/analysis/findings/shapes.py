@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from onnxray.analysis.facts import Facts
-from onnxray.analysis.findings.registry import Found, at_node, check, grouped, listed
+from onnxray.analysis.findings.registry import Found, at_node, check, grouped, quoted
 from onnxray.analysis.operators.checks import agreements
 from onnxray.analysis.operators.roles import OperandSlot
 from onnxray.analysis.reading.dtypes import describe_type
@@ -18,8 +18,8 @@ from onnxray.text.units import format_shape
 @check("unknown_dim")
 def unknown_dim(facts: Facts) -> Iterator[Found]:
     binding = facts.binding
-    dims = f"Its dimensions are {listed(binding.dims, 20)}" if binding.dims else "Its input tensors have none"
-    inputs = listed((port.name for port in facts.model.inputs), 20) or "none"
+    dims = f"Its dimensions are {quoted(binding.dims, 20)}" if binding.dims else "Its input tensors have none"
+    inputs = quoted((port.name for port in facts.model.inputs), 20) or "none"
     if binding.unused:
         yield Found(
             f"A given size or value was not used: {'; '.join(list(binding.unused.values())[:5])}. {dims}.",
@@ -51,7 +51,7 @@ def _cannot_run(steps: list[Step], when: str, advice: str) -> Iterator[Found]:
         shapes = ", ".join(format_shape(value.shape) for value in first.node.inputs[:4] if value.name)
         others = f" Nor can {len(steps) - 1:,} more." if len(steps) > 1 else ""
         message = (
-            f"{listed([at_node(first).name])} cannot run{when} on {shapes or 'no inputs'}: {gap.detail}."
+            f"{quoted([at_node(first).name])} cannot run{when} on {shapes or 'no inputs'}: {gap.detail}."
         )
         yield Found(message + others, advice, [at_node(step) for step in steps])
 
@@ -64,7 +64,7 @@ def shape_error(facts: Facts) -> Iterator[Found]:
 
 @check("assumed_dims_unfit")
 def assumed_dims_unfit(facts: Facts) -> Iterator[Found]:
-    advice = f"Give real sizes for {listed(facts.binding.assumed, 8)} with `dim` or `shape`."
+    advice = f"Give real sizes for {quoted(facts.binding.assumed, 8)} with `dim` or `shape`."
     yield from _cannot_run(_invalid_steps(facts, by_assumption=True), ", at the assumed sizes,", advice)
 
 
@@ -75,8 +75,8 @@ def pinned_dimension(facts: Facts) -> Iterator[Found]:
     for pin in pins:
         step = facts.trace.steps[pin.node_id]
         sentences.append(
-            f"The dimension {listed([pin.dim])} is declared free but works only at {pin.size}: "
-            f"at other sizes the {step.node.op_type} node {listed([at_node(step).name])} fails."
+            f"The dimension {quoted([pin.dim])} is declared free but works only at {pin.size}: "
+            f"at other sizes the {step.node.op_type} node {quoted([at_node(step).name])} fails."
         )
     if sentences:
         yield Found(
@@ -138,7 +138,7 @@ def shape_mismatch(facts: Facts) -> Iterator[Found]:
         others = f" So it is with {len(wrong) - 1:,} more." if len(wrong) > 1 else ""
         stated, inferred = f"{dtype} {format_shape(shape)}", f"{value.dtype} {format_shape(value.shape)}"
         yield Found(
-            f"{listed([value.name])} is declared as {stated} but comes out as {inferred}.{others}",
+            f"{quoted([value.name])} is declared as {stated} but comes out as {inferred}.{others}",
             "Correct the declared outputs and clear stale value_info: runtimes may trust them, or refuse the model.",
             [Place(value.name, value.producer) for value, _, _ in wrong],
             (dtype, value.dtype),

@@ -7,7 +7,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from onnxray.analysis.facts import Facts
-from onnxray.analysis.findings.registry import Found, at_node, at_tensor, check, grouped, listed
+from onnxray.analysis.findings.registry import Found, at_node, at_tensor, check, grouped, quoted
 from onnxray.analysis.operators.roles import (
     BOUND_ATTRIBUTES,
     KEEPING_NAN_APART,
@@ -46,7 +46,7 @@ def duplicate_weights(facts: Facts) -> Iterator[Found]:
         size = format_bytes(sum(each.copy.disk_bytes for each in duplicates))
         yield Found(
             f"The file stores {plural(len(duplicates), 'weight')} ({size}) a second time; "
-            f"{listed([largest.copy.name])} is {listed([largest.original.name])}"
+            f"{quoted([largest.copy.name])} is {quoted([largest.original.name])}"
             f"{' transposed' if largest.transposed else ' again'}.",
             "Store tied weights once and let every node read that one.",
             [at_tensor(each.copy) for each in duplicates],
@@ -112,7 +112,7 @@ def invalid_tensor(facts: Facts) -> Iterator[Found]:
     if broken:
         first, others = broken[0], f" ({len(broken) - 1:,} more cannot either)" if len(broken) > 1 else ""
         yield Found(
-            f"The tensor {listed([first.record.name])} cannot be read: {first.problem}{others}.",
+            f"The tensor {quoted([first.record.name])} cannot be read: {first.problem}{others}.",
             "The file is damaged or was written wrongly. Export the model again.",
             [at_tensor(stored.record) for stored in broken],
         )
@@ -134,7 +134,7 @@ def missing_external_data(facts: Facts) -> Iterator[Found]:
         causes[payload.missing].append((payload.location or "", place))
     for cause, affected in list(causes.items())[:_MOST_CAUSES]:
         yield Found(
-            f"The data file {listed(location for location, _ in affected)} {cause}, "
+            f"The data file {quoted(location for location, _ in affected)} {cause}, "
             f"so {plural(len(affected), 'tensor')} could not be read.",
             "Send each data file whole with the model, under its location relative to the model's folder.",
             [place for _, place in affected],
@@ -142,7 +142,7 @@ def missing_external_data(facts: Facts) -> Iterator[Found]:
     compiled = compiled_files(facts.skeleton, [file.path for file in facts.size.data_files])
     if absent := [location for location, name in compiled.items() if name is None]:
         yield Found(
-            f"The compiled graph of an EPContext node is in {listed(absent)}, which did not come with the model.",
+            f"The compiled graph of an EPContext node is in {quoted(absent)}, which did not come with the model.",
             "Send it with the model, under its location relative to the model's folder.",
             [Place(location) for location in absent],
         )

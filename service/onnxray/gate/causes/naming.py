@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from onnxray.compare.changes.nodes import describe_node
 from onnxray.compare.comparison import diff
 from onnxray.compare.records import BreakingChange, Diff
 from onnxray.gate.verdict import Cause, names_place
@@ -36,16 +37,8 @@ class ReportPair:
 def node_cause(
     op_type: str, name: str, node_id: int | None, module: str | None, change: str, amount: float | None = None
 ) -> Cause:
-    if name:
-        label = f'{op_type} "{name}"'
-    elif node_id is not None:
-        label = f"{op_type} (node {node_id})"
-    else:
-        label = op_type
-    if module and module not in name:
-        label += f" in {module}"
     return Cause(
-        message=f"{label}: {change}",
+        message=f"{describe_node(op_type, name, node_id, module)}: {change}",
         change=change,
         node=name or None,
         node_id=node_id,

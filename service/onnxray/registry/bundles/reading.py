@@ -2,7 +2,7 @@
 
 import time
 from datetime import datetime
-from typing import Literal, cast
+from typing import cast
 
 import msgspec
 import sqlalchemy as sa
@@ -16,8 +16,8 @@ from onnxray.registry.catalog import Catalog, search_owners
 from onnxray.registry.errors import Conflict
 from onnxray.registry.history import aliases
 from onnxray.registry.history.kinds import BUNDLES, MODELS
-from onnxray.registry.lookup import Row, load_versions
-from onnxray.registry.records import AnalysisStatus, Page, Version, Window
+from onnxray.registry.lookup import Row, load_versions, pushed_fields
+from onnxray.registry.records import AnalysisStatus, Page, Pushed, Version, Window
 from onnxray.registry.reports.diffs import StoredDiff
 from onnxray.report.base import Record
 from onnxray.report.findings import Finding
@@ -30,7 +30,7 @@ class BundlePart(Version):
     path: str  # Of its model file, in the bundle's folder.
 
 
-class Release(Record):
+class Release(Pushed):
     """A version of a bundle: several models that were released together."""
 
     bundle: str
@@ -39,15 +39,6 @@ class Release(Record):
     parts: list[BundlePart]
     file_bytes: int  # A data file that parts share counts once.
     findings: list[Finding] | None  # Of the whole. None until every part has a report.
-    commit: str | None
-    branch: str | None
-    pull_request: str | None
-    base_branch: str | None
-    build_url: str | None
-    tags: dict[str, str]
-    aliases: list[str]
-    verdict: Literal["passed", "failed"] | None  # As recorded for its build. None if no rule was checked.
-    created_at: datetime
 
     @property
     def subject(self) -> str:
@@ -153,15 +144,7 @@ def load_release(connection: sa.Connection, name: str, row: Row) -> Release:
         parts=parts,
         file_bytes=row.file_bytes,
         findings=contents.misfit_findings() + contents.size_findings() if contents else None,
-        commit=row.commit,
-        branch=row.branch,
-        pull_request=row.pull_request,
-        base_branch=row.base_branch,
-        build_url=row.build_url,
-        tags=row.tags,
-        aliases=[alias.name for alias in aliases.pointing_at(connection, BUNDLES, row)],
-        verdict=None if row.passed is None else "passed" if row.passed else "failed",
-        created_at=row.created_at,
+        **pushed_fields(row, [alias.name for alias in aliases.pointing_at(connection, BUNDLES, row)]),
     )
 
 

@@ -71,8 +71,6 @@ def accept(registry: Registry, access: Access, upload: ReleaseUpload) -> tuple[R
             release = BUNDLES.by_id(connection, earlier.id)
         else:
             if earlier is not None and not BUNDLES.has_failed(connection, earlier):
-                if earlier.fingerprint == upload.fingerprint:
-                    raise pushes.other_sizes(bundle, earlier)
                 if not _completes(connection, earlier, upload):
                     raise pushes.label_taken(bundle, earlier)
                 upload = upload.completing(earlier)
@@ -99,9 +97,8 @@ def _lock_model(connection: sa.Connection, bundle: Row, part: str) -> int:
 def _create(
     connection: sa.Connection, bundle: Row, upload: ReleaseUpload, label: str, replaced: Row | None
 ) -> Row:
-    handover = pushes.Handover()
+    handover = pushes.hand_over(connection, BUNDLES, replaced)
     if replaced is not None:
-        handover = pushes.hand_over(connection, BUNDLES, replaced)
         edits.remove_release(connection, bundle.name, replaced)
     sizes = upload.sizes or _inherited_sizes(connection, bundle, upload)
     columns = {"fingerprint": upload.fingerprint, "file_bytes": upload.file_bytes, "sizes": sizes}

@@ -156,11 +156,6 @@ class History:
         return self.owner_id == self.owner_of(version)
 
 
-def _versions_pushed_again(branch: str) -> sa.Select[Any]:
-    found = tables.search_terms.c
-    return sa.select(found.version_id).where(found.term == search.later_branch_term(branch))
-
-
 def _note_version_pushed_again(connection: sa.Connection, version_id: int, branch: str) -> None:
     search.add_terms(connection, version_id, {search.later_branch_term(branch), *search.prefix_terms(branch)})
 
@@ -195,7 +190,7 @@ MODELS = History(
     require_visible=Access.require_model,
     analysed=tables.versions.c.analysed_at.is_not(None),
     failed=tables.versions.c.outcome == "failed",
-    pushed_again=_versions_pushed_again,
+    pushed_again=search.pushed_again,
     note_pushed_again=_note_version_pushed_again,
     policy_type=Policy,
     verdict_type=Verdict,

@@ -58,8 +58,10 @@ class Handover:
     verdict: object = None
 
 
-def hand_over(connection: sa.Connection, history: History, version: Row) -> Handover:
+def hand_over(connection: sa.Connection, history: History, version: Row | None) -> Handover:
     """Reads what is kept of a version that failed or lacks data, which is about to be replaced."""
+    if version is None:
+        return Handover()
     pointing = aliases.pointing_at(connection, history, version)
     if history.has_failed(connection, version):
         return Handover(pointing)
@@ -75,9 +77,18 @@ def hand_over(connection: sa.Connection, history: History, version: Row) -> Hand
 def find_earlier(
     connection: sa.Connection, history: History, owner: Row, push: Push, fingerprint: str
 ) -> Row | None:
-    """Returns and locks the version that has the push's label. With no label, the one that the push repeats."""
+    """Returns and locks the version that has the push's label. With no label, the one that the push repeats.
+
+    Raises Conflict if the labelled version has the push's files, but its figures at other sizes.
+    """
     if push.label:
-        return history.by_label(connection, owner.id, push.label, lock=True)
+        labelled = history.by_label(connection, owner.id, push.label, lock=True)
+        is_resized = (
+            labelled and labelled.fingerprint == fingerprint and not push.repeats(labelled, fingerprint)
+        )
+        if labelled and is_resized and not history.has_failed(connection, labelled):
+            raise _other_sizes(owner, labelled)
+        return labelled
     for version in _same_commit(connection, history, owner, push, fingerprint):
         if push.repeats(version, fingerprint) and getattr(version, "derived_from", None) == push.derived_from:
             return history.by_id(connection, version.id, lock=True)
@@ -153,7 +164,7 @@ def repeat(connection: sa.Connection, history: History, owner: Row, version: Row
         history.update_version(connection, version.id, pushed_to=origin.branch)
 
 
-def other_sizes(owner: Row, version: Row) -> Conflict:
+def _other_sizes(owner: Row, version: Row) -> Conflict:
     sizes = version.sizes.describe(_LISTED_SIZES) or "assumed sizes"
     return Conflict(
         "version_exists",

@@ -187,8 +187,7 @@ def describe(registry: Registry) -> BuiltInRunner:
     ran = sa.select(runs.c.id).where(runs.c.runner.is_(None), runs.c.outcome == "ran")
     counting = sa.select(sa.func.count(), sa.func.count(jobs.c.lease_until))
     with registry.database.read() as connection:
-        newest = connection.scalars(ran.order_by(runs.c.id.desc()).limit(1)).all()
-        last = next(iter(results.load_runs(connection, newest)), None)
+        last = results.load_run(connection, connection.scalar(ran.order_by(runs.c.id.desc()).limit(1)))
         own = jobs.c.kind == requests.RUN, jobs.c.runner.is_(None)
         pending, running = connection.execute(counting.where(*own)).one()
     return BuiltInRunner(

@@ -1,6 +1,7 @@
 """What a run is asked to do, and its job."""
 
 import hashlib
+from collections.abc import Callable
 
 import msgspec
 import sqlalchemy as sa
@@ -137,19 +138,22 @@ def is_lost(run: Run | None) -> bool:
 
 def forget_untried(connection: sa.Connection, version_id: int) -> None:
     """Lets a gate try again what could not be done in full, perhaps under new limits. The runs stay listed."""
-    ended = runs.c.version_id == version_id, runs.c.key.is_not(None), runs.c.result.is_not(None)
-    for row in connection.execute(sa.select(*runs.c["id", "request", "result"]).where(*ended)).all():
-        run = msgspec.json.decode(row.result, type=Run)
-        if not _is_whole(run, msgspec.json.decode(row.request, type=RunRequest)):
-            connection.execute(sa.update(runs).where(runs.c.id == row.id).values(key=None))
+    _forget_ended(connection, version_id, lambda run, request: not _is_whole(run, request))
 
 
 def forget_expected(connection: sa.Connection, version_id: int, *samples: str | None) -> None:
     """Lets a gate run again on these sets, whose expected outputs have begun or ceased to be the version's own."""
+    _forget_ended(connection, version_id, lambda run, _: run.expected is not None and run.samples in samples)
+
+
+def _forget_ended(
+    connection: sa.Connection, version_id: int, is_stale: Callable[[Run, RunRequest], bool]
+) -> None:
     ended = runs.c.version_id == version_id, runs.c.key.is_not(None), runs.c.result.is_not(None)
-    for row in connection.execute(sa.select(*runs.c["id", "result"]).where(*ended)).all():
-        run = msgspec.json.decode(row.result, type=Run)
-        if run.expected and run.samples in samples:
+    for row in connection.execute(sa.select(*runs.c["id", "request", "result"]).where(*ended)).all():
+        if is_stale(
+            msgspec.json.decode(row.result, type=Run), msgspec.json.decode(row.request, type=RunRequest)
+        ):
             connection.execute(sa.update(runs).where(runs.c.id == row.id).values(key=None))
 
 

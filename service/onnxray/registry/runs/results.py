@@ -108,6 +108,10 @@ def load_runs(connection: sa.Connection, ids: Sequence[int]) -> list[Run]:
     return [_run(row) for row in connection.execute(query.order_by(runs.c.id.desc()))]
 
 
+def load_run(connection: sa.Connection, run_id: int | None) -> Run | None:
+    return next(iter(load_runs(connection, [run_id])), None) if run_id else None
+
+
 def first_run_id(connection: sa.Connection, version_id: int) -> int | None:
     first: int | None = connection.scalar(
         sa.select(sa.func.min(runs.c.id)).where(runs.c.version_id == version_id)

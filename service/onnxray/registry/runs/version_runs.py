@@ -115,6 +115,13 @@ class VersionRuns:
             )
         return parts.expand(body)
 
+    def profile(self, run: Run) -> Profile | None:
+        """Returns None if the run took none. Raises Conflict if it has not ended."""
+        try:
+            return msgspec.json.decode(self.profile_json(str(run.id)), type=Profile)
+        except NotFound:
+            return None
+
     def start(self, options: RunOptions) -> int:
         """Queues another run, and returns its id."""
         settings = self._registry.settings
@@ -211,9 +218,8 @@ class NodeFigures:
 
     def times(self, run: Run) -> NodeTimes | None:
         """Returns None if the run took no profile. Raises Conflict if it has not ended."""
-        try:
-            profile = msgspec.json.decode(self._runs.profile_json(str(run.id)), type=Profile)
-        except NotFound:
+        profile = self._runs.profile(run)
+        if profile is None:
             return None
         milliseconds: dict[int, float] = defaultdict(float)
         ran_as = defaultdict(list)

@@ -84,8 +84,6 @@ def add_version(connection: sa.Connection, upload: Upload) -> tuple[int, bool]:
         _repeat(connection, model, earlier, upload)
         return earlier.id, False
     if earlier is not None and earlier.outcome != "failed":
-        if earlier.fingerprint == fingerprint:
-            raise pushes.other_sizes(model, earlier)
         if not completes(connection, earlier, upload.content):
             if lacks_data(connection, earlier):
                 raise pushes.label_taken(model, earlier, f"{ADVICE} Or use another label.")
@@ -116,9 +114,8 @@ def _create(
     connection: sa.Connection, model: Row, upload: Upload, fingerprint: str, replaced: Row | None
 ) -> int:
     label = upload.label or pushes.next_label(connection, MODELS, model)
-    handover = pushes.Handover()
+    handover = pushes.hand_over(connection, MODELS, replaced)
     if replaced is not None:
-        handover = pushes.hand_over(connection, MODELS, replaced)
         edits.remove_version(connection, replaced)
     sizes = upload.sizes or _inherited_sizes(connection, model, upload.origin)
     version_id: int = pushes.add(

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from onnxray.db.engine import now
 from onnxray.db.tables import deliveries, webhooks
 from onnxray.gate import Verdict
-from onnxray.registry.history.kinds import BUNDLES, MODELS, History, Row
+from onnxray.registry.history.kinds import BUNDLES, MODELS, History
 from onnxray.registry.records import Failure
 from onnxray.registry.webhooks import schedule
 from onnxray.registry.webhooks.records import EventType
@@ -60,7 +60,9 @@ def _emit(
     **details: object,
 ) -> None:
     """Queues an event of a model's or a bundle's version, for each webhook that wants it."""
-    listening = _listening(connection, event)
+    # The lock only keeps a webhook from being deleted before its delivery is stored.
+    every = connection.execute(sa.select(webhooks).with_for_update(read=True, key_share=True))
+    listening = [webhook for webhook in every if event in webhook.events]
     if not listening:
         return
     owners, versions = history.owners, history.versions
@@ -72,21 +74,9 @@ def _emit(
     version = connection.execute(
         facts.select_from(versions.join(owners)).where(versions.c.id == version_id)
     ).one()
-    _queue(connection, listening, event, {**version._asdict(), "outcome": outcome, **details})
-
-
-def _listening(connection: sa.Connection, event: EventType) -> list[Row]:
-    # The lock only keeps a webhook from being deleted before its delivery is stored.
-    every = connection.execute(sa.select(webhooks).with_for_update(read=True, key_share=True))
-    return [webhook for webhook in every if event in webhook.events]
-
-
-def _queue(
-    connection: sa.Connection, listening: list[Row], event: EventType, data: dict[str, object]
-) -> None:
-    time = now(connection)
+    data, time = {**version._asdict(), "outcome": outcome, **details}, now(connection)
     for webhook in listening:
-        if not any(fnmatchcase(str(data["model"]), pattern) for pattern in webhook.models or ["*"]):
+        if not any(fnmatchcase(version.model, pattern) for pattern in webhook.models or ["*"]):
             continue
         message_id = f"msg_{secrets.token_hex(16)}"
         connection.execute(

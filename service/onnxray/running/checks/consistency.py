@@ -12,10 +12,10 @@ from onnxray.modelfile.editing import keep_only, set_nodes
 from onnxray.report import Report
 from onnxray.report.findings import Finding, Place
 from onnxray.report.graph import Node
-from onnxray.report.runs import OutputComparison
+from onnxray.report.runs import NOTICEABLE_ERROR, OutputComparison
 from onnxray.running.checks.failures import inputs_in_words
 from onnxray.running.compare.outputs import OutputComparer
-from onnxray.running.compare.varied import NOTICEABLE_ERROR, has_data_dependent_shapes, is_coarse
+from onnxray.running.compare.varied import has_data_dependent_shapes, is_coarse
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.findings import run_finding
 from onnxray.running.float16 import computes_in_float16

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 import multipart  # type: ignore[import-untyped]
 from flask import request
@@ -48,20 +49,17 @@ class ReceivedFolder:
 
 
 def receive(folder: Path, settings: Settings) -> Received:
-    receiver = Receiver(folder, ArchiveLimits(settings.max_unpacked_bytes, settings.max_files))
     with disk_errors():
-        receiver.read_request(settings)
-        return receiver.result()
+        return Receiver.of_request(folder, settings).result()
 
 
 def receive_folder(folder: Path, settings: Settings) -> ReceivedFolder:
-    receiver = _FolderReceiver(folder, ArchiveLimits(settings.max_unpacked_bytes, settings.max_files))
     with disk_errors():
-        receiver.read_request(settings)
-        return receiver.folder_result()
+        return _FolderReceiver.of_request(folder, settings).folder_result()
 
 
-def _refuse_repeated_names(members: list[Member]) -> None:
+def _check_members(members: list[Member], limits: ArchiveLimits) -> None:
+    limits.check(len(members), sum(member.size for member in members))
     name, count = Counter(member.name for member in members).most_common(1)[0]
     if count > 1:
         raise Invalid(
@@ -81,13 +79,17 @@ class Receiver:
 
     usage = _FORM
 
-    def read_request(self, settings: Settings) -> None:
+    @classmethod
+    def of_request(cls, folder: Path, settings: Settings) -> Self:
+        """Returns a receiver that has read the request's body."""
+        receiver = cls(folder, ArchiveLimits(settings.max_unpacked_bytes, settings.max_files))
         body = bodies.chunks(settings.max_upload_bytes, "ONNXRAY_MAX_UPLOAD_BYTES sets it.")
         boundary = request.mimetype_params.get("boundary")
         if request.mimetype == "multipart/form-data" and boundary:
-            self.read_form(boundary, body)
+            receiver.read_form(boundary, body)
         else:
-            self.read_model(archives.DEFAULT_MODEL_NAME, body)
+            receiver.read_model(archives.DEFAULT_MODEL_NAME, body)
+        return receiver
 
     def read_form(self, boundary: str, body: Iterator[bytes]) -> None:
         events = _form_events(boundary, body)
@@ -128,8 +130,7 @@ class Receiver:
             else ModelFiles(self.model, [])
         )
         content = ModelFiles(inner.model, inner.data + self.data)
-        self.limits.check(len(content.files), sum(member.size for member in content.files))
-        _refuse_repeated_names(content.files)
+        _check_members(content.files, self.limits)
         return Received(content, self.model.sha256, MultiDict(self.fields))
 
     def _read_field(self, name: str, content: Iterator[bytes]) -> None:
@@ -162,12 +163,11 @@ class _FolderReceiver(Receiver):
             raise Invalid("invalid_body", f"The form has no model. {_BUNDLE_FORM}")
         with self.data[0].path.open("rb") as file:
             is_archive = len(self.data) == 1 and archives.is_archive(file.read(sniff.HEAD_BYTES))
-        members = (
-            archives.unpack_all(self.data[0].path, self.folder, self.limits) if is_archive else self.data
-        )
-        if not is_archive:
-            self.limits.check(len(members), sum(member.size for member in members))
-            _refuse_repeated_names(members)
+        members = self.data
+        if is_archive:
+            members = archives.unpack_all(self.data[0].path, self.folder, self.limits)
+        else:
+            _check_members(members, self.limits)
         return ReceivedFolder(members, is_archive, self.data[0].sha256, MultiDict(self.fields))
 
 

@@ -12,11 +12,12 @@ from onnxray.registry.runs.version_runs import Figure, NodeFigures, node_errors
 from onnxray.report.base import Record
 from onnxray.report.graph import Node
 from onnxray.report.runs import Run
+from onnxray.text.units import format_portion
 from onnxray.web.api.parameters import LARGEST_ID, Parameters, Text, choice, whole
 from onnxray.web.api.routes import VERSION
 from onnxray.web.context import current_catalog
 from onnxray.web.dashboard.common import pages, read_parameters, render_tab, tab
-from onnxray.web.dashboard.formats import dims, share
+from onnxray.web.dashboard.formats import dims
 
 _NEVER_MEASURED: dict[Figure, str] = {
     "time": "No run of this version has measured the time of its nodes.",
@@ -59,7 +60,7 @@ def _times(figures: NodeFigures, run: Run) -> tuple[dict[int, float], list[str]]
     remarks = ["A node that the runtime folded, or fused into another, has no time of its own."]
     unplaced = 1 - sum(times.milliseconds.values()) / times.total_ms if times.total_ms else 0
     if unplaced >= 0.001:
-        remarks.append(f"{share(unplaced)} of the time could not be traced to a node.")
+        remarks.append(f"{format_portion(unplaced)} of the time could not be traced to a node.")
     return times.milliseconds, remarks
 
 

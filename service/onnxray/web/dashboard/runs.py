@@ -3,18 +3,16 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import msgspec
 from flask import render_template
 
 from onnxray.gate.verdict import RuleResult
-from onnxray.registry.errors import NotFound
 from onnxray.registry.records import Version
 from onnxray.registry.reports.stored import StoredReport
 from onnxray.registry.runs.current import current_runs, why_waiting
 from onnxray.registry.runs.version_runs import VersionRuns
 from onnxray.registry.scenarios.version_scenarios import VersionScenario, list_scenarios, scenario_limits
 from onnxray.render.diff import by_parent
-from onnxray.report.runs import NOTICEABLE_ERROR, Comparison, Profile, Run
+from onnxray.report.runs import NOTICEABLE_ERROR, Comparison, Run
 from onnxray.text.units import format_share
 from onnxray.web.api.parameters import Paged
 from onnxray.web.api.routes import VERSION
@@ -81,7 +79,7 @@ def run_progress(model: str, ref: str) -> dict[str, str]:
 def run_page(stored: StoredReport, run: str) -> str:
     runs = VersionRuns(current_catalog(), stored.version.model, stored.version.version)
     found = runs.get(run)
-    profile = _profile(runs, found)
+    profile = runs.profile(found) if found.outcome == "ran" else None
     slowest = profile.modules[:_LISTED_MODULES] if profile else []
     left_to_cpu = found.provider_nodes.cpu_node_ids[:_LISTED_CPU_NODES] if found.provider_nodes else []
     return render_tab(
@@ -96,15 +94,6 @@ def run_page(stored: StoredReport, run: str) -> str:
         else None,
         cpu_nodes=[stored.node(node_id) for node_id in left_to_cpu],
     )
-
-
-def _profile(runs: VersionRuns, run: Run) -> Profile | None:
-    if run.outcome != "ran":
-        return None
-    try:
-        return msgspec.json.decode(runs.profile_json(str(run.id)), type=Profile)
-    except NotFound:
-        return None
 
 
 # What a run says about whether the model works. Every page that shows a run takes its words and colour from here.
