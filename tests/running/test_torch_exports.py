@@ -258,3 +258,40 @@ def test_check_export_records_and_runs(tmp_path):
     run = check_export(NET, tmp_path / "net.onnx", IMAGE, KEYWORDS)
     assert run.expected.suspects[0].module == "blocks.1.act"
     assert "differs_from_expected" in [finding.code for finding in run.findings]
+
+
+class MaskedAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.project, self.fault = nn.LayerNorm(16), nn.Linear(16, 48), None
+
+    def forward(self, x, mask):
+        query, key, value = self.project(self.norm(x)).chunk(3, -1)
+        if self.fault == "matmul":
+            query, key = key, query
+        scores = torch.matmul(query, key.transpose(1, 2)) / 4
+        if self.fault != "masked_fill":
+            scores = scores.masked_fill(mask[:, None] == 0, -1e4)
+        return x + scores.softmax(1 if self.fault == "softmax" else -1) @ value
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = MaskedAttention(), MaskedAttention()
+
+    def forward(self, x, mask):
+        return self.second(self.first(x, mask), mask)
+
+
+@pytest.mark.parametrize("fault", ["matmul", "masked_fill", "softmax"])
+def test_a_mask_does_not_hide_a_fault_in_the_scores(fault):
+    torch.manual_seed(0)
+    encoder, file = Encoder().eval(), io.BytesIO()
+    args = (torch.randn(2, 6, 16), torch.tensor([[1] * 6, [1] * 4 + [0] * 2]))
+    encoder.second.fault = fault
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(encoder, args, file, dynamo=False)
+    encoder.second.fault = None
+    first = check_export(encoder, file, args).expected.suspects[0]
+    assert (first.module, first.function) == ("second", fault)

@@ -43,6 +43,9 @@ _LEAST_TOLERANCE, _MOST_TOLERANCE = 2e-5, 2e-4  # Of a float32 step.
 _GROWTH = 5  # How many times a right step may enlarge the error of its sources.
 _RESEMBLES = 0.8
 _SURELY_THE_SAME = 0.05  # A step with a value this close is wrong even if a later one hides its error.
+_MASKING = ("add", "sub", "rsub", "masked_fill", "where", "baddbmm")
+_SWAMPS = 100  # How many times larger than the scores a mask is, at least.
+_SKETCH_ROUNDING = 1e-6
 _SLICE_BYTES = 256 * 2**20
 _MOST_SUSPECTS = 5
 _MOST_NODES = 20
@@ -186,6 +189,8 @@ class _Search:
         self._matches, self._counterparts = _match_values(steps, values)
         self._sketches = {value.name: value.sketch for value in values}
         self._right = self._right_steps(tolerance)
+        self._unproven = self._right_only_by_mask(tolerance)
+        self._right -= self._unproven
         # A mask or a tensor of zeros can be right though what it was made from is not.
         telling = [index for index in self._right if steps[index].kind == "activation"]
         telling = [index for index in telling if steps[index].sketch_values.any()]
@@ -223,6 +228,28 @@ class _Search:
                 right.add(index)
         return right
 
+    def _right_only_by_mask(self, tolerance: float) -> set[int]:
+        """Returns the right steps in which a mask's -10,000 hides that the scores beside it differ."""
+        if tolerance > _MOST_TOLERANCE:  # A narrower type rounds the scores away.
+            return set()
+        unproven = set()
+        norms = [float(np.linalg.norm(step.sketch_values)) for step in self._steps]
+        unmasked = norms.copy()  # The norm that each step would have without its mask.
+        for index, step in enumerate(self._steps):
+            is_masking = step.function.strip("_") in _MASKING
+            scores = [
+                unmasked[source]
+                for source in step.sources
+                if self._steps[source].kind == "activation" and self._steps[source].size == step.size
+                if is_masking or unmasked[source] < norms[source]
+            ]
+            if scores and 0 < _SWAMPS * max(scores) < norms[index]:
+                unmasked[index] = max(scores)
+                allowed = max(10 * tolerance * unmasked[index] / norms[index], _SKETCH_ROUNDING)
+                if index in self._right and self._matches[index].error > allowed:
+                    unproven.add(index)
+        return unproven
+
     def _is_given_by(self, index: int, output: str) -> bool:
         """Whether the step is right and the output holds it, so that the error grew with no one culprit."""
         match, given = self._matches.get(index), self._sketches.get(output)
@@ -232,6 +259,8 @@ class _Search:
 
     def _is_wrong(self, index: int) -> bool:
         match = self._counterparts.get(index)
+        if index in self._unproven:
+            return False
         # A transpose is exact or absent, and any resemblance is luck.
         if index in self._right or match is None or self._steps[index].function in TRANSPOSING:
             return False
