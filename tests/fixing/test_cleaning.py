@@ -192,3 +192,12 @@ def test_the_shapes_that_a_fusion_needs_stay_declared(fix, tmp_path, options):
         session_options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
         onnxruntime.InferenceSession(result.path, session_options)
         assert "SkipLayerNormalization" in operators(tmp_path / "optimised.onnx")
+
+
+def test_a_refusal_says_if_only_the_optimiser_makes_the_difference(fix):
+    # Without the second reader, Conv is fused with Mul. The sine then amplifies the other rounding.
+    graph = """(float[1,32,8,8] x) => (float[1,32,8,8] y) { c = Conv(x, w)  dead = Neg(c)
+        scaled = Mul(c, scale)  y = Sin(scaled) }"""
+    result = fix(parsed(graph, w=W.reshape(32, 32, 1, 1), scale=np.full((32, 1, 1), 1234567, np.float32)))
+    assert result.path is None
+    assert "They agree without ONNX Runtime's optimisations" in reasons(result)

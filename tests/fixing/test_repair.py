@@ -335,3 +335,11 @@ def test_the_command_repairs_a_model_with_large_weights(tmp_path, samples_of, ex
     assert "axis 0 → -1" in done.output and "gives the expected outputs" in done.output
     feed = {"x": noise("unseen", 5, 40)}
     np.testing.assert_allclose(answer(tmp_path / "right.onnx", feed), answer(deep(1), feed), atol=1e-5)
+
+
+def test_a_repair_is_not_called_verified_on_no_expected_outputs(fix, samples_of):
+    samples = samples_of(network("b = LeakyRelu<alpha = 0.2>(a)"))
+    np.savez(samples / "inputs-only.npz", x=noise("x", 1, *SHAPE[1:]))
+    result = fix(network("b = LeakyRelu<alpha = 0.01>(a)"), samples=samples, repair=True, dims={"n": 1})
+    assert result.path is None
+    assert "cannot be verified" in result.fix.obstacles[0].reason

@@ -102,7 +102,12 @@ def verify_repair(result: StagedModel, trials: list[Trial]) -> Comparison:
     """Compares the finished model with the expected outputs. Raises CannotFixError unless every sample agrees."""
     flow, comparer = Dataflow(result.report), OutputComparer(result.model)
     trials = judged_trials(flow, trials)
-    tolerance = agreeing_error(flow, trials) if trials else 0
+    if not trials:
+        reason = (
+            "No sample with expected outputs has the sizes that were fixed, so the repair cannot be verified."
+        )
+        raise CannotFixError(Obstacle(reason, "Add a sample of those sizes."))
+    tolerance = agreeing_error(flow, trials)
     with result.load(LoadOptions()) as session:
         for trial in trials:
             outputs = session.run(trial.feed)

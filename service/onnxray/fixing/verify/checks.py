@@ -71,12 +71,14 @@ def verify(fix: Fix, draft: Draft, result: Model, reference: Original, target: T
             changed = [
                 name for change in draft.changes.records() if change.approximates for name in change.names
             ]
-            advice = (
-                None if goal.is_exact else either(miss.advice, "Use a target that needs no approximation.")
-            )
-            raise CannotFixError(
-                draft.obstacle(f"The result differs from the original: {miss.how}.", advice, changed)
-            )
+            reason, advice = f"The result differs from the original: {miss.how}.", None
+            if not goal.is_exact:
+                advice = either(miss.advice, "Use a target that needs no approximation.")
+            elif (plain := reference.compare_unoptimised(staged)) and not goal.miss(
+                plain, float_outputs(original)
+            ):
+                reason += " They agree without ONNX Runtime's optimisations, which treat the two differently."
+            raise CannotFixError(draft.obstacle(reason, advice, changed))
         assert fix.before is not None
         fix.after = figures_of(report, target)
         try:

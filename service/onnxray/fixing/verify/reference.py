@@ -253,6 +253,19 @@ class Original:
                         comparer.fail(name, "shape", "another rank than the original's")
         return comparer.result()
 
+    def compare_unoptimised(self, candidate: StagedModel) -> Comparison | None:
+        """Compares the two graphs as they are written. Returns None if `compare` did so, or if one cannot run."""
+        if self._is_large:
+            return None
+        comparer = OutputComparer(self.staged.model)
+        try:
+            with self._load(self.staged, optimise=False) as old, self._load(candidate, optimise=False) as new:
+                for trial in self.trials:
+                    comparer.add(trial, new.run(trial.feed), old.run(trial.feed))
+        except RuntimeFailure:
+            return None
+        return comparer.result()
+
     def latencies(self, candidate: StagedModel) -> tuple[float, float]:
         """Returns the median milliseconds of the original and the candidate, which take turns if both fit."""
         models = (self.staged, candidate)
@@ -337,8 +350,8 @@ class Original:
     def _open(self, model: StagedModel) -> AbstractContextManager[Runnable]:
         return nullcontext(SlicedModel(model)) if self._is_sliced(model) else self._load(model)
 
-    def _load(self, model: StagedModel) -> RemoteSession:
-        options = LoadOptions(optimise=not self._is_large)
+    def _load(self, model: StagedModel, optimise: bool = True) -> RemoteSession:
+        options = LoadOptions(optimise=optimise and not self._is_large)
         if not self._is_random:
             return model.load(options)
         proto = model.editable()
