@@ -24,7 +24,6 @@ _FLOAT32 = Tolerance(0.001, 0.01, "float32")
 _HALF = {"float16": Tolerance(0.02, 0.1, "float16"), "bfloat16": Tolerance(0.05, 0.25, "bfloat16")}
 # ONNX Runtime's dynamic quantizer, with its defaults, moves MiniLM's states by up to a third.
 _QUANTIZED = Tolerance(0.35, 0.5, "quantization")
-AGREEING_ERROR = 1e-4  # The relative error up to which float32 outputs need no search for a cause.
 _FLIPPED_BY_TIES = 0.1  # A share of indices or labels that may differ with no fault.
 
 

@@ -20,8 +20,8 @@ from onnx import helper
 
 from onnxray.modelfile.editing import import_default_domain, keep_only, set_nodes
 from onnxray.report.graph import Node
-from onnxray.report.runs import Run, Suspect
-from onnxray.running.checks.expected import AGREEING_ERROR, explained_error
+from onnxray.report.runs import NOTICEABLE_ERROR, Run, Suspect
+from onnxray.running.checks.expected import explained_error
 from onnxray.running.compare.torch_functions import (
     PRODUCTS,
     SELECTING,
@@ -66,7 +66,7 @@ def add_recorded_suspects(run: Run, model: StagedModel, flow: Dataflow, trials: 
         for output in expected.outputs
         if judges_random or not output.random
     }
-    wrong = [name for name, error in errors.items() if error > (rounding or AGREEING_ERROR)]
+    wrong = [name for name, error in errors.items() if error > (rounding or NOTICEABLE_ERROR)]
     if not wrong:
         return
     # A step that is off by far less than the outputs is not their cause.

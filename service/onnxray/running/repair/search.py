@@ -11,9 +11,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from onnxray.report.runs import Run, Suspect
+from onnxray.report.runs import NOTICEABLE_ERROR, Run, Suspect
 from onnxray.running.checks.consistency import NEGLIGIBLE
-from onnxray.running.checks.expected import AGREEING_ERROR, explained_error
+from onnxray.running.checks.expected import explained_error
 from onnxray.running.compare.outputs import OutputComparer
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.findings import bounded
@@ -55,7 +55,7 @@ class SearchResult:
 
 def agreeing_error(flow: Dataflow, trials: Sequence[Trial]) -> float:
     """Returns the relative error that rounding explains, in the model's types and those of the expected outputs."""
-    return explained_error(Run(), flow, trials[0].expected) or AGREEING_ERROR
+    return explained_error(Run(), flow, trials[0].expected) or NOTICEABLE_ERROR
 
 
 def output_error(model: Model, trial: Trial, outputs: Feed | None, expected: Feed) -> float:
