@@ -103,7 +103,10 @@ def check_lower_bounds(home, resolution):
     site = [str(path) for path in home.glob("lib/*/site-packages")]
     bounds, installed = {}, {}
     for text in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]:
-        name, specifiers = Requirement(text).name, Requirement(text).specifier
+        requirement = Requirement(text)
+        if requirement.marker and not requirement.marker.evaluate():
+            continue
+        name, specifiers = requirement.name, requirement.specifier
         (bounds[name],) = (Version(each.version) for each in specifiers if each.operator == ">=")
         (installed[name],) = distributions(name=name, path=site)
     if resolution == "lowest-direct":  # A bound that cannot be installed would never be tried.
