@@ -105,6 +105,17 @@ def test_padded_positions_of_samples_are_left_out(run_of):
     assert run_of(masked("y = Tanh(kept)"), masked("y = Tanh(x)"), samples).against.relative_error == 0
 
 
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_suspects_harm_leaves_out_padded_positions(run_of, batch):
+    x = np.ones((batch, 4, 4), np.float32)
+    x[:, :, 0] = -1
+    x[:, 2:] = -100 - np.arange(8).reshape(2, 4)
+    head, base = (masked(f"y = LeakyRelu<alpha={alpha}>(x)") for alpha in (1.0, 0.5))
+    (suspect,) = run_of(head, base, {"x": x, "mask": np.int64([[1, 1, 0, 0]] * batch)}).against.suspects
+    # At each position that counts, three elements are 1, and the other moves from -0.5 to -1.
+    assert suspect.harm == pytest.approx(0.5 / np.sqrt(3.25))
+
+
 def test_padded_positions_are_no_decisions_and_do_not_agree(run_of):
     text = """(float[batch,T,4] x, int64[batch] lengths) => (float[batch,T,4] y) { y = STEP(x) }"""
     head, base = (model(text.replace("STEP", step)) for step in ("Neg", "Tanh"))

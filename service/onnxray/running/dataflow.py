@@ -3,6 +3,7 @@
 from collections import defaultdict
 from functools import cached_property
 
+from onnxray.analysis.operators.inference import RANDOM_GENERATORS
 from onnxray.report import Report
 from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.report.graph import Node, Value
@@ -10,9 +11,7 @@ from onnxray.report.graph import Node, Value
 # Names repeat between graphs, so a value is known by where it comes from.
 Origin = tuple[int | None, int | None, int | None]
 
-_RANDOM_OPERATORS = set(
-    """RandomNormal RandomNormalLike RandomUniform RandomUniformLike Multinomial Bernoulli Sampling""".split()
-)
+_RANDOM_OPERATORS = RANDOM_GENERATORS | {"Sampling"}
 
 
 def origin(value: Value) -> Origin:

@@ -6,10 +6,12 @@ from onnx import GraphProto, TensorProto, helper
 from onnxray.modelfile.editing import import_default_domain, set_nodes
 from onnxray.report import Report
 from onnxray.running.compare.isolation import as_dtype, item_error
-from onnxray.running.compare.outputs import Distance
+from onnxray.running.compare.outputs import Distance, with_padding_zeroed
 from onnxray.running.compare.parts import PartSums
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.inputs.given import numpy_dtype
+from onnxray.running.inputs.padding import Padding
+from onnxray.running.inputs.roles import input_roles
 from onnxray.running.items import is_float
 from onnxray.running.runtimes.base import Array, Feed, Item, RuntimeFailure
 from onnxray.running.session.client import OutOfTimeError
@@ -41,6 +43,7 @@ def measure_harm(model: StagedModel, feed: Feed, replacements: list[tuple[str, A
     try:
         with model.load_edited(proto) as session:
             sound = session.run(unswitched)
+            padded = Padding(model.report.summary, input_roles(flow), feed).padded_positions(feed, sound)
             for index, (name, array) in enumerate(replacements):
                 if model.process.seconds_left() < reserve:
                     break
@@ -50,7 +53,8 @@ def measure_harm(model: StagedModel, feed: Feed, replacements: list[tuple[str, A
                     switch = {name: as_dtype(array, feed[name].dtype)}
                 moved = session.run(unswitched | switch)
                 harms[index] = max(
-                    _output_error(model.report, each, moved[each], sound[each]) for each in outputs
+                    _output_error(model.report, each, moved[each], sound[each], padded.get(each))
+                    for each in outputs
                 )
     except OutOfTimeError:
         raise
@@ -70,7 +74,9 @@ def worst_part_error(report: Report, name: str, own: Array, base: Array) -> floa
     return max((part.relative_error for part in parts), default=0.0)
 
 
-def _output_error(report: Report, name: str, moved: Item, sound: Item) -> float:
+def _output_error(report: Report, name: str, moved: Item, sound: Item, padded: Array | None) -> float:
+    if padded is not None:
+        moved, sound = with_padding_zeroed(moved, sound, padded) or (moved, sound)
     has_parts = isinstance(sound, np.ndarray) and is_float(sound)
     return max(item_error(moved, sound), worst_part_error(report, name, moved, sound) if has_parts else 0)
 

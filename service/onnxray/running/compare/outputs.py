@@ -187,11 +187,8 @@ class OutputComparer:
     def _add_output(self, trial: "Trial", name: str, head: Item, base: Item, padded: Array | None) -> float:
         """Returns the relative error of its worst part in this trial."""
         own = Distance()
-        is_alike = isinstance(head, np.ndarray) and isinstance(base, np.ndarray) and head.shape == base.shape
-        # If the base fills the padded positions with one value, a caller may rely on that, so they count.
-        if is_alike and padded is not None and np.unique(base[padded]).size > 1:
-            head, base = head.copy(), base.copy()
-            head[padded] = base[padded] = 0
+        if padded is not None and (zeroed := with_padding_zeroed(head, base, padded)):
+            head, base = zeroed
             own.leave_out(padded, is_float(head) and is_float(base))
         own.add(head, base)
         self._distances[name].merge(own)
@@ -258,6 +255,19 @@ def _summarise(outputs: list[OutputComparison]) -> Comparison:
     return Comparison(
         cosine=min(cosines, default=None), relative_error=max(errors, default=None), outputs=outputs
     )
+
+
+def with_padding_zeroed(head: Item, base: Item, padded: Array) -> tuple[Array, Array] | None:
+    """Returns copies that are 0 at the padded positions, or None if those positions count.
+
+    They count if the base fills them with one value, since a caller may rely on that.
+    """
+    is_alike = isinstance(head, np.ndarray) and isinstance(base, np.ndarray) and head.shape == base.shape
+    if not is_alike or np.unique(base[padded]).size <= 1:
+        return None
+    head, base = head.copy(), base.copy()
+    head[padded] = base[padded] = 0
+    return head, base
 
 
 def _is_ordinary(array: Array) -> bool:

@@ -249,8 +249,9 @@ class Variations:
             trial, row = sources[index % len(sources)]
             whole = [*shape[:axis], trial.feed[port.name].shape[axis], *shape[axis + 1 :]]
             item = self._resized(port, trial, whole, sizes).take([row], axis)
-            if item.ndim >= 3 and is_float(item) and self._generator.roles[port.name].meaning == "data":
-                # An item that is used again is shifted, to be unlike itself.
+            is_data = is_float(item) and self._generator.roles[port.name].meaning == "data"
+            if item.ndim >= 3 and is_data and not self.padding.shows_padding(trial.feed):
+                # An item that is used again is shifted, to be unlike itself, unless padding would become data.
                 shift = index // len(sources) * (max(item.shape) // 3 + 1)
                 item = np.roll(item, shift, int(np.argmax(item.shape)))
             items.append(item)
