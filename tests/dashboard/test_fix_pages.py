@@ -88,7 +88,8 @@ def test_a_fix_that_fails_names_the_node_and_keeps_its_options(page, stack, name
     node = page.locator("#obstacles").get_by_role("link", name="negative")
     expect(node).to_have_attribute("href", f"/models/{name}/versions/1/graph?node=1")
     options = stack.get(f"/models/{name}/versions/1/fixes/latest")["options"]
-    assert options == {"dims": {}, "shapes": {}, "float16": True, "int8": False, "min_cosine": 0.99}
+    flags = {"float16": True, "int8": False, "repair": False}
+    assert options == {"dims": {}, "shapes": {}, "min_cosine": 0.99, **flags}
 
     page.get_by_role("link", name="Try other options").click()
     expect(form.get_by_label("Rewrite it for a target")).to_have_value(npu)
