@@ -30,7 +30,10 @@ def usual_nodes():
     yield from (one(call, w=(4,)) for call in ("Sub(w, x)", "Sum(x, w, x)", "Mean(x, w, x)"))
     yield one("IsNaN(x)", output="bool[2,4] y")
     yield one("Pow(x, e)", constants="<float e = {3}>")
-    yield one("ReduceL2<axes=[1]>(x)", output="float[2,1] y")
+    yield from (
+        one(f"Reduce{kind}<axes=[1]>(x)", output="float[2,1] y") for kind in ("L2", "LogSum", "LogSumExp")
+    )
+    yield one("MeanVarianceNormalization(x)", IMAGE, "float[2,4,2,2] y")
     yield one("ReduceMean<axes=[0], keepdims=0>(x)", output="float[4] y")
     yield one("ReduceSum(x, a)", output="float[2,1] y", constants="<int64[1] a = {-1}>")
     yield from (
@@ -122,6 +125,9 @@ UNUSUAL = {
     "crd": one('DepthToSpace<blocksize=2, mode="CRD">(x)', "float[1,8,2,2] x", "float[1,2,4,4] y"),
     "ellipsis": one('Einsum<equation="...ij,...kj">(x, x)', "float[n,4,2] x", "float[n,4,4] y"),
     "uneven": parsed("(float[5] x) => (float[3] y, float[2] z) { y, z = Split<num_outputs=2>(x) }", opset=18),
+    "scale_by_group": one(
+        "GroupNormalization<num_groups=2>(x, w, b)", IMAGE, "float[2,4,2,2] y", opset=18, w=(2,), b=(2,)
+    ),
     "function_body": one("Celu<alpha=2.0>(x)"),
     "later_function_body": one("Softsign(x)", opset=13),
 }
@@ -155,7 +161,7 @@ def test_a_reshape_takes_no_rows_as_when_nothing_was_detected(fix, call, shape, 
 def test_a_gather_by_matmul_says_that_it_spreads_infinity(fix):
     model = one("Gather<axis=1>(x, i)", output="float[2,2] y", constants="<int64[2] i = {0, 2}>")
     (change,) = [each for each in fix(model, {"ops": ["MatMul"]}).fix.changes if each.code == "rewritten"]
-    assert "NaN or infinity" in change.message
+    assert change.approximates and "NaN or infinity" in change.message
 
 
 def test_a_rewrite_that_holds_for_only_one_rank_is_not_written(fix):

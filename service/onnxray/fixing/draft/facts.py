@@ -75,6 +75,12 @@ class DraftAnalysis:
         size = symbolic.dim[axis].dim_value
         return size if size and size == traced[axis] else None
 
+    def has_same_size(self, first: ir.Value, second: ir.Value, axis: int) -> bool:
+        """Returns whether a dynamic axis is known to have one size in both values, for every input."""
+        shapes = [self._symbolic_shapes.get(name_of(value)) for value in (first, second)]
+        names = {shape.dim[axis].dim_param if shape and axis < len(shape.dim) else "" for shape in shapes}
+        return len(names) == 1 and "" not in names
+
     @cached_property
     def _symbolic_shapes(self) -> dict[str, TensorShapeProto]:
         """A report has shapes at one size of the inputs. ONNX's inference knows fewer, and for all sizes."""

@@ -13,13 +13,24 @@ from onnxray.modelfile import editing
 from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.report.dtypes import DTYPES
 
+# These bodies are textbook formulas, which overflow or cancel where the operator does not. Each has a stable rewrite.
+_UNSTABLE = (
+    "GroupNormalization",
+    "LayerNormalization",
+    "MeanVarianceNormalization",
+    "ReduceLogSumExp",
+    "Softplus",
+)
+_UNSTABLE_IN_FLOAT16 = (*_UNSTABLE, "LogSoftmax", "ReduceL2", "ReduceLogSum", "Softmax")
+
 
 def expand_body(
     draft: Draft, facts: DraftAnalysis, node: ir.Node, allows: Callable[[str], bool]
 ) -> list[ir.Node] | None:
-    """Returns the nodes that took its place, or None if it has no body whose operators `allows` accepts."""
+    """Returns the nodes that took its place, or None if it has no stable body whose operators `allows` accepts."""
     schema = standard_schema(node, draft.opset)
-    if schema is None:
+    is_float16 = facts.dtype(next(iter(node.inputs), None)) == "float16"
+    if schema is None or node.op_type in (_UNSTABLE_IN_FLOAT16 if is_float16 else _UNSTABLE):
         return None
     call = ir.serde.serialize_node(node)
     function = function_body(schema, draft.opset, call, [_type_of(facts, value) for value in node.inputs])

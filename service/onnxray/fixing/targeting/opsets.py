@@ -1,13 +1,12 @@
 """Bring a model's opsets and IR version within what a target loads.
 
 ONNX's converter goes up well, and has few steps down. Going down is done here from the schemas: a constant input
-becomes the attribute that it used to be, and a new attribute goes if it has its default.
+becomes the attribute that it used to be, and a new attribute goes if it has its default. `revisions` has the
+changes that a schema does not show.
 """
 
-import math
 from collections.abc import Callable
 
-import numpy as np
 import onnx_ir as ir
 from onnx import TensorProto, defs, helper, version_converter
 
@@ -16,9 +15,10 @@ from onnxray.fixing.cleanup.folding import fold_constants, inline_known_branches
 from onnxray.fixing.cleanup.steps import FOLDED, inline_functions, tidy
 from onnxray.fixing.draft.facts import DraftAnalysis
 from onnxray.fixing.draft.files import from_proto
-from onnxray.fixing.draft.graphs import is_used, name_of, standard_schema, stored_tensor
+from onnxray.fixing.draft.graphs import is_used, name_of, standard_schema
 from onnxray.fixing.draft.model import Draft
 from onnxray.fixing.errors import CannotFixError
+from onnxray.fixing.targeting.revisions import NoOlderFormError, OlderForm, keep_meaning
 from onnxray.fixing.targeting.rewriting import RewriteLog, Rewriter
 from onnxray.modelfile.editing import all_graphs
 from onnxray.report.dtypes import DTYPES
@@ -27,7 +27,6 @@ from onnxray.running.findings import as_sentence, bounded
 from onnxray.targets import Target, builtin_targets
 
 Edit = Callable[[], None]
-_OLD_GRID_MODES = {"linear": "bilinear", "cubic": "bicubic", "nearest": "nearest"}
 # Attributes that matter only for types which the older opset lacks.
 _IGNORABLE = {"saturate", "round_mode"}
 _MOST_ROUNDS = 8
@@ -40,10 +39,6 @@ _LAST_TYPE = dict.fromkeys(range(4, 9), TensorProto.BFLOAT16) | {
     12: TensorProto.FLOAT8E8M0,
     13: TensorProto.INT2,
 }
-
-
-class _NoOlderFormError(Exception):
-    pass
 
 
 def raise_opset(draft: Draft, opset: int) -> None:
@@ -75,15 +70,15 @@ def raise_opset(draft: Draft, opset: int) -> None:
     draft.changes.add_one("opset", f"Raised the opset from {old} to {opset}.")
 
 
-def lower_opset(draft: Draft, facts: DraftAnalysis, opset: int) -> list[ir.Node]:
-    """Returns the nodes that have no form at the opset. If there is none, the model is moved to it."""
+def lower_opset(draft: Draft, facts: DraftAnalysis, opset: int) -> dict[ir.Node, NoOlderFormError]:
+    """Returns the nodes that have no form at the opset, and why. If there is none, the model is moved to it."""
     edits: list[Edit] = []
-    stuck = []
+    stuck = {}
     for node in draft.nodes():
         try:
             edits += _Lowering(draft, facts, node, opset).edits()
-        except _NoOlderFormError:
-            stuck.append(node)
+        except NoOlderFormError as error:
+            stuck[node] = error
     if not stuck:
         for edit in edits:
             edit()
@@ -93,142 +88,75 @@ def lower_opset(draft: Draft, facts: DraftAnalysis, opset: int) -> list[ir.Node]
     return stuck
 
 
-class _Lowering:
+class _Lowering(OlderForm):
     """Works out one node's older form without changing the node."""
 
-    def __init__(self, draft: Draft, facts: DraftAnalysis, node: ir.Node, opset: int) -> None:
-        self._draft, self._facts, self._node, self._opset = draft, facts, node, opset
-        self._attributes = dict(node.attributes)
-        self._inputs = list(node.inputs)
-        self._needs_even_parts = False
-        self._new_inputs: dict[int, np.typing.NDArray[np.generic]] = {}
-
     def edits(self) -> list[Edit]:
-        node = self._node
-        new = standard_schema(node, self._draft.opset)
-        if new is None or new.since_version <= self._opset:
+        new = standard_schema(self.node, self.draft.opset)
+        if new is None or new.since_version <= self.opset:
             return []
-        old = standard_schema(node, self._opset)
+        old = standard_schema(self.node, self.opset)
         if old is None or old.deprecated:
-            raise _NoOlderFormError
-        self._keep_meaning()
+            raise NoOlderFormError("the operator is newer")
+        keep_meaning(self)
         self._move_inputs(new, old)
         self._drop_new_attributes(new, old)
-        if any(map(is_used, node.outputs[old.max_output :])):
-            raise _NoOlderFormError
+        if any(map(is_used, self.node.outputs[old.max_output :])):
+            raise NoOlderFormError("it has fewer outputs there")
         return [self._apply]
 
-    def _crosses(self, opset: int) -> bool:
-        return self._opset < opset <= self._draft.opset
-
-    def _keep_meaning(self) -> None:
-        """Handles the operators whose meaning changed, and not only their signature."""
-        op_type, attributes = self._node.op_type, self._attributes
-        data = self._inputs[0] if self._inputs else None
-        shape = self._facts.value(data).shape if data else None
-        if op_type in ("Softmax", "LogSoftmax", "Hardmax") and self._crosses(13):
-            # They used to work on all the axes from `axis` on.
-            axis = attributes["axis"].as_int() if "axis" in attributes else -1
-            if axis != -1 and (shape is None or axis != len(shape) - 1):
-                raise _NoOlderFormError
-            attributes["axis"] = ir.AttrInt64("axis", axis if shape is None else len(shape) - 1)
-        elif op_type == "Split" and self._crosses(18) and "num_outputs" in attributes and data:
-            del attributes["num_outputs"]
-            self._split_unevenly(data)
-        elif op_type == "GridSample" and self._crosses(20):
-            if shape is None or len(shape) != 4:
-                raise _NoOlderFormError
-            if "mode" in attributes:
-                attributes["mode"] = ir.AttrString("mode", _OLD_GRID_MODES[attributes["mode"].as_string()])
-        elif op_type == "DFT" and self._crosses(20):
-            # The default was 1. An axis that is given replaces it.
-            attributes["axis"] = ir.AttrInt64("axis", -2)
-        elif op_type == "Resize" and self._crosses(13):
-            self._inputs += [None] * (3 - len(self._inputs))
-            self._new_inputs = {
-                slot: np.zeros(0, np.float32) for slot in (1, 2) if self._inputs[slot] is None
-            }
-        elif op_type == "RoiAlign" and self._crosses(16):
-            mode = attributes.pop("coordinate_transformation_mode", None)
-            if mode is None or mode.as_string() != "output_half_pixel":
-                raise _NoOlderFormError
-        if (op_type == "Resize" and self._crosses(11)) or (
-            op_type == "GroupNormalization" and self._crosses(21)
-        ):
-            raise _NoOlderFormError
-
-    def _split_unevenly(self, data: ir.Value) -> None:
-        """Without `num_outputs`, the parts must be equal or their lengths be listed."""
-        axis = self._attributes["axis"].as_int() if "axis" in self._attributes else 0
-        size, count = self._facts.fixed_size(data, axis), len(self._node.outputs)
-        self._needs_even_parts = size is None
-        if size is not None and size % count:
-            length = math.ceil(size / count)
-            lengths = [length] * (count - 1) + [size - length * (count - 1)]
-            if self._opset < 13:
-                self._attributes["split"] = ir.AttrInt64s("split", lengths)
-            else:
-                self._new_inputs[1] = np.array(lengths, np.int64)
-
     def _move_inputs(self, new: defs.OpSchema, old: defs.OpSchema) -> None:
-        for slot in range(old.max_input, len(self._inputs)):
-            value, name = self._inputs[slot], new.inputs[min(slot, len(new.inputs) - 1)].name
-            if value is None:
+        for slot in range(old.max_input, len(self.inputs)):
+            name = new.inputs[min(slot, len(new.inputs) - 1)].name
+            if self.inputs[slot] is None:
                 continue
-            name = "value" if name == "constant_value" else name
-            tensor = stored_tensor(value)
-            if tensor is None:
-                raise _NoOlderFormError
-            numbers = self._draft.weights.array(tensor).ravel().tolist()
-            if name in old.attributes:
-                self._set_attribute(name, old.attributes[name].type, numbers)
+            attribute, array = "value" if name == "constant_value" else name, self.constant(slot)
+            if array is None:
+                raise NoOlderFormError(f"it takes no computed {name} there")
+            numbers = array.ravel().tolist()
+            if attribute in old.attributes:
+                self._set_attribute(attribute, old.attributes[attribute].type, numbers)
             elif not (name == "steps" and set(numbers) == {1}) and not (
                 name == "training_mode" and not any(numbers)
             ):
-                raise _NoOlderFormError
-        del self._inputs[old.max_input :]
-        present = [slot for slot, value in enumerate(self._inputs) if value or slot in self._new_inputs]
+                raise NoOlderFormError(f"it has no {name} there")
+        del self.inputs[old.max_input :]
+        self.new_inputs = {slot: array for slot, array in self.new_inputs.items() if slot < old.max_input}
+        present = [slot for slot, value in enumerate(self.inputs) if value or slot in self.new_inputs]
         if old.min_input and max(present, default=-1) + 1 < old.min_input:
-            raise _NoOlderFormError
+            raise NoOlderFormError("it needs more inputs there")
 
     def _set_attribute(self, name: str, kind: defs.OpSchema.AttrType, numbers: list[float]) -> None:
         if kind == defs.OpSchema.AttrType.INTS:
             if numbers:
-                self._attributes[name] = ir.AttrInt64s(name, [int(number) for number in numbers])
+                self.attributes[name] = ir.AttrInt64s(name, [int(number) for number in numbers])
         elif kind == defs.OpSchema.AttrType.INT:
-            self._attributes[name] = ir.AttrInt64(name, int(numbers[0]))
+            self.attributes[name] = ir.AttrInt64(name, int(numbers[0]))
         else:
-            self._attributes[name] = ir.AttrFloat32(name, float(numbers[0]))
+            self.attributes[name] = ir.AttrFloat32(name, float(numbers[0]))
 
     def _drop_new_attributes(self, new: defs.OpSchema, old: defs.OpSchema) -> None:
-        for name in [name for name in self._attributes if name not in old.attributes]:
-            value = self._attributes.pop(name).value
+        for name in [name for name in self.attributes if name not in old.attributes]:
+            value = self.attributes.pop(name).value
             default = new.attributes[name].default_value if name in new.attributes else None
             expected = helper.get_attribute_value(default) if default and default.type else None
             is_default = value == (expected.decode() if isinstance(expected, bytes) else expected)
-            is_idle = (name == "noop_with_empty_axes" and "axes" in self._attributes) or (
+            is_idle = (name == "noop_with_empty_axes" and "axes" in self.attributes) or (
                 name == "dilations" and set(value) == {1}
             )
-            if not (is_default or is_idle or name in _IGNORABLE or self._is_idle_allowzero(name)):
-                raise _NoOlderFormError
-
-    def _is_idle_allowzero(self, name: str) -> bool:
-        """It matters only for a tensor with no elements."""
-        return name == "allowzero" and 0 not in (self._facts.value(self._node.outputs[0]).shape or ())
+            if not (is_default or is_idle or name in _IGNORABLE):
+                raise NoOlderFormError(f"it has no {name} there")
 
     def _apply(self) -> None:
-        node = self._node
-        for slot, array in self._new_inputs.items():
-            self._inputs += [None] * (slot + 1 - len(self._inputs))
-            self._inputs[slot] = self._draft.constant_for(node, array)
-        node.resize_inputs(len(self._inputs))
-        for slot, value in enumerate(self._inputs):
+        node = self.node
+        for slot, array in self.new_inputs.items():
+            self.inputs += [None] * (slot + 1 - len(self.inputs))
+            self.inputs[slot] = self.draft.constant_for(node, array)
+        node.resize_inputs(len(self.inputs))
+        for slot, value in enumerate(self.inputs):
             node.replace_input_with(slot, value)
         node.attributes.clear()
-        node.attributes.update(self._attributes)
-        if self._needs_even_parts:
-            text = "At this opset, an axis must divide evenly in {}. Any other size fails to run."
-            self._draft.changes.add("even_split", text, "Split node", [name_of(node)])
+        node.attributes.update(self.attributes)
 
 
 def fit_versions(draft: Draft, target: Target, history: RewriteLog) -> None:
@@ -257,16 +185,24 @@ def move_to_opset(draft: Draft, opset: int, target: Target, history: RewriteLog)
             facts = draft.analyse()
         stuck = lower_opset(draft, facts, opset)
         rewriter = Rewriter(draft, facts, target, history)
-        rewritten = [node for node in stuck if rewriter.rewrite(node, may_approximate=False)]
+        rewritten = [
+            node
+            for node, error in stuck.items()
+            if (error.rewrite and rewriter.apply(node, error.rewrite))
+            or rewriter.rewrite(node, may_approximate=False)
+        ]
         tidy(draft)
         if not stuck:
             return
         if not rewritten:
             break
     obstacles = []
-    for op_type in dict.fromkeys(node.op_type for node in stuck):
-        reason = f"{op_type}, as it is used here, does not exist at opset {opset}, and no rewrite applies."
-        names = [name_of(node) for node in stuck if node.op_type == op_type]
+    causes = {name_of(node): (node.op_type, str(error)) for node, error in stuck.items()}
+    for op_type, cause in dict.fromkeys(causes.values()):
+        reason = (
+            f"{op_type}, as it is used here, does not exist at opset {opset}: {cause}. No rewrite applies."
+        )
+        names = [name for name in causes if causes[name] == (op_type, cause)]
         obstacles.append(draft.obstacle(reason, f"Export at opset {opset}.", names))
     raise CannotFixError(*obstacles)
 

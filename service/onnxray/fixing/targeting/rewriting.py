@@ -125,6 +125,7 @@ class NodeSite:
         input_names = [each.name for each in schema.inputs]
         for name, setting in settings.items():
             if name in schema.attributes:
+                require(not isinstance(setting, _Tensor))
                 attributes[name] = DTYPES[setting].code if name == "to" else setting
             elif setting is not None:
                 require(name in input_names)
@@ -228,6 +229,11 @@ class Rewriter:
             return True
         # What the body lacks may have a body of its own. A node that merely falls back is not worth that.
         return is_blocked and self._expand(node, use, lambda _: True)
+
+    def apply(self, node: ir.Node, rewrite: Rewrite) -> bool:
+        """Returns whether the node was replaced in this one way."""
+        use = self._facts.use(node)
+        return use is not None and self._apply(node, use, rewrite)
 
     def retype(self, node: ir.Node) -> bool:
         """Makes the node compute in a type that the target has it for, and returns whether there is one."""

@@ -3,7 +3,17 @@
 import math
 
 from onnxray.report.compatibility import OperatorUse
-from onnxray.targets.rewrites.table import Site, Tensor, of_floats, require, rewrite
+from onnxray.report.dtypes import LARGEST_FLOAT
+from onnxray.targets.rewrites.table import (
+    Site,
+    Tensor,
+    cast,
+    fixed_count,
+    of_floats,
+    require,
+    rewrite,
+    widened,
+)
 
 _GELUS = "Gelu com.microsoft::Gelu com.microsoft::BiasGelu"
 _GELU_CUBIC = 0.044715
@@ -31,7 +41,7 @@ def _tanh_of_cubic(site: Site, x: Tensor, linear: float, cubic: float) -> Tensor
 def gelu_by_erf(site: Site) -> Tensor:
     x = _with_bias(site)
     gate = site.op("Add", site.op("Erf", site.op("Mul", x, 1 / math.sqrt(2))), 1)
-    return site.op("Mul", site.op("Mul", x, gate), 0.5)
+    return site.op("Mul", site.op("Mul", x, 0.5), gate)
 
 
 @rewrite("com.microsoft::FastGelu", "Tanh Mul Add")
@@ -46,7 +56,7 @@ def gelu_by_erf(site: Site) -> Tensor:
 def gelu_by_tanh(site: Site) -> Tensor:
     x = _with_bias(site)
     gate = site.op("Add", _tanh_of_cubic(site, x, math.sqrt(2 / math.pi), _GELU_CUBIC), 1)
-    return site.op("Mul", site.op("Mul", x, gate), 0.5)
+    return site.op("Mul", site.op("Mul", x, 0.5), gate)
 
 
 @rewrite(
@@ -107,36 +117,38 @@ def leaky_relu_by_prelu(site: Site) -> Tensor:
 @rewrite("LeakyRelu", "Mul Max")
 def leaky_relu(site: Site) -> Tensor:
     x, alpha = site.inputs[0], site.setting("alpha")
-    return site.op("Max" if alpha <= 1 else "Min", x, site.op("Mul", x, alpha))
+    return site.op("Max" if alpha <= 1 else "Min", x, site.op("Mul", x, alpha) if alpha else 0)
 
 
 @rewrite("LogSoftmax", "ReduceMax Sub Exp ReduceSum Log")
 def log_softmax(site: Site) -> Tensor:
     shifted, axes = _shifted_logits(site)
-    return site.op("Sub", shifted, site.op("Log", site.op("ReduceSum", site.op("Exp", shifted), axes=axes)))
+    total = site.op("ReduceSum", site.op("Exp", shifted), axes=axes)
+    return cast(site, site.op("Sub", shifted, site.op("Log", total)), site.inputs[0].dtype)
 
 
-@rewrite(
-    "LogSoftmax",
-    "Softmax Log",
-    "Decompose it into Softmax and Log, which gives -inf for a class that is very unlikely.",
-    approximates=True,
-)
-def log_of_softmax(site: Site) -> Tensor:
-    return site.op("Log", site.op("Softmax", site.inputs[0], axis=site.setting("axis")))
+@rewrite("LogSoftmax", "ReduceMax Sub Softmax Log Add")
+def log_softmax_by_softmax(site: Site) -> Tensor:
+    """Takes the logarithm of the largest probability alone, since a small one rounds to 0."""
+    shifted, axes = _shifted_logits(site)
+    largest = site.op("ReduceMax", site.op("Softmax", shifted, axis=site.setting("axis")), axes=axes)
+    return cast(site, site.op("Add", shifted, site.op("Log", largest)), site.inputs[0].dtype)
 
 
 @rewrite("Softmax", "ReduceMax Sub Exp ReduceSum Div")
 def softmax(site: Site) -> Tensor:
     shifted, axes = _shifted_logits(site)
     weights = site.op("Exp", shifted)
-    return site.op("Div", weights, site.op("ReduceSum", weights, axes=axes))
+    return cast(site, site.op("Div", weights, site.op("ReduceSum", weights, axes=axes)), site.inputs[0].dtype)
 
 
 def _shifted_logits(site: Site) -> tuple[Tensor, list[int]]:
     """Returns the input less its maximum, and the axes. Before opset 13, those are all from `axis` on."""
     x, axis = site.inputs[0], site.setting("axis")
     axes = [axis] if site.opset >= 13 else list(range(axis % x.rank, x.rank))
+    # The sum of the exponentials can be as large as their count.
+    if (fixed_count(x, axes) or math.inf) > LARGEST_FLOAT["float16"]:
+        x = widened(site, x)
     return site.op("Sub", x, site.op("ReduceMax", x, axes=axes)), axes
 
 
@@ -147,20 +159,12 @@ def mish(site: Site) -> Tensor:
 
 @rewrite("Softplus", "Relu Abs Mul Exp Add Log")
 def softplus(site: Site) -> Tensor:
-    """This form never overflows."""
+    """Computes max(x, 0) + log1p(exp(-|x|)), which neither overflows nor rounds a small result to 0."""
     x = site.inputs[0]
     decay = site.op("Exp", site.op("Mul", site.op("Abs", x), -1))
-    return site.op("Add", site.op("Relu", x), site.op("Log", site.op("Add", decay, 1)))
-
-
-@rewrite(
-    "Softplus",
-    "Exp Add Log",
-    "Decompose it into Exp, Add and Log, which overflows for an input above 88.",
-    approximates=True,
-)
-def plain_softplus(site: Site) -> Tensor:
-    return site.op("Log", site.op("Add", site.op("Exp", site.inputs[0]), 1))
+    rounded = site.op("Add", decay, 1)
+    lost = site.op("Add", decay, site.op("Add", site.op("Mul", rounded, -1), 1))
+    return site.op("Add", site.op("Relu", x), site.op("Add", site.op("Log", rounded), lost))
 
 
 @rewrite("Swish", "Sigmoid Mul")

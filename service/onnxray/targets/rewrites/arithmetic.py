@@ -3,13 +3,16 @@
 import math
 
 from onnxray.report.compatibility import OperatorUse
+from onnxray.report.dtypes import LARGEST_FLOAT
 from onnxray.targets.rewrites.table import (
     Site,
     Tensor,
+    cast,
     has_constant_second_input,
     of_floats,
     require,
     rewrite,
+    widened,
 )
 
 _LARGEST_EXPONENT = 8
@@ -22,6 +25,12 @@ def _is_signed(use: OperatorUse) -> bool:
 @rewrite("Abs", "Max Mul", "Write it as Max(x, -1 * x).", when=_is_signed)
 def absolute(site: Site) -> Tensor:
     return site.op("Max", site.inputs[0], site.op("Mul", site.inputs[0], -1))
+
+
+@rewrite("Abs", "Relu Mul Add", "Write it as Relu(x) + Relu(-1 * x).", when=of_floats)
+def absolute_by_relu(site: Site) -> Tensor:
+    x = site.inputs[0]
+    return site.op("Add", site.op("Relu", x), site.op("Relu", site.op("Mul", x, -1)))
 
 
 @rewrite("Neg", "Mul", "Write it as a Mul by -1.")
@@ -49,15 +58,16 @@ def power(site: Site) -> Tensor:
     x, exponents = site.inputs
     require(math.prod(exponents.shape) == 1 and (exponents.rank == 0 or exponents.rank <= x.rank))
     (exponent,) = exponents.numbers()
-    if abs(exponent) == 0.5:
-        result = site.op("Sqrt", x)
-    else:
-        require(abs(exponent) in range(1, _LARGEST_EXPONENT + 1))
-        result = x
-        for _ in range(int(abs(exponent)) - 1):
-            result = site.op("Mul", result, x)
     require(exponent > 0 or "float" in x.dtype)
-    return result if exponent > 0 else site.op("Div", 1, result)
+    if abs(exponent) == 0.5:
+        root = site.op("Sqrt", x)
+        return root if exponent > 0 else site.op("Div", 1, root)
+    require(abs(exponent) in range(1, _LARGEST_EXPONENT + 1))
+    # Dividing last would overflow on the way to a small result.
+    result = base = x if exponent > 0 else site.op("Div", 1, x)
+    for _ in range(int(abs(exponent)) - 1):
+        result = site.op("Mul", result, base)
+    return result
 
 
 @rewrite("IsNaN", "Equal Not", "Write it as Not(Equal(x, x)).")
@@ -67,22 +77,31 @@ def is_nan(site: Site) -> Tensor:
 
 @rewrite("Sum", "Add", "Write it as a chain of Add.")
 def total(site: Site) -> Tensor:
-    result = site.inputs[0]
-    for term in site.inputs[1:]:
-        result = site.op("Add", result, term)
-    return result
+    return _added(site, site.inputs)
 
 
 @rewrite("Mean", "Add Mul")
 def mean(site: Site) -> Tensor:
-    return site.op("Mul", total(site), 1 / len(site.inputs))
+    """Scales each term first, since their sum can overflow."""
+    return _added(site, [site.op("Mul", term, 1 / len(site.inputs)) for term in site.inputs])
 
 
-def _reduced(site: Site, op_type: str, x: Tensor) -> Tensor:
+def _added(site: Site, terms: list[Tensor]) -> Tensor:
+    result = terms[0]
+    for term in terms[1:]:
+        result = site.op("Add", result, term)
+    return result
+
+
+def _reduced(site: Site, op_type: str, x: Tensor, keeps_axes: bool = False) -> Tensor:
     """Reduces over the node's own axes."""
     axes = site.setting("axes")
     require(axes or not site.setting("noop_with_empty_axes", 0))
-    return site.op(op_type, x, axes=axes or None, keepdims=site.setting("keepdims"))
+    return site.op(op_type, x, axes=axes or None, keepdims=1 if keeps_axes else site.setting("keepdims"))
+
+
+def _narrowed(site: Site, result: Tensor) -> Tensor:
+    return cast(site, result, site.inputs[0].dtype)
 
 
 def _reduced_count(site: Site) -> int:
@@ -94,15 +113,49 @@ def _reduced_count(site: Site) -> int:
 
 @rewrite("ReduceL2", "Mul ReduceSum Sqrt", when=of_floats)
 def l2_norm(site: Site) -> Tensor:
-    x = site.inputs[0]
-    return site.op("Sqrt", _reduced(site, "ReduceSum", site.op("Mul", x, x)))
+    x = widened(site, site.inputs[0])
+    return _narrowed(site, site.op("Sqrt", _reduced(site, "ReduceSum", site.op("Mul", x, x))))
+
+
+@rewrite("ReduceLogSum", "ReduceSum Log", when=of_floats)
+def log_sum(site: Site) -> Tensor:
+    return _narrowed(site, site.op("Log", _reduced(site, "ReduceSum", widened(site, site.inputs[0]))))
+
+
+@rewrite("ReduceLogSumExp", "ReduceMax Clip Sub Exp ReduceSum Log Add", when=of_floats)
+def log_sum_exp(site: Site) -> Tensor:
+    """Keeps the shift finite, so that a row which is all masked gives -inf."""
+    x = widened(site, site.inputs[0])
+    limit = LARGEST_FLOAT[x.dtype]
+    largest = _reduced(site, "ReduceMax", x, keeps_axes=True)
+    return _shifted_log_sum_exp(site, x, site.op("Clip", largest, min=-limit, max=limit))
+
+
+@rewrite(
+    "ReduceLogSumExp",
+    "ReduceMax Sub Exp ReduceSum Log Add",
+    when=of_floats,
+    approximates=True,
+    caveat="Where the largest element is infinite, the result is now NaN.",
+)
+def log_sum_exp_of_finite(site: Site) -> Tensor:
+    x = widened(site, site.inputs[0])
+    return _shifted_log_sum_exp(site, x, _reduced(site, "ReduceMax", x, keeps_axes=True))
+
+
+def _shifted_log_sum_exp(site: Site, x: Tensor, shift: Tensor) -> Tensor:
+    exponentials = _reduced(site, "ReduceSum", site.op("Exp", site.op("Sub", x, shift)))
+    if not site.setting("keepdims"):
+        shift = _reduced(site, "ReduceMax", shift)
+    return _narrowed(site, site.op("Add", site.op("Log", exponentials), shift))
 
 
 @rewrite(
     "ReduceSum", "ReduceMean Mul", "Write it as a ReduceMean times the number of elements.", when=of_floats
 )
 def sum_by_mean(site: Site) -> Tensor:
-    return site.op("Mul", _reduced(site, "ReduceMean", site.inputs[0]), _reduced_count(site))
+    average = _reduced(site, "ReduceMean", widened(site, site.inputs[0]))
+    return _narrowed(site, site.op("Mul", average, _reduced_count(site)))
 
 
 @rewrite(
@@ -112,7 +165,8 @@ def sum_by_mean(site: Site) -> Tensor:
     when=of_floats,
 )
 def mean_by_sum(site: Site) -> Tensor:
-    return site.op("Mul", _reduced(site, "ReduceSum", site.inputs[0]), 1 / _reduced_count(site))
+    summed = _reduced(site, "ReduceSum", widened(site, site.inputs[0]))
+    return _narrowed(site, site.op("Mul", summed, 1 / _reduced_count(site)))
 
 
 @rewrite("GlobalAveragePool", "AveragePool", "Write it as an AveragePool whose window is the whole input.")

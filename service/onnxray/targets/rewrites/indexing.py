@@ -4,9 +4,11 @@ import math
 
 from onnxray.report.compatibility import OperatorUse
 from onnxray.targets.rewrites.table import (
+    Operand,
     Site,
     Tensor,
     cast,
+    fixed_count,
     from_the_front,
     has_constant_second_input,
     of_floats,
@@ -106,6 +108,7 @@ def gather_by_gather_nd(site: Site) -> Tensor:
     "MatMul",
     "Write it as a MatMul with a one-hot matrix of its constant indices, which spreads any NaN or infinity.",
     when=_constant_indices_of_floats,
+    approximates=True,
     caveat="A NaN or infinity in the data now turns the elements that are picked beside it into NaN.",
 )
 def gather_by_stored_one_hot(site: Site) -> Tensor:
@@ -147,6 +150,11 @@ def embedding_by_one_hot(site: Site) -> Tensor:
 @rewrite("Split", "Slice", "Write it as one Slice for each output.")
 def split(site: Site) -> list[Tensor]:
     x, axis, count = site.inputs[0], site.setting("axis"), len(site.outputs)
+    if not site.setting("split") and fixed_count(x, [axis]) is None:
+        size = site.op("Slice", site.op("Shape", x), starts=[axis], ends=[axis + 1 or _END])
+        step = site.op("Div", site.op("Add", size, [count - 1]), [count])
+        bounds: list[Operand] = [[0], step, *(site.op("Mul", step, [each]) for each in range(2, count)), size]
+        return [site.op("Slice", x, starts=bounds[i], ends=bounds[i + 1], axes=[axis]) for i in range(count)]
     lengths = site.setting("split") or [math.ceil(x.size(axis) / count)] * count
     starts = [sum(lengths[:index]) for index in range(count)]
     return [

@@ -1,11 +1,9 @@
 """Rewrites of operators that only rearrange elements."""
 
-import math
-
 from onnxray.targets.rewrites.table import (
-    DoesNotApplyError,
     Site,
     Tensor,
+    fixed_count,
     from_the_front,
     require,
     reshape,
@@ -23,24 +21,14 @@ def _to_output_shape(site: Site) -> Tensor:
     return reshape(site, site.inputs[0], shape)
 
 
-def _fixed_count(x: Tensor, start: int, stop: int) -> int | None:
-    """Returns how many elements these axes span, if that is fixed.
-
-    A number is better than -1, which Reshape cannot work out when another axis is empty.
-    """
-    try:
-        return math.prod(x.size(axis) for axis in range(start, stop))
-    except DoesNotApplyError:
-        return None
-
-
 @rewrite("Flatten", "Reshape", _AS_RESHAPE)
 def flatten(site: Site) -> Tensor:
     x = site.inputs[0]
     if site.outputs[0].has_fixed_shape:
         return _to_output_shape(site)
     axis = from_the_front(site.setting("axis"), x)
-    if columns := _fixed_count(x, axis, x.rank):
+    # A number is better than -1, which Reshape cannot work out when another axis is empty.
+    if columns := fixed_count(x, range(axis, x.rank)):
         return reshape(site, x, [-1, columns])
     if axis <= 1:
         return reshape(site, x, [0 if axis else 1, -1])
@@ -76,7 +64,7 @@ def _from_axes(site: Site, axes: list[int | None]) -> Tensor:
     for position, axis in enumerate(axes):
         if axis is None or axis == position:
             parts.append([1 if axis is None else 0])
-        elif size := _fixed_count(x, axis, axis + 1):
+        elif size := fixed_count(x, [axis]):
             parts.append([size])
         elif not has_inferred_size:
             parts.append([-1])

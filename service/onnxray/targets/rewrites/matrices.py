@@ -10,13 +10,22 @@ def _scaled(site: Site, tensor: Tensor, factor: float) -> Tensor:
     return tensor if factor == 1 else site.op("Mul", tensor, factor)
 
 
+def _product(site: Site, is_matrix: bool = False) -> Tensor:
+    """Returns alpha times the product of the first two inputs, each transposed if its flag says so."""
+    factors, alpha = [], site.setting("alpha", 1)
+    for matrix, flag in zip(site.inputs, ("transA", "transB"), strict=False):
+        if site.setting(flag, 0) and (rank := 2 if is_matrix else matrix.rank) > 1:
+            matrix = site.op("Transpose", matrix, perm=[*range(rank - 2), rank - 1, rank - 2])
+        factors.append(matrix)
+    a, b = factors
+    if a.dtype == "float16" and abs(alpha) < 1:  # The product could overflow before it is scaled down.
+        return site.op("MatMul", _scaled(site, a, alpha), b)
+    return _scaled(site, site.op("MatMul", a, b), alpha)
+
+
 @rewrite("Gemm", "MatMul Add")
 def gemm(site: Site) -> Tensor:
-    a, b = (
-        site.op("Transpose", matrix, perm=[1, 0]) if site.setting(flag) else matrix
-        for matrix, flag in zip(site.inputs, ("transA", "transB"), strict=False)
-    )
-    product, bias = _scaled(site, site.op("MatMul", a, b), site.setting("alpha")), site.optional(2)
+    product, bias = _product(site, is_matrix=site.opset < 29), site.optional(2)
     if bias is None or site.setting("beta") == 0:
         return product
     return site.op("Add", product, _scaled(site, bias, site.setting("beta")))
@@ -25,12 +34,7 @@ def gemm(site: Site) -> Tensor:
 @rewrite("com.microsoft::FusedMatMul", "Transpose MatMul Mul")
 def fused_matmul(site: Site) -> Tensor:
     require(not site.setting("transBatchA", 0) and not site.setting("transBatchB", 0))
-    factors = []
-    for matrix, flag in zip(site.inputs, ("transA", "transB"), strict=True):
-        if site.setting(flag, 0) and (rank := matrix.rank) > 1:
-            matrix = site.op("Transpose", matrix, perm=[*range(rank - 2), rank - 1, rank - 2])
-        factors.append(matrix)
-    return _scaled(site, site.op("MatMul", *factors), site.setting("alpha", 1))
+    return _product(site)
 
 
 @rewrite("Einsum", "MatMul Transpose Reshape", "Write it with MatMul, Transpose and Reshape.")

@@ -10,6 +10,7 @@ from onnxray.targets.rewrites.table import (
     reshape,
     rewrite,
     sizes,
+    widened,
 )
 
 _BY_MOMENTS = "ReduceMean Sub Mul Add Sqrt Div"
@@ -19,11 +20,6 @@ def _is_inference(use: OperatorUse) -> bool:
     return use.output_count == 1 and not use.attributes.get("training_mode")
 
 
-def _widened(site: Site, x: Tensor) -> Tensor:
-    """Squares overflow in 16 bits, so the operators take their moments in float32."""
-    return cast(site, x, "float32") if x.dtype in ("float16", "bfloat16") else x
-
-
 def _root_mean_square(site: Site, x: Tensor, axes: list[int], epsilon: float) -> Tensor:
     mean_square = site.op("ReduceMean", site.op("Mul", x, x), axes=axes)
     return site.op("Sqrt", site.op("Add", mean_square, epsilon))
@@ -31,7 +27,7 @@ def _root_mean_square(site: Site, x: Tensor, axes: list[int], epsilon: float) ->
 
 def _standardized(site: Site, x: Tensor, axes: list[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the input at mean 0 and variance 1, with its mean and its standard deviation."""
-    wide = _widened(site, x)
+    wide = widened(site, x)
     mean = site.op("ReduceMean", wide, axes=axes)
     centred = site.op("Sub", wide, mean)
     deviation = _root_mean_square(site, centred, axes, epsilon)
@@ -78,9 +74,18 @@ def _with_skip(site: Site, bias: Tensor | None) -> Tensor:
 
 @rewrite("RMSNormalization SimplifiedLayerNormalization", "Mul ReduceMean Add Sqrt Div")
 def rms_normalization(site: Site) -> Tensor:
-    x, scale = _widened(site, site.inputs[0]), site.inputs[1]
+    x, scale = widened(site, site.inputs[0]), site.inputs[1]
     size = _root_mean_square(site, x, _trailing_axes(site), site.setting("epsilon", 1e-5))
     return site.op("Mul", cast(site, site.op("Div", x, size), scale.dtype), scale)
+
+
+@rewrite("MeanVarianceNormalization", _BY_MOMENTS)
+def mean_variance_normalization(site: Site) -> Tensor:
+    x, axes = widened(site, site.inputs[0]), site.setting("axes") or None
+    centred = site.op("Sub", x, site.op("ReduceMean", x, axes=axes))
+    variance = site.op("ReduceMean", site.op("Mul", centred, centred), axes=axes)
+    deviation = site.op("Add", site.op("Sqrt", variance), site.setting("epsilon", 1e-9))
+    return cast(site, site.op("Div", centred, deviation), site.inputs[0].dtype)
 
 
 @rewrite("InstanceNormalization", _BY_MOMENTS)
@@ -91,12 +96,13 @@ def instance_normalization(site: Site) -> Tensor:
 
 
 def _in_groups(site: Site) -> Tensor:
-    require(site.opset >= 21)  # Until then its scale was by group, and that form is deprecated.
     return reshape(site, site.inputs[0], [0, site.setting("num_groups"), -1])
 
 
 def _out_of_groups(site: Site, standard: Tensor) -> Tensor:
     x, scale, bias = site.inputs
+    if site.opset < 21:  # Until then its scale was by group.
+        return reshape(site, _by_channel(site, standard, 3, scale, bias), sizes(site, x, 0, x.rank))
     return _by_channel(site, reshape(site, standard, sizes(site, x, 0, x.rank)), x.rank, scale, bias)
 
 
@@ -125,6 +131,14 @@ def group_normalization(site: Site) -> Tensor:
 def batch_normalization(site: Site) -> Tensor:
     require(site.setting("spatial", 1))
     x = site.inputs[0]
-    scale, bias, mean, variance = (_widened(site, each) for each in site.inputs[1:])
+    scale, bias, mean, variance = (widened(site, each) for each in site.inputs[1:])
     factor = site.op("Div", scale, site.op("Sqrt", site.op("Add", variance, site.setting("epsilon"))))
-    return _by_channel(site, x, x.rank, factor, site.op("Sub", bias, site.op("Mul", mean, factor)))
+    wide = x
+    if x.dtype in ("float16", "bfloat16"):
+        # In 16 bits, the scaled input and the scaled mean would cancel.
+        if site.inputs[3].dtype == x.dtype:
+            shift = reshape(site, site.op("Mul", site.inputs[3], -1), [-1] + [1] * (x.rank - 2))
+            return _by_channel(site, site.op("Add", x, shift), x.rank, factor, bias)
+        wide = widened(site, x)
+    offset = site.op("Sub", bias, site.op("Mul", mean, factor))
+    return cast(site, _by_channel(site, wide, x.rank, factor, offset), x.dtype)

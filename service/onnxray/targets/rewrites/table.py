@@ -1,6 +1,7 @@
 """One rewrite, what it sees of the node that it replaces, the table of them all, and which of them a target allows."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from onnxray.report.compatibility import OperatorUse
@@ -92,6 +93,19 @@ def cast(site: Site, tensor: Tensor, dtype: str) -> Tensor:
     return tensor if tensor.dtype == dtype else site.op("Cast", tensor, to=dtype)
 
 
+def widened(site: Site, tensor: Tensor) -> Tensor:
+    """Returns a 16-bit float as float32, since its sums and squares overflow where the result would not."""
+    return cast(site, tensor, "float32") if tensor.dtype in ("float16", "bfloat16") else tensor
+
+
+def fixed_count(tensor: Tensor, axes: Iterable[int]) -> int | None:
+    """Returns how many elements these axes span, if that is fixed."""
+    try:
+        return math.prod(tensor.size(axis) for axis in axes)
+    except DoesNotApplyError:
+        return None
+
+
 def from_the_front(axis: int, tensor: Tensor) -> int:
     return axis if axis >= 0 else axis + tensor.rank
 
@@ -111,7 +125,7 @@ class Rewrite(NamedTuple):
     approximates: bool = False
     opset: int | None = None  # Raising the model to this opset carries out the advice.
     is_costly: bool = False  # It computes far more than the node, so falling back to a CPU is better.
-    caveat: str = ""  # A sentence on the inputs for which it gives another result.
+    caveat: str = ""  # For one that approximates, a sentence on the inputs for which it gives another result.
 
     def suits(self, use: OperatorUse, target: Target) -> bool:
         return self.applies(use) and not (self.is_costly and target.fallback)
