@@ -201,3 +201,27 @@ def test_a_refusal_says_if_only_the_optimiser_makes_the_difference(fix):
     result = fix(parsed(graph, w=W.reshape(32, 32, 1, 1), scale=np.full((32, 1, 1), 1234567, np.float32)))
     assert result.path is None
     assert "They agree without ONNX Runtime's optimisations" in reasons(result)
+
+
+def test_an_input_with_a_default_can_still_be_overridden(fix):
+    graph = """(float[4] x, float gain, int64[2] sizes, bool flag) => (float[?,?] y, int64[2] shape)
+        <float gain = {2}, float two = {2}, int64[2] sizes = {2, 2}, bool flag = {1}> {
+        factor = Mul(gain, two)  scaled = Mul(x, factor)  grid = Reshape(scaled, sizes)  shape = Shape(grid)
+        y = If(flag) <then_branch = t () => (float[?,?] p) { p = Identity(grid) },
+                      else_branch = e () => (float[?,?] q) { q = Neg(grid) }> }"""
+    result = fix(parsed(graph))
+    assert result.path, reasons(result)
+    feed = {"gain": np.array(5, np.float32), "sizes": np.array([1, 4]), "flag": np.array(False)}
+    y, shape = run(result.path, feed | {"x": np.float32([1, 2, 3, 4])})
+    assert (y.tolist(), shape.tolist()) == ([[-10, -20, -30, -40]], [1, 4])
+    assert "frozen" in codes(fix(parsed(graph), "ort-cpu-1.16"))
+
+
+def test_the_module_tree_stays_and_stack_traces_go(fix):
+    model = parsed("(float[4] x) => (float[4] y) { a = Relu(x)  y = Neg(a) }", ir=10)
+    for node, module in zip(model.graph.node, ("encoder", "head"), strict=True):
+        node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=f"['', '{module}', 'call']")
+        node.metadata_props.add(key="pkg.torch.onnx.stack_trace", value="private.py")
+    path = fix(model).path
+    assert [node.module for node in analyze(path).nodes] == ["encoder", "head"]
+    assert b"private.py" not in path.read_bytes()

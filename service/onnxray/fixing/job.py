@@ -124,7 +124,7 @@ class _Job:
         draft.dims = reference.trials[0].sizes.dims
         self._fix.notes += reference.notes
 
-        freeze_initializers(draft)
+        freeze_initializers(draft, bool(target or sizes.dims or options.float16 or options.int8))
         if sizes.dims or options.shapes:
             fix_inputs(draft, sizes)
         if sizes.dims or options.float16 or options.int8:

@@ -66,7 +66,6 @@ CLEANED_UP = (
     "dead_node",
     "duplicate_node_name",
     "duplicate_weights",
-    "initializer_as_input",
     "shape_mismatch",
     "strippable_metadata",
     "transposed_weights",

@@ -15,7 +15,7 @@ from onnxray.report.structure import Estimator, Module, OddBlock, RepeatedBlock
 from onnxray.text.cleaning import clean_text
 
 _DEEPEST = 24
-_DYNAMO_SCOPES = "pkg.torch.onnx.name_scopes"
+DYNAMO_SCOPES = "pkg.torch.onnx.name_scopes"
 _NO_SCOPE = "_empty_nn_module_stack_from_metadata_hook"  # On nodes that the exporter itself adds.
 _REPEAT = re.compile(r"(?<=[^/])_\d+(?=/|$)")
 _BETWEEN_LEVELS = re.compile(r"\.(?!\d+(?:\.|$))")
@@ -62,7 +62,7 @@ def _own_scope(step: Step, paths: dict[str, str]) -> str | None:
             paths[scope] = _joined(scope.split("/"))
         return paths[scope]
     for entry in step.source.proto.metadata_props[:]:
-        if entry.key == _DYNAMO_SCOPES:
+        if entry.key == DYNAMO_SCOPES:
             # "['', 'encoder', 'encoder.layer.0', 'linear']": the last one names the call, not a module.
             scopes, _, call = clean_text(entry.value).rpartition(",")
             if _NO_SCOPE in scopes:

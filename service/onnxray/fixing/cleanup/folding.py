@@ -18,6 +18,7 @@ from onnxray.fixing.draft.graphs import (
     name_of,
     remove_node,
     stored_tensor,
+    subgraphs,
     take_over,
 )
 from onnxray.fixing.draft.model import Draft
@@ -40,7 +41,7 @@ def fold_constants(draft: Draft, facts: DraftAnalysis, demanded: Collection[ir.N
     nodes = draft.nodes()
     known: dict[ir.Value, Array] = {}
     constant: dict[ir.Node, None] = {}  # In execution order.
-    unsettled = _after_a_dynamic_rank(nodes, facts)
+    unsettled = _unsettled_nodes(draft, nodes, facts)
     for node in nodes:
         if not is_pure(node) or node.op_type == "Constant" or node in unsettled:
             continue
@@ -77,7 +78,11 @@ def inline_known_branches(draft: Draft) -> list[str]:
     inlined = []
     for node in reversed(draft.nodes()):  # Inner ones first.
         condition = stored_tensor(node.inputs[0]) if is_standard(node, "If") else None
-        if condition is None or condition.size != 1:
+        if (
+            condition is None
+            or condition.size != 1
+            or any(each and each.is_graph_input() for each in node.inputs)
+        ):
             continue
         branch = node.attributes["then_branch" if condition.numpy().item() else "else_branch"].as_graph()
         graph, results, moved = graph_of(node), list(branch.outputs), list(branch)
@@ -95,11 +100,13 @@ def inline_known_branches(draft: Draft) -> list[str]:
     return inlined
 
 
-def _after_a_dynamic_rank(nodes: list[ir.Node], facts: DraftAnalysis) -> set[ir.Node]:
-    """Returns the nodes that depend on a value whose rank can change with the inputs.
+def _unsettled_nodes(draft: Draft, nodes: list[ir.Node], facts: DraftAnalysis) -> set[ir.Node]:
+    """Returns the nodes that depend on something which the analysis takes for constant, and which can change.
 
-    The analysis takes a rank for constant. A Squeeze without axes, or an If, can give another at other sizes.
+    That is an initializer which a caller may override, or a rank: a Squeeze without axes, or an If, can give
+    another at other sizes.
     """
+    defaults = {value for value in draft.model.graph.inputs if value.is_initializer()}
     found: set[ir.Node] = set()
     for node in nodes:
         sources = [value for value in node.inputs if value is not None]
@@ -107,7 +114,9 @@ def _after_a_dynamic_rank(nodes: list[ir.Node], facts: DraftAnalysis) -> set[ir.
         is_dynamic = (squeezes_all or is_standard(node, "If")) and any(
             facts.fixed_shape(value) is None for value in node.outputs
         )
-        if is_dynamic or any(value.producer() in found for value in sources):
+        for graph in subgraphs(node) if defaults else ():
+            sources += [value for inner in graph.all_nodes() for value in inner.inputs if value is not None]
+        if is_dynamic or any(value in defaults or value.producer() in found for value in sources):
             found.add(node)
     return found
 

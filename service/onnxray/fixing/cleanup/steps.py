@@ -3,6 +3,7 @@
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, TopologicalSortPass
 
+from onnxray.analysis.figures.modules import DYNAMO_SCOPES
 from onnxray.analysis.tracing.binding import Binding, bind_inputs
 from onnxray.fixing.cleanup.folding import fold_constants, inline_known_branches
 from onnxray.fixing.cleanup.removal import (
@@ -94,7 +95,7 @@ _INFERRED_DOMAINS = (ML_DOMAIN,)
 
 
 def mend_declarations(draft: Draft) -> None:
-    """Sorts the graph, and drops value_info, doc strings and all metadata but the model's own."""
+    """Sorts the graph, and drops value_info, doc strings and all metadata but the model's own and its modules."""
     report = draft.original.report
     codes = {finding.code for finding in report.findings}
     TopologicalSortPass()(draft.model)
@@ -109,17 +110,24 @@ def mend_declarations(draft: Draft) -> None:
     own_bytes = len(draft.model.doc_string or "") + sum(
         len(key) + len(text) + 12 for key, text in draft.model.metadata_props.items()
     )
+    own_bytes += sum(
+        len(key) + len(text) + 6 for node in draft.nodes() for key, text in node.metadata_props.items()
+    )
     stripped = sizes["doc_strings"] + sizes["metadata"] + sizes["value_info"] - own_bytes
     if stripped > 8:
         message = f"Stripped about {format_bytes(stripped)} of value_info, doc strings and metadata."
-        draft.changes.add_one("stripped", f"{message} The model's own description and properties stay.")
+        draft.changes.add_one(
+            "stripped", f"{message} The model's own description, properties and module names stay."
+        )
     if sizes["unreferenced"]:
         message = f"Left out {format_bytes(sizes['unreferenced'])} of data that no tensor refers to."
         draft.changes.add_one("unreferenced_data", message)
 
 
-def freeze_initializers(draft: Draft) -> None:
-    """Takes initializers off the list of inputs, where they keep a runtime from treating them as constants."""
+def freeze_initializers(draft: Draft, needs_constants: bool) -> None:
+    """Takes initializers off the list of inputs, if the fix needs their values or no caller can override them."""
+    if not needs_constants and draft.model.ir_version >= _FIRST_IR_WITH_PLAIN_INITIALIZERS:
+        return
     graph = draft.model.graph
     listed = [value for value in graph.inputs if value.is_initializer()]
     for value in listed:
@@ -138,7 +146,8 @@ def _strip(draft: Draft, keep_needed_types: bool) -> None:
         graph.metadata_props.clear()
         for node in graph:
             node.doc_string = None
-            node.metadata_props.clear()
+            for key in node.metadata_props.keys() - {DYNAMO_SCOPES}:
+                del node.metadata_props[key]
             for value in node.outputs:
                 if not value.is_graph_output() and not (keep_needed_types and _needs_type(node, value)):
                     value.type = value.shape = None
