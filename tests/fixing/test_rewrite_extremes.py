@@ -82,7 +82,9 @@ def in_type(model, dtype):
 
 
 def extreme_feeds(model, dtype):
-    largest = 30_000 if dtype == "float16" else 1e12
+    # These operators add to their input first, and that sum must fit.
+    adds = operator_of(model) in ("Sum", "com.microsoft::SkipLayerNormalization")
+    largest = (30_000 if adds else 60_000) if dtype == "float16" else 1e12
     for centre, spread in (
         (0, 1),
         (0, 1e-3),
