@@ -6,7 +6,7 @@ python:  # With the keywords that the manual passes.
   onnxray.check: [against, baseline, policy, samples]
   onnxray.diff: []
   onnxray.fix: [float16, min_cosine, samples]
-  onnxray.run: [against, samples]
+  onnxray.run: [against, reproducer, samples]
   onnxray.analysis.analyze: [dims]
   onnxray.analysis.analyze_scenarios: []
   onnxray.analysis.local_data_files: []
@@ -25,7 +25,7 @@ python:  # With the keywords that the manual passes.
 commands:
   analyze: [--dim, --json, --shape, --target, --value]
   diff: [--all, --dim, --format, --shape, --value]
-  run: [--against, --dim, --json, --memory, --provider, --provider-option, --runtime, --samples, --shape, --task, --timeout, --value]
+  run: [--against, --dim, --json, --memory, --provider, --provider-option, --reproducer, --runtime, --samples, --shape, --task, --timeout, --value]
   check: [--accept, --against, --baseline, --dim, --json, --junit, --markdown, --memory, --policy,
     --samples, --shape, --target, --task, --timeout, --value]
   fix: [--dim, --float16, --int8, --json, --memory, --min-cosine, --repair, --samples, --shape, --target, --timeout, -o]

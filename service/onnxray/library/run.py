@@ -69,6 +69,7 @@ def run(
     runtime: str = DEFAULT_RUNTIME,
     provider: str | None = None,
     provider_options: Mapping[str, object] | None = None,
+    reproducer: Path | str | None = None,
     dims: Dims = None,
     shapes: Shapes = None,
     values: Values = None,
@@ -79,6 +80,7 @@ def run(
 
     `samples` holds inputs by name, and perhaps the outputs that they should give; without it, inputs are
     generated. `against` is a model to compare with. A model that fails is a result, and not an exception.
+    If another runtime or provider answers wrongly, a small model that shows it is written to the folder `reproducer`.
     """
     sizes, limits = input_sizes(dims, shapes, values), run_limits(timeout, memory)
     with argument_errors(ValueError):
@@ -98,8 +100,22 @@ def run(
             base = replace(_opened(base_file, workspace, sizes), name=base_file.name_beside(file))
         samples_path = workspace.samples(samples)
         _check_arguments(head, samples_path, sizes)
-        result = run_model(head, against=base, samples=samples_path, sizes=sizes, process=process)
+        folder = None if reproducer is None else _reproducer_folder(Path(reproducer), process)
+        result = run_model(
+            head, against=base, samples=samples_path, sizes=sizes, process=process, reproducer=folder
+        )
     return Run.of(result.run, name=head.name, profile=result.profile)
+
+
+def _reproducer_folder(folder: Path, process: RuntimeProcess) -> Path:
+    if process.is_reference:
+        message = "A reproducer needs a runtime or a provider to compare with ONNX Runtime on the CPU."
+        raise ArgumentError(message, "--reproducer")
+    with argument_errors(OSError, option="--reproducer"):
+        folder.mkdir(parents=True, exist_ok=True)
+        if any(folder.iterdir()):
+            raise ArgumentError(f"{folder} is not empty. Name a new or an empty folder.", "--reproducer")
+    return folder
 
 
 def _opened(file: ModelFile, workspace: Workspace, sizes: InputSizes) -> Model:

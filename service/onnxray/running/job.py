@@ -23,9 +23,10 @@ from onnxray.running.checks import consistency, failures, outputs
 from onnxray.running.checks.expected import expected_finding, name_first_suspect
 from onnxray.running.checks.non_finite import NumberJudge
 from onnxray.running.compare.decisions import LabelCounter
+from onnxray.running.compare.engine_fault import blame_engine
 from onnxray.running.compare.outputs import OutputComparer, dead_output_finding
 from onnxray.running.compare.recorded import add_recorded_suspects
-from onnxray.running.compare.reference import CpuReference, ReferenceCheck
+from onnxray.running.compare.reference import CpuReference, ReferenceCheck, WrongAnswer
 from onnxray.running.compare.versions import (
     ComparedModel,
     NotComparableError,
@@ -88,6 +89,7 @@ def run_model(
     provider_options: dict[str, str] | None = None,
     process: RuntimeProcess | None = None,
     seeks_attribute: bool = True,
+    reproducer: Path | None = None,
 ) -> RunResult:
     """Runs the model and returns what was found. Whatever a model or samples cause is a result, not an exception.
 
@@ -95,6 +97,7 @@ def run_model(
     laid out in a temporary folder within `scratch`. A caller can pass a `process` that it started early, or
     one for many models that it trusts. Its runtime and limits then apply, and its peak memory covers them all.
     Turn `seeks_attribute` off if the expected outputs belong to other weights, so that no edit could give them.
+    If another engine answers wrongly, a small model that shows it is written to the folder `reproducer`.
 
     After a crash or a failure of the machine it tries once more, with the whole time limit. If the machine fails
     again, the run is `not_tried` with the cause "machine", and holds nothing else.
@@ -112,7 +115,7 @@ def run_model(
                     RuntimeProcess(runtime, limits, provider, provider_options, Path(folder))
                 )
                 job = _Job(run, model, against, Path(folder).absolute(), used)
-                job.perform(samples, sizes or InputSizes(), seeks_attribute)
+                job.perform(samples, sizes or InputSizes(), seeks_attribute, reproducer)
                 profile, has_crashed = job.profile, bool(used.interruptions.crashes)
                 machine_fault = job.machine_fault()
         except OSError as error:
@@ -150,6 +153,7 @@ class _Job:
         self._reference = None if head.process.is_reference else CpuReference(head)
         # If one of these does well on the same inputs, the inputs are not to blame.
         self._bases = [each for each in (base, self._reference) if each]
+        self._wrong_answer: WrongAnswer | None = None
         self._flow = Dataflow(head.report)
         self._seen = Observations(self._flow, OutputComparer(model), LabelCounter(model))
         # A profile keeps an event for every trip of a loop, which would distort the peak memory.
@@ -157,10 +161,13 @@ class _Job:
         # OpenVINO's counters cannot be stopped, and would slow what is timed.
         self._profiles_apart = has_loops or head.process.runtime == "openvino"
 
-    def perform(self, samples: Path | None, sizes: InputSizes, seeks_attribute: bool) -> None:
+    def perform(
+        self, samples: Path | None, sizes: InputSizes, seeks_attribute: bool, reproducer: Path | None
+    ) -> None:
         run = self._run
         try:
             self._perform(samples, sizes)
+            self._blame_engine(reproducer)
             if seeks_attribute:
                 self._seek_attribute()
         except Exception as error:
@@ -244,7 +251,8 @@ class _Job:
             add_recorded_suspects(run, self._head.on_cpu, self._flow, seen.ran)
         if self._reference:
             with self._steps.needed("The outputs were not compared with ONNX Runtime's on the CPU"):
-                ReferenceCheck(self._head, self._reference, self._flow, seen.ran, variations).add_to(run)
+                check = ReferenceCheck(self._head, self._reference, self._flow, seen.ran, variations)
+                self._wrong_answer = check.add_to(run)
             self._reference.close()
         else:
             self._check_optimizer(first, optimised)
@@ -262,6 +270,14 @@ class _Job:
                     self.profile = profile_in_cpu_time(self._head, first.feed)
         if self._reference:
             run.findings.append(outputs.limits_finding(self._head.process.identify(), bool(self.profile)))
+
+    def _blame_engine(self, reproducer: Path | None) -> None:
+        """Comes after every step that a rule needs, so that it takes no time from them."""
+        what = "The node that the runtime gets wrong was not found"
+        if (wrong := self._wrong_answer) and (comparison := self._run.reference):
+            with self._steps.optional(what):
+                if reason := blame_engine(comparison, self._head, self._flow, wrong, reproducer):
+                    self._steps.skip(f"{what}. {reason}")
 
     def _seek_attribute(self) -> None:
         """Comes last, so that it takes no time from a step that a rule needs."""
@@ -282,8 +298,8 @@ class _Job:
             raise RuntimeFailure(f"It needs a library with the custom operator {operator}.", "unsupported")
         self._run.outcome, self._run.error = "refused", fault.as_error()
         runtime = self._head.process.identify().in_words
-        loads_when_fixed = self._reference is not None and failures.loads_at_fixed_sizes(self._head)
-        self._run.findings.append(failures.refusal_finding(fault, runtime, loads_when_fixed=loads_when_fixed))
+        loading_shapes = failures.shapes_that_load(self._head) if self._reference else {}
+        self._run.findings.append(failures.refusal_finding(fault, runtime, loading_shapes))
         if not self._reference:
             with self._steps.optional("It was not loaded without optimisations"):
                 self._add(consistency.optimizer_refusal_finding(self._head))

@@ -21,6 +21,12 @@ from onnxray.running import RunLimits
 )
 @task_option
 @runtime_options
+@click.option(
+    "--reproducer",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="FOLDER",
+    help="If the runtime or provider answers wrongly, write the smallest model that shows it here.",
+)
 @size_options
 @limit_options("run", RunLimits.seconds)
 @click.option("--json", "as_json", is_flag=True, help="Print the run as JSON.")
@@ -32,6 +38,7 @@ def command(
     runtime: str,
     provider: str | None,
     provider_options: dict[str, str],
+    reproducer: Path | None,
     sizes: InputSizes,
     timeout: int,
     memory: int,
@@ -50,6 +57,7 @@ def command(
             runtime=runtime,
             provider=provider,
             provider_options=provider_options,
+            reproducer=reproducer,
             dims=sizes.dims,
             shapes=sizes.shapes,
             values=sizes.values,

@@ -2,7 +2,6 @@
 
 import math
 import re
-import time
 from contextlib import suppress
 
 import numpy as np
@@ -26,6 +25,7 @@ from onnxray.running.items import arrays_in, is_float
 from onnxray.running.node_names import node_in_words, node_place
 from onnxray.running.runtimes.base import Feed, Item, LoadOptions, RuntimeFailure
 from onnxray.running.session.client import OutOfTimeError, RemoteSession
+from onnxray.running.session.slicing import Bisection, SearchTimeError
 from onnxray.running.session.staging import StagedModel
 from onnxray.running.timing import thread_count
 from onnxray.text.units import format_share
@@ -139,7 +139,7 @@ def optimizer_finding(
         f"{describe_worst(differing)} against the graph as it is written."
     )
     places = [Place(output.name) for output in differing]
-    with suppress(RuntimeFailure):
+    with suppress(RuntimeFailure, SearchTimeError):
         if node := _first_changed(model, flow, trial, differing[0].name):
             message += f" It begins at {node_in_words(node)}."
             places = [node_place(node)]
@@ -182,14 +182,9 @@ def _first_changed(model: StagedModel, flow: Dataflow, trial: Trial, output: str
                 answers.append(session.run(trial.feed))
         return bool(_differing(model, flow, trial, answers[0], answers[1], set(), _tolerance(flow)))
 
-    end = time.monotonic() + min(_LONGEST_BISECTION_SECONDS, model.process.seconds_left() / 10)
-    same, changed = 0, len(values)
-    while changed - same > 1:
-        if time.monotonic() > end:
-            return None
-        middle = (same + changed) // 2
-        same, changed = (same, middle) if is_changed(middle) else (middle, changed)
-    return flow.main_producers.get(values[changed - 1])
+    bisection = Bisection(min(_LONGEST_BISECTION_SECONDS, model.process.seconds_left() / 10))
+    first = bisection.first(len(values) - 1, lambda position: is_changed(position + 1))
+    return flow.main_producers.get(values[first])
 
 
 def _beyond_noise(

@@ -1,8 +1,11 @@
 """Say why a model does not load or run, and at which node."""
 
 import re
+import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from onnxray.analysis.tracing.binding import bind_inputs
 from onnxray.modelfile.editing import set_nodes
 from onnxray.report import Report
 from onnxray.report.findings import Finding
@@ -14,6 +17,7 @@ from onnxray.running.inputs.given import given_dims
 from onnxray.running.inputs.trials import Trial
 from onnxray.running.node_names import node_in_words, node_place
 from onnxray.running.runtimes.base import BUILT_IN_DOMAINS, LoadOptions, RuntimeFailure
+from onnxray.running.session.slicing import Bisection
 from onnxray.running.session.staging import StagedModel
 
 # Error findings of the analysis which mean that no input can work.
@@ -25,6 +29,7 @@ _LISTED_DIMS = 6
 class Fault:
     message: str
     node: Node | None
+    input: str | None = None  # The model's input that a refusal blames, if it blames no node.
 
     def as_error(self) -> RunError:
         return RunError(bounded(self.message), self.node.id if self.node else None)
@@ -50,16 +55,16 @@ def locate_refusal(model: StagedModel, failure: RuntimeFailure) -> Fault:
     node_ids = model.report.graphs[0].nodes
     if fault.node or not node_ids:
         return fault
+    for port in model.report.summary.inputs:
+        if port.name in failure.names:  # Bisecting would blame the first node that reads it.
+            return Fault(fault.message, None, port.name)
     try:
         if not _is_refused(model, len(node_ids), failure) or _is_refused(model, 0, failure):
             return fault
-        loads, refused = 0, len(node_ids)
-        while refused - loads > 1:
-            middle = (loads + refused) // 2
-            loads, refused = (loads, middle) if _is_refused(model, middle, failure) else (middle, refused)
+        first = Bisection().first(len(node_ids) - 1, lambda last: _is_refused(model, last + 1, failure))
     except (RuntimeFailure, OSError, UnicodeError):
         return fault
-    return Fault(fault.message, model.report.node(node_ids[refused - 1]))
+    return Fault(fault.message, model.report.node(node_ids[first]))
 
 
 def _is_refused(model: StagedModel, node_count: int, original: RuntimeFailure) -> bool:
@@ -88,30 +93,46 @@ def needs_custom_library(model: StagedModel, fault: Fault) -> bool:
     return not any(graph.kind == "function" and graph.parent == node.id for graph in model.report.graphs)
 
 
-def loads_at_fixed_sizes(model: StagedModel) -> bool:
-    """Returns whether a copy loads whose named input dimensions have the sizes of the analysis."""
-    dims = model.report.summary.dims
-    if not dims:
-        return False
+def shapes_that_load(model: StagedModel) -> dict[str, list[int]]:
+    """Returns the dynamic inputs' shapes in the analysis, if a copy that declares them loads."""
+    summary = model.report.summary
+    bound = bind_inputs(summary.inputs, summary.dims, {}).shapes
+    shapes = {
+        port.name: [size or 1 for size in bound.get(port.name) or ()]
+        for port in summary.inputs
+        if not all(isinstance(size, int) for size in port.shape or ())
+    }
+    if not shapes:
+        return {}
     try:
         proto = model.editable()
         for value in [*proto.graph.input, *proto.graph.value_info, *proto.graph.output]:
-            for dim in value.type.tensor_type.shape.dim:
-                if dim.dim_param in dims:
-                    dim.dim_value = dims[dim.dim_param]
+            dims = value.type.tensor_type.shape.dim
+            for dim in dims:
+                if dim.dim_param in summary.dims:
+                    dim.dim_value = summary.dims[dim.dim_param]
+                elif dim.dim_value <= 0:
+                    dim.Clear()
+            for dim, size in zip(dims, shapes.get(value.name, ()), strict=False):
+                dim.dim_value = size
         model.load_edited(proto, LoadOptions()).close()
     except (RuntimeFailure, OSError, UnicodeError):
-        return False
-    return True
+        return {}
+    return shapes
 
 
-def refusal_finding(fault: Fault, runtime: str, *, loads_when_fixed: bool = False) -> Finding:
+def refusal_finding(fault: Fault, runtime: str, loading_shapes: Mapping[str, list[int]]) -> Finding:
     advice = "Mend what the message names, or export the model again."
-    if loads_when_fixed:
-        advice = (
-            "It does load once its free dimensions are fixed. Fix them with `onnxray fix --dim`, "
-            "or give the runtime the input shapes when you load it."
+    if loading_shapes:
+        listed = list(loading_shapes.items())[:_LISTED_DIMS]
+        options = [f"--shape {shlex.quote(name)}={','.join(map(str, shape))}" for name, shape in listed]
+        more = " …" if len(listed) < len(loading_shapes) else ""
+        advice = bounded(
+            "It does load once its free dimensions are fixed. Give the runtime the input shapes when you load it, "
+            f"or fix them at the sizes that you use, as in `onnxray fix {' '.join(options)}{more}`."
         )
+    elif fault.input:
+        advice = "If that input's shape is not fixed, declare it with `onnxray fix --shape`."
     return run_finding(
         "does_not_load",
         f"{runtime} does not load the model{_joined(fault)}",
@@ -158,4 +179,6 @@ def inputs_in_words(trial: Trial, has_samples: bool) -> str:
 
 
 def _joined(fault: Fault) -> str:
+    if fault.input:
+        return f'. It stops at the input "{fault.input}"{fault.in_words()}'
     return f". It stops{fault.in_words()}" if fault.node else fault.in_words()

@@ -7,6 +7,7 @@ narrower type, it is asked again in full precision before it is blamed.
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 
 from onnxray.report.findings import Finding, Place
@@ -27,6 +28,7 @@ from onnxray.running.compare.versions import ComparedModel, NotComparableError
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.findings import MORE_TIME, run_finding
 from onnxray.running.float16 import computes_in_float16
+from onnxray.running.inputs.padding import Padding
 from onnxray.running.inputs.trials import Trial
 from onnxray.running.inputs.variations import Variations
 from onnxray.running.runtimes.base import Feed, LoadOptions, RuntimeFailure
@@ -51,6 +53,27 @@ class CpuReference(ComparedModel):
         return False  # It has, but that is no reason not to run it.
 
 
+@dataclass(frozen=True)
+class WrongAnswer:
+    """A `runtime_mismatch` that shows in every load, and what it takes to see it again."""
+
+    finding: Finding
+    trial: Trial
+    outputs: list[str]
+    tolerance: float
+    padding: Padding
+
+
+def is_beyond_tolerance(output: OutputComparison, is_float: bool, tolerance: float) -> bool:
+    if output.mismatch:
+        return True
+    if not is_float and (output.agreement or 0) >= LEAST_AGREEMENT:
+        return False
+    if output.relative_error is None:  # Strings.
+        return True
+    return (output.max_error or 0) > NEGLIGIBLE and output.relative_error > tolerance
+
+
 class ReferenceCheck:
     def __init__(
         self,
@@ -66,9 +89,10 @@ class ReferenceCheck:
         self._trials = trials[:_MOST_TRIALS]
         self._variations = variations
         self._failure: Finding | None = None  # On a variation that only the reference runs.
+        self._worst_trial = trials[0]
         self._dtypes = {port.name: port.dtype or "" for port in head.report.summary.outputs}
 
-    def add_to(self, run: Run) -> None:
+    def add_to(self, run: Run) -> WrongAnswer | None:
         """Sets `run.reference`, and adds any finding. Raises NotComparableError or RuntimeFailure."""
         self._reference.session()
         run.reference = self._measure(self._head, LoadOptions(thread_count()), run)
@@ -78,7 +102,7 @@ class ReferenceCheck:
         if differing:
             differing = self._beyond_tolerance(differing, self._tolerance)
         if not differing:
-            return
+            return None
         runtime = self._head.process.identify().in_words
         varies = False
         if run.precision != "float32":
@@ -86,9 +110,15 @@ class ReferenceCheck:
             varies = not in_full and run.precision is None and self._varies_between_loads()
             if not in_full and not varies:
                 run.findings.append(_precision_finding(runtime, run.precision, differing))
-                return
+                return None
             differing = in_full or differing
-        run.findings.append(self._mismatch_finding(runtime, differing, varies, run.reference.worst_inputs))
+        finding = self._mismatch_finding(runtime, differing, varies, run.reference.worst_inputs)
+        run.findings.append(finding)
+        if varies:  # A cut that answers rightly would then prove nothing.
+            return None
+        names = [output.name for output in differing]
+        tolerance = min(map(self._tolerance, names))
+        return WrongAnswer(finding, self._worst_trial, names, tolerance, self._variations.padding)
 
     def _differing_in_a_new_load(self, full_precision: bool) -> list[OutputComparison]:
         measured = self._measure(self._head, LoadOptions(thread_count(), full_precision=full_precision))
@@ -120,6 +150,10 @@ class ReferenceCheck:
             varied = VariedComparison(model, self._reference, self._variations, lambda: model.load(options))
             comparison = varied.add_to(comparer.result(self._flow.random_outputs), session)
         self._failure = self._failure or varied.failure
+        if model is self._head:
+            self._worst_trial = (
+                varied.worst.trial if varied.worst else comparer.worst_trial or self._worst_trial
+            )
         return comparison
 
     @cached_property
@@ -155,11 +189,11 @@ class ReferenceCheck:
         def differs(output: OutputComparison) -> bool:
             if output.mismatch:
                 return output.mismatch != "missing" or self._failure is None
-            if not self._is_float(output) and (output.agreement or 0) >= LEAST_AGREEMENT:
-                return False
-            if output.relative_error is None:  # Strings.
-                return True
-            return (output.max_error or 0) > NEGLIGIBLE and output.relative_error > tolerance(output.name)
+            is_float = self._is_float(output)
+            # The tolerance may take a run to work out, so it is asked for only if it matters.
+            return is_beyond_tolerance(output, is_float, 0) and is_beyond_tolerance(
+                output, is_float, tolerance(output.name)
+            )
 
         differing = [output for output in outputs if not output.random and differs(output)]
         return worst_first(differing)
@@ -186,7 +220,7 @@ class ReferenceCheck:
             f"{runtime} runs the model, but answers otherwise than ONNX Runtime on the CPU: "
             f"{describe_worst(differing)}{where}."
             + (" Its answer changes from one load to the next, and is sometimes right." if varies else ""),
-            "Do not ship it on this runtime until you know which is right. Try another opset or release.",
+            "Do not ship it on this runtime until you know which is right.",
             [Place(output.name) for output in differing],
             "error" if any(map(self._is_gross, differing)) else "warning",
         )

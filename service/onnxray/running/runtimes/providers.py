@@ -18,7 +18,7 @@ _QNN, _WEBGPU = "QNNExecutionProvider", "WebGpuExecutionProvider"
 # Each plugin's module, by its provider's key, which is also its extra's name.
 PLUGINS = {"qnn": "onnxruntime_qnn", "webgpu": "onnxruntime_ep_webgpu"}
 
-_EMULATED_SOC = "57"  # Snapdragon 8 Gen 3. The emulator has no chip to ask.
+EMULATED_SOC = "57"  # Snapdragon 8 Gen 3. The emulator has no chip to ask.
 _CHROMIUM_FOLDERS = ("/usr/lib/chromium", "/usr/lib64/chromium-browser", "/opt/google/chrome")
 _VULKAN_LOADER = "libvulkan.so.1"
 _VULKAN_CPU = 4  # VK_PHYSICAL_DEVICE_TYPE_CPU
@@ -76,7 +76,7 @@ class Provider:
         # Qualcomm's accelerators come only with Arm processors.
         self.is_emulated = platform.machine() == "x86_64"
         if self.is_emulated and not options.keys() & {"soc_model", "htp_arch"}:
-            options["soc_model"] = _EMULATED_SOC
+            options["soc_model"] = EMULATED_SOC
         backend = options.get("backend_type") or Path(options["backend_path"]).name
         if "htp" in backend.lower():
             self.precision = "float16"

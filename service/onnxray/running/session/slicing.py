@@ -1,7 +1,8 @@
-"""Cuts a model into slices, each of which is a model that takes the values of those before it."""
+"""Cuts a model into slices, each of which is a model that takes the values of those before it, and bisects."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 
 from onnx import GraphProto, ModelProto, helper
@@ -19,7 +20,7 @@ def slice_model(proto: ModelProto, report: Report, slice_bytes: int) -> list[Mod
         for value in report.node(node_id).outputs
         if value.dtype in NUMPY_TYPES  # Only these can be handed from one slice to the next.
     }
-    graph = _Graph(proto.graph)
+    graph = GraphCutter(proto.graph)
     slices = []
     for part in graph.parts(slice_bytes, passable=set(types)):
         piece = deepcopy(proto)
@@ -29,7 +30,40 @@ def slice_model(proto: ModelProto, report: Report, slice_bytes: int) -> list[Mod
     return slices
 
 
-class _Graph:
+class SearchTimeError(Exception):
+    """A search has used the time that it was given. The run may have more."""
+
+
+class Bisection:
+    """Searches among the cuts of a graph, for so many seconds in all."""
+
+    def __init__(self, seconds: float = math.inf) -> None:
+        self._end = time.monotonic() + seconds
+
+    def check_time(self) -> None:
+        if time.monotonic() > self._end:
+            raise SearchTimeError
+
+    def first(self, count: int, shows_fault: Callable[[int], bool | None]) -> int:
+        """Returns the first position below `count` that shows the fault, or else `count`. Raises SearchTimeError.
+
+        A position for which `shows_fault` returns None cannot be judged, and is passed over.
+        """
+        candidates, first = list(range(count)), count
+        while candidates:
+            self.check_time()
+            middle = (len(candidates) - 1) // 2
+            shows = shows_fault(candidates[middle])
+            if shows is None:
+                del candidates[middle]
+            elif shows:
+                first, candidates = candidates[middle], candidates[:middle]
+            else:
+                candidates = candidates[middle + 1 :]
+        return first
+
+
+class GraphCutter:
     """A graph in execution order. A node that reads only weights is repeated in each slice that needs it."""
 
     def __init__(self, graph: GraphProto) -> None:
@@ -50,13 +84,13 @@ class _Graph:
                 self._weights |= dict.fromkeys(outputs, self._weights_behind(read))
             else:
                 self._producers |= dict.fromkeys(outputs, index)
-        self._computing = set(self._producers.values())
+        self.computing = sorted(set(self._producers.values()))  # The nodes that read more than weights.
 
     def parts(self, slice_bytes: int, passable: set[str]) -> Iterator[range]:
         """Yields the nodes of each slice. One grows past its size while a value cannot be handed on."""
         start = 0
         held: set[str] = set()
-        for index in sorted(self._computing):
+        for index in self.computing:
             needed = self._weights_behind(names_read(self._nodes[index]))
             is_full = bool(held and needed - held) and self._size(held | needed) > slice_bytes
             if is_full and passable.issuperset(self._crossing(index)):
@@ -67,7 +101,7 @@ class _Graph:
 
     def cut_down(self, copy: GraphProto, part: range, types: Mapping[str, int]) -> None:
         """Leaves a copy of the graph only one part, with the values that enter and leave it as its ports."""
-        others = self._computing.difference(part)
+        others = set(self.computing).difference(part)
         set_nodes(copy, [node for index, node in enumerate(self._nodes) if index not in others])
         leaving = (*self._crossing(part.stop), *self._outputs)
         outputs = [name for name in dict.fromkeys(leaving) if self._producers.get(name, -1) in part]

@@ -64,7 +64,7 @@ class StagedModel:
         """Loads what the caller made of `editable()`."""
         path = self._path.with_name("onnxray-edited.onnx")
         try:
-            self._write(proto, path)
+            self.write(proto, path)
             options = options._replace(input_shapes=options.input_shapes or self._input_shapes)
             return self.process.load(path, options, with_folder=True)
         finally:
@@ -109,12 +109,13 @@ class StagedModel:
         if path.exists():
             raise RuntimeFailure(f"A data file may not be called {path.name}.", "unsupported")
         if self.names.given:
-            self._write(self._named_proto(), path)
+            self.write(self._named_proto(), path)
         else:
             self.process.link_or_copy(self.model.path, path)
         return path
 
-    def _write(self, proto: ModelProto, path: Path) -> None:
+    def write(self, proto: ModelProto, path: Path) -> None:
+        """Writes what the caller made of `editable()`, with its weights. External data stays where it is."""
         with self.process.noting_machine_faults():
             write_model(proto.SerializeToString(), self.skeleton.payloads, self.model.path, path)
 
