@@ -82,6 +82,30 @@ def test_the_node_is_named_and_the_reproducer_shows_it(runtime, case, nodes, tmp
     assert shown.returncode == 1 and "WRONG" in shown.stdout, shown.stderr
 
 
+def test_a_node_that_only_magnifies_the_error_is_not_blamed_first():
+    """The Add is about 0.3% off, and the logarithm of a number so near to 1 is mostly that error."""
+    require_runtime("mnn")
+    text = """(float[1,4,6,6] x) => (float[1,4,6,6] y) {
+        [partner] p = Conv<kernel_shape=[1,1]>(x, v)  [culprit] q = Add(shift, p)
+        [lens] r = Log(q)  y = Neg(r) }"""
+    weights = {"v": noise("v", 4, 4, 1, 1) * np.float32(0.004), "shift": np.ones((1, 1, 1, 1), np.float32)}
+    run = onnxray.run(model(text, **weights), {"x": noise("x", 1, 4, 6, 6)}, runtime="mnn")
+    assert [each.node for each in run.reference.suspects] == ["culprit", "partner", "lens"]
+
+
+def test_shapes_stay_dynamic_if_the_fault_needs_that(monkeypatch):
+    require_runtime("openvino")
+    answer = engine_fault._answer
+
+    def answer_rightly_at_fixed_shapes(staged, piece, options, feed):
+        is_fixed = all(dim.dim_value for port in piece.graph.input for dim in port.type.tensor_type.shape.dim)
+        return answer(staged.on_cpu if is_fixed else staged, piece, options, feed)
+
+    monkeypatch.setattr(engine_fault, "_answer", answer_rightly_at_fixed_shapes)
+    run = onnxray.run(network(**POOL, sides="height,width"), runtime="openvino")
+    assert [each.node for each in run.reference.suspects] == ["culprit"]
+
+
 @pytest.mark.parametrize("engine", ["openvino", "tract", "mnn", "ncnn", "opencv", "qnn"])
 def test_a_script_passes_where_the_engine_is_right(engine, stored, tmp_path):
     proto, case = tiny_cnn()

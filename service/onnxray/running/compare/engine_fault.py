@@ -31,7 +31,7 @@ from onnxray.running.timing import thread_count
 
 _LONGEST_SEARCH_SECONDS = 60
 _MOST_SUSPECTS = 5
-_SLIGHT = 0.1  # Of the tolerance. A later node may magnify such an error.
+_SLIGHT = 0.1  # Of the tolerance.
 
 
 def blame_engine(
@@ -115,11 +115,8 @@ class _Search:
             count = len(self._nodes())
             self._cut_start()
         nodes = self._nodes()
-        if len(nodes) < 2:
-            return nodes
-        first, *between, last = nodes
-        ends = [first, last] if self._is_first_node_off() else [last, first]
-        return [*ends, *reversed(between)]
+        culprit = nodes.pop(self._first_slightly_off())
+        return [culprit, *nodes]
 
     @property
     def _example(self) -> Example:
@@ -134,7 +131,7 @@ class _Search:
 
     def _cut_end(self) -> None:
         example = self._example
-        stops = [index + 1 for index in GraphCutter(example.proto.graph).computing[:-1]]
+        stops = _stops(example.proto)
 
         def is_wrong(position: int) -> bool | None:
             piece = self._beginning(example, stops[position])
@@ -164,11 +161,17 @@ class _Search:
         if not any(map(is_wrong, range(tried))):
             self._bisection.first(len(starts) - tried, lambda position: is_wrong(position + tried))
 
-    def _is_first_node_off(self) -> bool:
+    def _first_slightly_off(self) -> int:
+        """Returns the position of the node where the error starts. The last node may only magnify it."""
         example = self._example
-        piece = self._beginning(example, GraphCutter(example.proto.graph).computing[0] + 1)
-        outcome = self._try(piece, example.feed, self._wrong.tolerance * _SLIGHT)
-        return bool(outcome and outcome.differing)
+        stops = _stops(example.proto)
+
+        def is_off(position: int) -> bool | None:
+            piece = self._beginning(example, stops[position])
+            outcome = self._try(piece, example.feed, self._wrong.tolerance * _SLIGHT)
+            return bool(outcome.differing) if outcome else None
+
+        return self._bisection.first(len(stops), is_off)
 
     def _beginning(self, example: Example, stop: int) -> ModelProto:
         """Returns the first nodes, with the values that they hand on as outputs. Few engines can give out a size."""
@@ -186,7 +189,7 @@ class _Search:
         outcome = self._try(piece, values, self._wrong.tolerance)
         if outcome and outcome.differing:
             self.smallest = outcome
-        return outcome and bool(outcome.differing)
+        return bool(outcome.differing) if outcome else None
 
     def _try(self, piece: ModelProto, values: Feed, tolerance: float) -> _Outcome | None:
         self._bisection.check_time()
@@ -245,6 +248,11 @@ class _Search:
             if self._values[port.name].static != "always":
                 shape = [None] * array.ndim
         port.type.CopyFrom(helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(array.dtype), shape))
+
+
+def _stops(proto: ModelProto) -> list[int]:
+    """Returns the length of each shorter beginning of the graph."""
+    return [index + 1 for index in GraphCutter(proto.graph).computing[:-1]]
 
 
 def _part(proto: ModelProto, nodes: range) -> ModelProto:
