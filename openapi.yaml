@@ -9601,13 +9601,23 @@ components:
           type:
           - number
           - 'null'
+        min_kept:
+          type:
+          - number
+          - 'null'
+        max_accuracy_drop:
+          type:
+          - number
+          - 'null'
         repair:
           type: boolean
       required:
       - dims
       - float16
       - int8
+      - max_accuracy_drop
       - min_cosine
+      - min_kept
       - repair
       - shapes
       additionalProperties: true
@@ -9768,6 +9778,10 @@ components:
                 type: integer
         case_count:
           type: integer
+        probes:
+          type: array
+          items:
+            type: string
         runtime:
           anyOf:
           - $ref: '#/components/schemas/Runtime'
@@ -9812,6 +9826,7 @@ components:
       - obstacles
       - options
       - outcome
+      - probes
       - runtime
       - samples
       - status
@@ -9884,6 +9899,22 @@ components:
           minimum: 0.0
           maximum: 1.0
           description: Keep nodes in float until every output has this cosine with the original's.
+        min_kept:
+          type:
+          - number
+          - 'null'
+          default: null
+          minimum: 0.0
+          maximum: 1.0
+          description: The least share of the decisions on `samples` to keep. With `int8` it is 0.95.
+        max_accuracy_drop:
+          type:
+          - number
+          - 'null'
+          default: null
+          minimum: 0.0
+          maximum: 1.0
+          description: The most accuracy to lose on labelled `samples`, such as 0.01.
         samples:
           type:
           - string

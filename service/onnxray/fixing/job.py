@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -22,14 +22,13 @@ from onnxray.fixing.cleanup.steps import (
 from onnxray.fixing.draft.model import Draft
 from onnxray.fixing.errors import CannotFixError, OptionsError
 from onnxray.fixing.output import check_destination, deliver
-from onnxray.fixing.precision.search import lower_precision
+from onnxray.fixing.precision.search import lower_precision, raise_opset_for_precision
 from onnxray.fixing.repair import Repair, expecting_samples, repair, verify_repair
-from onnxray.fixing.targeting.opsets import raise_opset
 from onnxray.fixing.targeting.search import fit_to_target
 from onnxray.fixing.verify.checks import check_is_sound, figures_of, verify
 from onnxray.fixing.verify.reference import Original, explain, fitting_samples
 from onnxray.report import ModelError
-from onnxray.report.fixes import REPAIR_NEEDS_SAMPLES, Fix, FixOptions, Obstacle, check_options
+from onnxray.report.fixes import Fix, FixOptions, Obstacle, check_options, why_samples_are_needed
 from onnxray.report.runs import Runtime
 from onnxray.running import Model, RunLimits, RuntimeProcess
 from onnxray.running.findings import as_sentence, bounded
@@ -40,7 +39,6 @@ from onnxray.running.session.staging import StagedModel
 from onnxray.targets import Target
 
 DEFAULT_LIMITS: RunLimits = RunLimits(seconds=1800)
-_FIRST_OPSET_WITH_CHANNEL_SCALES, _FIRST_OPSET_WITH_DYNAMIC_QUANTIZATION = 13, 11
 
 
 @dataclass(frozen=True)
@@ -72,8 +70,8 @@ def fix_model(
         check_options(options)
     except ValueError as error:
         raise OptionsError(str(error)) from None
-    if options.repair and samples is None:
-        raise OptionsError(REPAIR_NEEDS_SAMPLES)
+    if samples is None and (reason := why_samples_are_needed(options)):
+        raise OptionsError(reason)
     check_destination(folder / name, model)
     sizes = given_sizes(model.report, options)
     cases, notes = fitting_samples(samples, model.report, sizes) if samples else ([], [])
@@ -132,10 +130,8 @@ class _Job:
         facts = clean(draft)
         if sizes.dims:
             declare_outputs(draft, facts)
-        if options.int8:
-            raise_opset(
-                draft, _FIRST_OPSET_WITH_CHANNEL_SCALES if cases else _FIRST_OPSET_WITH_DYNAMIC_QUANTIZATION
-            )
+        if options.float16 or options.int8:
+            raise_opset_for_precision(draft, options, has_samples=bool(cases))
         if target:
             fit_to_target(draft, target)
         if options.float16 or options.int8:
@@ -168,6 +164,13 @@ class _Job:
             refusal = CannotFixError(explain(what, original.staged, failure))
             if failure.cause != "model":
                 raise refusal from None
+        plain = Original(self._model, self._scratch / "unoptimised", self._process, optimise=False)
+        with suppress(RuntimeFailure):
+            plain.record(cases, self._fix.options)
+            plain.notes.append(
+                "The original loads only without ONNX Runtime's optimisations, and was run so."
+            )
+            return plain
         mended = Original(draft.write(self._scratch / "mended.onnx"), self._scratch / "mended", self._process)
         try:
             mended.record(cases, self._fix.options)

@@ -58,6 +58,8 @@ def fix(
     int8: bool = False,
     repair: bool = False,
     min_cosine: float | None = None,
+    min_kept: float | None = None,
+    max_accuracy_drop: float | None = None,
     samples: SamplesSource = None,
     timeout: float = DEFAULT_LIMITS.seconds,
     memory: int | str = DEFAULT_LIMITS.memory_bytes,
@@ -73,6 +75,8 @@ def fix(
         float16=float16,
         int8=int8,
         min_cosine=min_cosine,
+        min_kept=min_kept,
+        max_accuracy_drop=max_accuracy_drop,
         repair=repair,
     )
     with argument_errors(ValueError):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from onnxray.report.fixes import Fix, FixFigures, Obstacle
 from onnxray.text.blocks import Block, Bullets, Paragraph, Table, Title
-from onnxray.text.units import format_bytes, format_percent, format_shape, plural
+from onnxray.text.units import format_bytes, format_percent, format_shape, listed, plural
 
 _MOST_NAMES, _MOST_SIZES = 5, 3
 
@@ -50,8 +50,8 @@ def figures_table(before: FixFigures, after: FixFigures) -> Table:
 
 def verification_text(fix: Fix) -> str:
     sizes = [", ".join(dict.fromkeys(map(format_shape, shapes.values()))) for shapes in fix.verified_on]
-    listed = "; ".join(sizes[:_MOST_SIZES]) + (" and more" if len(sizes) > _MOST_SIZES else "")
-    inputs = f"{plural(fix.case_count, 'set')} of inputs" + (f", at {listed}" if listed else "")
+    shown = "; ".join(sizes[:_MOST_SIZES]) + (" and more" if len(sizes) > _MOST_SIZES else "")
+    inputs = f"{plural(fix.case_count, 'set')} of inputs" + (f", at {shown}" if shown else "")
     text = f"Both models ran on {inputs}."
     if fix.expected and fix.expected.outputs:
         off = fix.expected.relative_error
@@ -67,6 +67,8 @@ def verification_text(fix: Fix) -> str:
     elif fix.comparison and fix.comparison.outputs:
         agreement = min(output.agreement or 0 for output in fix.comparison.outputs)
         text += f" {agreement:.1%} of the worst output agrees."
+    if fix.probes:
+        text += f" It was also tried on {listed(fix.probes, 'and')}."
     return text
 
 

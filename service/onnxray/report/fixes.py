@@ -18,6 +18,8 @@ class FixOptions(Record, kw_only=True):
     float16: bool = False
     int8: bool = False
     min_cosine: float | None = None  # The least cosine that any output may have with the original's.
+    min_kept: float | None = None  # The least share of the original's decisions on the samples.
+    max_accuracy_drop: float | None = None  # As a share of the labelled samples.
     repair: bool = (
         False  # Change the attribute that keeps the model from giving the samples' expected outputs.
     )
@@ -70,6 +72,9 @@ class Fix(Record, kw_only=True):
     comparison: Comparison | None = None  # Of the result with the original, over all of `verified_on`.
     verified_on: list[dict[str, list[int]]] = []  # Each distinct set of input shapes that both were run on.
     case_count: int = 0  # How many sets of inputs both were run on.
+    probes: list[
+        str
+    ] = []  # The unusual inputs that both also ran on, such as "zeros". Each was judged alone.
     runtime: Runtime | None = None
     obstacles: list[Obstacle] = []  # Empty if it is fixed.
     notes: list[str] = []  # What limits the answer.
@@ -80,7 +85,12 @@ class Fix(Record, kw_only=True):
     expected: Comparison | None = None
 
 
-REPAIR_NEEDS_SAMPLES = "A repair needs samples that hold the expected outputs."
+def why_samples_are_needed(options: FixOptions) -> str | None:
+    if options.repair:
+        return "A repair needs samples that hold the expected outputs."
+    if options.max_accuracy_drop is not None:
+        return "A limit on the drop in accuracy needs samples with labels."
+    return "A share of decisions to keep needs samples to count them on." if options.min_kept else None
 
 
 def check_options(options: FixOptions) -> None:
@@ -89,6 +99,10 @@ def check_options(options: FixOptions) -> None:
         raise ValueError("Choose float16 or int8, not both.")
     if options.min_cosine is not None and not 0 < options.min_cosine <= 1:
         raise ValueError("The least cosine must be above 0 and at most 1, such as 0.995.")
+    if any(
+        share is not None and not 0 <= share <= 1 for share in (options.min_kept, options.max_accuracy_drop)
+    ):
+        raise ValueError("The share kept and the drop in accuracy must lie between 0 and 1, such as 0.95.")
     sizes = [*options.dims.values(), *(size for shape in options.shapes.values() for size in shape)]
     if any(size < 0 for size in sizes):
         raise ValueError("A size cannot be negative.")

@@ -13,6 +13,7 @@ from onnxray.cli.options import limit_options, samples_option, usage_errors
 from onnxray.fixing import DEFAULT_LIMITS
 from onnxray.library.fix import fix
 from onnxray.report.input_sizes import parse_sizes
+from onnxray.text.quantities import parse_share
 
 
 @click.command("fix")
@@ -38,6 +39,16 @@ from onnxray.report.input_sizes import parse_sizes
     metavar="X",
     help="The least cosine similarity that any output may have with FILE's. Nodes stay in float to reach it.",
 )
+@click.option(
+    "--min-kept",
+    metavar="SHARE",
+    help="The least share of FILE's decisions on --samples to keep, such as 97%. With --int8 it is 95%.",
+)
+@click.option(
+    "--max-accuracy-drop",
+    metavar="SHARE",
+    help="The most accuracy to lose on labelled --samples, such as 1%.",
+)
 @samples_option("Real inputs to verify and calibrate on: an .npz or .npy, or a folder or archive of cases.")
 @limit_options("fix", DEFAULT_LIMITS.seconds)
 @click.option("--json", "as_json", is_flag=True, help="Print the answer as JSON.")
@@ -51,6 +62,8 @@ def command(
     int8: bool,
     repair: bool,
     min_cosine: float | None,
+    min_kept: str | None,
+    max_accuracy_drop: str | None,
     samples: Path | None,
     timeout: int,
     memory: int,
@@ -62,6 +75,7 @@ def command(
     """
     with usage_errors(ValueError):
         sizes = parse_sizes(dims, shapes)
+        kept, drop = (None if text is None else parse_share(text) for text in (min_kept, max_accuracy_drop))
     with _tidy_on_termination(), exit_codes():
         result = fix(
             file,
@@ -73,6 +87,8 @@ def command(
             int8=int8,
             repair=repair,
             min_cosine=min_cosine,
+            min_kept=kept,
+            max_accuracy_drop=drop,
             samples=samples,
             timeout=timeout,
             memory=memory,

@@ -15,6 +15,8 @@ _COUNTING = ("Range", "CumSum")
 _ARITHMETIC = tuple(
     "Add Cast Concat Div Einsum Expand Identity MatMul Mul Reshape Slice Squeeze Sub Transpose Unsqueeze".split()
 )
+_EXACT_ON_COUNTS = (*(set(_ARITHMETIC) - {"Einsum", "MatMul"}), "Ceil", "Floor", "Mod", "Round")
+_LARGEST_EXACT_COUNT = 2048
 _MASK = 1e9  # A number beyond this stands for "never", and is clipped.
 # These count or accumulate, which 11 bits are too few for.
 _KEPT_OPERATORS = ("Cast", "CumSum", "Range", "NonMaxSuppression")
@@ -59,7 +61,7 @@ class Float16:
         return [value for value in values if self._facts.dtype(value) == "float32"]
 
     def candidates(self) -> list[ir.Node]:
-        """A CPU hides an overflow that gives NaN elsewhere, so nodes with large values are left out."""
+        """Nodes with large values are left out, since a later division or Tanh can hide an overflow."""
         retyper = Retyper(self._draft, self._facts)
         possible = [
             node
@@ -74,6 +76,12 @@ class Float16:
             "kept_in_float", text, "node", [name_of(each) for each in possible if each in angles]
         )
         possible = [node for node in possible if node not in angles]
+        counting = self._large_counts()
+        text = "Kept {} in float32, as they compute with integers above 2,048."
+        self._draft.changes.add(
+            "kept_in_float", text, "node", [name_of(each) for each in possible if each in counting]
+        )
+        possible = [node for node in possible if node not in counting]
         too_large = {
             node: None for node in possible if any(map(self._overflows, (*node.inputs, *node.outputs)))
         }
@@ -90,6 +98,21 @@ class Float16:
                 watched[name_of(node)] = before + [name_of(value) for value in node.outputs]
         self._draft.changes.add("float16", "Converted {} to float16.", "node", watched, approximates=True)
         return watched
+
+    def _large_counts(self) -> set[ir.Node]:
+        """Returns the nodes that compute from integers and constants alone, with numbers that float16 rounds."""
+        counts: set[ir.Value] = set()
+        found = set()
+        for node in self._draft.model.graph:
+            computed = [value for value in node.inputs if value and not value.is_initializer()]
+            if is_standard(node, "Cast") and "int" in (self._facts.dtype(node.inputs[0]) or ""):
+                counts.update(node.outputs)
+            elif is_standard(node, *_EXACT_ON_COUNTS) and computed and counts.issuperset(computed):
+                counts.update(node.outputs)
+                highs = [self.ranges.get(name_of(value), (0, 0))[1] for value in (*computed, *node.outputs)]
+                if max(highs) > _LARGEST_EXACT_COUNT:
+                    found.add(node)
+        return found
 
     def _overflows(self, value: ir.Value | None) -> bool:
         if value is None or self._facts.dtype(value) != "float32":

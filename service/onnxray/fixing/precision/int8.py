@@ -23,6 +23,7 @@ _REDUCTIONS = ("ReduceMin", "ReduceMax")
 # What a target must have for a product to be computed in integers.
 PRODUCT_OPERATORS = ("Abs", "ReduceMax", "Add", "Div", "DynamicQuantizeLinear", "MatMulInteger")
 _FIRST_OPSET_WITH_AXES_AS_INPUT = 18
+_MOST_BIAS_STEPS = 2**30  # Half of int32's range, which leaves room for the products.
 _TINY = 1e-30  # Keeps a row of zeros from being divided by 0.
 # These have no weights, and are quantized where all their inputs are, so that an accelerator keeps them.
 _COMBINING = ("Add", "AveragePool", "Concat", "GlobalAveragePool")
@@ -60,26 +61,33 @@ class QuantizedWeights:
 
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
-        self._done: dict[tuple[ir.Value, int, bool], tuple[ir.Value, Array]] = {}
+        self._done: dict[tuple[ir.Value, int, bool, bytes], ir.Value] = {}
 
-    def get(self, weight: WeightOperand, *, unsigned: bool = False) -> tuple[ir.Value, Array]:
+    def get(
+        self, weight: WeightOperand, *, unsigned: bool = False, least_scales: Array | None = None
+    ) -> tuple[ir.Value, Array]:
         """Returns the int8 initializer, and its scales in a shape that broadcasts against it.
 
         An unsigned one is uint8, with the zero point UNSIGNED_ZERO.
         """
-        key = weight.value, weight.axis, unsigned
+        assert weight.value.const_value is not None
+        array = self._draft.weights.array(weight.value.const_value)
+        others = tuple(axis for axis in range(array.ndim) if axis != weight.axis)
+        scales = (np.abs(array).max(others, keepdims=True) / 127).astype(np.float32)
+        # A channel of zeros still needs a scale.
+        scales = np.where(scales > 0, scales, scales.max() or np.float32(1))
+        if least_scales is not None:
+            least = (
+                least_scales.reshape(scales.shape) if least_scales.size == scales.size else least_scales.max()
+            )
+            scales = np.maximum(scales, least).astype(np.float32)
+        key = weight.value, weight.axis, unsigned, scales.tobytes()
         if key not in self._done:
-            assert weight.value.const_value is not None
-            array = self._draft.weights.array(weight.value.const_value)
-            others = tuple(axis for axis in range(array.ndim) if axis != weight.axis)
-            scales = (np.abs(array).max(others, keepdims=True) / 127).astype(np.float32)
-            # A channel of zeros still needs a scale, and one that its bias can be expressed in.
-            scales = np.where(scales > 0, scales, scales.max() or np.float32(1))
             steps = np.rint(array / scales).clip(-127, 127)
             integers = (steps + UNSIGNED_ZERO).astype(np.uint8) if unsigned else steps.astype(np.int8)
-            stored = self._draft.new_constant(graph_of(weight.value), integers, f"{weight.value.name}_int8")
-            self._done[key] = stored, scales
-        return self._done[key]
+            name = f"{weight.value.name}_int8"
+            self._done[key] = self._draft.new_constant(graph_of(weight.value), integers, name)
+        return self._done[key], scales
 
 
 def measure_ranges(model: StagedModel, names: Collection[str], trials: list[Trial]) -> Ranges:
@@ -263,7 +271,9 @@ class CalibratedInt8:
         return self._weight(node) is not None and all(map(self._has_range, (node.inputs[0], _result(node))))
 
     def _has_range(self, value: ir.Value | None) -> bool:
-        return value is not None and all(map(math.isfinite, self.ranges.get(name_of(value), (math.nan,))))
+        """A value that was always 0, as a first state is, says nothing of the scale that it needs."""
+        ends = self.ranges.get(name_of(value), ()) if value else ()
+        return any(ends) and all(map(math.isfinite, ends))
 
     def _measured(self, value: ir.Value) -> Scale:
         low, high = self.ranges[name_of(value)]
@@ -281,9 +291,14 @@ class CalibratedInt8:
                 self._dequantized[data] = dequantize.outputs[0]
             data = self._dequantized[data]
             node.replace_input_with(0, data)
-        integers, scales = weights.get(weight)
-        node.replace_input_with(1, self._restored(node, integers, scales.ravel(), weight.axis))
         bias = stored_tensor(node.inputs[2]) if len(node.inputs) > 2 else None
+        least = None
+        if (
+            bias is not None
+        ):  # It must fit int32 in steps of both scales, or a runtime that fuses the node loses it.
+            least = np.abs(self._draft.weights.array(bias)) / self._scales[data][0] / _MOST_BIAS_STEPS
+        integers, scales = weights.get(weight, least_scales=least)
+        node.replace_input_with(1, self._restored(node, integers, scales.ravel(), weight.axis))
         if bias is not None and bias.shape.numpy() == (scales.size,):
             bias_scales = (scales.ravel() * self._scales[data][0]).astype(np.float32)
             steps = np.rint(self._draft.weights.array(bias).astype(np.float64) / bias_scales)

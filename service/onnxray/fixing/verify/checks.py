@@ -2,12 +2,14 @@
 
 from onnxray.fixing.draft.model import MOST_LISTED_NAMES, Draft
 from onnxray.fixing.errors import CannotFixError
-from onnxray.fixing.verify.reference import Original, explain, float_outputs, goal_for
+from onnxray.fixing.verify.goals import check_is_measured, goal_for
+from onnxray.fixing.verify.reference import Original, explain
 from onnxray.report import Report
 from onnxray.report.compatibility import Compatibility
 from onnxray.report.findings import Finding
 from onnxray.report.fixes import Fix, FixFigures, Obstacle
 from onnxray.running import Model
+from onnxray.running.float16 import computes_in_float16
 from onnxray.running.runtimes.base import RuntimeFailure
 from onnxray.running.session.staging import StagedModel
 from onnxray.targets import Target, check_targets
@@ -60,25 +62,34 @@ def verify(fix: Fix, draft: Draft, result: Model, reference: Original, target: T
 
     with draft.scratch() as folder:
         staged = StagedModel(result, folder, draft.process)
+        goal = goal_for(fix.options, original, draft.changes.approximates)
         try:
-            fix.comparison = reference.compare(staged)
+            judgement = reference.judge(staged, goal)
+            if computes_in_float16(report):
+                deployed = reference.judge(staged, goal, as_deployed=True)
+                # An original in float16 was itself rounded, so its answers say nothing of this run's.
+                judgement.misses += [] if computes_in_float16(original) else deployed.misses
         except RuntimeFailure as failure:
             found = explain("The result could not be run", staged, failure)
             raise CannotFixError(draft.obstacle(found.reason, None, found.nodes)) from None
         fix.verified_on, fix.case_count = reference.input_shapes(), len(reference.trials)
-        goal = goal_for(fix.options, original, draft.changes.approximates)
-        if miss := goal.miss(fix.comparison, float_outputs(original)):
+        fix.comparison, fix.probes = judgement.comparison, judgement.probed
+        fix.notes += judgement.notes
+        for miss in judgement.misses[:1]:
             changed = [
                 name for change in draft.changes.records() if change.approximates for name in change.names
             ]
             reason, advice = f"The result differs from the original: {miss.how}.", None
             if not goal.is_exact:
                 advice = either(miss.advice, "Use a target that needs no approximation.")
-            elif (plain := reference.compare_unoptimised(staged)) and not goal.miss(
-                plain, float_outputs(original)
+            elif (
+                miss.trial in reference.trials
+                and (plain := reference.compare_unoptimised(staged))
+                and not goal.miss(plain)
             ):
                 reason += " They agree without ONNX Runtime's optimisations, which treat the two differently."
             raise CannotFixError(draft.obstacle(reason, advice, changed))
+        check_is_measured(fix.options, fix.comparison)
         assert fix.before is not None
         fix.after = figures_of(report, target)
         try:

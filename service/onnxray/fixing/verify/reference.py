@@ -1,12 +1,11 @@
-"""The inputs that a result is tried on, the original's outputs, and how far a candidate's may lie from those."""
+"""The inputs that a result is tried on, the original's outputs, and how far a candidate's lie from those."""
 
 import statistics
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from onnx import helper
@@ -14,90 +13,31 @@ from onnx import helper
 from onnxray.analysis.tracing.binding import Binding, bind_inputs
 from onnxray.fixing.draft.graphs import RANDOM_OPERATORS
 from onnxray.fixing.errors import CannotFixError
+from onnxray.fixing.verify.goals import Goal, Shortfall, float_outputs
+from onnxray.fixing.verify.probes import Probe, has_branches, has_ties, hold_out, probes_for
 from onnxray.fixing.verify.slices import SlicedModel
 from onnxray.modelfile.editing import all_nodes
 from onnxray.report import Report
 from onnxray.report.fixes import FixOptions, Obstacle
-from onnxray.report.runs import Comparison
+from onnxray.report.runs import Comparison, OutputComparison
 from onnxray.running import Model, RuntimeProcess
 from onnxray.running.checks.failures import read_failure
 from onnxray.running.compare.outputs import OutputComparer
+from onnxray.running.compare.varied import has_data_dependent_shapes
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.findings import as_sentence, bounded
+from onnxray.running.float16 import computes_in_float16, round_float16
 from onnxray.running.inputs.generating import InputGenerator
+from onnxray.running.inputs.padding import Padding
 from onnxray.running.inputs.sizes import SizeLadder
 from onnxray.running.inputs.trials import Attempt, Runnable, Trial, TrialSearch, attempt, sample_trials
-from onnxray.running.items import arrays_in, is_finite
+from onnxray.running.inputs.variations import Variations
+from onnxray.running.items import arrays_in, is_finite, is_float
 from onnxray.running.node_names import node_label
 from onnxray.running.runtimes.base import Feed, LoadOptions, RuntimeFailure
 from onnxray.running.session.client import RemoteSession
 from onnxray.running.session.staging import StagedModel
 from onnxray.samples import SamplesError
-from onnxray.text.units import format_percent
-
-# The least cosine where the user names none.
-_INT8_COSINE, _APPROXIMATE_COSINE = 0.9, 0.999
-# What rounding in another order can add to the relative error.
-_ROUNDING, _ROUNDING_IN_16_BITS = 1e-4, 1e-2
-_NEGLIGIBLE_ERROR = 1e-7  # An output that is all but zero has no meaningful relative error.
-_SHORT_FLOATS = ("float16", "bfloat16")
-_MISMATCH_ADVICE = "Keep the model's precision and operators, since no cosine allows this difference."
-_SHAPE_ADVICE = (
-    "If a threshold decides that size, as in NonMaxSuppression, fix an export that ends before it."
-)
-
-
-class Shortfall(NamedTuple):
-    how: str
-    advice: str = "Allow a lower cosine."
-
-
-@dataclass(frozen=True)
-class Goal:
-    min_cosine: float | None
-    max_error: float  # Relative.
-    is_exact: bool
-
-    def miss(self, comparison: Comparison, float_outputs: set[str]) -> Shortfall | None:
-        """Returns how the first output that misses the goal does so, or None if all meet it."""
-        for output in sorted(comparison.outputs, key=lambda each: not each.mismatch):
-            subject = f'the output "{output.name}"'
-            if output.mismatch:
-                advice = _SHAPE_ADVICE if output.mismatch == "shape" else _MISMATCH_ADVICE
-                return Shortfall(f"{subject} has {output.detail}", advice)
-            if output.name not in float_outputs or output.cosine is None:
-                # Labels and indices have no direction, so the share that agrees stands for the cosine.
-                least = 1 if self.is_exact else self.min_cosine or 1
-                if (output.agreement or 0) < least:
-                    return Shortfall(f"only {output.agreement:.2%} of {subject} agrees with the original")
-            elif (output.max_error or 0) <= _NEGLIGIBLE_ERROR and (output.relative_error or 0) >= 1:
-                continue
-            elif self.min_cosine is not None and output.cosine < self.min_cosine - 1e-12:
-                return Shortfall(
-                    f"{subject} has a cosine of {output.cosine:.7g}, and the goal is {self.min_cosine:.7g}"
-                )
-            elif (output.relative_error or 0) > self.max_error:
-                return Shortfall(
-                    f"{subject} has a relative error of {format_percent(output.relative_error or 0)}"
-                )
-        return None
-
-
-def goal_for(options: FixOptions, report: Report, approximates: bool) -> Goal:
-    if approximates:
-        cosine = options.min_cosine or (_INT8_COSINE if options.int8 else _APPROXIMATE_COSINE)
-        # A cosine is blind to scale. This allows twice the error that the angle alone would explain.
-        return Goal(cosine, max(2 * (2 * (1 - cosine)) ** 0.5, _ROUNDING), is_exact=False)
-    types = {dtype for use in report.operator_uses.uses for dtype in use.types.values()}
-    is_coarse = bool(types.intersection(_SHORT_FLOATS)) or report.structure.quantization.scheme is not None
-    return Goal(options.min_cosine, _ROUNDING_IN_16_BITS if is_coarse else _ROUNDING, is_exact=True)
-
-
-def float_outputs(report: Report) -> set[str]:
-    ports = zip(report.summary.outputs, report.graphs[0].outputs, strict=False)
-    dtypes = {port.name: port.dtype or value.dtype or "" for port, value in ports}
-    return {name for name, dtype in dtypes.items() if "float" in dtype or "complex" in dtype}
-
 
 # Choose the inputs on which a result is compared with the original.
 
@@ -189,55 +129,94 @@ def _differ(first: Feed, second: Feed) -> bool:
 # Those with a data file also run in slices.
 _LARGE_MODEL_BYTES = 1 << 30
 _TIMING_SECONDS, _FEWEST_TURNS, _MOST_TURNS = 1.0, 3, 25
+_NOISE_FACTOR = 3  # One small trial is noisy, so a probe counts only if it is this much further off.
+_NEGLIGIBLE_SHARE = 1e-3  # Of an output's usual size. The answer to a tiny input may round to 0.
+
+
+@dataclass
+class Judgement:
+    comparison: Comparison  # On the usual inputs.
+    misses: list[Shortfall] = field(default_factory=list)
+    probed: list[str] = field(default_factory=list)  # The probes that the candidate ran on.
+    notes: list[str] = field(default_factory=list)
 
 
 class Original:
     """Runs the original once, and keeps its outputs."""
 
-    def __init__(self, model: Model, folder: Path, process: RuntimeProcess) -> None:
+    def __init__(self, model: Model, folder: Path, process: RuntimeProcess, optimise: bool = True) -> None:
         self.staged = StagedModel(model, folder, process)
         self.trials: list[Trial] = []
+        self.calibration: list[Trial] = []  # The samples that int8 is calibrated on.
         self.notes: list[str] = []
         self._outputs: list[Feed] = []
+        self._probes: list[tuple[Probe, Feed]] = []  # Each with the original's outputs.
         self._size_checks: list[Attempt] = []  # Inputs that a candidate must run on, with any numbers.
+        self._padding: Padding | None = None
+        self._optimise = optimise
+        self._flow = Dataflow(model.report)
         self._is_large = model.report.summary.weight_bytes > _LARGE_MODEL_BYTES
-        self._is_random = bool(Dataflow(model.report).random_nodes)
+        self._is_random = bool(self._flow.random_nodes)
+        self._has_ties = has_ties(self._flow) or has_data_dependent_shapes(model.report)
+
+    @property
+    def trials_and_probes(self) -> list[Trial]:
+        """The inputs on which a lower precision must hold."""
+        return [*self.trials, *(each.trial for each, _ in self._probes if each.kind in ("sizes", "values"))]
 
     def record(self, samples: list[Trial], options: FixOptions) -> None:
         """Raises RuntimeFailure if the original does not load, and CannotFixError if it does not run."""
+        is_lowered = options.float16 or options.int8
+        fixed = bind_inputs(
+            self.staged.report.summary.inputs, options.dims, options.shapes
+        ).without_assumptions()
         with self._open(self.staged) as session:
+            if samples and options.int8:
+                samples = self._hold_out(session, samples, fixed)
             attempts = [attempt(session, trial) for trial in samples]
             failed = [each.failure for each in attempts if each.failure]
             generated = [] if failed else self._generated(session, options, is_optional=bool(samples))
-        if samples and (options.float16 or options.int8):
-            # A lower precision is tuned to the range of the samples, which generated inputs may leave.
-            known = [trial.sizes.shapes for trial in samples]
-            others = [each for each in generated if each.outputs and each.trial.sizes.shapes not in known]
-            self._size_checks = [] if self._is_random else others[-1:]
-        else:
-            attempts += generated
-        ran = [each for each in attempts if each.outputs is not None]
-        if failed or not ran:
-            failure = failed[0] if failed else attempts[0].failure
-            assert failure is not None
-            inputs = "the samples" if samples else "generated inputs"
-            advice = None if samples else "Give samples of real inputs."
-            what = f"The original does not run on {inputs}, so no result can be verified"
-            raise CannotFixError(explain(what, self.staged, failure, advice))
-        self.trials = [each.trial for each in ran]
-        self._outputs = [each.outputs or {} for each in ran]
+            if samples and is_lowered:
+                # A lower precision is tuned to the range of the samples, which generated inputs may leave.
+                known = [trial.sizes.shapes for trial in samples]
+                others = [each for each in generated if each.outputs and each.trial.sizes.shapes not in known]
+                self._size_checks = [] if self._is_random else others[-1:]
+                self._probes = self._other_flags(samples, generated)
+            else:
+                attempts += generated
+            ran = [each for each in attempts if each.outputs is not None]
+            if failed or not ran:
+                failure = failed[0] if failed else attempts[0].failure
+                assert failure is not None
+                inputs = "the samples" if samples else "generated inputs"
+                advice = None if samples else "Give samples of real inputs."
+                what = f"The original does not run on {inputs}, so no result can be verified"
+                raise CannotFixError(explain(what, self.staged, failure, advice))
+            self.trials = [each.trial for each in ran]
+            self._outputs = [each.outputs or {} for each in ran]
+            variations = self._variations([each for each in self.trials if each.is_sample] or self.trials)
+            self._padding = variations.padding if is_lowered else None
+            if not self._is_large:
+                self._record_probes(session, variations, fixed, is_lowered)
         if self._is_random:  # A candidate starts with fresh generators, so the original must too.
             with self._open(self.staged) as session:
                 self._outputs = [session.run(trial.feed) for trial in self.trials]
+                again = [(probe, attempt(session, probe.trial).outputs) for probe, _ in self._probes]
+                self._probes = [
+                    (probe, outputs) for probe, outputs in again if outputs and is_finite(outputs)
+                ]
             self.notes.append("The model is random by design. Both were compared with the same seeds.")
         if not any(map(is_finite, self._outputs)):
             self.notes.append("The original gives NaN or infinity. Only the other elements were compared.")
         self._check_empty_outputs(options)
 
-    def compare(self, candidate: StagedModel) -> Comparison:
-        """Raises RuntimeFailure if the candidate does not load or run."""
-        comparer = OutputComparer(self.staged.model)
-        with self._open(candidate) as session:
+    def judge(self, candidate: StagedModel, goal: Goal, *, as_deployed: bool = False) -> Judgement:
+        """Runs a candidate in real float16 or, `as_deployed`, as ONNX Runtime's CPU runs it.
+
+        Raises RuntimeFailure if it does not load, or does not run on the usual inputs.
+        """
+        comparer = OutputComparer(self.staged.model, self._padding)
+        with self._open(candidate, rounded=not as_deployed) as session:
             for trial, expected in zip(self.trials, self._outputs, strict=True):
                 outputs = session.run(trial.feed)
                 for name, item in expected.items():
@@ -251,11 +230,17 @@ class Original:
                 for name, item in (check.outputs or {}).items():
                     if getattr(item, "ndim", None) != getattr(outputs.get(name), "ndim", None):
                         comparer.fail(name, "shape", "another rank than the original's")
-        return comparer.result()
+            judgement = Judgement(comparer.result())
+            if miss := goal.miss(judgement.comparison):
+                judgement.misses.append(miss._replace(trial=comparer.worst_trial or self.trials[0]))
+            for probe, expected in () if as_deployed else self._probes:
+                if session.is_open:
+                    self._judge_probe(judgement, goal, probe, attempt(session, probe.trial), expected)
+        return judgement
 
     def compare_unoptimised(self, candidate: StagedModel) -> Comparison | None:
-        """Compares the two graphs as they are written. Returns None if `compare` did so, or if one cannot run."""
-        if self._is_large:
+        """Compares the two graphs as they are written. Returns None if `judge` did so, or if one cannot run."""
+        if self._is_large or computes_in_float16(candidate.report):
             return None
         comparer = OutputComparer(self.staged.model)
         try:
@@ -284,6 +269,91 @@ class Original:
             if shapes not in distinct:
                 distinct.append(shapes)
         return distinct
+
+    def _variations(self, trials: list[Trial]) -> Variations:
+        return Variations(self._flow, trials, (), self.staged.report.summary.macs)
+
+    def _hold_out(self, session: Runnable, samples: list[Trial], fixed: Binding) -> list[Trial]:
+        """Sets samples aside for calibration, and returns those to judge on."""
+        batches = [name for name in self._variations(samples).batch_dims if name not in fixed.dims]
+        self.calibration, held = hold_out(self.staged.report, samples, batches)
+        new = self.calibration if held[0] in samples else [*self.calibration, *held]
+        if held is samples or any(attempt(session, trial).failure for trial in new):
+            self.calibration = samples
+            self.notes.append(
+                "Accuracy was measured on the samples that it was calibrated on, as none could be set aside. "
+                "Other inputs may fare worse."
+            )
+            return samples
+        self.notes.append("It was calibrated on half of the samples, and measured on the other half.")
+        return held
+
+    def _other_flags(self, samples: list[Trial], generated: list[Attempt]) -> list[tuple[Probe, Feed]]:
+        """Returns generated inputs whose flags take a branch that no sample takes."""
+        for each in generated if has_branches(self.staged.report) else ():
+            flags = each.trial.flags.items()
+            is_new = not any(all(np.all(one.feed[name] == on) for name, on in flags) for one in samples)
+            if is_new and each.outputs and is_finite(each.outputs):
+                return [(Probe("other flags", "sizes", each.trial), each.outputs)]
+        return []
+
+    def _record_probes(
+        self, session: Runnable, variations: Variations, fixed: Binding, is_lowered: bool
+    ) -> None:
+        """Keeps the probes to which the original gives finite answers."""
+        for alternatives in probes_for(self._flow, variations, self.trials[0], fixed.dims):
+            for probe in alternatives:
+                if not session.is_open:
+                    return
+                if (is_lowered and probe.kind == "huge") or not _has_sizes(probe.trial, fixed):
+                    continue
+                if (outputs := attempt(session, probe.trial).outputs) is not None:
+                    if is_finite(outputs):
+                        self._probes.append((probe, outputs))
+                    break
+
+    def _judge_probe(
+        self, judgement: Judgement, goal: Goal, probe: Probe, tried: Attempt, expected: Feed
+    ) -> None:
+        if probe.kind == "huge" and not goal.allows_only_rounding:
+            return
+        if tried.failure:
+            fails = as_sentence(bounded(tried.failure.message))
+            if probe.kind == "empty":
+                judgement.notes.append(f"Unlike the original, the result refuses an empty input: {fails}")
+            elif tried.failure.cause == "model":
+                how = f"on {probe.what}, it fails: {fails.rstrip('.')}"
+                judgement.misses.append(
+                    Shortfall(how, "Fix the sizes that the model is meant for.", probe.trial)
+                )
+            return
+        judgement.probed.append(probe.what)
+        comparer = OutputComparer(self.staged.model, self._padding if probe.kind != "empty" else None)
+        comparer.add(probe.trial, tried.outputs or {}, expected)
+        usual = {output.name: output for output in judgement.comparison.outputs}
+        for output in comparer.result().outputs:
+            miss = goal.for_probes().output_miss(output)
+            if miss and self._is_telling(goal, probe, output, usual[output.name]):
+                judgement.misses.append(Shortfall(f"on {probe.what}, {miss.how}", miss.advice, probe.trial))
+                return
+
+    def _is_telling(
+        self, goal: Goal, probe: Probe, output: OutputComparison, usual: OutputComparison
+    ) -> bool:
+        """Returns whether an output's miss on a probe shows a fault, and not a tie, noise or a known limit."""
+        if output.mismatch:
+            is_by_threshold = output.mismatch == "shape" and self._has_ties
+            return not is_by_threshold or (goal.allows_only_rounding and probe.kind == "sizes")
+        if probe.kind != "sizes" and (self._has_ties or self.calibration):
+            return False  # Calibrated int8 holds only within the range of the samples.
+        if output.name not in goal.float_outputs or output.relative_error is None:
+            return goal.allows_only_rounding and probe.kind == "sizes"
+        if self._has_ties and not goal.allows_only_rounding and not has_branches(self.staged.report):
+            return False
+        floats = [each for each in arrays_in(self._outputs[0][output.name]) if is_float(each) and each.size]
+        size = max((float(np.abs(each).mean(dtype=np.float64)) for each in floats), default=1)
+        stands_out = output.relative_error > _NOISE_FACTOR * (usual.relative_error or 0)
+        return stands_out and (output.max_error or 0) > _NEGLIGIBLE_SHARE * min(1, size)
 
     def _check_empty_outputs(self, options: FixOptions) -> None:
         """A detector finds nothing in noise, and two empty answers agree whatever was changed."""
@@ -329,7 +399,7 @@ class Original:
         times: list[list[float]] = [[] for _ in models]
         try:
             for model in models:
-                sessions.append(self._load(model))
+                sessions.append(model.load(LoadOptions(optimise=not self._is_large)))
                 sessions[-1].prepare(self.trials[0].feed)
                 sessions[-1].cpu_time(1)  # The first inference allocates.
             end = time.monotonic() + _TIMING_SECONDS
@@ -347,14 +417,19 @@ class Original:
         """Weights within the model's own file would be copied for each slice, and a random node would restart."""
         return self._is_large and bool(model.model.data) and not self._is_random
 
-    def _open(self, model: StagedModel) -> AbstractContextManager[Runnable]:
-        return nullcontext(SlicedModel(model)) if self._is_sliced(model) else self._load(model)
+    def _open(self, model: StagedModel, rounded: bool = True) -> AbstractContextManager[Runnable]:
+        rounded = rounded and computes_in_float16(model.report)
+        if self._is_sliced(model):
+            return nullcontext(SlicedModel(model, rounded))
+        return self._load(model, self._optimise or model is not self.staged, rounded)
 
-    def _load(self, model: StagedModel, optimise: bool = True) -> RemoteSession:
-        options = LoadOptions(optimise=optimise and not self._is_large)
-        if not self._is_random:
+    def _load(self, model: StagedModel, optimise: bool, rounded: bool = False) -> RemoteSession:
+        options = LoadOptions(optimise=optimise and not (self._is_large or rounded))
+        if not (self._is_random or rounded):
             return model.load(options)
         proto = model.editable()
+        if rounded:
+            round_float16(proto, model.report)
         for node in all_nodes(proto):
             if node.op_type in RANDOM_OPERATORS and not any(each.name == "seed" for each in node.attribute):
                 is_dropout = node.op_type == "Dropout"

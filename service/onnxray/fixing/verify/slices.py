@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from onnxray.running.float16 import round_float16
 from onnxray.running.runtimes.base import Feed, LoadOptions
 from onnxray.running.session.client import RemoteSession
 from onnxray.running.session.slicing import slice_model
@@ -14,11 +15,13 @@ _UNOPTIMISED = LoadOptions(optimise=False)
 class SlicedModel:
     is_open = True  # Each run loads its slices anew.
 
-    def __init__(self, model: StagedModel) -> None:
+    def __init__(self, model: StagedModel, rounded: bool = False) -> None:
         """Raises RuntimeFailure unless the whole model loads. That maps its data file and reads little of it."""
         model.load(_UNOPTIMISED).close()
         self._model = model
         self.slices = slice_model(model.editable(), model.report, _SLICE_BYTES)
+        for proto in self.slices if rounded else ():
+            round_float16(proto, model.report)
 
     def run(self, feed: Feed) -> Feed:
         values = dict(feed)

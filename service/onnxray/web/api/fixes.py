@@ -7,7 +7,7 @@ import marshmallow as ma
 from onnxray.registry import cancelling
 from onnxray.registry.fixes import FixOrder, VersionFixes
 from onnxray.registry.records import Window
-from onnxray.report.fixes import REPAIR_NEEDS_SAMPLES, Fix, FixOptions, check_options
+from onnxray.report.fixes import Fix, FixOptions, check_options, why_samples_are_needed
 from onnxray.web.api import bodies
 from onnxray.web.api.answers import linked_version, list_of, listing
 from onnxray.web.api.parameters import Paged, Parameters, Text, wait_field
@@ -28,6 +28,12 @@ def _switch(meaning: str) -> ma.fields.Boolean:
     )
 
 
+def _share(meaning: str) -> ma.fields.Float:
+    return ma.fields.Float(
+        load_default=None, validate=ma.validate.Range(0, 1), metadata={"description": meaning}
+    )
+
+
 class FixRequest(ma.Schema):
     target = Text("Rewrite the model until this target takes it.", load_default=None)
     dims = dims_field("Fix named dimensions at these sizes.")
@@ -44,6 +50,8 @@ class FixRequest(ma.Schema):
             "description": "Keep nodes in float until every output has this cosine with the original's."
         },
     )
+    min_kept = _share("The least share of the decisions on `samples` to keep. With `int8` it is 0.95.")
+    max_accuracy_drop = _share("The most accuracy to lose on labelled `samples`, such as 0.01.")
     samples = Text("A sample set of the model, to verify and calibrate on.", load_default=None)
     store_as = Text(
         "The model that the result becomes a version of. By default `MODEL-fixed`.", load_default=None
@@ -58,10 +66,12 @@ class FixRequest(ma.Schema):
             float16=given["float16"],
             int8=given["int8"],
             min_cosine=given["min_cosine"],
+            min_kept=given["min_kept"],
+            max_accuracy_drop=given["max_accuracy_drop"],
             repair=given["repair"],
         )
-        if options.repair and not given["samples"]:
-            raise ma.ValidationError(REPAIR_NEEDS_SAMPLES, "samples")
+        if not given["samples"] and (reason := why_samples_are_needed(options)):
+            raise ma.ValidationError(reason, "samples")
         try:
             check_options(options)
         except ValueError as error:
