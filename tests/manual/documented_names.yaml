@@ -28,7 +28,7 @@ commands:
   run: [--against, --dim, --json, --memory, --provider, --provider-option, --reproducer, --runtime, --samples, --shape, --task, --timeout, --value]
   check: [--accept, --against, --baseline, --dim, --json, --junit, --markdown, --memory, --policy,
     --samples, --shape, --target, --task, --timeout, --value]
-  fix: [--dim, --float16, --int8, --json, --memory, --min-cosine, --repair, --samples, --shape, --target, --timeout, -o]
+  fix: [--dim, --float16, --int8, --json, --max-accuracy-drop, --memory, --min-cosine, --min-kept, --repair, --samples, --shape, --target, --timeout, -o]
   probe: [--cache-dir, --id, --operator, --provider, --provider-option, --runtime, --url, -o]
   push: [--accept, --base-branch, --branch, --build-url, --bundle, --comment, --commit, --dim, --json,
     --junit, --markdown, --model, --policy, --pull-request, --retries, --samples, --shape, --tag, --timeout,

@@ -48,8 +48,12 @@ class Dataflow:
     @cached_property
     def random_outputs(self) -> set[str]:
         """The names of the model's outputs that depend on a random operator."""
+        return self.outputs_after(self.random_nodes)
+
+    def outputs_after(self, nodes: list[Node]) -> set[str]:
+        """Returns the names of the model's outputs that depend on any of these nodes."""
         reached: set[int] = set()
-        pending = list(self.random_nodes)
+        pending = list(nodes)
         while pending:
             node = pending.pop()
             if node.id in reached:

@@ -84,7 +84,7 @@ def lower_precision(
         in_float = StagedModel(draft.write(folder / "float.onnx"), folder / "staged", draft.process)
         names = {name_of(value) for value in conversion.values_to_measure()}
         conversion.ranges = measure_ranges(
-            in_float, names, reference.calibration or reference.trials_and_probes
+            in_float, names, reference.calibration or reference.trials_with("sizes", "values")
         )
         _Search(draft, conversion, options, reference, in_float, target).run(facts.report)
     if has_samples:
@@ -134,7 +134,7 @@ class _Search:
         self._goal = goal_for(options, draft.original.report, approximates=True)
         self._options = options
         nodes = conversion.candidates()
-        unreached = unreached_values(in_float, reference.trials_and_probes) if nodes else set()
+        unreached = unreached_values(in_float, reference.trials_with("sizes")) if nodes else set()
         self._unreached = [name_of(node) for node in nodes if name_of(node.outputs[0]) in unreached]
         text = "Kept {} in float32, as no input that was tried reaches them."
         draft.changes.add("kept_in_float", text, "node", self._unreached)

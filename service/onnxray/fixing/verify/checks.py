@@ -1,8 +1,12 @@
 """What must hold before a fix starts, and before its result is handed out."""
 
+from contextlib import suppress
+
 from onnxray.fixing.draft.model import MOST_LISTED_NAMES, Draft
 from onnxray.fixing.errors import CannotFixError
+from onnxray.fixing.verify.branches import unreached_values
 from onnxray.fixing.verify.goals import check_is_measured, goal_for
+from onnxray.fixing.verify.probes import has_branches
 from onnxray.fixing.verify.reference import Original, explain
 from onnxray.report import Report
 from onnxray.report.compatibility import Compatibility
@@ -90,6 +94,12 @@ def verify(fix: Fix, draft: Draft, result: Model, reference: Original, target: T
                 reason += " They agree without ONNX Runtime's optimisations, which treat the two differently."
             raise CannotFixError(draft.obstacle(reason, advice, changed))
         check_is_measured(fix.options, fix.comparison)
+        if target and has_branches(report):
+            with suppress(RuntimeFailure):
+                if unreached_values(staged, reference.trials_with("sizes")):
+                    fix.notes.append(
+                        "A branch never ran, so no rewrite in it is verified. Give samples that take it."
+                    )
         assert fix.before is not None
         fix.after = figures_of(report, target)
         try:

@@ -15,6 +15,7 @@ _INT8_COSINE, _APPROXIMATE_COSINE = 0.99, 0.999
 _INT8_KEPT = 0.95
 # What rounding in another order can add to the relative error.
 _ROUNDING, _COARSE_ROUNDING = 1e-4, 1e-2
+_ROOM_ON_PROBES = 20
 _NEGLIGIBLE_ERROR = 1e-7  # An output that is all but zero has no meaningful relative error.
 _SHORT_FLOATS = ("float16", "bfloat16")
 _MISMATCH_ADVICE = "Keep the model's precision and operators, since no cosine allows this difference."
@@ -44,7 +45,7 @@ class Goal:
 
     def for_probes(self) -> "Goal":
         """Unusual inputs magnify rounding, so exact changes get more room on them."""
-        return replace(self, max_error=max(self.max_error, _COARSE_ROUNDING))
+        return replace(self, max_error=_ROOM_ON_PROBES * self.max_error) if self.is_exact else self
 
     def miss(self, comparison: Comparison) -> Shortfall | None:
         """Returns the first way in which the comparison misses the goal, or None if it meets it."""

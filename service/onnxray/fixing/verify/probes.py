@@ -29,7 +29,7 @@ _LARGEST_SETTING = 4  # Elements of an input that holds settings, such as a spee
 _INVERSES = {"Sub": np.add, "Add": np.subtract, "Div": np.multiply, "Mul": np.divide}
 _KEEPING_THE_LAYOUT = ("Cast", "Identity")
 _CHANGING_THE_LAYOUT = ("Flatten", "Gather", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
-_SELECTING = ("ArgMax", "ArgMin", "Ceil", "Floor", "Hardmax", "NonMaxSuppression", "Round", "TopK")
+_SELECTING = "ArgMax ArgMin Ceil Compress Floor Hardmax NonMaxSuppression NonZero Round TopK Unique".split()
 _FEWEST_TO_HOLD_OUT = 4
 
 
@@ -67,11 +67,12 @@ def has_branches(report: Report) -> bool:
     return any(use.op_type == "If" for use in report.operator_uses.uses)
 
 
-def has_ties(flow: Dataflow) -> bool:
-    """Returns whether a near tie, which unnatural inputs are full of, can change an output by any amount."""
-    return any(
-        node.op_type in _SELECTING and node.inputs and node.inputs[0].constant == "never"
-        for node in flow.nodes
+def outputs_with_ties(flow: Dataflow) -> set[str]:
+    """Returns the outputs that a near tie, which unnatural inputs are full of, can change by any amount."""
+    selecting = [node for node in flow.nodes if node.op_type in _SELECTING and node.inputs]
+    computed = [node for node in selecting if node.inputs[0].constant == "never"]
+    return flow.outputs_after(
+        [node for node in computed if not (node.inputs[0].dtype or "").startswith("int")]
     )
 
 
@@ -132,7 +133,7 @@ def _constant(report: Report, value: Value, shape: tuple[int, ...]) -> Array | N
     if value.constant != "always":
         return None
     if value.value:
-        return _fitted(np.array(value.value, np.float64).reshape(value.shape or ()), shape)  # type: ignore[arg-type]
+        return _fitted(np.array(value.value, np.float64).reshape(value.shape or ()), shape)
     statistics = None if value.tensor is None else report.tensors[value.tensor].statistics
     return _fitted(np.array([statistics.min or 0, statistics.max or 0]), ()) if statistics else None
 

@@ -14,7 +14,14 @@ from onnxray.analysis.tracing.binding import Binding, bind_inputs
 from onnxray.fixing.draft.graphs import RANDOM_OPERATORS
 from onnxray.fixing.errors import CannotFixError
 from onnxray.fixing.verify.goals import Goal, Shortfall, float_outputs
-from onnxray.fixing.verify.probes import Probe, has_branches, has_ties, hold_out, probes_for
+from onnxray.fixing.verify.probes import (
+    Probe,
+    ProbeKind,
+    has_branches,
+    hold_out,
+    outputs_with_ties,
+    probes_for,
+)
 from onnxray.fixing.verify.slices import SlicedModel
 from onnxray.modelfile.editing import all_nodes
 from onnxray.report import Report
@@ -157,12 +164,11 @@ class Original:
         self._flow = Dataflow(model.report)
         self._is_large = model.report.summary.weight_bytes > _LARGE_MODEL_BYTES
         self._is_random = bool(self._flow.random_nodes)
-        self._has_ties = has_ties(self._flow) or has_data_dependent_shapes(model.report)
+        self._tied = outputs_with_ties(self._flow)
 
-    @property
-    def trials_and_probes(self) -> list[Trial]:
-        """The inputs on which a lower precision must hold."""
-        return [*self.trials, *(each.trial for each, _ in self._probes if each.kind in ("sizes", "values"))]
+    def trials_with(self, *kinds: ProbeKind) -> list[Trial]:
+        """Returns the usual trials, and those of the probes of these kinds."""
+        return [*self.trials, *(probe.trial for probe, _ in self._probes if probe.kind in kinds)]
 
     def record(self, samples: list[Trial], options: FixOptions) -> None:
         """Raises RuntimeFailure if the original does not load, and CannotFixError if it does not run."""
@@ -341,14 +347,16 @@ class Original:
         self, goal: Goal, probe: Probe, output: OutputComparison, usual: OutputComparison
     ) -> bool:
         """Returns whether an output's miss on a probe shows a fault, and not a tie, noise or a known limit."""
+        is_strict = goal.allows_only_rounding and probe.kind == "sizes"
+        is_tied = output.name in self._tied and not is_strict
         if output.mismatch:
-            is_by_threshold = output.mismatch == "shape" and self._has_ties
-            return not is_by_threshold or (goal.allows_only_rounding and probe.kind == "sizes")
-        if probe.kind != "sizes" and (self._has_ties or self.calibration):
+            is_by_threshold = is_tied or (has_data_dependent_shapes(self.staged.report) and not is_strict)
+            return not (output.mismatch == "shape" and is_by_threshold)
+        if probe.kind != "sizes" and (is_tied or self.calibration):
             return False  # Calibrated int8 holds only within the range of the samples.
         if output.name not in goal.float_outputs or output.relative_error is None:
-            return goal.allows_only_rounding and probe.kind == "sizes"
-        if self._has_ties and not goal.allows_only_rounding and not has_branches(self.staged.report):
+            return is_strict
+        if is_tied and not has_branches(self.staged.report):  # In a branch, it may be the only evidence.
             return False
         floats = [each for each in arrays_in(self._outputs[0][output.name]) if is_float(each) and each.size]
         size = max((float(np.abs(each).mean(dtype=np.float64)) for each in floats), default=1)
