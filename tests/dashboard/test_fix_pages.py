@@ -88,7 +88,7 @@ def test_a_fix_that_fails_names_the_node_and_keeps_its_options(page, stack, name
     node = page.locator("#obstacles").get_by_role("link", name="negative")
     expect(node).to_have_attribute("href", f"/models/{name}/versions/1/graph?node=1")
     options = stack.get(f"/models/{name}/versions/1/fixes/latest")["options"]
-    flags = {"float16": True, "int8": False, "repair": False}
+    flags = {"float16": True, "int8": False, "repair": False, "min_kept": None, "max_accuracy_drop": None}
     assert options == {"dims": {}, "shapes": {}, "min_cosine": 0.99, **flags}
 
     page.get_by_role("link", name="Try other options").click()

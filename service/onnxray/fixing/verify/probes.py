@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import msgspec
 import numpy as np
 
 from onnxray.analysis.tracing.binding import bind_inputs
@@ -48,14 +47,8 @@ def probes_for(
     `fixed` names the dimensions that must keep their size. Empty inputs come last, as they may crash a runtime.
     """
     report = flow.report
-    pinned = {name: first.sizes.dims.get(name, 1) for name in (*report.summary.pinned_dims, *fixed)}
-    base = msgspec.structs.replace(
-        report, summary=msgspec.structs.replace(report.summary, pinned_dims=pinned)
-    )
-    if has_branches(report):
-        # Against a model with no nodes, the long input passes every constant that could choose a branch.
-        base = msgspec.structs.replace(base, nodes=[], function_nodes=[])
-    for alternatives in variations.against(base):
+    pinned = {*report.summary.pinned_dims, *fixed}
+    for alternatives in variations.alone(fixed, past_bounds=has_branches(report)):
         yield (Probe(each.in_words, "sizes", each.trial) for each in alternatives)
     for probe in _other_values(flow, replace(first, is_sample=False), first.is_sample):
         yield iter([probe])

@@ -73,7 +73,14 @@ class Variations:
 
     def against(self, base: Report) -> Iterator[Iterator[Variation]]:
         """Yields the alternatives for each kind of variation. Use the first of them that the base runs."""
-        free = self._free_dims(base)
+        return self._kinds(self._free_dims(base), _bounds(self._report) - _bounds(base))
+
+    def alone(self, fixed: Collection[str], past_bounds: bool) -> Iterator[Iterator[Variation]]:
+        """Is like `against`, with no base. `past_bounds` makes the long input pass the model's own constants."""
+        free = [name for name in self._free_dims(self._report) if name not in fixed]
+        return self._kinds(free, _bounds(self._report) if past_bounds else set())
+
+    def _kinds(self, free: list[str], bounds: set[int]) -> Iterator[Iterator[Variation]]:
         batches = [name for name in free if name in self.batch_dims]
         sides = [name for name in free if name not in batches]
         if batches:
@@ -84,7 +91,7 @@ class Variations:
             yield self._padded(sides)
         if free:
             # What looks like a batch may be a sequence.
-            yield self._long(sides or batches, _bounds(self._report) - _bounds(base))
+            yield self._long(sides or batches, bounds)
 
     def unlike_items(self) -> Iterator[Variation]:
         """Yields alternatives for a batch of several unlike items."""
