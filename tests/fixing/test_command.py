@@ -65,6 +65,9 @@ def test_a_goal_that_cannot_be_met_exits_1_and_leaves_an_earlier_result(folder):
         "-o nowhere/out.onnx",
         "-o out.onnx --float16 --int8",
         "-o out.onnx --min-cosine nan",
+        "-o out.onnx --int8 --min-kept 97",
+        "-o out.onnx --int8 --min-kept 97%",  # It needs samples.
+        "-o out.onnx --int8 --max-accuracy-drop 1%",
         "-o out.onnx --dim m=1",
         "-o out.onnx --target no-such",
         "-o out.onnx --samples small.yaml",
