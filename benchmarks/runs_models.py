@@ -117,7 +117,7 @@ def resnet50_samples() -> Path:
 
 
 def optimum_python() -> Path:
-    return environment("optimum", "torch==2.13.0", "optimum-onnx[onnxruntime]==0.1.0", "scikit-image", "timm")
+    return environment("optimum", "torch==2.14.1", "optimum-onnx[onnxruntime]==0.1.0", "scikit-image", "timm")
 
 
 def photos() -> np.ndarray:
