@@ -10,6 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from onnxray.analysis import analyze
+from onnxray.cli.local import progress
 from onnxray.cli.main import cli
 from onnxray.text.units import format_bytes
 from tests.fixing.models import operators, parsed
@@ -43,6 +44,18 @@ def test_a_written_model_exits_0(folder):
     assert answer["after"]["file_bytes"] == len(after.pop("out.onnx")) + len(after.pop("out.onnx.data"))
     assert after == before
     assert operators("out.onnx") == ["MatMul", "Sin"]
+
+
+def test_only_a_long_fix_shows_its_steps_and_never_in_the_json(folder, monkeypatch):
+    arguments = "model.onnx -o out.onnx --target small.yaml --json"
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 3600)
+    assert fix(arguments).stderr == ""
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    done = fix(arguments)
+    assert json.loads(done.stdout)["outcome"] == "fixed"
+    assert re.search(
+        r"\[\d+:\d\d\] Rewriting for small at opset 17, round 2\n.*Comparing", done.stderr, re.DOTALL
+    )
 
 
 def test_a_goal_that_cannot_be_met_exits_1_and_leaves_an_earlier_result(folder):

@@ -23,6 +23,7 @@ from onnxray.fixing.draft.model import Draft
 from onnxray.fixing.errors import CannotFixError, OptionsError
 from onnxray.fixing.output import check_destination, deliver
 from onnxray.fixing.precision.search import lower_precision, raise_opset_for_precision
+from onnxray.fixing.progress import report_progress
 from onnxray.fixing.repair import Repair, expecting_samples, repair, verify_repair
 from onnxray.fixing.targeting.search import fit_to_target
 from onnxray.fixing.verify.checks import check_is_sound, figures_of, verify
@@ -118,10 +119,12 @@ class _Job:
         draft = self.draft = Draft(self._model, self._scratch, self._process)
         repaired.log(draft.changes)
         mend_declarations(draft)
+        report_progress("Running the original")
         reference = self._reference(draft, cases)
         draft.dims = reference.trials[0].sizes.dims
         self._fix.notes += reference.notes
 
+        report_progress("Cleaning up")
         freeze_initializers(draft, bool(target or sizes.dims or options.float16 or options.int8))
         if sizes.dims or options.shapes:
             fix_inputs(draft, sizes)
@@ -135,8 +138,10 @@ class _Job:
         if target:
             fit_to_target(draft, target)
         if options.float16 or options.int8:
+            report_progress(f"Converting to {'float16' if options.float16 else 'int8'}")
             self._fix.notes += lower_precision(draft, options, reference, target, has_samples=bool(cases))
 
+        report_progress("Writing the result")
         (self._scratch / "result").mkdir()
         result = draft.write(self._scratch / "result" / name)
         verify(self._fix, draft, result, reference, target)
@@ -147,6 +152,7 @@ class _Job:
         return result
 
     def _repair(self, expecting: list[Trial]) -> Repair:
+        report_progress("Searching for the wrong attribute")
         original = StagedModel(self._model, self._scratch / "unrepaired", self._process)
         repaired = repair(original, expecting, self._scratch / "repaired.onnx")
         if not repaired.edits:

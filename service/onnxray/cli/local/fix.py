@@ -9,8 +9,10 @@ from pathlib import Path
 import click
 
 from onnxray.cli.local.common import MODEL, exit_codes, print_json, print_outline
+from onnxray.cli.local.progress import showing_progress
 from onnxray.cli.options import limit_options, samples_option, usage_errors
 from onnxray.fixing import DEFAULT_LIMITS
+from onnxray.fixing.progress import PROGRESS
 from onnxray.library.fix import fix
 from onnxray.report.input_sizes import parse_sizes
 from onnxray.text.quantities import parse_share
@@ -76,7 +78,7 @@ def command(
     with usage_errors(ValueError):
         sizes = parse_sizes(dims, shapes)
         kept, drop = (None if text is None else parse_share(text) for text in (min_kept, max_accuracy_drop))
-    with _tidy_on_termination(), exit_codes():
+    with _tidy_on_termination(), exit_codes(), showing_progress(PROGRESS):
         result = fix(
             file,
             output,

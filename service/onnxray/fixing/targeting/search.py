@@ -9,6 +9,7 @@ from onnxray.fixing.draft.facts import DraftAnalysis
 from onnxray.fixing.draft.graphs import name_of
 from onnxray.fixing.draft.model import Checkpoint, Draft
 from onnxray.fixing.errors import CannotFixError
+from onnxray.fixing.progress import report_progress
 from onnxray.fixing.targeting.bodies import first_opset_with_body
 from onnxray.fixing.targeting.opsets import fit_versions, fold_leftovers, move_to_opset
 from onnxray.fixing.targeting.rewriting import RewriteLog, Rewriter
@@ -66,7 +67,8 @@ def fit_to_target(draft: Draft, target: Target) -> None:
 
 def _rewrite(draft: Draft, target: Target, history: RewriteLog) -> _State:
     best = None
-    for _ in range(_MOST_ROUNDS):
+    for number in range(1, _MOST_ROUNDS + 1):
+        report_progress(f"Rewriting for {target.id} at opset {draft.opset}, round {number}")
         facts = draft.analyse()
         if history.sources and fold_leftovers(draft, facts, history):
             facts = draft.analyse()

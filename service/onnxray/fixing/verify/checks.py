@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from onnxray.fixing.draft.model import MOST_LISTED_NAMES, Draft
 from onnxray.fixing.errors import CannotFixError
+from onnxray.fixing.progress import report_progress
 from onnxray.fixing.verify.branches import unreached_values
 from onnxray.fixing.verify.goals import check_is_measured, goal_for
 from onnxray.fixing.verify.probes import has_branches
@@ -64,6 +65,7 @@ def verify(fix: Fix, draft: Draft, result: Model, reference: Original, target: T
             fix.notes.append(entry.message)
             fix.notes += [issue.reason for issue in entry.issues[:5] if issue.effect != "warning"]
 
+    report_progress("Comparing the result with the original")
     with draft.scratch() as folder:
         staged = StagedModel(result, folder, draft.process)
         goal = goal_for(fix.options, original, draft.changes.approximates)
@@ -102,6 +104,7 @@ def verify(fix: Fix, draft: Draft, result: Model, reference: Original, target: T
                     )
         assert fix.before is not None
         fix.after = figures_of(report, target)
+        report_progress("Timing both")
         try:
             fix.before.latency_ms, fix.after.latency_ms = reference.latencies(staged)
         except RuntimeFailure as failure:
