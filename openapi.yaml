@@ -8789,8 +8789,13 @@ components:
           type: array
           items:
             $ref: '#/components/schemas/Suspect'
+        case_count:
+          type:
+          - integer
+          - 'null'
       required:
       - accuracy_change
+      - case_count
       - cosine
       - decisions
       - outputs
@@ -8879,6 +8884,10 @@ components:
           type: array
           items:
             $ref: '#/components/schemas/Suspect'
+        case_count:
+          type:
+          - integer
+          - 'null'
         version:
           type: string
         latency_ratio:
@@ -8897,6 +8906,7 @@ components:
             $ref: '#/components/schemas/LatencyCause'
       required:
       - accuracy_change
+      - case_count
       - cosine
       - decisions
       - latency_causes

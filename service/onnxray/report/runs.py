@@ -186,9 +186,13 @@ class Decisions(Record):
     variation: str | None = None  # Set if they were counted on a variation of the samples, which keeps fewer.
 
     @property
+    def noun(self) -> str:
+        return _DECISION_NOUNS[self.task]
+
+    @property
     def in_words(self) -> str:
         """As in "keeps 49 of 57 detections"."""
-        noun = _DECISION_NOUNS[self.task]
+        noun = self.noun
         if not self.total:
             return f"has no {noun} to keep"
         added = f" and adds {self.added:,}" if self.added else ""
@@ -266,6 +270,8 @@ class Comparison(Record, kw_only=True):
     worst_inputs: WorstInputs | None = None  # None if nothing differs.
     accuracy_change: AccuracyChange | None = None  # None unless the samples have labels.
     suspects: list[Suspect] = []  # The likeliest first.
+    # How many sets of inputs were compared, leaving out variations. Release 0.2.0 stored none.
+    case_count: int | None = None
 
 
 class Ratio(Record):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxray.report import Report
+from onnxray.report.changed_samples import ChangedSamples
 from onnxray.report.runs import Machine, Profile, Run, TaskChoice
 
 TRIES = 2  # Of a run whose runtime crashes or whose machine fails. Each has the whole time limit.
@@ -34,6 +35,7 @@ class RunLimits:
 class RunResult:
     run: Run
     profile: Profile | None
+    changed_samples: ChangedSamples | None = None
 
 
 def this_machine() -> Machine:

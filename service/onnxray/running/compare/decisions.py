@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from onnxray.report.runs import Accuracy, AccuracyChange, Decisions
-from onnxray.running.compare.detections import BoxLayout, count_kept
+from onnxray.running.compare.changed_samples import ChangedRow, Decided, Row, WorstRows
+from onnxray.running.compare.detections import BoxLayout, match_boxes
+from onnxray.running.compare.pictures import shrink_mask
 from onnxray.running.compare.tasks import Reading, attention_mask, recognise
 from onnxray.running.findings import bounded
 from onnxray.running.items import is_float
@@ -26,7 +28,7 @@ _Z_95 = 1.959964
 
 
 class DecisionCounter:
-    """Recognises the task on the first sample. Only embeddings are kept from one sample to the next."""
+    """Recognises the task on the first sample. Of the outputs it keeps only embeddings and the worst rows."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -34,7 +36,8 @@ class DecisionCounter:
         self._reading: Reading | None = None
         self._total = self._kept = self._added = 0
         self._changed: dict[str, None] = {}
-        self._embeddings: list[tuple[str, Array, Array]] = []  # The sample, the head's and the base's.
+        self._embeddings: list[tuple[Row, Array, Array]] = []  # With the head's and the base's.
+        self._worst = WorstRows()
 
     def add(
         self, trial: "Trial", head_outputs: Feed, base_outputs: Feed, padded: Mapping[str, Array]
@@ -69,6 +72,11 @@ class DecisionCounter:
         task, output = self._reading.task, self._reading.output
         return Decisions(task, output, self._total, self._kept, share, self._added, list(self._changed))
 
+    @property
+    def changed_rows(self) -> list[ChangedRow]:
+        """Those with the most changes. Neighbours have theirs once `result` was called."""
+        return self._worst.rows if self._reading else []
+
     def _count(self, sample: str, kept: int, total: int) -> None:
         self._kept += kept
         self._total += total
@@ -78,11 +86,19 @@ class DecisionCounter:
     def _add_boxes(
         self, trial: "Trial", layout: BoxLayout, head: dict[str, Array], base: dict[str, Array]
     ) -> None:
-        for new, old in zip(layout.read(head), layout.read(base), strict=True):
-            kept = count_kept(new, old)
-            added = len(new.scores) - kept
+        images = list(zip(layout.read(head), layout.read(base), strict=True))
+        for index, (new, old) in enumerate(images):
+            pairs = match_boxes(new, old)
+            kept, added = len(pairs), len(new.scores) - len(pairs)
+            total = len(old.scores) + added
             self._added += added
-            self._count(trial.name, kept, len(old.scores) + added)
+            self._count(trial.name, kept, total)
+            if self._worst.takes(total - kept):
+                answers = (
+                    Decided(boxes=old, matched=set(pairs.values())),
+                    Decided(boxes=new, matched=set(pairs)),
+                )
+                self._worst.add(ChangedRow(Row(trial, index, len(images)), total - kept, total, *answers))
 
     def _add_arrays(
         self, trial: "Trial", reading: Reading, head: Array, base: Array, padded: Array | None
@@ -95,7 +111,7 @@ class DecisionCounter:
             if padded is not None and base.ndim == 3:
                 head, base = (np.where(padded, 0, each) for each in (head, base))
             rows = zip(_embeddings(head, trial.feed), _embeddings(base, trial.feed), strict=True)
-            self._embeddings += [(trial.name, new, old) for new, old in rows]
+            self._embeddings += [(Row(trial, index, len(base)), *pair) for index, pair in enumerate(rows)]
             del self._embeddings[_MOST_EMBEDDINGS:]
             if len({old.shape for _, _, old in (self._embeddings[0], self._embeddings[-1])}) > 1:
                 raise ValueError("The embeddings differ in length.")
@@ -103,25 +119,52 @@ class DecisionCounter:
         new, old = best_classes(reading, head), best_classes(reading, base)
         is_data = _holds_data(reading, trial.feed, old.shape, padded)
         if reading.task == "text":
-            lines = zip(
-                *(_lines(reading, np.where(is_data, each, reading.blank)) for each in (new, old)), strict=True
+            self._add_lines(
+                trial, *(_lines(reading, np.where(is_data, each, reading.blank)) for each in (new, old))
             )
-            is_same = np.array([np.array_equal(*pair) for pair in lines])
-        elif reading.task == "masks":
-            is_same = (new == old)[(new != 0) | (old != 0)]
-        else:
-            is_same = (new == old)[is_data]
-        self._count(trial.name, int(is_same.sum()), is_same.size)
+            return
+        new, old = np.atleast_1d(new, old)
+        counts = ((new != 0) | (old != 0) if reading.task == "masks" else is_data).reshape(len(old), -1)
+        differs = (new != old).reshape(counts.shape) & counts
+        self._count(trial.name, int(counts.sum() - differs.sum()), int(counts.sum()))
+        for index, changed in enumerate(differs.sum(1).tolist()):
+            if not self._worst.takes(changed):
+                continue
+            first, position = int(differs[index].argmax()), None
+            if reading.task == "masks":
+                before, after = (Decided(mask=shrink_mask(each[index])) for each in (old, new))
+            else:
+                before, after = (Decided(_best_two(reading, each, index, first)) for each in (base, head))
+                if reading.task == "tokens" or counts.shape[1] > 1:
+                    position = first - counts.shape[1]
+            row, total = Row(trial, index, len(old)), int(counts[index].sum())
+            self._worst.add(ChangedRow(row, changed, total, before, after, position))
+
+    def _add_lines(self, trial: "Trial", head: list[Array], base: list[Array]) -> None:
+        for index, (new, old) in enumerate(zip(head, base, strict=True)):
+            changed = int(not np.array_equal(new, old))
+            self._count(trial.name, 1 - changed, 1)
+            if self._worst.takes(changed):
+                self._worst.add(
+                    ChangedRow(Row(trial, index, len(base)), 1, 1, Decided(line=old), Decided(line=new))
+                )
 
     def _count_neighbours(self) -> None:
         self._total = self._kept = 0
-        samples, heads, bases = zip(*self._embeddings, strict=True)
+        self._worst = WorstRows()
+        rows, heads, bases = zip(*self._embeddings, strict=True)
         head, base = np.stack(heads), np.stack(bases)
-        for row, sample in enumerate(samples):
-            new, old = np.einsum("ij,j", head, head[row]), np.einsum("ij,j", base, base[row])
-            new[row] = old[row] = -np.inf
+        for index, row in enumerate(rows):
+            new, old = np.einsum("ij,j", head, head[index]), np.einsum("ij,j", base, base[index])
+            new[index] = old[index] = -np.inf
             # Where a sample is given twice, either copy is the nearest.
-            self._count(sample, int(old[new.argmax()] >= old.max() - _TIE), 1)
+            kept = int(old[new.argmax()] >= old.max() - _TIE)
+            self._count(row.trial.name, kept, 1)
+            if self._worst.takes(1 - kept):
+                before, after = (
+                    Decided(neighbour=(rows[each.argmax()], float(each.max()))) for each in (old, new)
+                )
+                self._worst.add(ChangedRow(row, 1, 1, before, after))
 
 
 def _reading_of(model: Model, trial: "Trial", outputs: Feed) -> Reading | None:
@@ -151,6 +194,24 @@ def best_classes(reading: Reading, array: Array) -> Array:
     best = scores.max(axis)
     chosen = best > reading.threshold if scores.shape[axis] == 1 else scores.argmax(axis)
     return np.where(np.isnan(best), -1, chosen)
+
+
+def _best_two(reading: Reading, array: Array, row: int, position: int) -> list[tuple[object, float | None]]:
+    """Returns the two best classes at one position of a row, with their probabilities."""
+    array = np.atleast_1d(array)
+    if reading.class_axis is None:
+        return [(array.reshape(len(array), -1)[row, position], None)]
+    by_class = np.moveaxis(array, reading.class_axis, -1) if array.ndim > 1 else array[:, None]
+    scores = by_class[row].reshape(-1, by_class.shape[-1])[position].astype(np.float64)
+    if not np.isfinite(scores.max()):
+        return [("NaN or infinity", None)]
+    if scores.size == 1:
+        chance = scores[0] if reading.threshold else (1 + np.tanh(scores[0] / 2)) / 2
+        scores = np.array([1 - chance, chance])
+    elif scores.min() < 0 or scores.max() > 1:
+        scores = np.exp(scores - scores.max())
+        scores /= scores.sum()
+    return [(best, float(scores[best])) for best in np.argsort(-scores, kind="stable")[:2].tolist()]
 
 
 def _holds_data(reading: Reading, feed: Feed, shape: tuple[int, ...], padded: Array | None) -> Array:

@@ -106,8 +106,8 @@ class BoxLayout:
         return Boxes(*(column[chosen] for column in image))
 
 
-def count_kept(head: Boxes, base: Boxes) -> int:
-    """Returns the most boxes of the base that can each be given a matching box of its own in the head.
+def match_boxes(head: Boxes, base: Boxes) -> dict[int, int]:
+    """Gives as many boxes of the head as possible a matching box of their own in the base, by index.
 
     Pairing the closest first would lose some in a crowd, so this is a maximum matching by augmenting paths.
     """
@@ -128,7 +128,7 @@ def count_kept(head: Boxes, base: Boxes) -> int:
                 break
             seen.update(reached)
             paths.extend((owners[new], changes | {new: old}) for new in reached)
-    return len(owners)
+    return owners
 
 
 def _overlaps(box: Array, others: Array) -> Array:

@@ -51,8 +51,6 @@ def blame_engine(
     if search.smallest is None:
         return reason or "The wrong answer did not show again in a copy of the graph."
     finding = wrong.finding
-    if reproducer:
-        write_reproducer(reproducer, model, search.smallest.example, wrong.tolerance)
     if nodes:
         error = search.smallest.worst.relative_error
         comparison.suspects = [
@@ -62,6 +60,8 @@ def blame_engine(
         finding.message = bounded(f"{finding.message} {_in_words(nodes)}")
         finding.places, finding.count = [node_place(nodes[0])], 1
         finding.advice += " Writing that part with other operators may avoid the difference."
+    if reproducer:
+        write_reproducer(reproducer, model, search.smallest.example, wrong.tolerance)
     finding.advice += (
         f" For a bug report, the reproducer's {SCRIPT_NAME} shows the fault."
         if reproducer

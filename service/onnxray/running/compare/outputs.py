@@ -13,6 +13,7 @@ from onnxray.report.dtypes import FLOAT_TYPES, LARGEST_FLOAT
 from onnxray.report.findings import Finding, Place
 from onnxray.report.graph import Port
 from onnxray.report.runs import Comparison, Mismatch, OutputComparison, OutputPart, Run, WorstInputs
+from onnxray.running.compare.changed_samples import ChangedRow
 from onnxray.running.compare.decisions import DecisionCounter, LabelCounter
 from onnxray.running.compare.parts import PartSums
 from onnxray.running.findings import bounded, run_finding
@@ -150,10 +151,12 @@ class OutputComparer:
         self._decisions = DecisionCounter(head)
         self._labels = LabelCounter(head)
         self._largest_error = 0.0
+        self._case_count = 0
         self.worst_trial: Trial | None = None  # None while nothing differs.
 
     def add(self, trial: "Trial", head_outputs: Feed, base_outputs: Feed) -> None:
         """Compares each of `base_outputs`, which go by the head's names. One that the head lacks is missing."""
+        self._case_count += 1
         padded = self.padding.padded_positions(trial.feed, base_outputs) if self.padding else {}
         for name, base in base_outputs.items():
             if name not in head_outputs:
@@ -166,6 +169,10 @@ class OutputComparer:
             self._decisions.add(trial, head_outputs, base_outputs, padded)
             self._labels.add(trial, head_outputs, base_outputs)
 
+    @property
+    def changed_rows(self) -> list[ChangedRow]:
+        return self._decisions.changed_rows
+
     def fail(self, name: str, mismatch: Mismatch, detail: str) -> None:
         """Records a mismatch that the caller found. An output keeps its first."""
         self._distances[name].fail(mismatch, detail)
@@ -177,6 +184,7 @@ class OutputComparer:
             if output.name in self._parts and not output.mismatch and not output.random:
                 _judge_by_parts(output, self._parts[output.name])
         comparison = _summarise(outputs)
+        comparison.case_count = self._case_count
         decisions = self._decisions.result()
         comparison.decisions = None if decisions is None or decisions.output in random else decisions
         comparison.accuracy_change = self._labels.change()

@@ -22,6 +22,7 @@ from onnxray.running.checks.consistency import (
     describe_worst,
     worst_first,
 )
+from onnxray.running.compare.changed_samples import ChangedRow
 from onnxray.running.compare.outputs import OutputComparer
 from onnxray.running.compare.varied import VariedComparison, has_data_dependent_shapes
 from onnxray.running.compare.versions import ComparedModel, NotComparableError
@@ -90,6 +91,7 @@ class ReferenceCheck:
         self._variations = variations
         self._failure: Finding | None = None  # On a variation that only the reference runs.
         self._worst_trial = trials[0]
+        self.changed_rows: list[ChangedRow] = []
         self._dtypes = {port.name: port.dtype or "" for port in head.report.summary.outputs}
 
     def add_to(self, run: Run) -> WrongAnswer | None:
@@ -150,6 +152,8 @@ class ReferenceCheck:
             varied = VariedComparison(model, self._reference, self._variations, lambda: model.load(options))
             comparison = varied.add_to(comparer.result(self._flow.random_outputs), session)
         self._failure = self._failure or varied.failure
+        if run:
+            self.changed_rows = varied.changed_rows or comparer.changed_rows
         if model is self._head:
             self._worst_trial = (
                 varied.worst.trial if varied.worst else comparer.worst_trial or self._worst_trial

@@ -22,7 +22,7 @@ _SOFTMAXES = ("Softmax", "LogSoftmax", "QLinearSoftmax")
 _SIGMOIDS = ("Sigmoid", "QLinearSigmoid")
 _CHOOSERS = ("ArgMax", "LinearClassifier", "SVMClassifier", "TreeEnsembleClassifier")
 _IMAGENET_CLASSES = (1000, 1001)
-_SMALLEST_VOCABULARY, _SMALLEST_ALPHABET, _SMALLEST_EMBEDDING = 1000, 10, 16
+SMALLEST_VOCABULARY, _SMALLEST_ALPHABET, _SMALLEST_EMBEDDING = 1000, 10, 16
 _LEAST_BLANK_SHARE = 0.2
 _LONGEST_ENDING = 20
 _SURE_MARGIN = 2  # Between the best two logits, which makes one seven times as likely as the other.
@@ -151,7 +151,7 @@ def _tokens(output: _Output, is_certain: bool) -> Reading | None:
     if not is_float(array) or array.ndim not in (2, 3):
         return None
     has_cache = any(re.search("past|cache", name) for name in output.feed)
-    is_vocabulary = has_cache or (array.ndim == 3 and array.shape[-1] >= _SMALLEST_VOCABULARY)
+    is_vocabulary = has_cache or (array.ndim == 3 and array.shape[-1] >= SMALLEST_VOCABULARY)
     is_evident = output.takes_tokens and is_vocabulary and output.holds_class_scores
     return Reading("tokens", output.name) if is_certain or is_evident else None
 

@@ -15,6 +15,7 @@ from onnxray.report import Report
 from onnxray.report.findings import Finding
 from onnxray.report.runs import NOTICEABLE_ERROR, Comparison, Decisions, OutputComparison, Task, WorstInputs
 from onnxray.running.checks.failures import read_failure
+from onnxray.running.compare.changed_samples import ChangedRow
 from onnxray.running.compare.decisions import DecisionCounter
 from onnxray.running.compare.outputs import OutputComparer
 from onnxray.running.findings import bounded, run_finding
@@ -51,6 +52,7 @@ class VariedComparison:
         self._load = load
         self.failure: Finding | None = None  # On the first variation that only the base runs.
         self.worst: Variation | None = None  # Of those that stand out and that both run.
+        self.changed_rows: list[ChangedRow] = []  # Of the variation whose decisions replace the samples'.
 
     def add_to(self, usual: Comparison, session: RemoteSession) -> Comparison:
         """Returns the comparison with the figures of each variation that stands out. Raises OutOfTimeError."""
@@ -84,7 +86,7 @@ class VariedComparison:
                         worst_inputs = WorstInputs(None, variation.trial.sizes.shapes, variation.in_words)
                         self.worst = variation if has_run else None
                 if has_stood_out and decisions:
-                    counted = self._count(decisions.task, variation, head_outputs or {}, base_outputs)
+                    counted, rows = self._count(decisions.task, variation, head_outputs or {}, base_outputs)
                     if counted is None and outputs[decisions.output].mismatch:
                         decisions = None  # The output's own mismatch says why.
                     elif (
@@ -92,7 +94,7 @@ class VariedComparison:
                         and _keeps_fewer(counted, usual)
                         and (counted.share or 0) < (decisions.share or 0)
                     ):
-                        decisions = counted
+                        decisions, self.changed_rows = counted, rows
         finally:
             if session is not given:
                 session.close()
@@ -139,12 +141,15 @@ class VariedComparison:
         comparer.add(trial, head_outputs, base_outputs)
         return comparer.result(random).outputs, head_outputs
 
-    def _count(self, task: Task, variation: Variation, head: Feed, base: Feed) -> Decisions | None:
-        counter, trial = DecisionCounter(replace(self._head.model, task=task)), variation.trial
+    def _count(
+        self, task: Task, variation: Variation, head: Feed, base: Feed
+    ) -> tuple[Decisions | None, list[ChangedRow]]:
+        counter = DecisionCounter(replace(self._head.model, task=task))
+        trial = replace(variation.trial, name=variation.in_words, labels=None)
         counter.add(trial, head, base, self._variations.padding.padded_positions(trial.feed, base))
         if decisions := counter.result():
             decisions.changed_samples, decisions.variation = [], variation.in_words
-        return decisions
+        return decisions, counter.changed_rows
 
     def _stands_out(
         self, varied: OutputComparison, usual: OutputComparison, base_outputs: Feed, is_lossy: bool
