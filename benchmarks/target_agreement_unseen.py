@@ -45,7 +45,7 @@ def generated(
             refusals = {}
             for target, loader in cached.items():
                 try:
-                    refusals[target] = loader.refusal(model)
+                    refusals[target] = loader.outcome(model).refusal
                 except UndecidedError as error:
                     refusals[target] = str(error)
             yield outcomes(name, path, refusals)

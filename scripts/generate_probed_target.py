@@ -40,7 +40,7 @@ def probed_target(runtime: str, seeds: list[Seed], operators: set[str]) -> Targe
     stored = builtin_targets()[runtime]
     with RuntimeProcess(runtime) as process:
         loader = RuntimeLoader(process)
-        blank, cached = loader.blank_target(), CachedLoader(loader, CACHE)
+        blank, cached = loader.blank_target(), CachedLoader(loader, CACHE, seeds)
         stored = replace(stored, caveats=(*blank.caveats, _BY_NAME))
         if not operators:
             source = Source(stored.source and stored.source.repo, package=f"PyPI {loader.identity}")

@@ -3,7 +3,7 @@
 import onnx
 import pytest
 
-from onnxray.probing.runtime import CachedLoader
+from onnxray.probing.runtime import CachedLoader, Outcome
 from onnxray.probing.seeds import Seed
 from onnxray.probing.target import probe_target
 from onnxray.targets import Target, TargetError, parse_target
@@ -20,10 +20,10 @@ class Machine:
     def __init__(self, identity, **refused):
         self.identity, self.refused = identity, refused
 
-    def refusal(self, path):
+    def outcome(self, path, inputs):
         graph = onnx.load(path).graph
         dtype = graph.output[0].type.tensor_type.elem_type
-        return "No kernel." if self.refused.get(graph.node[0].op_type) == dtype else None
+        return Outcome("No kernel." if self.refused.get(graph.node[0].op_type) == dtype else None)
 
 
 def one_node(folder, op_type, dtype):

@@ -8,7 +8,7 @@ from onnx.numpy_helper import from_array, to_array
 from onnxray.probing.edits import with_constants
 from onnxray.probing.learning import with_certainty
 from onnxray.probing.probes import operator_of, probes_of
-from onnxray.probing.runtime import CachedLoader
+from onnxray.probing.runtime import CachedLoader, Outcome
 from onnxray.probing.seeds import CONTRIB_SEEDS, all_seeds
 from onnxray.probing.target import probe_target
 from onnxray.report.compatibility import Operand, OperatorUse
@@ -103,8 +103,8 @@ def probed(folder, seeds, operator, is_refused):
     class Picky:
         identity = "picky 1.0"
 
-        def refusal(self, path):
-            return "No." if is_refused(onnx.load(path)) else None
+        def outcome(self, path, inputs):
+            return Outcome("No." if is_refused(onnx.load(path)) else None)
 
     chosen = [seed for seed in seeds if operator_of(seed.model) == operator]
     loader = CachedLoader(Picky(), folder / "cache")

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from onnxray.cli.main import cli
 from onnxray.probing.probes import operator_of
-from onnxray.probing.runtime import CachedLoader, RuntimeLoader, UndecidedError
+from onnxray.probing.runtime import CachedLoader, Outcome, RuntimeLoader, UndecidedError
 from onnxray.probing.seeds import all_seeds
 from onnxray.probing.target import ProbeError, probe_target
 from onnxray.running.runtimes.base import RuntimeFailure
@@ -29,7 +29,7 @@ class Picky:
     identity = "picky 1.0"
     loads = 0
 
-    def refusal(self, path):
+    def outcome(self, path, inputs):
         self.loads += 1
         model = onnx.load(path)
         node, stored = model.graph.node[0], {tensor.name for tensor in model.graph.initializer}
@@ -44,7 +44,7 @@ class Picky:
             or (node.op_type == "Tile" and node.input[1] not in stored)
             or b"CRD" in words
         )
-        return "No." if is_refused else None
+        return Outcome("No.") if is_refused else Outcome(None, "wrong" if b"tanh" in words else "right")
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +58,7 @@ def of(seeds, *names):
 
 @pytest.fixture(scope="module")
 def picky(seeds, tmp_path_factory):
-    chosen = of(seeds, "Sin", "Cos", "Tile", "DepthToSpace")
+    chosen = of(seeds, "Sin", "Cos", "Tile", "DepthToSpace", "Gelu")
     loader = CachedLoader(Picky(), tmp_path_factory.mktemp("cache"))
     return one_per_line(
         as_definition(probe_target(BLANK, chosen, loader, lambda *_: None, blames_types=False))
@@ -80,6 +80,13 @@ DEPTH = '(float[1,4,2,2] x) => (y) {{ y = DepthToSpace <blocksize = 2, mode = "{
         ("(double[7] x) => (y) <int64[1] n = {2}> { y = Tile(x, n) }", 17, "runs", ""),
         (DEPTH.format("CRD"), 17, "blocked", 'mode="CRD". Use mode=DCR'),
         (DEPTH.format("DCR"), 17, "runs", ""),
+        ("(float[7] x) => (y) { y = Gelu(x) }", 20, "runs", ""),
+        (
+            '(float[7] x) => (y) { y = Gelu <approximate = "tanh"> (x) }',
+            20,
+            "blocked",
+            'Gelu loads, but gives wrong answers with approximate="tanh". Use approximate=none',
+        ),
     ],
 )
 def test_the_limits_of_a_runtime_are_found(tmp_path, picky, graph, opset, verdict, words):
@@ -101,7 +108,7 @@ def test_a_second_probe_loads_nothing_even_after_a_torn_write(tmp_path, seeds):
 
 def test_a_fault_of_the_machine_is_reported_and_not_cached(tmp_path, seeds):
     class Broken(Picky):
-        def refusal(self, path):
+        def outcome(self, path, inputs):
             raise UndecidedError("No driver.")
 
     with pytest.raises(ProbeError, match="No driver"):

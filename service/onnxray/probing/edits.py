@@ -58,7 +58,7 @@ def with_ones_stored(model: ModelProto) -> ModelProto:
         tensor = port.type.tensor_type
         if tensor.elem_type and all(dim.HasField("dim_value") for dim in tensor.shape.dim):
             ones = numpy_helper.from_array(np.ones([dim.dim_value for dim in tensor.shape.dim], np.float32))
-            values[port.name] = _converted(ones, tensor.elem_type)
+            values[port.name] = converted(ones, tensor.elem_type)
     return with_constants(model, values, values)
 
 
@@ -151,10 +151,10 @@ def _retype_graph(graph: GraphProto, old: int, new: int, names: Collection[str] 
                 attribute.i = new
     for tensor in tensors:
         if tensor.data_type == old:
-            tensor.CopyFrom(_converted(tensor, new))
+            tensor.CopyFrom(converted(tensor, new))
 
 
-def _converted(tensor: TensorProto, dtype: int) -> TensorProto:
+def converted(tensor: TensorProto, dtype: int) -> TensorProto:
     values = numpy_helper.to_array(tensor)
     if TensorProto.STRING in (dtype, tensor.data_type):
         values = np.full(values.shape, "1", object) if dtype == TensorProto.STRING else np.ones(values.shape)

@@ -36,8 +36,8 @@ def retry_refusals(
         if not storing:
             with_more_inputs = [model for model in models if len(model.graph.input) > 1]
             stored = _tried(map(edits.with_ones_stored, spread(with_more_inputs, _MOST_RETRIED)), loader)
-            # The made-up values may be why such a model is refused, so only a load counts.
-            observations += [each for each in stored if each.refusal is None]
+            # The made-up values may be why such a model is refused, so only a success counts.
+            observations += [each for each in stored if not each.outcome.is_failure]
     return observations
 
 
@@ -69,7 +69,7 @@ def pairwise_probes(tried: Iterable[tuple[ModelProto, Observation]], target: Tar
         known.add(model.SerializeToString())
         # ONNX has no schema to tell which other forms of a runtime's own operator are valid.
         if observation.last and observation.last.operator in uncertain and not model.graph.node[0].domain:
-            groups[observation.last.operator, observation.refusal is None].append(model)
+            groups[observation.last.operator, observation.outcome.is_failure].append(model)
     highest_opset = target.opset_range and target.opset_range[1]
     changed = {}
     for models in groups.values():

@@ -1,10 +1,12 @@
-"""Loads probes in an installed runtime, whose process is reused until a model kills it."""
+"""Loads and runs probes in an installed runtime, whose process is reused until a model kills it."""
 
 import hashlib
 import json
 import re
 import tempfile
 import time
+from collections.abc import Iterable
+from contextlib import closing
 from copy import deepcopy
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -12,19 +14,31 @@ from typing import NamedTuple, Protocol
 from onnx import ModelProto, helper, shape_inference
 
 from onnxray.analysis import analyze
+from onnxray.probing.answers import Answer, Reference, inputs_for, narrowest_float
 from onnxray.probing.learning import ANY_PROBED_RUNTIME
+from onnxray.probing.seeds import Seed
 from onnxray.report.compatibility import OperatorUse
-from onnxray.running.runtimes.base import LoadOptions, RuntimeFailure
-from onnxray.running.session.client import OutOfTimeError, RuntimeProcess
+from onnxray.running.runtimes.base import Feed, LoadOptions, RuntimeFailure
+from onnxray.running.runtimes.ports import read_ports
+from onnxray.running.session.client import MachineError, OutOfTimeError, RemoteSession, RuntimeProcess
 from onnxray.targets.catalog import ort_cpu_targets, ort_release
 from onnxray.targets.judging.census import Census
 from onnxray.targets.spec import Target
 
-_SECONDS = 60  # A load that takes longer counts as a hang.
+_SECONDS = 60  # A load or a run that takes longer counts as a hang.
 
 
 class UndecidedError(Exception):
     """A load failed for a reason that says nothing of the model, such as a missing driver. It is not cached."""
+
+
+class Outcome(NamedTuple):
+    refusal: str | None = None  # Why the model does not load, or fails on inputs that suit it.
+    answer: Answer = "undecided"
+
+    @property
+    def is_failure(self) -> bool:
+        return self.refusal is not None or self.answer == "wrong"
 
 
 class Loader(Protocol):
@@ -34,36 +48,39 @@ class Loader(Protocol):
     def identity(self) -> str:
         """Names the runtime, its release and whatever else decides what loads."""
 
-    def refusal(self, path: Path) -> str | None:
-        """Returns why the model does not load, or None if it does. May raise UndecidedError."""
+    def outcome(self, path: Path, inputs: Feed | None) -> Outcome:
+        """Loads the model and, with inputs, runs it. May raise UndecidedError."""
 
 
 class CachedLoader:
-    def __init__(self, loader: Loader, folder: Path) -> None:
+    def __init__(self, loader: Loader, folder: Path, seeds: Iterable[Seed] = ()) -> None:
+        """A model that was varied from one of the `seeds` is run on that seed's values. Others are only loaded."""
         self._loader = loader
+        self._seeds = {seed.model.graph.name: seed for seed in seeds}
         folder.mkdir(parents=True, exist_ok=True)
         name = re.sub(r"[^\w.-]+", "-", loader.identity)
         if "=" in loader.identity:  # A provider's options may be long, or differ only in punctuation.
             name = f"{name[:50]}-{hashlib.sha256(loader.identity.encode()).hexdigest()[:16]}"
         self._file = folder / f"{name}.jsonl"
-        self._known: dict[str, str | None] = {}
+        self._known: dict[str, Outcome] = {}
         for line in self._file.read_text().splitlines() if self._file.exists() else ():
             try:
-                key, refusal = json.loads(line)
+                key, refusal, answer = json.loads(line)
             except (ValueError, TypeError):
                 continue  # The line was cut short.
-            self._known[key] = refusal
+            self._known[key] = Outcome(refusal, answer)
 
-    def refusal(self, model: ModelProto) -> str | None:
+    def outcome(self, model: ModelProto) -> Outcome:
         content = model.SerializeToString()
-        key = hashlib.sha256(content).hexdigest()[:32]
+        seed = self._seeds.get(model.graph.name)
+        key = hashlib.sha256(content).hexdigest()[:32] + ("+run" if seed else "")
         if key not in self._known:
             with tempfile.TemporaryDirectory() as folder:
                 path = Path(folder, "probe.onnx")
                 path.write_bytes(content)
-                self._known[key] = self._loader.refusal(path)
+                self._known[key] = self._loader.outcome(path, inputs_for(model, seed) if seed else None)
             with self._file.open("a") as file:
-                file.write("\n" + json.dumps([key, self._known[key]]))
+                file.write("\n" + json.dumps([key, *self._known[key]]))
         return self._known[key]
 
 
@@ -77,19 +94,45 @@ class RuntimeLoader:
 
     def refusal(self, path: Path) -> str | None:
         """Returns why the model does not load or, with a provider, why that does not take all of it."""
+        return self.outcome(path, None).refusal
+
+    def outcome(self, path: Path, inputs: Feed | None) -> Outcome:
         self._process.deadline = time.monotonic() + self._seconds
         try:
-            with self._process.load(path, LoadOptions(full_precision=True)) as session:
-                placed = session.facts().placed if self.runtime.provider else None
+            with self._process.load(path, _load_options(path, inputs)) as session:
+                facts = session.facts()
+                if self.runtime.provider and facts.placed == []:
+                    raise UndecidedError("No node was left for the provider to take.")
+                if self.runtime.provider and not all(node.is_taken for node in facts.placed or ()):
+                    return Outcome("A node stayed on the CPU.")
+                if inputs is None or self._process.is_reference:
+                    return Outcome()
+                # Providers do not say, and most accelerators keep no more bits than float16 has.
+                computed_in = "float16" if self.runtime.provider else facts.precision
+                return Outcome(None, self._answer(session, path, inputs, computed_in))
         except OutOfTimeError:
-            return f"It did not load within {self._seconds:g} s."
+            return Outcome(f"It did not finish within {self._seconds:g} s.")
         except RuntimeFailure as failure:
             if failure.cause == "unsupported":
                 raise UndecidedError(failure.message) from None
-            return failure.message[:500]
-        if placed == []:
-            raise UndecidedError("No node was left for the provider to take.")
-        return "A node stayed on the CPU." if placed and not all(node.is_taken for node in placed) else None
+            return Outcome(failure.message[:500])
+
+    def _answer(self, session: RemoteSession, path: Path, inputs: Feed, computed_in: str | None) -> Answer:
+        """Raises RuntimeFailure if the runtime fails on inputs that ONNX Runtime has no objection to."""
+        try:
+            reference = Reference(self._process.on_cpu(), path, inputs)
+        except MachineError:
+            raise
+        except RuntimeFailure:
+            return "undecided"
+        with closing(reference):
+            try:
+                outputs = session.run(inputs)
+            except RuntimeFailure as failure:
+                if failure.cause != "unsupported" or isinstance(failure, MachineError | OutOfTimeError):
+                    raise
+                return "undecided"  # It has a type that we cannot pass.
+            return reference.judge(outputs, narrowest_float(computed_in, inputs, outputs))
 
     def blank_target(self) -> Target:
         """Returns a target for this runtime with no facts yet, so that every operator is unknown."""
@@ -101,10 +144,22 @@ class RuntimeLoader:
             kind="delegate" if fallback else "runtime",
             version=runtime.version,
             basis="measured",
-            caveats=("The probes had fixed shapes and mostly one node, and were loaded but not run.",),
+            caveats=("The probes had fixed shapes and mostly one node, and each ran on one set of inputs.",),
             fallback=fallback,
             complete=False,
         )
+
+
+def _load_options(path: Path, inputs: Feed | None) -> LoadOptions:
+    if inputs is None:
+        return LoadOptions(full_precision=True)
+    ports = read_ports(str(path))
+    return LoadOptions(
+        full_precision=True,
+        inputs=[port.name for port in ports.inputs],
+        outputs=[(port.name, port.dtype) for port in ports.outputs],
+        input_shapes=[(name, array.shape) for name, array in inputs.items()],
+    )
 
 
 def _cpu_target(version: str) -> Target:
@@ -117,11 +172,15 @@ def _cpu_target(version: str) -> Target:
 class Observation(NamedTuple):
     """A probe's outcome, beside what a target would see of the model."""
 
-    refusal: str | None  # None if the model loaded.
+    outcome: Outcome
     uses: list[OperatorUse]  # Those that a target judges.
     last: OperatorUse | None  # Of the main graph's last node, unless targets do not see that node.
     input_types: frozenset[str | None]
     output_types: frozenset[str | None]
+
+    @property
+    def refusal(self) -> str | None:
+        return self.outcome.refusal
 
 
 def observe(model: ModelProto, loader: CachedLoader) -> Observation:
@@ -136,7 +195,7 @@ def observe(model: ModelProto, loader: CachedLoader) -> Observation:
     node_id = next((node.id for node in inner if node.op_type in ("Loop", "Scan")), node_id)
     last = report.operator_uses.by_node[node_id]
     return Observation(
-        loader.refusal(model),
+        loader.outcome(model),
         list(judged.values()),
         judged.get(last),
         frozenset(port.dtype for port in report.summary.inputs),
@@ -145,12 +204,12 @@ def observe(model: ModelProto, loader: CachedLoader) -> Observation:
 
 
 def first_failure(model: ModelProto, loader: CachedLoader) -> list[Observation]:
-    """Bisects a refused graph. Returns its longest beginning that loads, if any, and that with one more node."""
+    """Bisects a graph that fails. Returns its longest beginning that does not, if any, and that with one more node."""
     inferred = shape_inference.infer_shapes(model)
     loading, failing = 0, len(model.graph.node)
     while failing - loading > 1:
         middle = (loading + failing) // 2
-        if loader.refusal(_beginning(inferred, middle)) is None:
+        if not loader.outcome(_beginning(inferred, middle)).is_failure:
             loading = middle
         else:
             failing = middle

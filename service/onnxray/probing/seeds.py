@@ -288,11 +288,17 @@ def _own() -> Iterator[Seed]:
 
 
 def _parsed(name: str, opsets: str, graph: str) -> Seed:
-    model = parser.parse_model(f"<ir_version: 8, opset_import: [{opsets}]> g {graph}")
+    model = parser.parse_model(f"<ir_version: 8, opset_import: [{opsets}]> {name} {graph}")
+    random = np.random.default_rng(0)
     values = {}
     for port in model.graph.input:
         tensor = port.type.tensor_type
-        ones = np.ones([dim.dim_value or 1 for dim in tensor.shape.dim])
+        array = np.ones([dim.dim_value or 1 for dim in tensor.shape.dim])
         dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-        values[port.name] = numpy_helper.from_array(ones.astype(dtype))
+        # Equal elements would hide a wrong axis. Scalars and wide integers are scales, lengths and positions.
+        if array.size > 1 and dtype.kind == "f":
+            array = random.uniform(0.1, 1, array.shape)
+        elif array.size > 1 and dtype.kind in "iu" and dtype.itemsize == 1:
+            array = random.integers(1, 8, array.shape)
+        values[port.name] = numpy_helper.from_array(array.astype(dtype))
     return Seed(name, model, values)

@@ -38,7 +38,7 @@ def probe_target(
     *,
     blames_types: bool = True,
 ) -> Target:
-    """Returns `base` with the facts that real loads showed.
+    """Returns `base` with the facts that real loads and runs showed.
 
     `on_progress` gets the probes done and their total, in each of two rounds.
     With `blames_types`, a type that never loads is refused for every operator. That needs seeds of them all.
@@ -58,8 +58,8 @@ def probe_target(
         base = _with_refused_types(base, observations)
     nodes = [(model, observation) for model, observation in tried if operator_of(model)]
     blaming = [observation for _, observation in nodes]
-    refused_graphs = [
-        (model, each) for model, each in tried if each.refusal is not None and not operator_of(model)
+    failed_graphs = [
+        (model, each) for model, each in tried if each.outcome.is_failure and not operator_of(model)
     ]
 
     target = _learnt(base, observations, blaming)
@@ -68,13 +68,13 @@ def probe_target(
         observations += more
         blaming += more
         target = _learnt(base, observations, blaming)
-    refused_nodes = [(model, each) for model, each in (*nodes, *crossed) if each.refusal is not None]
-    if retried := retry_refusals(refused_nodes, target, loader):
+    failed_nodes = [(model, each) for model, each in (*nodes, *crossed) if each.outcome.is_failure]
+    if retried := retry_refusals(failed_nodes, target, loader):
         observations += retried
         blaming += retried
         target = _learnt(base, observations, blaming)
-    # Where the rules do not explain why a larger graph is refused, the node to blame is looked for.
-    unexplained = [model for model, observation in refused_graphs if not _is_explained(observation, target)]
+    # Where the rules do not explain why a larger graph fails, the node to blame is looked for.
+    unexplained = [model for model, observation in failed_graphs if not _is_explained(observation, target)]
     for model in unexplained:
         with suppress(UndecidedError):
             beginnings = first_failure(model, loader)
@@ -102,7 +102,7 @@ def _with_model_limits(base: Target, loader: CachedLoader) -> Target:
 
     def refusal_of(model: str) -> str | None:
         try:
-            return loader.refusal(parser.parse_model(model))
+            return loader.outcome(parser.parse_model(model)).refusal
         except UndecidedError as error:
             raise ProbeError(str(error)) from None
 
@@ -145,7 +145,7 @@ def _with_refused_types(base: Target, observations: Sequence[Observation]) -> Ta
 
 
 def _learnt(base: Target, observations: Sequence[Observation], blaming: Sequence[Observation]) -> Target:
-    """Returns the target with its operators and failures. In `blaming`, a refusal is the last node's fault."""
+    """Returns the target with its operators and failures. In `blaming`, a failure is the last node's fault."""
     target = replace(base, probes=len(observations))
     loaded = _by_operator(use for each in observations if each.refusal is None for use in each.uses)
     refusals = [each for each in blaming if each.refusal is not None and not _has_refused_type(each, target)]
@@ -156,11 +156,29 @@ def _learnt(base: Target, observations: Sequence[Observation], blaming: Sequence
             failures[operator] = (with_certainty(Entry(), [], uses),)
         elif entries := failures_of(loaded[operator], uses):
             failures[operator] = tuple(entries)
+    for operator, entries in _wrong_answers(observations, blaming).items():
+        failures[operator] = (*failures.get(operator, ()), *entries)
     # A listed operator that never loaded is struck off, unless too few refusals speak against it.
     struck = {operator for operator, entries in failures.items() if entries == (Entry(),)}
     kept = {operator: entries for operator, entries in base.ops.items() if operator not in struck}
     ops = kept | dict.fromkeys(loaded, (Entry(),))
-    return replace(target, ops=dict(sorted(ops.items())), failures=failures)
+    return replace(target, ops=dict(sorted(ops.items())), failures=dict(sorted(failures.items())))
+
+
+def _wrong_answers(
+    observations: Sequence[Observation], blaming: Sequence[Observation]
+) -> dict[str, list[Entry]]:
+    """Returns the failures that tell wrong answers from right ones. An undecided answer speaks for neither."""
+    right = _by_operator(use for each in observations if each.outcome.answer == "right" for use in each.uses)
+    wrong = _by_operator(each.last for each in blaming if each.outcome.answer == "wrong" and each.last)
+    found = {}
+    for operator, uses in wrong.items():
+        entries = (
+            failures_of(right[operator], uses) if operator in right else [with_certainty(Entry(), [], uses)]
+        )
+        if entries:
+            found[operator] = [replace(entry, wrong_answer=True) for entry in entries]
+    return found
 
 
 def _never_loading(

@@ -66,6 +66,7 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     unless: tuple[Rule, ...] = ()  # Failures only: a node that meets any one of these is spared.
     certain_for: "Entry | None" = None  # Failures only: a node that does not match this too is undecided.
     doubt: str | None = None  # Failures only: why a node that matches is undecided, whatever others say.
+    wrong_answer: bool = False  # Failures only: a node that matches is taken, and computed wrongly.
 
 
 class Source(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

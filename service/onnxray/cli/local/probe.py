@@ -43,7 +43,7 @@ _PROGRESS_STEP = 1000
 @click.option(
     "--cache-dir",
     type=click.Path(file_okay=False, path_type=Path),
-    help="Where each load's result is kept.  [default: ~/.cache/onnxray/probes]",
+    help="Where each probe's result is kept.  [default: ~/.cache/onnxray/probes]",
 )
 def command(
     runtime: str,
@@ -56,8 +56,9 @@ def command(
     token: str | None,
     cache_dir: Path | None,
 ) -> None:
-    """Write a target by loading about 17,000 tiny models in a runtime on this machine.
+    """Write a target by running about 17,000 tiny models in a runtime on this machine.
 
+    The target holds what the runtime refuses, and where its answers differ from ONNX Runtime's on the CPU.
     It takes minutes, and carries on where it was interrupted. Exits 2 on bad usage, and 1 if the runtime loads
     nothing or the service does not store the target.
     """
@@ -93,8 +94,8 @@ def _probe(process: RuntimeProcess, operators: tuple[str, ...], cache_dir: Path)
         except RuntimeFailure as failure:
             raise click.UsageError(printable(failure.message)) from None
         try:
-            cached = CachedLoader(loader, cache_dir)
             base, seeds = loader.blank_target(), _seeds(operators)
+            cached = CachedLoader(loader, cache_dir, seeds)
             return probe_target(base, seeds, cached, _show_progress, blames_types=not operators)
         except (ProbeError, OSError) as error:
             raise click.ClickException(printable(f"{loader.identity} cannot be probed. {error}")) from None

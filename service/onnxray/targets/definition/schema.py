@@ -310,6 +310,7 @@ class _SupportSection(_Fields):
     unless = _misplaced("`unless` belongs under `failures`. Under `ops`, add another entry.")
     certain_for = _misplaced("`certain_for` belongs directly in an entry under `failures`.")
     doubt = _misplaced("`doubt` belongs directly in an entry under `failures`.")
+    wrong_answer = _misplaced("`wrong_answer` belongs directly in an entry under `failures`.")
 
 
 class _CertainSection(_SupportSection):
@@ -319,6 +320,7 @@ class _CertainSection(_SupportSection):
 class _FailureSection(_CertainSection):
     certain_for = Subsection(_CertainSection())
     doubt = Parsed(lambda value: _text(value).rstrip("."))
+    wrong_answer = ParsedField(parse_boolean)
 
 
 def _entries_by_operator(section: Section, value: object) -> dict[str, tuple[Entry, ...]]:

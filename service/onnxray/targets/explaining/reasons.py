@@ -44,7 +44,8 @@ def _cause(refusal: Unsupported, target: Target) -> str:
     if refusal.failure is not None and undecided:
         circumstances = _circumstances(refusal.failure, use)
         doubt = refusal.failure.doubt or "that was seen only in nodes that differ from this one"
-        return f"{name} may be refused{circumstances}: {doubt}."
+        outcome = "give wrong answers" if refusal.is_wrong_answer else "be refused"
+        return f"{name} may {outcome}{circumstances}: {doubt}."
     if refusal.failure is not None and refusal.code != "operator":
         return _failure_cause(name, refusal.failure, use)
     match refusal.code:
@@ -84,6 +85,9 @@ def _cause(refusal: Unsupported, target: Target) -> str:
 
 
 def _failure_cause(name: str, failure: Entry, use: OperatorUse) -> str:
+    if failure.wrong_answer:
+        detail = f": {failure.caveat}" if failure.caveat else _circumstances(failure, use)
+        return f"{name} loads, but gives wrong answers{detail}."
     if failure.caveat:
         return f"{name} is known to fail here: {failure.caveat}."
     return f"{name} is not supported{_circumstances(failure, use)}."

@@ -19,7 +19,7 @@ _NO_KERNEL = ("operator", "opset", "dtype")
 def by_own_kernel(use: OperatorUse, target: Target) -> Entry | Unsupported:
     """Returns the target's entry that supports the use as it stands, or the refusal."""
     failure = known_failure(use, target) if use.operator in target.failures else None
-    if failure and failure.miss > Miss.UNDECIDED:
+    if failure and failure.miss > Miss.UNDECIDED and not failure.is_wrong_answer:
         return failure
     outcome = _by_listed_entry(use, target)
     return failure if failure and isinstance(outcome, Entry) else outcome
@@ -161,7 +161,8 @@ class Judgement:
         stranded = self.stranded(index)
         if self.refused[index].miss is Miss.UNDECIDED or (stranded and stranded.miss is Miss.UNDECIDED):
             return "unknown"
-        return "falls_back" if self.cpu and stranded is None else "blocks"
+        falls_back = self.cpu and stranded is None and not self.refused[index].is_wrong_answer
+        return "falls_back" if falls_back else "blocks"
 
 
 def judge_runtime(target: Target, census: Census) -> Judgement:

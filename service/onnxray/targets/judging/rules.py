@@ -27,6 +27,11 @@ class Unsupported(NamedTuple):
     dtype: str | None = None
     failure: Entry | None = None  # The entry under `failures` that the use matches.
 
+    @property
+    def is_wrong_answer(self) -> bool:
+        """Whether the target takes the node, and computes it wrongly."""
+        return self.failure is not None and self.failure.wrong_answer
+
 
 _FIXITY_MISS: dict[Fixity, Miss | None] = {
     "always": None,
@@ -197,15 +202,24 @@ def _same_float(stored: Json, choice: Scalar | None) -> bool:
 
 
 def known_failure(use: OperatorUse, target: Target) -> Unsupported | None:
-    """Returns the refusal under the failure that the use matches most certainly, if it matches any.
+    """Returns the refusal under the failure that the use matches most certainly, if it matches any."""
+    entries = target.failures.get(use.operator, ())
+    refusal = _gravest_match(use, [entry for entry in entries if not entry.wrong_answer], target)
+    # A node that a delegate may leave to the CPU may be computed rightly there.
+    if refusal and (refusal.miss is Miss.CERTAIN or target.fallback):
+        return refusal
+    wrong = _gravest_match(use, [entry for entry in entries if entry.wrong_answer], target)
+    return max(filter(None, (refusal, wrong)), key=lambda each: each.miss, default=None)
 
-    A failure with a doubt outranks the others, since some node that it matches is known to load.
-    """
+
+def _gravest_match(use: OperatorUse, entries: Sequence[Entry], target: Target) -> Unsupported | None:
+    """A failure with a doubt outranks the others, since some node that it matches is known to work."""
     worst = None
-    for entry in target.failures.get(use.operator, ()):
+    for entry in entries:
         miss = failure_miss(use, entry, target)
         if miss and entry.doubt:
-            return Unsupported("known_failure", Miss.UNDECIDED, use, failure=entry)
+            code = "wrong_answer" if entry.wrong_answer else "known_failure"
+            return Unsupported(code, Miss.UNDECIDED, use, failure=entry)
         if miss and entry.certain_for is not None and not failure_miss(use, entry.certain_for, target):
             miss = Miss.UNDECIDED
         if miss and (worst is None or miss > worst.miss):
@@ -234,6 +248,8 @@ def failure_miss(use: OperatorUse, entry: Entry, target: Target) -> Miss | None:
 
 
 def _code(entry: Entry) -> str:
+    if entry.wrong_answer:
+        return "wrong_answer"
     if entry.caveat:
         return "known_failure"
     if entry.unless:
