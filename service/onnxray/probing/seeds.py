@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper, parser
 
+from onnxray.running.runtimes.base import Array
+
 _VECTOR = "(float[4] x) => (float[4] y)"
 _ZERO = "<int64 i = {0}>"
 
@@ -293,7 +295,7 @@ def _parsed(name: str, opsets: str, graph: str) -> Seed:
     values = {}
     for port in model.graph.input:
         tensor = port.type.tensor_type
-        array = np.ones([dim.dim_value or 1 for dim in tensor.shape.dim])
+        array: Array = np.ones([dim.dim_value or 1 for dim in tensor.shape.dim])
         dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
         # Equal elements would hide a wrong axis. Scalars and wide integers are scales, lengths and positions.
         if array.size > 1 and dtype.kind == "f":
