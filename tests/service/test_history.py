@@ -70,6 +70,29 @@ def test_search(family, params, expected):
     assert labels(client, offset=1, **params) == expected[1:]
 
 
+def test_search_reads_every_word_to_its_end(service):
+    name, commit = unique(), "9fceb02d0ae598e95dc970b74767f19372d61af8"
+    many, wider = " ".join(f"w{number}" for number in range(70)), dense(8)
+    service.upload(name, dense(), version="nightly20250115", branch="efficientnetb7", commit=commit)
+    for branch in ("efficientnetb0", "stabilization2"):
+        service.upload(name, wider, version="nightly20250620", branch=branch, tag=f"note={many}")
+    january, june = ["nightly20250115"], ["nightly20250620"]
+    for words, expected in [
+        ("EfficientNetB7", january),
+        ("efficientnetb", june + january),
+        ("efficientnetb70", []),
+        ("nightly20250115", january),
+        ("nightly202506", june),
+        ("stabilization2", june),
+        ("stabilization3", []),
+        ("w69", june),
+        (commit, january),
+        (commit[:13].upper(), january),
+        (commit[:-1] + "0", []),
+    ]:
+        assert labels(service, f"/models/{name}/versions", q=words) == expected, words
+
+
 def test_search_by_time_honours_the_offset(family):
     client, a, _ = family
     moment = client.get(f"/models/{a}/versions/2")["created_at"]

@@ -16,6 +16,8 @@ from onnxray import logs
 from onnxray.cli.main import cli
 from onnxray.db import Database, tables
 from onnxray.db.migrate import SchemaError, check_schema, migrate, migrations_folder
+from onnxray.registry import Access, search
+from onnxray.registry.records import Window
 from onnxray.settings import Settings
 from tests.service.samples import dense
 from tests.support.stack import Stack
@@ -62,6 +64,23 @@ def insert(connection, table, **values):
         if not column.nullable and column.name not in values:
             values[column.name] = filler.get(column.name, "x" if isinstance(column.type, sa.Text) else 1)
     connection.execute(table.insert().values(values))
+
+
+def test_versions_stored_with_cut_words_are_found_by_whole_ones(database):
+    upgrade_to(database, "0015")
+    commit, many = "9fceb02d0ae598e95dc970b74767f19372d61af8", " ".join(f"w{each}" for each in range(70))
+    with database.write() as connection:
+        insert(connection, tables.models, id=1, name="efficientnetb0")
+        insert(connection, tables.versions, id=1, label="nightly20250115", commit=commit, tags={"a": many})
+        insert(connection, tables.versions, id=2, label="nightly20250620", pushed_to="stabilization2")
+        search.add_terms(connection, 1, [search.commit_term(commit)])
+        search.add_terms(connection, 2, [search.later_branch_term("stabilization2")])
+    migrate(database)
+    expected = {"efficientnetb0": [2, 1], "efficientnetb7": [], "nightly2025011": [1], "stabilization2": [2]}
+    with database.read() as connection:
+        for words, ids in (expected | {commit: [1], "w69": [1]}).items():
+            query = search.VersionQuery(q=words)
+            assert search.find_version_ids(connection, Access(), None, query, Window(9)).items == ids, words
 
 
 def test_every_policy_gets_a_text_and_a_real_baseline(database):

@@ -23,7 +23,7 @@ from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import Machine, Run, Runtime
 from onnxray.report.scenarios import Scenario, ScenarioFigures
 
-REVISION = "0015"
+REVISION = "0016"
 
 metadata = MetaData(
     naming_convention={

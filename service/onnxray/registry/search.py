@@ -28,7 +28,10 @@ from onnxray.targets import builtin_targets
 SHORT_COMMIT = 7
 
 _WORD = re.compile(r"[^\W_]+(?:\.\d+)*")
-_SHORTEST_PREFIX, _LONGEST_PREFIX, _MOST_WORDS = 3, 12, 64
+_SHORTEST_PREFIX, _LONGEST_PREFIX = 3, 256  # No search is longer.
+# The rest of a commit's hash is compared in the version's row, since its terms would be a third of the index.
+_INDEXED_HASH = 12
+_LONG_HASH = re.compile(rf"[0-9a-f]{{{_INDEXED_HASH + 1},}}")
 
 
 def hash_term(kind: str, *texts: str) -> int:
@@ -69,14 +72,11 @@ def prefix_terms(text: str) -> set[int]:
     }
 
 
-def word_terms(text: str) -> list[int]:
-    return [hash_term("word", word) for word in _words(text)]
-
-
 def upload_terms(
     model: str, label: str, commit: str | None, branch: str | None, tags: Mapping[str, str]
 ) -> set[int]:
-    found = prefix_terms(" ".join([model, label, commit or "", branch or "", *tags.values()]))
+    indexed = commit[:_INDEXED_HASH] if commit and _LONG_HASH.fullmatch(commit.lower()) else commit
+    found = prefix_terms(" ".join([model, label, indexed or "", branch or "", *tags.values()]))
     found |= {hash_term("tag", key) for key in tags} | {hash_term("tag", *pair) for pair in tags.items()}
     return found | ({commit_term(commit)} if commit else set())
 
@@ -107,8 +107,7 @@ def swap_report_terms(connection: sa.Connection, version_id: int, stale: set[int
 
 
 def _words(text: str) -> list[str]:
-    distinct = dict.fromkeys(word[:_LONGEST_PREFIX] for word in _WORD.findall(text.casefold()))
-    return list(distinct)[:_MOST_WORDS]
+    return list(dict.fromkeys(word[:_LONGEST_PREFIX] for word in _WORD.findall(text.casefold())))
 
 
 # Counting costs time in step with the matches, so it stops here and says so.
@@ -175,28 +174,39 @@ def _matching(query: VersionQuery, *, of_one_model: bool) -> tuple[sa.Select[int
 
 
 def _indexes(query: VersionQuery) -> list[sa.Subquery]:
+    words = _words(query.q or "")
     wanted = [
         *([commit_term(query.commit)] if query.commit else []),
-        *word_terms(query.q or ""),
         *(hash_term("tag", *tag.split("=", 1)) for tag in query.tag),
         *(hash_term("finding", code) for code in query.finding),
         *(hash_term("op_type", op_type) for op_type in query.op_type),
     ]
-    if len(wanted) > MOST_TERMS:
+    if len(words) + len(wanted) > MOST_TERMS:
         raise Invalid("invalid_parameter", f"A search takes at most {MOST_TERMS} words and filters.")
     if (query.target is None) != (query.verdict is None):
         raise Invalid(
             "invalid_parameter", "Give target and verdict together: target=tensorrt&verdict=blocked."
         )
-    found = []
+    found = [_with_word(word) for word in words]
     if query.target and query.verdict and query.target in builtin_targets():
         wanted.append(hash_term("verdict", query.target, query.verdict))
     elif query.target:
         target_id = sa.select(targets.c.id).where(targets.c.name == query.target).scalar_subquery()
         own = target_verdicts.c.target_id == target_id, target_verdicts.c.verdict == query.verdict
         found.append(sa.select(target_verdicts.c.version_id).where(*own))
-    found += [sa.select(search_terms.c.version_id).where(search_terms.c.term == term) for term in wanted]
-    return [each.subquery() for each in found]
+    return [each.subquery() for each in (*found, *map(_with_term, wanted))]
+
+
+def _with_term(term: int) -> sa.Select[int]:
+    return sa.select(search_terms.c.version_id).where(search_terms.c.term == term)
+
+
+def _with_word(word: str) -> sa.SelectBase:
+    indexed = _with_term(hash_term("word", word))
+    if not _LONG_HASH.fullmatch(word):
+        return indexed
+    of_commit = _with_term(commit_term(word)).join(versions).where(versions.c.commit.istartswith(word))
+    return indexed.union(of_commit)
 
 
 def _conditions(query: VersionQuery) -> list[sa.ColumnElement[bool]]:
@@ -217,7 +227,7 @@ def _conditions(query: VersionQuery) -> list[sa.ColumnElement[bool]]:
 
 
 def pushed_again(branch: str) -> sa.Select[int]:
-    return sa.select(search_terms.c.version_id).where(search_terms.c.term == later_branch_term(branch))
+    return _with_term(later_branch_term(branch))
 
 
 def _pushed_from(branch: str) -> sa.ColumnElement[bool]:
