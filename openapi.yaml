@@ -2060,7 +2060,10 @@ paths:
         '503':
           $ref: '#/components/responses/Unavailable'
       summary: List nodes
-      description: Of the main graph and its subgraphs. Ids follow the order of execution.
+      description: 'Of the main graph and its subgraphs, with ids in the order of execution. The ids after those
+        are of the nodes
+
+        in functions, which are listed once for each call.'
       tags:
       - reports
       operationId: list_nodes

@@ -4,6 +4,7 @@ import pytest
 from onnx.helper import make_function, make_node, make_opsetid
 
 from onnxray.analysis import analyze
+from onnxray.db.tables import report_parts
 from onnxray.registry import Access, Catalog
 from onnxray.registry.reports.computing import take_snapshot
 from onnxray.report import Report
@@ -108,15 +109,25 @@ def test_one_node(service, links):
     refused(service.request("GET", links["nodes"] + "/300"), 404, "node_not_found")
 
 
-def test_a_node_of_a_function_body_has_an_id_after_the_listed_ones(service, name):
-    function = make_function(
-        "local", "F", ["a"], ["b"], [make_node("Neg", ["a"], ["b"])], [make_opsetid("", 17)]
-    )
-    main = graph([make_node("F", ["x"], ["y"], domain="local")], [value("x", [1])], [value("y", [1])])
-    nodes = service.upload(name, model(main, {"": 17, "local": 1}, functions=[function]).SerializeToString())[
-        "links"
-    ]["nodes"]
-    assert (ids(service, nodes), service.get(nodes + "/1")["op_type"]) == ([0], "Neg")
+def test_nodes_in_functions_are_listed_filtered_and_sorted_with_the_others(service, name):
+    body = [make_node("Neg", ["a"], ["b"], "inner")]
+    function = make_function("local", "F", ["a"], ["b"], body, [make_opsetid("", 17)])
+    calls = [
+        make_node("F", ["x"], ["t"], "/a/F", domain="local"),
+        make_node("Relu", ["t"], ["y"], "/b /Relu"),
+    ]
+    main = graph(calls, [value("x", [1])], [value("y", [1])])
+    content = model(main, {"": 17, "local": 1}, functions=[function]).SerializeToString()
+    nodes = service.upload(name, content)["links"]["nodes"]
+    assert service.get(nodes + "/2")["op_type"] == "Neg"
+    for _ in ("as stored today", "as earlier releases stored it"):
+        assert ids(service, nodes) == [0, 1, 2]
+        assert ids(service, nodes, sort="op_type") == [0, 2, 1]
+        assert ids(service, nodes, op_type="Neg") == ids(service, nodes, q="inner") == [2]
+        assert ids(service, nodes, module="a ") == ids(service, nodes, module=" /a/ ") == [0, 2]
+        assert ids(service, nodes, module="b ") == [1]
+        with service.registry.database.write() as connection:
+            connection.execute(report_parts.delete().where(report_parts.c.name.startswith("all_nodes.")))
 
 
 def test_tensors(service, links):

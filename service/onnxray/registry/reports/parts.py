@@ -43,6 +43,9 @@ COLUMNS = {
     "tensors": ("name", "dtype", "encoding", "kind", "module", "bytes", "parameters"),
 }
 
+# The nodes and then the function nodes, as one list. It has columns only in a report that has function nodes.
+ALL_NODES = "all_nodes"
+
 _GRAPH_PIECE_BYTES = 4 << 20
 
 
@@ -106,13 +109,19 @@ def _bodies(report: Report, graph: bytes) -> Iterator[tuple[str, int, bytes]]:
             continue
         for position, start in enumerate(range(0, len(value), CHUNK_RECORDS)):
             yield name, position, msgspec.json.encode(value[start : start + CHUNK_RECORDS])
-        for field in COLUMNS[name]:
-            codes, values = _column(list(map(attrgetter(field), value)))
-            yield f"{name}.{field}", CODES, codes
-            yield f"{name}.{field}", VALUES, values
+        yield from _columns(name, COLUMNS[name], value)
+    if report.function_nodes:
+        yield from _columns(ALL_NODES, COLUMNS["nodes"], report.nodes + report.function_nodes)
     yield LENGTHS, 0, msgspec.json.encode({name: len(getattr(report, name)) for name in COLUMNS})
     for position, start in enumerate(range(0, len(graph), _GRAPH_PIECE_BYTES)):
         yield GRAPH, position, graph[start : start + _GRAPH_PIECE_BYTES]
+
+
+def _columns(table: str, fields: Iterable[str], records: list[Any]) -> Iterator[tuple[str, int, bytes]]:
+    for field in fields:
+        codes, values = _column(list(map(attrgetter(field), records)))
+        yield f"{table}.{field}", CODES, codes
+        yield f"{table}.{field}", VALUES, values
 
 
 def _column(cells: list[Any]) -> tuple[bytes, bytes]:
@@ -139,8 +148,19 @@ def among(choices: Iterable[object]) -> Filter:
 
 
 def inside(module: str) -> Filter:
-    prefix = f"{module}/"
-    return lambda paths: [path == module or path.startswith(prefix) for path in msgspec.json.decode(paths)]
+    """Spaces around the path count only if a module has them, since a pasted path often comes with one."""
+
+    def test(values: bytes) -> list[bool]:
+        paths = msgspec.json.decode(values)
+        exact = _within(module, paths)
+        return exact if any(exact) else _within(module.strip().strip("/"), paths)
+
+    return test
+
+
+def _within(module: str, paths: list[str]) -> list[bool]:
+    prefix = f"{module}/" if module else ""
+    return [path == module or path.startswith(prefix) for path in paths]
 
 
 def outside(module: str, children: Iterable[str]) -> Filter:
@@ -215,18 +235,47 @@ class Parts:
 
     def matching(self, table: str, filters: Mapping[str, Filter], sort: str) -> Indexes:
         """`sort` is "id" or a column, after "-" for descending. Ties stay in the order of their ids."""
-        chosen: Indexes = np.arange(self.lengths()[table])
+        table, length = self._stored_as(table)
+        chosen: Indexes = np.arange(length)
         for field, test in filters.items():
-            bodies = self._bodies(f"{table}.{field}", (CODES, VALUES))
+            bodies = self._column(table, field, (CODES, VALUES))
             passes = np.frombuffer(bytes(test(bodies[VALUES])), bool)
             chosen = chosen[passes[read_codes(bodies[CODES])[chosen]]]
         field, descending = sort.removeprefix("-"), sort.startswith("-")
         if field != "id":
-            ranks = read_codes(self._body(f"{table}.{field}", CODES))[chosen]
+            ranks = read_codes(self._column(table, field, [CODES])[CODES])[chosen]
             chosen = chosen[np.argsort(~ranks if descending else ranks, kind="stable")]
         elif descending:
             chosen = chosen[::-1]
         return chosen
+
+    def distinct(self, table: str, field: str) -> list[Any]:
+        """Returns a column's values, in order."""
+        values = self._column(self._stored_as(table)[0], field, [VALUES])[VALUES]
+        return msgspec.json.decode(values, type=list)
+
+    def _stored_as(self, table: str) -> tuple[str, int]:
+        """Returns the name that a list's columns have, and its length."""
+        lengths = self.lengths()
+        if table != ALL_NODES:
+            return table, lengths[table]
+        return ALL_NODES if lengths["function_nodes"] else "nodes", lengths["nodes"] + lengths[
+            "function_nodes"
+        ]
+
+    def _column(self, table: str, field: str, positions: Iterable[int]) -> dict[int, bytes]:
+        if bodies := self._bodies(f"{table}.{field}", positions):
+            return bodies
+        if table != ALL_NODES:
+            raise deleted()
+        # Releases up to 0.2.0 stored no such columns, so this one field is read from every chunk.
+        decode = msgspec.json.Decoder(list[msgspec.defstruct("Cell", [field])]).decode  # type: ignore[misc]
+        chunks = self.compressed(["nodes", "function_nodes"])
+        in_order = chunks.get("nodes", []) + chunks.get("function_nodes", [])
+        codes, values = _column(
+            [getattr(each, field) for chunk in in_order for each in decode(expand(chunk))]
+        )
+        return {CODES: codes, VALUES: values}
 
     def _body(self, name: str, position: int) -> bytes:
         if bodies := self._bodies(name, [position]):

@@ -3,10 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import compress
 from typing import Any, TypeVar, cast
 
-import msgspec
 import numpy as np
 
 from onnxray.registry.core import Registry
@@ -15,7 +13,17 @@ from onnxray.registry.jobs.results import Result
 from onnxray.registry.records import Page, Version, Window
 from onnxray.registry.reports import real_loads, team_targets, team_verdicts
 from onnxray.registry.reports.computing import Computation
-from onnxray.registry.reports.parts import GRAPH, Filter, Parts, among, containing, expand, inside, outside
+from onnxray.registry.reports.parts import (
+    ALL_NODES,
+    GRAPH,
+    Filter,
+    Parts,
+    among,
+    containing,
+    expand,
+    inside,
+    outside,
+)
 from onnxray.registry.waiting import Waiter
 from onnxray.report import Report, size
 from onnxray.report.compatibility import Compatibility, Issue
@@ -156,18 +164,23 @@ class StoredReport:
         return savings[code]
 
     def nodes(self, query: NodeQuery, window: Window) -> Page[Node]:
-        """An issue may name nodes of function bodies too. Those come last, in the order of their ids."""
+        """With those of function bodies, once for each call."""
         filters = _filters(
             query, op_type=query.op_type, domain=[query.domain], graph=[query.graph], dead=[query.dead]
         )
-        if query.target is None:
-            with self._parts() as parts:
-                return parts.page_of("nodes", Node, parts.matching("nodes", filters, query.sort), window)
-        ids = sorted({each for issue in self.issues(query.target, query.issue) for each in issue.node_ids})
+        issues = None if query.target is None else self.issues(query.target, query.issue)
         with self._parts() as parts:
-            listed = parts.matching("nodes", filters, query.sort)
-            chosen = listed[np.isin(listed, ids)].tolist() + _matching_function_nodes(parts, ids, filters)
-            return Page(_nodes(parts, chosen[window.span]), len(chosen), window.following(len(chosen)))
+            chosen = parts.matching(ALL_NODES, filters, query.sort)
+            if issues is not None:
+                chosen = chosen[np.isin(chosen, [each for issue in issues for each in issue.node_ids])]
+            return Page(
+                _nodes(parts, chosen[window.span].tolist()), len(chosen), window.following(len(chosen))
+            )
+
+    def op_types(self) -> list[str]:
+        """The operators of all nodes, with those in the bodies of functions."""
+        with self._parts() as parts:
+            return parts.distinct(ALL_NODES, "op_type")
 
     def tensors(self, query: TensorQuery, window: Window) -> Page[StoredTensor]:
         filters = _filters(query, dtype=query.dtype, encoding=[query.encoding], kind=[query.kind])
@@ -228,23 +241,13 @@ class StoredReport:
 
 
 def _nodes(parts: Parts, ids: list[int]) -> list[Node]:
-    """Returns the listed nodes, and then those of function bodies, whose ids continue theirs."""
+    """Returns the nodes in the order given. The ids of those in function bodies continue those of the others."""
     listed = parts.lengths()["nodes"]
     nodes = parts.records("nodes", [each for each in ids if each < listed], Node)
-    in_functions = [each - listed for each in ids if each >= listed]
-    return nodes + (parts.records("function_nodes", in_functions, Node) if in_functions else [])
-
-
-def _matching_function_nodes(parts: Parts, ids: list[int], filters: dict[str, Filter]) -> list[int]:
-    """They have no columns, so a filter has to read their records."""
-    listed = parts.lengths()["nodes"]
-    ids = [each for each in ids if each >= listed]
-    if not (ids and filters):
-        return ids
-    nodes = _nodes(parts, ids)
-    for field, test in filters.items():
-        nodes = list(compress(nodes, test(msgspec.json.encode([getattr(node, field) for node in nodes]))))
-    return [node.id for node in nodes]
+    if in_functions := [each - listed for each in ids if each >= listed]:
+        nodes += parts.records("function_nodes", in_functions, Node)
+    by_id = {node.id: node for node in nodes}
+    return [by_id[each] for each in ids]
 
 
 def _filters(query: NodeQuery | TensorQuery, **choices: Sequence[object]) -> dict[str, Filter]:

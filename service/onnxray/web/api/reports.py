@@ -57,7 +57,8 @@ def list_findings(search: tuple[Window, str | None], model: str, ref: str) -> ob
 def list_nodes(search: tuple[Window, NodeQuery], model: str, ref: str) -> object:
     """List nodes
 
-    Of the main graph and its subgraphs. Ids follow the order of execution.
+    Of the main graph and its subgraphs, with ids in the order of execution. The ids after those are of the nodes
+    in functions, which are listed once for each call.
     """
     window, query = search
     return listing(current_catalog().report(model, ref).nodes(query, window))
