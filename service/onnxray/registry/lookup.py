@@ -8,7 +8,9 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
-from onnxray.db.tables import aliases, jobs, models, search_terms, versions
+from onnxray.db.tables import aliases, jobs, models, release_parts, release_verdicts, search_terms, versions
+from onnxray.gate import Verdict
+from onnxray.gate.bundles.checking import BundleVerdict
 from onnxray.registry import search
 from onnxray.registry.errors import deleted
 from onnxray.registry.history.kinds import Row as Row
@@ -39,10 +41,30 @@ def load_versions(connection: sa.Connection, ids: Sequence[int]) -> list[Version
         .order_by(versions.c.id.desc())
     ).all()
     found = [_version(row, sorted(names[row.id])) for row in rows]
-    for version in found:
+    in_bundles = verdicts_as_parts(connection, ids)
+    for row, version in zip(rows, found, strict=True):
+        if row.id in in_bundles and version.verdict != "failed":
+            version.verdict = "passed" if in_bundles[row.id].passed else "failed"
         if version.derived_from and is_newer(connection, version.derived_from, version.created_at):
             version.derived_from = None
     return found
+
+
+def verdicts_as_parts(connection: sa.Connection, ids: Sequence[int]) -> dict[int, Verdict]:
+    """Returns what its release's recorded verdict says of each of these versions that is a part, and has rules."""
+    query = sa.select(release_parts.c.version_id, release_parts.c.name, release_parts.c.release_id)
+    parts = connection.execute(query.where(release_parts.c.version_id.in_(ids))).all()
+    if not parts:
+        return {}
+    query = sa.select(release_verdicts.c.version_id, release_verdicts.c.verdict)
+    stored = connection.execute(
+        query.where(release_verdicts.c.version_id.in_({each.release_id for each in parts}))
+    )
+    whole = {release_id: msgspec.convert(verdict, BundleVerdict) for release_id, verdict in stored}
+    own = {
+        each.version_id: whole[each.release_id].about(each.name) for each in parts if each.release_id in whole
+    }
+    return {version_id: verdict for version_id, verdict in own.items() if verdict.results}
 
 
 def is_newer(connection: sa.Connection, address: str, than: datetime) -> bool:

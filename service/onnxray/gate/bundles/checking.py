@@ -38,6 +38,19 @@ class BundleVerdict(Verdict):
             text for text, part in zip(self.measurements, self.measured_parts, strict=True) if part in parts
         ]
 
+    def about(self, part: str) -> Verdict:
+        """Returns what the verdict says of one part. A rule on the whole, such as a total, fails no part."""
+        results = [result for result in self.results if result.name.part == part]
+        return Verdict(
+            passed=passes(results),
+            baseline=self.baseline,
+            headline=headline(results, self.baseline),
+            results=results,
+            baseline_commit=self.baseline_commit,
+            baseline_branch=self.baseline_branch,
+            measurements=self.measurements_of([part]),
+        )
+
 
 def check_bundle(
     policy: BundlePolicy | None,
