@@ -25,6 +25,12 @@ def refusal(form, label):
     return form.get_by_role("alert")
 
 
+def come_back_to(page):
+    """As on returning to its tab, which spares the wait until the page looks for changes by itself."""
+    page.wait_for_function("() => document.onvisibilitychange")
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+
 def npz(**shapes):
     content = io.BytesIO()
     np.savez(content, **{name: np.ones(shape, np.float32) for name, shape in shapes.items()})

@@ -10,7 +10,7 @@ from standardwebhooks import Webhook
 
 from onnxray.db.engine import now
 from onnxray.db.tables import runners
-from tests.dashboard.acting import REFUSALS, confirm, open_dialog, refusal
+from tests.dashboard.acting import REFUSALS, come_back_to, confirm, open_dialog, refusal
 from tests.dashboard.samples import classifier
 from tests.service.receiver import answer
 from tests.support.browser import signed_in
@@ -108,7 +108,7 @@ def test_a_runner_is_listed_given_a_run_and_deleted(admin, stack, model):
     with stack.registry.database.write() as connection:
         silent_since = now(connection) - timedelta(hours=3)
         connection.execute(sa.update(runners).where(runners.c.name == name).values(last_seen_at=silent_since))
-    admin.reload()
+    come_back_to(admin)
     expect(row).to_contain_text("offline")
     expect(row).to_contain_text("last seen 3 hours ago")
     confirm(open_dialog(row, "Delete…"), "Delete")
@@ -152,8 +152,9 @@ def test_a_webhook_shows_its_secret_once_and_lists_its_deliveries(admin, stack, 
     dialog.get_by_label("Hours").fill("0")
     dialog.get_by_role("button", name="Make a new secret").click()
     second = take_secret()
+    admin.get_by_role("link", name="All", exact=True).click()
     confirm(admin.locator("#deliveries"), "Send again")
-    has_ended("delivered")
+    expect(admin.locator("#deliveries .badge")).to_contain_text("delivered")
     for secret, request in zip((first, second), receiver.received[name], strict=True):
         assert secret.verify(request.body, request.headers) == json.loads(request.body)
         assert len(request.headers["webhook-signature"].split()) == 1
