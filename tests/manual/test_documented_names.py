@@ -10,15 +10,14 @@ import yaml
 
 from onnxray import client
 from onnxray.settings import variables
+from scripts.generate_reference import SHORT_PATHS
 from tests.manual.pages import (
-    CODE_SPAN,
     INVOCATION,
     OPTION,
     PAGES,
     commands,
     lines_of_code,
     options_of,
-    without_code_blocks,
 )
 from tests.support.servers import ROOT
 from tests.support.stack import Stack
@@ -38,13 +37,8 @@ def python_names_shown():
 
 
 def routes_shown():
-    """Yields each method and path in the API's tables. A method alone has the path before it in its row."""
-    for row in without_code_blocks((ROOT / "docs" / "api.md").read_text()).splitlines():
-        path = None
-        for span in CODE_SPAN.findall(row.partition(" | ")[0]) if row.startswith("|") else []:
-            if route := re.fullmatch(r"(GET|PUT|POST|DELETE)(?: ([^?]+).*)?", span):
-                path = route[2] or path
-                yield route[1], re.sub("^M", "/models/{model}", re.sub("^V", "M/versions/{ref}", path))
+    for method, path in re.findall(r"^\| `(GET|PUT|POST|DELETE) (\S+)` \|", USER_TEXT, re.MULTILINE):
+        yield method, re.sub("^[A-Z]", lambda letter: SHORT_PATHS[letter[0]], path)
 
 
 @pytest.mark.parametrize("name", LISTED["python"])

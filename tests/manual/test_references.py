@@ -7,6 +7,7 @@ import yaml
 
 from onnxray.gate import parse_policy
 from onnxray.gate.bundles.policy import parse_bundle_policy
+from scripts import generate_reference
 from tests.manual.pages import (
     CODE_SPAN,
     INVOCATION,
@@ -81,3 +82,8 @@ def test_every_policy_in_the_manual_is_valid():
     for policy in policies:
         is_for_a_bundle = "parts" in yaml.safe_load(policy)
         (parse_bundle_policy if is_for_a_bundle else parse_policy)(policy)
+
+
+def test_the_reference_is_the_generated_one():
+    page = generate_reference.PAGE.read_text()
+    assert page == generate_reference.reference(), "Run `python -m scripts.generate_reference`."

@@ -41,15 +41,8 @@ def test_every_example_fits_its_schema():
         jsonschema_rs.validate(schema | {"components": SPEC["components"]}, example)
 
 
-def test_the_manual_names_every_route_and_error_code():
+def test_the_manual_names_every_error_code():
     manual = (ROOT / "docs/api.md").read_text()
-    for path in SPEC["paths"]:
-        short = (
-            path.removeprefix("/api/v1")
-            .replace("/models/{model}/versions/{ref}", "V")
-            .replace("/models/{model}", "M")
-        )
-        assert re.search(rf"[ `]{re.escape(short)}[`?]", manual), path
     sources = [*(ROOT / "service/onnxray").glob("[rwm]*/**/*.py"), *(ROOT / "workers").rglob("*.py")]
     raised = (
         rf'(?:{"|".join(kind.__name__ for kind in Refusal.__subclasses__())}|Failure|ModelError)\(\s*"(\w+)"'

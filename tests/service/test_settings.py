@@ -8,7 +8,7 @@ from tests.support.servers import ROOT
 
 def test_the_manual_gives_every_setting_with_its_default():
     rows = re.findall(
-        r"^\| `(ONNXRAY_\w+)` \| (?:`([^`]*)`)?", (ROOT / "docs/deployment.md").read_text(), re.MULTILINE
+        r"^\| `(ONNXRAY_\w+)` \| (?:`([^`]*)`)?", (ROOT / "docs/reference.md").read_text(), re.MULTILINE
     )
     assert sorted(name for name, _ in rows) == sorted(variables())
     assert vars(Settings.from_environment(dict(rows))) == vars(Settings())

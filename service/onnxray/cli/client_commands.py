@@ -14,7 +14,13 @@ class _ClientCommand(click.Command):
             if flags := action.option_strings:
                 variable, is_switch = parser.variables.get(flags[0]), action.nargs == 0
                 self.params.append(
-                    click.Option(flags, required=action.required, envvar=variable, is_flag=is_switch or None)
+                    click.Option(
+                        flags,
+                        required=action.required,
+                        envvar=variable,
+                        is_flag=is_switch or None,
+                        help=action.help,
+                    )
                 )
             else:
                 self.params.append(click.Argument([action.dest]))

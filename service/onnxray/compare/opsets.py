@@ -134,7 +134,6 @@ def _sole_free_batch(report: Report) -> int | None:
 # The opsets at which an operator changed its meaning, or the way in which it is written.
 #
 # An attribute that was added with a default that keeps the old meaning needs no entry, and that is most of them.
-# docs/diffs.md lists what is here.
 
 
 @dataclass(frozen=True)
