@@ -19,7 +19,6 @@ from tests.manual.pages import (
     lines_of_code,
     options_of,
 )
-from tests.support.servers import ROOT
 from tests.support.stack import Stack
 
 LISTED = yaml.safe_load(Path(__file__).with_name("documented_names.yaml").read_text())
