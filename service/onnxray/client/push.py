@@ -172,7 +172,7 @@ def _report(push: ModelPush, verdict: Json, options: Namespace) -> None:
     ending: list[Block] = []
     diff_markdown = ""
     try:
-        push.log_runs(text)
+        push.log_runs(verdict)
         if verdict["baseline"] is not None:
             path, sides = push.diff_request(verdict["baseline"])
             if options.markdown:
@@ -345,8 +345,10 @@ class ModelPush:
             if finding["severity"] == "error" or finding["code"] == "unknown_dim":
                 note(f"Finding {_described(finding)}")
 
-    def log_runs(self, verdict_text: str) -> None:
-        """Says what the version's runs found, except what the printed verdict says anyway."""
+    def log_runs(self, verdict: Json) -> None:
+        """Says what the version's runs found, except what the verdict says anyway."""
+        said = {finding["message"] for finding in verdict["findings"]}
+        said.update(quote for result in verdict["results"] for quote in result["quotes"])
         lines: dict[str, str] = {}
         for run in self.client.fetch(["items"], "GET", f"{self.path}/runs")["items"]:
             if run["status"] != "ended":
@@ -357,7 +359,7 @@ class ModelPush:
             for finding in run["findings"]:
                 lines.setdefault(finding["message"], f"Run {run['id']} found {_described(finding)}")
         for message, line in lines.items():
-            if message not in verdict_text:
+            if message not in said:
                 note(line)
 
 
@@ -410,7 +412,7 @@ class BundlePush(ModelPush):
             if finding["code"] == "unknown_dim":
                 note(f"Finding {_described(finding)}")
 
-    def log_runs(self, verdict_text: str) -> None:
+    def log_runs(self, verdict: Json) -> None:
         """Does nothing, since the verdict has what the parts' runs found."""
 
     def diff_request(self, baseline: str) -> tuple[str, Parameters]:

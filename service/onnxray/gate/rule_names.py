@@ -29,6 +29,7 @@ _LIMITS = {
     "run": ["", *(f"{section}.{bound}" for section, bound in RUN_LIMITS)],
 }
 _BUNDLE_SECTIONS = ("total", "fit", "parts")
+_AGAINST = re.compile(r"(?<=[\[,]against=)[^,\]]+")
 
 
 class RuleName(NamedTuple):
@@ -50,7 +51,16 @@ class RuleName(NamedTuple):
         if self.section == "forbid":
             return self.subject == BREAKING_CHANGE
         is_relative = self.limit.endswith(RELATIVE_BOUNDS) or self.limit.startswith("outputs.")
-        return is_relative and not (self.section == "run" and "against=" in self.subject)
+        return is_relative and self.against is None
+
+    @property
+    def against(self) -> str | None:
+        """The MODEL or MODEL@REF that a run's rule names to compare with."""
+        found = _AGAINST.search(self.subject) if self.section == "run" else None
+        return found[0] if found else None
+
+    def with_against(self, address: str) -> "RuleName":
+        return self._replace(subject=_AGAINST.sub(lambda _: address, self.subject))
 
     @classmethod
     def parse(cls, text: str) -> "RuleName":

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from onnxray.gate import Policy, Verdict
 from onnxray.gate.bundles.policy import BundlePolicy
+from onnxray.gate.rule_names import RuleName
 from onnxray.gate.verdict import RuleResult
 from onnxray.registry.access import Access
 from onnxray.registry.records import AcceptedRegression
@@ -22,7 +23,6 @@ V = TypeVar("V", bound=Verdict)
 
 _HIDDEN = "It was compared with a model that this token may not see."
 _MASK = "(hidden)"
-_AGAINST = re.compile(r"(?<=[\[,]against=)[^,\]]+")  # In a rule's name.
 _FINDINGS_OF_COMPARING = ("not_compared", "compared_on_generated_inputs", "dead_output")
 
 
@@ -66,7 +66,7 @@ def _visible_run(access: Access, run: Run, against: str | None) -> Run:
 
 def visible_verdict(access: Access, verdict: V) -> V:
     """The outcome of the verdict and of each rule stays."""
-    compared = {address for result in verdict.results for address in _AGAINST.findall(result.rule)}
+    compared = {address for result in verdict.results if (address := result.name.against)}
     hidden = {_model_of(address) for address in compared if not visible_address(access, address)}
     if not hidden:
         return verdict
@@ -110,7 +110,9 @@ def _visible_result(access: Access, result: RuleResult, hidden: set[str]) -> Rul
 
 
 def _visible_rule(access: Access, rule: str) -> str:
-    return _AGAINST.sub(lambda found: visible_address(access, found[0]) or _MASK, rule)
+    name = RuleName.parse(rule)
+    is_hidden = name.against and not visible_address(access, name.against)
+    return str(name.with_against(_MASK)) if is_hidden else rule
 
 
 def _masked(text: str, models: set[str]) -> str:
@@ -121,7 +123,10 @@ def _masked(text: str, models: set[str]) -> str:
 
 
 def _names(record: object, models: set[str]) -> bool:
-    """Whether any text in the record names a version of one of these models."""
+    """Whether any text in the record names a version of one of these models.
+
+    The name is looked for everywhere, whatever the wording, so that no new message or older release can leak it.
+    """
     text = msgspec.json.encode(record).decode()
     return any(f"{model}@" in text for model in models)
 

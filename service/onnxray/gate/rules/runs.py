@@ -114,7 +114,7 @@ def gaps_in_findings(run: Run) -> list[Gap]:
 
 def despite_gaps(outcome: Outcome, gaps: Sequence[Gap]) -> Outcome:
     """Makes an outcome unchecked if it rests on less than the rule asked for, and says what to raise."""
-    if not gaps or gaps[0].message in outcome.message:
+    if not gaps or gaps[0].message in outcome.quotes:
         return as_unchecked(outcome) if gaps else outcome
     said = outcome.quoting([gaps[0].message]).adding("So this could not be checked in full.")
     return as_unchecked(said.adding(gaps[0].advice))
