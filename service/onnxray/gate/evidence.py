@@ -4,11 +4,11 @@
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import NamedTuple, Protocol
 
-from onnxray.gate.policy import OutputLimits, Policy, RunRule, ScenarioRule, needed_runs, needed_scenarios
+from onnxray.gate.policy import Forbidden, Policy, RunRule, ScenarioRule, needed_runs, needed_scenarios
 from onnxray.report.base import Record
 from onnxray.report.graph import Port
 from onnxray.report.runs import LOCAL_RUNNER, Gap, Run, TaskChoice
@@ -63,7 +63,8 @@ class PlannedRun:
     inputs: Scenario | None = None  # The scenario's sizes, once they are known. None is the version's own.
     decisive: bool = True  # Whether a rule that needs it can fail the build.
     task: TaskChoice | None = None
-    expected: OutputLimits | None = None  # The rule's limits against the samples' expected outputs.
+    rule: RunRule = field(default_factory=RunRule)  # These two say which of its stages a verdict needs.
+    forbid: Sequence[Forbidden] = ()
     seeks_attribute: bool = False  # Also on a stored set, whose expected outputs belong to other weights.
 
     @property
@@ -244,7 +245,8 @@ def _planned(rule: RunRule, policy: Policy) -> PlannedRun:
         rule.scenario,
         decisive=decisive,
         task=rule.task,
-        expected=rule.expected,
+        rule=rule,
+        forbid=policy.forbid,
     )
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -17,7 +18,7 @@ from onnxray.gate import (
     default_policy,
     parse_policy,
 )
-from onnxray.gate.policy import MAX_POLICY_BYTES
+from onnxray.gate.policy import MAX_POLICY_BYTES, needed_runs
 from onnxray.library.check_evidence import AnalysedFile, CheckOptions, LocalExecutor
 from onnxray.library.errors import FailedError, argument_errors
 from onnxray.library.results import Shown
@@ -34,8 +35,8 @@ from onnxray.library.sources import (
     run_limits,
 )
 from onnxray.render.verdict import verdict_outline
-from onnxray.report.runs import TASK_CHOICES, Run, TaskChoice
-from onnxray.running import RunLimits
+from onnxray.report.runs import LOCAL_RUNNER, TASK_CHOICES, Run, TaskChoice
+from onnxray.running import RunLimits, RuntimeProcess
 from onnxray.targets import Target, TargetError, builtin_targets, check_targets, correct_by_run, load_target
 from onnxray.text.blocks import Block, Paragraph
 from onnxray.text.cleaning import clean_text
@@ -91,12 +92,15 @@ def check(
     policy_file = _policy_file(policy)
     rules = _read_policy(policy_file) if policy_file else _parse_policy(policy)
     targets = _own_targets(rules, policy_file, [Path(each) for each in one_or_many(target)])
-    with Workspace() as workspace:
-        options = CheckOptions(
-            workspace, workspace.model(model), samples, against, sizes, limits, chosen_task
-        )
+    with Workspace() as workspace, ExitStack() as cleanup:
+        file, process = workspace.model(model), None
+        base_file = None if baseline is None else workspace.model(baseline, "base")
+        if any(rule.runner == LOCAL_RUNNER for rule in needed_runs(rules)):
+            process = cleanup.push(RuntimeProcess(limits=limits))
+            process.start_early(file.path, base_file.path if base_file else None)
+        options = CheckOptions(workspace, file, samples, against, sizes, limits, chosen_task, process)
         head = options.analyze()
-        base = None if baseline is None else options.analyze_other(baseline, "base")
+        base = None if base_file is None else options.analyze_other(base_file)
         verdict = _judge(rules, targets, head, base, options)
     # A blank reason accepts nothing, so a pipeline can pass a variable that is usually empty.
     if reason := clean_text(accept or "").strip():

@@ -12,13 +12,15 @@ from onnxray import running
 from onnxray.analysis import analyze_scenarios, suggested_scenarios
 from onnxray.gate import Missing, Plan, Why
 from onnxray.gate.evidence import PlannedFigures, PlannedRun
+from onnxray.gate.needs import needed_stages
 from onnxray.library.errors import ArgumentError
 from onnxray.library.remote import is_address
-from onnxray.library.sources import ModelFile, ModelSource, SamplesSource, Workspace
+from onnxray.library.sources import ModelFile, SamplesSource, Workspace
 from onnxray.report import Report
 from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import LOCAL_RUNNER, Run, TaskChoice
 from onnxray.report.scenarios import Scenario, ScenarioFigures
+from onnxray.report.stages import Stage
 from onnxray.samples import SamplesError, SampleSummary, check_fit, describe_samples
 
 
@@ -40,12 +42,12 @@ class CheckOptions:
     sizes: InputSizes
     limits: running.RunLimits
     task: TaskChoice | None = None  # For the runs whose rules name none.
+    started: running.RuntimeProcess | None = None  # For the first run.
 
     def analyze(self) -> AnalysedFile:
         return AnalysedFile(self.file, self.file.analyze(self.sizes), self.file.name)
 
-    def analyze_other(self, source: ModelSource, name_in_memory: str) -> AnalysedFile:
-        file = self.workspace.model(source, name_in_memory)
+    def analyze_other(self, file: ModelFile) -> AnalysedFile:
         return AnalysedFile(file, file.analyze(self.sizes), file.name_beside(self.file))
 
 
@@ -57,6 +59,7 @@ class LocalExecutor:
     ) -> None:
         self._head, self._base, self._options = head, base, options
         self.has_baseline = base is not None
+        self._started = options.started
         self._samples: dict[str | None, Path] = {}
         self._others: dict[str | None, AnalysedFile] = {}
         local_runs = [run for run in plan.runs if run.runner == LOCAL_RUNNER]
@@ -72,7 +75,10 @@ class LocalExecutor:
                 files[id(source)] = _samples_file(source, options.workspace, head.report)
             self._samples[name] = files[id(source)]
         others = _by_name("--against", options.against, (run.against for run in local_runs if run.against))
-        self._others = {name: options.analyze_other(source, "base") for name, source in others.items()}
+        self._others = {
+            name: options.analyze_other(options.workspace.model(source, "base"))
+            for name, source in others.items()
+        }
 
     def automatic_scenarios(self) -> Mapping[str, Scenario]:
         return suggested_scenarios(self._head.report)
@@ -90,7 +96,8 @@ class LocalExecutor:
         keys = [(run.runner, run.samples, run.against, run.scenario, run.task) for run in planned]
         for key, run in zip(keys, planned, strict=True):
             if key not in done:
-                done[key] = self._why_not_runnable(run) or self._run(run)
+                alike = [other for other_key, other in zip(keys, planned, strict=True) if other_key == key]
+                done[key] = self._why_not_runnable(run) or self._run(alike)
         return [done[key] for key in keys]
 
     def run_at_hand(self) -> None:
@@ -105,20 +112,30 @@ class LocalExecutor:
             return Missing(Why.GAP, f'the model "{run.against}" was not given. Pass its file with --against')
         return None
 
-    def _run(self, planned: PlannedRun) -> Run:
-        options = self._options
+    def _run(self, alike: Sequence[PlannedRun]) -> Run:
+        """Makes one run for all of these, with only the stages that one of them needs."""
+
+        def needed(run: Run, _: list[Stage]) -> set[Stage]:
+            return {stage for each in alike for stage in needed_stages(each, run)}
+
+        planned, options = alike[0], self._options
+        process, self._started = self._started, None  # A process's peak memory is that of one run.
         own_sizes = Scenario(options.sizes.dims, options.sizes.shapes, self._head.report.summary.values)
         inputs = planned.inputs or own_sizes
         # The baseline also tells a broken model from unsuitable inputs, so every run is given it.
         other = self._others[planned.against] if planned.against else self._base
         has_samples = planned.samples is not None or planned.takes_default_samples
         with ExitStack() as cleanup:
+            if process:
+                cleanup.push(process)
             run = running.run_model(
                 replace(_opened(self._head, cleanup), task=planned.task or self._options.task),
                 against=_opened(other, cleanup) if other else None,
                 samples=self._samples.get(planned.samples) if has_samples else None,
                 sizes=inputs,
                 limits=options.limits,
+                process=process,
+                watcher=needed,
             ).run
         run.scenario = planned.scenario
         return run

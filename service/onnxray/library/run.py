@@ -94,6 +94,7 @@ def run(
                 process.identify()
         file = workspace.model(model)
         base_file = None if against is None else workspace.model(against, "base")
+        process.start_early(file.path, base_file.path if base_file else None)
         head = replace(_opened(file, workspace, sizes), name=file.name_beside(base_file), task=chosen_task)
         base = None
         if base_file:

@@ -120,9 +120,10 @@ class _ServiceExecutor:
 
     def _explained(self, planned: PlannedRun, run: Run | Missing) -> Run | Missing:
         """Repeats a run on a stored set with the search for a wrong attribute, if it fails the rule's `expected`."""
-        if isinstance(run, Missing) or planned.expected is None or run.samples == self._version.samples:
+        limits = planned.rule.expected
+        if isinstance(run, Missing) or limits is None or run.samples == self._version.samples:
             return run
-        if run.expected is None or run.expected.suspects or not misses_expected(run, planned.expected):
+        if run.expected is None or run.expected.suspects or not misses_expected(run, limits):
             return run
         seeking = replace(planned, seeks_attribute=True)
         try:

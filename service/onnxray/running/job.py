@@ -2,13 +2,15 @@
 
 Loading and the first inferences decide the outcome. If a later step fails or meets a limit, the run keeps what it
 has and says what is missing. Wrap each in `Steps.needed`, or in `Steps.optional` if no rule could pass for lack of it.
+The steps that a verdict may do without come last, in `stages.py`.
 """
 
 import logging
 import shutil
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Collection
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -18,49 +20,42 @@ from onnxray.analysis import analyze_files, model_files
 from onnxray.report import ModelError
 from onnxray.report.findings import Finding
 from onnxray.report.input_sizes import InputSizes
-from onnxray.report.runs import Gap, Latency, NotTriedCause, Profile, Run, RunError
+from onnxray.report.runs import Gap, NotTriedCause, Run, RunError
+from onnxray.report.stages import Stage, Watcher
 from onnxray.running.checks import consistency, failures, outputs
 from onnxray.running.checks.expected import expected_finding, name_first_suspect
 from onnxray.running.checks.non_finite import NumberJudge
 from onnxray.running.compare.decisions import LabelCounter
-from onnxray.running.compare.engine_fault import blame_engine
 from onnxray.running.compare.outputs import OutputComparer, dead_output_finding
-from onnxray.running.compare.recorded import add_recorded_suspects
 from onnxray.running.compare.reference import CpuReference, ReferenceCheck, WrongAnswer
 from onnxray.running.compare.versions import (
     ComparedModel,
     NotComparableError,
     VersionComparer,
+    comparing_threads,
     same_files_comparison,
 )
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.findings import MORE_TIME, as_sentence, bounded, run_finding
 from onnxray.running.float16 import load_rounded, needs_rounding
 from onnxray.running.inputs.given import UnfitInputError
-from onnxray.running.inputs.trials import InputSource, Trial, attempt
+from onnxray.running.inputs.trials import InputSource, attempt
 from onnxray.running.inputs.variations import Variations
+from onnxray.running.measuring import Measurer
 from onnxray.running.observing import Observations
 from onnxray.running.options import TRIES, Model, RunLimits, RunResult, this_machine
-from onnxray.running.repair.search import blame_attributes
 from onnxray.running.runtimes import DEFAULT_RUNTIME
-from onnxray.running.runtimes.base import Feed, LoadOptions, RuntimeFailure
+from onnxray.running.runtimes.base import LoadOptions, RuntimeFailure
 from onnxray.running.session.client import RemoteSession, RuntimeProcess
-from onnxray.running.session.staging import StagedModel
+from onnxray.running.session.staging import SharedSession, StagedModel
+from onnxray.running.stages import Checked, Stages
 from onnxray.running.steps import Steps, advice_on
-from onnxray.running.timing import (
-    build_profile,
-    count_macs,
-    least_idle_milliseconds,
-    measure_latency,
-    profile_in_cpu_time,
-    thread_count,
-)
+from onnxray.running.timing import count_macs, thread_count
 from onnxray.samples import SamplesError
 from onnxray.text.cleaning import clean_text
 
 _log = logging.getLogger(__name__)
 _DEFAULT_LIMITS = RunLimits()
-_QUICK_SECONDS = 0.5
 _FULL_DISK_BYTES = 64 * 1024
 _SEVERITY_ORDER = ["error", "warning", "info"]
 
@@ -90,6 +85,7 @@ def run_model(
     process: RuntimeProcess | None = None,
     seeks_attribute: bool = True,
     reproducer: Path | None = None,
+    watcher: Watcher | None = None,
 ) -> RunResult:
     """Runs the model and returns what was found. Whatever a model or samples cause is a result, not an exception.
 
@@ -98,6 +94,8 @@ def run_model(
     one for many models that it trusts. Its runtime and limits then apply, and its peak memory covers them all.
     Turn `seeks_attribute` off if the expected outputs belong to other weights, so that no edit could give them.
     If another engine answers wrongly, a small model that shows it is written to the folder `reproducer`.
+    With a `watcher`, the checks come first, and then only the stages that it wants. It is shown no try that a
+    crash or the machine has spoiled.
 
     After a crash or a failure of the machine it tries once more, with the whole time limit. If the machine fails
     again, the run is `not_tried` with the cause "machine", and holds nothing else.
@@ -114,9 +112,9 @@ def run_model(
                 used = process or stack.enter_context(
                     RuntimeProcess(runtime, limits, provider, provider_options, Path(folder))
                 )
-                job = _Job(run, model, against, Path(folder).absolute(), used)
+                job = _Job(run, model, against, Path(folder).absolute(), used, watcher)
                 job.perform(samples, sizes or InputSizes(), seeks_attribute, reproducer)
-                profile, has_crashed = job.profile, bool(used.interruptions.crashes)
+                profile, has_crashed = job.measurer.profile, bool(used.interruptions.crashes)
                 machine_fault = job.machine_fault()
         except OSError as error:
             machine_fault = explain_unexpected(error, "run")
@@ -136,14 +134,25 @@ class _Job:
     """One try at a run."""
 
     def __init__(
-        self, run: Run, model: Model, against: Model | None, folder: Path, process: RuntimeProcess
+        self,
+        run: Run,
+        model: Model,
+        against: Model | None,
+        folder: Path,
+        process: RuntimeProcess,
+        watcher: Watcher | None,
     ) -> None:
         seconds = process.limits.seconds
         process.deadline = time.monotonic() + seconds - min(seconds / 10, 2)  # The rest is for tidying up.
         process.interruptions.clear()
         head = StagedModel(model, folder / "head", process)
-        base = ComparedModel(StagedModel(against, folder / "base", process), model) if against else None
-        self.profile: Profile | None = None
+        base = None
+        if against:
+            threads = comparing_threads(model.report, against.report)
+            base = ComparedModel(StagedModel(against, folder / "base", process), model, threads)
+        self.measurer = Measurer(run, head, comes_last=watcher is not None)
+        self._watcher = watcher
+        self._comparer: VersionComparer | None = None  # Set once it has compared.
         self._folder = folder
         self._interruptions = process.interruptions
         self._steps = Steps(run, process.interruptions, self._reason)
@@ -156,20 +165,16 @@ class _Job:
         self._wrong_answer: WrongAnswer | None = None
         self._flow = Dataflow(head.report)
         self._seen = Observations(self._flow, OutputComparer(model), LabelCounter(model))
-        # A profile keeps an event for every trip of a loop, which would distort the peak memory.
-        has_loops = any(graph.op_type != "If" for graph in head.report.structure.subgraphs)
-        # OpenVINO's counters cannot be stopped, and would slow what is timed.
-        self._profiles_apart = has_loops or head.process.runtime == "openvino"
 
     def perform(
         self, samples: Path | None, sizes: InputSizes, seeks_attribute: bool, reproducer: Path | None
     ) -> None:
         run = self._run
         try:
-            self._perform(samples, sizes)
-            self._blame_engine(reproducer)
-            if seeks_attribute:
-                self._seek_attribute()
+            if checked := self._check_all(samples, sizes):
+                parts = (run, self._head, self._session, self._steps, self.measurer, checked)
+                stages = Stages(*parts, self._wanted, seeks_attribute, reproducer)
+                stages.perform(done=() if self._watcher else ("latency",))
         except Exception as error:
             self._interruptions.note(error)
             run.outcome = "not_tried"
@@ -177,14 +182,18 @@ class _Job:
                 bounded(self._reason(error)), cause=self._cause(error, sizes), advice=advice_on(error)
             )
         finally:
+            for base in self._bases:
+                base.close()
             for staged in (self._head, *(base.staged for base in self._bases)):
                 for session in staged.sessions:
                     session.close()
-        self._steps.finish()
         name_first_suspect(run)
+        self._sum_up()
+
+    def _sum_up(self) -> None:
+        run = self._run
+        self._steps.finish()
         run.task = self._head.model.task
-        if finding := dead_output_finding(run):
-            run.findings.append(finding)
         run.runtime, run.confined = self._head.process.identity, self._head.process.is_confined
         run.inference_count = sum(session.inference_count for session in self._head.sessions)
         run.findings.sort(key=lambda finding: _SEVERITY_ORDER.index(finding.severity))
@@ -207,14 +216,16 @@ class _Job:
         is_unsupported = isinstance(error, RuntimeFailure | MemoryError) and not self._interruptions.timeouts
         return "unsupported" if is_unsupported else "setup"
 
-    def _perform(self, samples: Path | None, sizes: InputSizes) -> None:
+    def _check_all(self, samples: Path | None, sizes: InputSizes) -> Checked | None:
+        """Makes every check that can find an error. Returns None if the model did not run."""
         run, seen = self._run, self._seen
         base_inputs = self._base.staged.report.summary.inputs if self._base else []
         source = InputSource(self._head, self._flow, samples, sizes, base_inputs)
         run.findings += [run_finding("samples_converted", note) for note in source.notes[:20]]
         session = self._load()
         if session is None:
-            return
+            return None
+        self._session = SharedSession(self._head, session, LoadOptions(thread_count()))
         if self._reference:
             self._note_placement(session)
         judge = NumberJudge(self._head, self._flow, source.search, self._bases)
@@ -224,71 +235,62 @@ class _Job:
             session.close()
             run.error = self._report_failure().as_error()
             run.outcome = "failed"
-            return
+            return None
 
         run.outcome, run.case_count = "ran", len(seen.ran)
-        first, optimised = seen.ran[0], seen.first_outputs
-        with self._steps.optional("Latency was not measured"):
-            session = self._reopened(session)
-            self._measure(session)
+        first, first_outputs = seen.ran[0], seen.first_outputs
+        if self._watcher is None:
+            with self._steps.optional("Latency was not measured"):
+                session = self._session.opened()
+                if not session.inference_count or len(seen.ran) > 1:
+                    session.run(first.feed)
+                self.measurer.take_latency(session, first.feed, lambda: True)
+        elif session.is_open:
+            with self._steps.optional("Peak memory was not measured"):
+                run.peak_memory_bytes = session.peak_memory()
         with self._steps.optional("MACs were not counted"):
             run.macs = count_macs(self._head.on_cpu, first)
         variations = Variations(self._flow, seen.ran, run.values, run.macs)
-        with self._steps.needed("Another batch was not tried"):
-            session = self._reopened(session)
-            self._add(consistency.batch_finding(self._head, self._flow, session, variations, seen.random))
         if needs_rounding(self._head):
-            session.close()
+            self._session.close()
             with self._steps.needed("The answers were not computed in real float16"):
                 self._observe_in_float16(judge)
         else:
             with self._steps.needed("Constant inputs were not tried"):
-                judge.try_constant_inputs(session, first)
-            session.close()
+                judge.try_constant_inputs(self._session.opened(), first)
+        if self._reference or seen.failed or seen.non_finite:
+            self._session.close()  # Other copies are about to be loaded.
         self._describe_outputs()
         self._check(judge)
-        with self._steps.optional("No suspects were found"):
-            add_recorded_suspects(run, self._head.on_cpu, self._flow, seen.ran)
         if self._reference:
             with self._steps.needed("The outputs were not compared with ONNX Runtime's on the CPU"):
                 check = ReferenceCheck(self._head, self._reference, self._flow, seen.ran, variations)
                 self._wrong_answer = check.add_to(run)
             self._reference.close()
-        else:
-            self._check_optimizer(first, optimised)
         if self._base:
             with self._steps.needed("Not all inputs were compared", "comparison"):
                 self._compare(self._base, source, variations)
-        if self._profiles_apart:
-            with self._steps.optional("No profile was taken"):
-                self._profile_apart()
-        if run.latency_ms and run.latency_ms.machine_busy:
-            self._allow_for_other_work(run.latency_ms)
-            if self.profile and not self._reference:
-                with self._steps.optional("No profile was taken"):
-                    self.profile = None  # Its times are mostly those of the other work.
-                    self.profile = profile_in_cpu_time(self._head, first.feed)
-        if self._reference:
-            run.findings.append(outputs.limits_finding(self._head.process.identify(), bool(self.profile)))
+        self._add(dead_output_finding(run))
+        return Checked(self._seen, variations, first, first_outputs, self._comparer, self._wrong_answer)
 
-    def _blame_engine(self, reproducer: Path | None) -> None:
-        """Comes after every step that a rule needs, so that it takes no time from them."""
-        what = "The node that the runtime gets wrong was not found"
-        if (wrong := self._wrong_answer) and (comparison := self._run.reference):
-            with self._steps.optional(what):
-                if reason := blame_engine(comparison, self._head, self._flow, wrong, reproducer):
-                    self._steps.skip(f"{what}. {reason}")
-
-    def _seek_attribute(self) -> None:
-        """Comes last, so that it takes no time from a step that a rule needs."""
-        what = "No wrong attribute was found"
-        with self._steps.optional(what):
-            if undone := blame_attributes(self._run, self._head.on_cpu, self._flow, self._seen.ran):
-                self._steps.skip(f"{what}. {undone}")
+    def _wanted(self, pending: list[Stage]) -> Collection[Stage]:
+        """Shows the watcher the run so far, and returns the stages that it wants."""
+        if self._watcher is None:
+            return pending
+        self._sum_up()
+        is_spoiled = self._interruptions.crashes or self.machine_fault()
+        return pending if is_spoiled else self._watcher(self._run, pending)
 
     def _load(self) -> RemoteSession | None:
+        options = LoadOptions(thread_count(), profile=self.measurer.profiles_first_session)
         try:
-            return self._head.load(LoadOptions(thread_count(), profile=not self._profiles_apart))
+            await_session = self._head.begin_load(options, self._head.process)
+            if self._base:
+                self._base.begin_load()
+            session = await_session()
+            if self._base and self._watcher is None:
+                self._base.await_load()
+            return session
         except RuntimeFailure as failure:
             if failure.cause != "model":
                 raise
@@ -305,18 +307,9 @@ class _Job:
                 self._add(consistency.optimizer_refusal_finding(self._head))
         return None
 
-    def _reopened(self, session: RemoteSession) -> RemoteSession:
-        return session if session.is_open else self._head.load(LoadOptions(thread_count()))
-
     def _add(self, finding: Finding | None) -> None:
         if finding:
             self._run.findings.append(finding)
-
-    def _check_optimizer(self, trial: Trial, optimised: Feed) -> None:
-        with self._steps.needed("The model was not run without optimisations"):
-            self._add(
-                consistency.optimizer_finding(self._head, self._flow, trial, optimised, self._seen.random)
-            )
 
     def _note_placement(self, session: RemoteSession) -> None:
         facts, provider = session.facts(), self._head.process.identify().provider
@@ -370,10 +363,7 @@ class _Job:
             seen.random = outputs.random_outputs(self._flow, seen.first_outputs, again)
         else:
             seen.random = self._flow.random_outputs
-        if not self._profiles_apart:
-            if session.last_seconds < _QUICK_SECONDS:
-                session.run(seen.ran[0].feed)
-            self.profile = build_profile(session.end_profile(), self._head.names)
+        self.measurer.end_first_profile(session, seen.ran[0].feed)
 
     def _describe_outputs(self) -> None:
         run, seen = self._run, self._seen
@@ -400,19 +390,6 @@ class _Job:
         if mismatch := outputs.mismatch_finding(ports, seen.first_outputs):
             run.findings.append(mismatch)
         seen.first_outputs = {}
-
-    def _measure(self, session: RemoteSession) -> None:
-        trial = self._seen.ran[0]
-        if not session.inference_count or len(self._seen.ran) > 1:
-            session.run(trial.feed)
-        self._run.latency_ms = measure_latency(self._head.process, session, trial.feed)
-        self._run.peak_memory_bytes = session.peak_memory()
-
-    def _allow_for_other_work(self, latency: Latency) -> None:
-        # Without this figure a limit on latency only warns, so a failure here needs no finding.
-        with suppress(RuntimeFailure), self._head.load(LoadOptions(threads=1)) as session:
-            feed = self._seen.ran[0].feed
-            latency.idle_at_least = least_idle_milliseconds(session, feed, latency.threads or thread_count())
 
     def _check(self, judge: NumberJudge) -> None:
         if self._seen.failed:
@@ -448,7 +425,8 @@ class _Job:
             trials = self._seen.ran
             further = source.search.further_draws(trials[0], run.macs) if source.search else []
             comparer = VersionComparer(self._head, base, run.findings, self._steps)
-            run.against = comparer.compare(trials + further, variations)
+            run.against = comparer.compare(trials + further, variations, self._session.latest)
+            self._comparer = comparer
         except Exception as error:
             self._interruptions.note(error)
             run.not_compared = bounded(self._reason(error))
@@ -468,12 +446,6 @@ class _Job:
             message = "A quantized model is tuned to real data, and this comparison is on generated inputs."
             advice = "Give samples of real inputs for figures that hold in use."
             run.findings.append(run_finding("compared_on_generated_inputs", message, advice))
-
-    def _profile_apart(self) -> None:
-        with self._head.load(LoadOptions(thread_count(), profile=True)) as session:
-            for _ in range(2):
-                session.run(self._seen.ran[0].feed)
-            self.profile = build_profile(session.end_profile(), self._head.names)
 
     def _reason(self, error: Exception) -> str:
         if isinstance(error, RuntimeFailure):

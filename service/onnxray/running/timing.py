@@ -5,7 +5,7 @@ import os
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from onnx import AttributeProto
 
@@ -34,6 +34,7 @@ _SHORTEST_TURN_SECONDS = 0.002
 _RATIO_SECONDS = 4.0
 _FEWEST_PAIRS, _USUAL_PAIRS, _MOST_PAIRS = 6, 20, 400
 _PAIRS_WHEN_BUSY = 40
+_LOOKS = (8, 16, 32, 64, 128)  # Pairs. Each look at an unfinished ratio is another chance to be misled.
 _NARROW_ENOUGH = 0.02  # An interval's width, as a share of its low end.
 # Two sessions of one model differ by about this much for good, as their memory lies differently.
 _SESSION_BIAS = 1.03
@@ -45,31 +46,40 @@ def thread_count() -> int:
     return min(cores or 1, _MOST_THREADS)
 
 
-def measure_latency(process: RuntimeProcess, session: RemoteSession, feed: Feed) -> Latency:
-    """Returns wall times of a session that is warm. A slow model is run only a few times."""
-    seconds_left = process.seconds_left()
+def measure_latency(process: RuntimeProcess, session: RemoteSession, feed: Feed) -> Iterator[Latency]:
+    """Yields the wall times of a session that is warm, ever more exactly. A slow model is run only a few times."""
+    seconds_left, threads = process.seconds_left(), session.facts().threads
+
+    def summarised(times: list[float], is_busy: bool | None) -> Latency:
+        p90 = sorted(times)[math.ceil(0.9 * len(times)) - 1]
+        figures = (statistics.median(times), p90, session.load_seconds)
+        median, p90, load = (round(1000 * seconds, 4) for seconds in figures)
+        return Latency(median, p90, load, threads, is_busy)
+
     affordable = int(min(seconds_left / 6, 10) / max(session.last_seconds, 1e-6))
-    times, is_busy = [session.last_seconds], None
-    if affordable:
-        session.prepare(feed)
-        waited_before, start = process.seconds_waited_for_cores(), time.monotonic()
-        times = _wall_times(session, min(_LATENCY_SECONDS, seconds_left / 6), min(_FEWEST_TIMES, affordable))
+    if not affordable:
+        yield summarised([session.last_seconds], None)
+        return
+    session.prepare(feed)
+    waited_before, start = process.seconds_waited_for_cores(), time.monotonic()
+    for times in _wall_times(
+        session, min(_LATENCY_SECONDS, seconds_left / 6), min(_FEWEST_TIMES, affordable)
+    ):
         elapsed, waited = time.monotonic() - start, process.seconds_waited_for_cores()
+        is_busy = None
         if waited is not None and waited_before is not None:
             is_busy = waited - waited_before > _BUSY_WAITING_SHARE * elapsed
-    p90 = sorted(times)[math.ceil(0.9 * len(times)) - 1]
-    figures = (statistics.median(times), p90, session.load_seconds)
-    median, p90, load = (round(1000 * seconds, 4) for seconds in figures)
-    return Latency(median, p90, load, session.facts().threads, is_busy)
+        yield summarised(times, is_busy)
 
 
-def _wall_times(session: RemoteSession, seconds: float, fewest: int) -> list[float]:
+def _wall_times(session: RemoteSession, seconds: float, fewest: int) -> Iterator[list[float]]:
     times = session.wall_times(_FIRST_SHARE * seconds, fewest, _MOST_TIMES)
+    yield times
     if len(times) >= _USUAL_TIMES:
         low, high = median_interval(times)
         if high <= low * (1 + _NARROW_ENOUGH):
-            return times
-    return times + session.wall_times(seconds - sum(times), 0, _MOST_TIMES - len(times))
+            return
+    yield times + session.wall_times(seconds - sum(times), 0, _MOST_TIMES - len(times))
 
 
 def least_idle_milliseconds(one_thread: RemoteSession, feed: Feed, threads: int) -> float:
@@ -94,12 +104,17 @@ def profile_in_cpu_time(model: StagedModel, feed: Feed) -> Profile | None:
         return build_profile(session.end_profile(), model.names)
 
 
-def measure_ratio(head: RemoteSession, base: RemoteSession, seconds_left: float) -> Ratio:
+def measure_ratio(
+    head: RemoteSession,
+    base: RemoteSession,
+    seconds_left: float,
+    settles: Callable[[Ratio], bool] = lambda _: False,
+) -> Ratio:
     """Returns head over base in CPU time, for two prepared sessions that each use one thread.
 
     They take turns, so whatever else the machine does weighs on both alike. An accelerator is timed by the
     wall clock. The value is the median of the pairs' ratios, and the interval is the median's by the sign test,
-    which assumes no distribution.
+    which assumes no distribution. It stops early at a ratio that `settles` the caller's question.
     """
     start = time.monotonic()
     if (head.last_seconds + base.last_seconds) * (_FEWEST_PAIRS + 1) > seconds_left / 2:
@@ -124,9 +139,10 @@ def measure_ratio(head: RemoteSession, base: RemoteSession, seconds_left: float)
         elapsed = time.monotonic() - start
         has_enough = len(ratios) >= _PAIRS_WHEN_BUSY or cpu_seconds > _RATIO_SECONDS
         is_late = (elapsed > _RATIO_SECONDS and has_enough) or elapsed > seconds_left / 3
-        if is_narrow or is_late or len(ratios) >= _MOST_PAIRS:
-            figures = (statistics.median(ratios), low / _SESSION_BIAS, high * _SESSION_BIAS)
-            return Ratio(*(float(f"{figure:.4g}") for figure in figures))
+        figures = (statistics.median(ratios), low / _SESSION_BIAS, high * _SESSION_BIAS)
+        ratio = Ratio(*(float(f"{figure:.4g}") for figure in figures))
+        if is_narrow or is_late or len(ratios) >= _MOST_PAIRS or (len(ratios) in _LOOKS and settles(ratio)):
+            return ratio
 
 
 def needed_width(ratio: float) -> float:

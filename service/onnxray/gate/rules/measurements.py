@@ -239,6 +239,10 @@ def _max_latency(run: Run, bound: float) -> Outcome:
     return broken(message, Breach(value=median, limit=bound, best=low, worst=worst), causes)
 
 
+def largest_ratio(increase: str) -> float:
+    return 1 + float(increase.removesuffix("%")) / 100
+
+
 def _max_slowdown(run: Run, bound: str) -> Outcome:
     if run.is_emulated:
         return _emulated("Latency")
@@ -247,7 +251,7 @@ def _max_slowdown(run: Run, bound: str) -> Outcome:
     ratio = run.against.latency_ratio
     if ratio is None:
         return unchecked("Latency: the ratio was not measured, so the limit cannot be checked.")
-    limit = 1 + float(bound.removesuffix("%")) / 100
+    limit = largest_ratio(bound)
     message = (
         f"Latency: {ratio.in_words} that of {run.against.version}; the largest allowed increase is {bound}."
     )

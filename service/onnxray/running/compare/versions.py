@@ -1,13 +1,14 @@
 """Compare a model with a base on the same inputs: its outputs, its latency, and the nodes to blame."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
+from onnxray.report import Report
 from onnxray.report.findings import Finding
 from onnxray.report.graph import Port
 from onnxray.report.runs import (
@@ -33,10 +34,12 @@ from onnxray.running.items import is_float, type_name
 from onnxray.running.latency_causes import measure_latency_causes
 from onnxray.running.options import Model
 from onnxray.running.runtimes.base import Feed, Item, LoadOptions, RuntimeFailure
-from onnxray.running.session.client import CHUNK_BYTES, OutOfTimeError, RemoteSession
+from onnxray.running.session.client import CHUNK_BYTES, OutOfTimeError, RemoteSession, RuntimeProcess
 from onnxray.running.session.staging import StagedModel
 from onnxray.running.steps import Steps
-from onnxray.running.timing import measure_ratio
+from onnxray.running.timing import measure_ratio, thread_count
+
+_LONGEST_WAIT_FOR_A_LOAD = 3
 
 
 class NotComparableError(Exception):
@@ -44,12 +47,15 @@ class NotComparableError(Exception):
 
 
 class ComparedModel:
-    def __init__(self, base: StagedModel, head: Model) -> None:
+    def __init__(self, base: StagedModel, head: Model, threads: int = 1) -> None:
         self.staged = base
+        self.threads = threads
         self.name = base.model.name
         self._head = head
         self.rounds_float16 = needs_rounding(base)
-        self._sessions: dict[bool, RemoteSession] = {}  # By whether it rounds.
+        self._session: RemoteSession | None = None
+        self._own_process: RuntimeProcess | None = None
+        self._loading: Callable[[], RemoteSession] | None = None
         self._refusal: NotComparableError | None = None
         # The head's name for each output of the base that it still has.
         self.head_outputs = pair_across_precision(base.report.summary.outputs, head.report.summary.outputs)
@@ -76,22 +82,35 @@ class ComparedModel:
             raise NotComparableError(f'This model has the input "{name}", and {self.name} does not.')
         return {port.name: self._converted(head_feed[names[port.name]], port) for port in ports}
 
-    def session(self, *, for_timing: bool = False) -> RemoteSession:
-        """Returns the base loaded on one thread. Raises NotComparableError."""
+    def begin_load(self) -> None:
+        """Starts to load the base in a process of its own, where that saves time. `session` reports any failure."""
+        if self.rounds_float16 or self.has_same_files:
+            return
+        sizes = (model.report.summary.weight_bytes for model in (self.staged, self._head))
+        if process := self.staged.process.second(max(sizes)):
+            self._own_process = process
+            with suppress(RuntimeFailure, OSError):
+                self._loading = self.staged.begin_load(LoadOptions(self.threads), process)
+
+    def await_load(self) -> None:
+        if self._own_process and self._loading:
+            seconds = min(_LONGEST_WAIT_FOR_A_LOAD, self.staged.process.seconds_left() / 10)
+            self._own_process.await_reply(max(seconds, 0))
+
+    def session(self) -> RemoteSession:
+        """Returns the loaded base. Raises NotComparableError."""
         if self._refusal:
             raise self._refusal
-        rounds = self.rounds_float16 and not for_timing
-        if rounds not in self._sessions or not self._sessions[rounds].is_open:
+        if self._session is None or not self._session.is_open:
+            loading, self._loading = self._loading, None
             try:
-                self._sessions[rounds] = (
-                    load_rounded(self.staged) if rounds else self.staged.load(LoadOptions())
-                )
+                self._session = loading() if loading else self._load()
             except OSError as error:
                 raise NotComparableError(f"The files of {self.name} could not be read.") from error
             except RuntimeFailure as failure:
                 self._refusal = self._explained("could not be loaded", failure)
                 raise self._refusal from None
-        return self._sessions[rounds]
+        return self._session
 
     def run(self, head_feed: Feed) -> Feed:
         """Returns its outputs by its own names. Raises NotComparableError."""
@@ -114,8 +133,16 @@ class ComparedModel:
         return {self.head_outputs[name]: item for name, item in outputs.items() if name in self.head_outputs}
 
     def close(self) -> None:
-        for session in self._sessions.values():
-            session.close()
+        if self._own_process:
+            self._own_process.stop()
+            self._own_process = self._loading = None
+        if self._session:
+            self._session.close()
+
+    def _load(self) -> RemoteSession:
+        if self.rounds_float16:
+            return load_rounded(self.staged, self.threads)
+        return self.staged.load(LoadOptions(self.threads))
 
     def _are_equal(self, first: Path, second: Path) -> bool:
         if first.stat().st_size != second.stat().st_size:
@@ -171,8 +198,18 @@ def same_files_comparison(name: str, outputs: list[RunOutput]) -> VersionCompari
     )
 
 
+def comparing_threads(*reports: Report) -> int:
+    """Returns how many threads both models get. Several would race where a scatter's indices repeat."""
+    nodes = (node for report in reports for node in (*report.nodes, *report.function_nodes))
+    may_race = any(
+        node.op_type.startswith("Scatter") and any(each.constant == "never" for each in node.inputs[1:2])
+        for node in nodes
+    )
+    return 1 if may_race else thread_count()
+
+
 class VersionComparer:
-    """Both models get fresh sessions on one thread, so that neither has an advantage."""
+    """`compare` comes first, and the other methods add to what it returned."""
 
     def __init__(self, head: StagedModel, base: ComparedModel, findings: list[Finding], steps: Steps) -> None:
         self._head = head
@@ -180,47 +217,64 @@ class VersionComparer:
         self._findings = findings
         self._steps = steps
 
-    def compare(self, trials: list[Trial], variations: Variations) -> VersionComparison:
-        """Raises NotComparableError, or RuntimeFailure if the limits leave no room for it."""
+    def compare(
+        self, trials: list[Trial], variations: Variations, loaded: RemoteSession
+    ) -> VersionComparison:
+        """Raises NotComparableError, or RuntimeFailure if the limits leave no room for it.
+
+        The head's `loaded` session is used if it is open and on as many threads as the base, and else closed.
+        """
         self._base.feed(trials[0].feed)  # Before anything is loaded.
+        rounds, threads = needs_rounding(self._head), self._base.threads
+        if rounds or threads != thread_count():
+            loaded.close()
         self._base.session()
-        rounds = needs_rounding(self._head)
 
         def load() -> RemoteSession:
-            return load_rounded(self._head) if rounds else self._head.load(LoadOptions())
+            return load_rounded(self._head, threads) if rounds else self._head.load(LoadOptions(threads))
 
-        ratio = None
         varied = VariedComparison(self._head, self._base, variations, load)
         with ExitStack() as stack:
-            session = stack.enter_context(load())
+            session = loaded if loaded.is_open else stack.enter_context(load())
             outputs, compared = self._compare_outputs(session, trials, variations)
             with self._steps.needed("Other sizes were not compared"):
                 outputs = varied.add_to(outputs, session)
-            if varied.failure:
-                self._findings.append(varied.failure)
-            feed = next(trial.feed for trial in trials if trial in compared)
-            with self._steps.optional("The latency ratio was not measured"):
-                if rounds or not session.is_open:
-                    session.close()
-                    session = stack.enter_context(self._head.load(LoadOptions()))
-                base_session = self._base.session(for_timing=True)
-                session.prepare(feed)
-                base_session.prepare(self._base.feed(feed))
-                ratio = measure_ratio(session, base_session, self._head.process.seconds_left())
-        self._base.close()
-        comparison = VersionComparison(
-            **msgspec.structs.asdict(outputs),
-            version=self._base.name,
-            latency_ratio=ratio,
+        if varied.failure:
+            self._findings.append(varied.failure)
+        self._timed_feed = next(trial.feed for trial in trials if trial in compared)
+        self._worst_trial = varied.worst.trial if varied.worst else compared[0]
+        self._comparison = VersionComparison(
+            **msgspec.structs.asdict(outputs), version=self._base.name, latency_ratio=None
         )
-        if any(_has_moved(output) for output in outputs.outputs):
-            self._add_suspects(comparison, varied.worst.trial if varied.worst else compared[0])
+        return self._comparison
+
+    def add_ratio(self, is_wanted: Callable[[], bool]) -> None:
+        """Both models get fresh sessions on one thread of one process, so that neither has an advantage."""
+        comparison, feed = self._comparison, self._timed_feed
+
+        def settles(ratio: Ratio) -> bool:
+            comparison.latency_ratio = ratio
+            try:
+                return not is_wanted()
+            finally:
+                comparison.latency_ratio = None  # In case the rest fails.
+
+        with self._steps.optional("The latency ratio was not measured"), ExitStack() as stack:
+            base, head = (
+                stack.enter_context(each.load(LoadOptions())) for each in (self._base.staged, self._head)
+            )
+            for session, own_feed in ((head, feed), (base, self._base.feed(feed))):
+                session.run(own_feed)
+                session.prepare(own_feed)
+            comparison.latency_ratio = measure_ratio(head, base, self._head.process.seconds_left(), settles)
+
+    def add_latency_causes(self) -> None:
+        ratio, feed = self._comparison.latency_ratio, self._timed_feed
         if ratio and ratio.low > 1 and self._head.process.is_reference:
             with self._steps.optional("The cause of the slowdown was not found"):
-                comparison.latency_causes = measure_latency_causes(
+                self._comparison.latency_causes = measure_latency_causes(
                     self._head, feed, self._base.staged, self._base.feed(feed)
                 )
-        return comparison
 
     def _compare_outputs(
         self, session: RemoteSession, trials: list[Trial], variations: Variations
@@ -268,7 +322,10 @@ class VersionComparer:
             is_late = self._head.process.seconds_left() < reserve
             self._findings.append(run_finding("cut_short", message, MORE_TIME if is_late else ""))
 
-    def _add_suspects(self, comparison: VersionComparison, trial: Trial) -> None:
+    def add_suspects(self) -> None:
+        comparison, trial = self._comparison, self._worst_trial
+        if not any(map(_has_moved, comparison.outputs)):
+            return
         if is_retrained(self._base.staged.report, self._head.report):
             message = f"No suspects were sought: nearly every weight differs from {self._base.name}, as after training."
             self._steps.skip(message)

@@ -42,6 +42,9 @@ class Channel:
         self._connection = connection
         self.deadline: float | None = None
 
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
     def close(self) -> None:
         self._connection.close()
 

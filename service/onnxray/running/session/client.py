@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 import os
+import select
 import shutil
 import signal
 import socket
@@ -13,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, Self
@@ -40,6 +41,8 @@ _ENVIRONMENT = {"ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1", "PYTH
 CHUNK_BYTES = 8 << 20
 # What a model causes by the names that it gives its data files.
 _BAD_NAME = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
+# A smaller model loads sooner than a process starts. Two larger ones, loading at once, would raise the peak memory.
+_SIZES_LOADED_APART = range(8 << 20, 256 << 20)
 
 
 class CrashError(RuntimeFailure):
@@ -104,6 +107,7 @@ class RuntimeProcess:
         self._provider = provider
         self._provider_options = dict(provider_options or {})
         self._on_cpu: RuntimeProcess | None = None
+        self._second: RuntimeProcess | None = None
         self._keys = itertools.count()
         self._open_keys: set[int] = set()
         self._origins: dict[
@@ -117,9 +121,31 @@ class RuntimeProcess:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stop()
-        if self._on_cpu is not None:
-            self._on_cpu._stop()
+        for process in filter(None, (self, self._on_cpu, self._second)):
+            process.stop()
+
+    def second(self, model_bytes: int) -> "RuntimeProcess | None":
+        """Starts and returns a process like this one, if a model of that size is best loaded there meanwhile."""
+        has_room = 8 * model_bytes < self.limits.memory_bytes
+        if not (self.is_reference and model_bytes in _SIZES_LOADED_APART and has_room):
+            return None
+        second = self._second = self._second or RuntimeProcess(limits=self.limits, scratch=self._scratch)
+        second.deadline, second.interruptions = self.deadline, self.interruptions
+        second.start_early()
+        return second
+
+    def start_early(self, model: Path | None = None, base: Path | None = None) -> None:
+        """Starts the processes for these files while the caller analyses them. If it cannot, a load says why."""
+        with contextlib.suppress(OSError):
+            if self._child is None:
+                self._start()
+            if model and base:
+                self.second(max(model.stat().st_size, base.stat().st_size))
+
+    def await_reply(self, seconds: float) -> None:
+        """Waits at most that long for the load that was begun, so that it disturbs no timing."""
+        if self._child is not None:
+            select.select([self._channel], [], [], seconds)
 
     def on_cpu(self) -> "RuntimeProcess":
         """Returns ONNX Runtime on the CPU: this process, or one under the same limits that starts when needed."""
@@ -164,6 +190,12 @@ class RuntimeProcess:
 
     def load(self, path: Path, options: LoadOptions, *, with_folder: bool = False) -> "RemoteSession":
         """The runtime sees only this file or, `with_folder`, all that its folder holds."""
+        return self.begin_load(path, options, with_folder=with_folder)()
+
+    def begin_load(
+        self, path: Path, options: LoadOptions, *, with_folder: bool = False
+    ) -> Callable[[], "RemoteSession"]:
+        """Returns a function that waits for the session. Until it is called, the process may only be stopped."""
         self.check_time()
         if self._child is None:
             with self.noting_machine_faults():
@@ -175,6 +207,22 @@ class RuntimeProcess:
         graph = os.path.basename(wanted)
         if wanted:
             options = options._replace(optimised_path=str(written / graph))
+
+        def finish() -> RemoteSession:
+            try:
+                seconds = self._exchange(None, awaits_reply=True)
+                self._open_keys.add(key)
+                if wanted:
+                    with self.noting_machine_faults():
+                        for name in filter(lambda name: (written / name).is_file(), (graph, f"{graph}.data")):
+                            shutil.move(written / name, Path(wanted).with_name(name))
+            except BaseException:
+                self._withdraw(key)
+                raise
+            finally:
+                shutil.rmtree(written, ignore_errors=True)
+            return RemoteSession(self, key, seconds)
+
         try:
             with self.noting_machine_faults():
                 for source in path.parent.rglob("*") if with_folder else [path]:
@@ -185,18 +233,11 @@ class RuntimeProcess:
                         self.link_or_copy(source, target)
                 written.mkdir()
             self._origins[str(shown)] = str(path.parent)
-            seconds = self._exchange(["load", key, str(shown / path.name), options])
-            self._open_keys.add(key)
-            if wanted:
-                with self.noting_machine_faults():
-                    for name in filter(lambda name: (written / name).is_file(), (graph, f"{graph}.data")):
-                        shutil.move(written / name, Path(wanted).with_name(name))
+            self._exchange(["load", key, str(shown / path.name), options])
         except BaseException:
             self._withdraw(key)
             raise
-        finally:
-            shutil.rmtree(written, ignore_errors=True)
-        return RemoteSession(self, key, seconds)
+        return finish
 
     def link_or_copy(self, source: Path, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -221,7 +262,7 @@ class RuntimeProcess:
         if key not in self._open_keys:
             raise RuntimeFailure("The runtime's process had already ended.", "unsupported")
         try:
-            return self._exchange([method, key, *arguments])
+            return self._exchange([method, key, *arguments], awaits_reply=True)
         finally:
             if method == "close":
                 self._withdraw(key)
@@ -241,7 +282,7 @@ class RuntimeProcess:
         self._writable.mkdir()
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours)
-        self._log: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `_stop`.
+        self._log: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `stop`.
         environment = {name: os.environ[name] for name in _PASSED_ON if name in os.environ} | _ENVIRONMENT
         environment["PYTHONPATH"] = os.pathsep.join(entry for entry in sys.path if os.path.isabs(entry))
         environment["TMPDIR"] = environment["HOME"] = str(self._writable)
@@ -268,7 +309,8 @@ class RuntimeProcess:
             )
         self._has_answered = False
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
+        """Ends the process and its sessions. The next load starts another."""
         if self._child is not None:
             self._child.kill()
             self._child.wait()
@@ -278,15 +320,16 @@ class RuntimeProcess:
             self._child = None
             self._open_keys.clear()
 
-    def _exchange(self, request: list[Any] | None) -> Any:
-        """With no request, it only awaits the greeting that the process sends when it has started."""
+    def _exchange(self, request: list[Any] | None, *, awaits_reply: bool = False) -> Any:
+        """First awaits the greeting that the process sends when it has started."""
         self._channel.deadline = None if self.deadline == math.inf else self.deadline
         try:
             if not self._has_answered:
                 self._receive_greeting()
-            if request is None:
+            if request is not None:
+                self._channel.send(request)
+            if not awaits_reply:
                 return None
-            self._channel.send(request)
             status, result = self._channel.receive(self.limits.memory_bytes / 2)
         except TimeoutError:
             failure = self._out_of_time()
@@ -302,7 +345,7 @@ class RuntimeProcess:
             for shown, origin in sorted(self._origins.items(), reverse=True):  # Folder 10 before folder 1.
                 message = message.replace(shown, origin)
             raise self._out_of_memory() if cause == "memory" else RuntimeFailure(message, cause, *blamed)
-        self._stop()
+        self.stop()
         self.interruptions.note(failure)
         raise failure
 
@@ -310,7 +353,7 @@ class RuntimeProcess:
         status, result = self._channel.receive()
         if status != "done" and self._provider and not self.is_reference:
             # A driver may need a socket or a file that we do not know of. No user's model has been loaded yet.
-            self._stop()
+            self.stop()
             self._confines = False
             try:
                 self._start()
@@ -319,7 +362,7 @@ class RuntimeProcess:
             self._channel.deadline = None if self.deadline == math.inf else self.deadline
             status, result = self._channel.receive()
         if status != "done":
-            self._stop()
+            self.stop()
             raise RuntimeFailure(*result)
         is_confined, version, provider, provider_version, is_emulated = result
         self.is_confined = is_confined and self.is_confined is not False

@@ -1,5 +1,6 @@
 """Lay a model out in a scratch folder, and load it or an edited copy of it."""
 
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
@@ -53,12 +54,20 @@ class StagedModel:
 
     def load(self, options: LoadOptions) -> RemoteSession:
         """Loads the model's own bytes or, if it has nodes with no name, a copy that differs only in that."""
+        return self.begin_load(options, self.process)()
+
+    def begin_load(self, options: LoadOptions, process: RuntimeProcess) -> Callable[[], RemoteSession]:
+        """Is like `load`, in that process. Returns a function that waits for the session."""
         inputs = [port.name for port in self.report.summary.inputs]
         outputs = [(port.name, port.dtype) for port in self.report.summary.outputs]
         options = options._replace(inputs=inputs, outputs=outputs, input_shapes=self._input_shapes)
-        session = self.process.load(self._path, options, with_folder=True)
-        self.sessions.append(session)
-        return session
+        await_session = process.begin_load(self._path, options, with_folder=True)
+
+        def finish() -> RemoteSession:
+            self.sessions.append(await_session())
+            return self.sessions[-1]
+
+        return finish
 
     def load_edited(self, proto: ModelProto, options: LoadOptions = _UNOPTIMISED) -> RemoteSession:
         """Loads what the caller made of `editable()`."""
@@ -160,3 +169,20 @@ class StagedModel:
             for node_id in graph.nodes
         }
         return [by_outputs.get(tuple(clean_texts(list(node.output)))) for node in proto.node]
+
+
+class SharedSession:
+    """One session for several steps, which is loaded again if one has closed it or the runtime has crashed."""
+
+    def __init__(self, model: StagedModel, session: RemoteSession, options: LoadOptions) -> None:
+        self.latest = session
+        self._model = model
+        self._options = options
+
+    def opened(self) -> RemoteSession:
+        if not self.latest.is_open:
+            self.latest = self._model.load(self._options)
+        return self.latest
+
+    def close(self) -> None:
+        self.latest.close()

@@ -1,0 +1,54 @@
+"""Which stages of a run a verdict must wait for."""
+
+from onnxray.gate.evidence import PlannedRun
+from onnxray.gate.policy import Forbidden, LatencyLimits, RunRule
+from onnxray.gate.rules import measurements
+from onnxray.report.runs import RUN_FINDING_SEVERITIES, Run
+from onnxray.report.stages import STAGES, Stage
+
+_FOUND_BY_SELF_CHECKS = ("batch_dependent", "optimizer_mismatch")
+_EXPLAINING: set[Stage] = {"self_checks", "suspects", "searches"}
+
+
+def needed_stages(planned: PlannedRun, run: Run) -> set[Stage]:
+    """Returns the stages that a rule could fail on, or that name the cause of a failure in the run so far."""
+    rule = planned.rule
+    stages = {stage for forbidden in planned.forbid for stage in _able_to_find(forbidden)}
+    broken = _broken_limits(rule, run)
+    has_error = any(RUN_FINDING_SEVERITIES[finding.code] == "error" for finding in run.findings)
+    if has_error or broken - {"latency", "peak_memory"}:
+        stages |= _EXPLAINING
+    if "latency" in broken:
+        stages |= {"ratio", "latency_causes"}
+    return stages | _undecided_timings(rule.latency or LatencyLimits(), run)
+
+
+def _able_to_find(forbidden: Forbidden) -> tuple[Stage, ...]:
+    if forbidden.severity == "info" or forbidden.code == "cut_short":
+        return STAGES
+    if forbidden.severity == "warning" or forbidden.code in _FOUND_BY_SELF_CHECKS:
+        return ("self_checks",)
+    return ()
+
+
+def _broken_limits(rule: RunRule, run: Run) -> set[str]:
+    """Returns the sections of the rule in which a measured figure is beyond its limit."""
+    broken = set()
+    for limit in measurements.LIMITS:
+        if (bound := getattr(getattr(rule, limit.key), limit.bound, None)) is not None:
+            breach = limit.judge(run, bound).breach
+            if breach is not None and not breach.unchecked:
+                broken.add(limit.key)
+    return broken
+
+
+def _undecided_timings(limits: LatencyLimits, run: Run) -> set[Stage]:
+    """A first figure settles a limit only by being clearly within it. A failure is measured in full."""
+    stages: set[Stage] = set()
+    if limits.max is not None and (run.latency_ms is None or run.latency_ms.p90 > limits.max):
+        stages.add("latency")
+    if limits.max_increase is not None and run.against is not None:
+        ratio = run.against.latency_ratio
+        if ratio is None or ratio.high > measurements.largest_ratio(limits.max_increase):
+            stages.add("ratio")
+    return stages
