@@ -152,8 +152,9 @@ def test_a_kill_while_the_baseline_runs_lowers_no_error(scratch):
 
 
 def test_check_gives_no_verdict_if_every_runtime_is_killed(scratch):
+    save_cases(endless_at=0)
     with killing(psutil.Process().pid, scratch, times=99):
-        result = check("heavy", "--markdown", "out.md")
+        result = check("slow", "--samples", "cases", "--markdown", "out.md")
     assert result.exit_code == 4 and "was killed" in result.stderr
     assert "Failed" in Path("out.md").read_text()
 
@@ -175,9 +176,9 @@ def test_check_gives_no_verdict_if_an_archive_finds_no_room(scratch):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="Only x86 traps on this division.")
 def test_one_crash_after_a_killed_try_is_no_fact_about_the_model(scratch):
-    crashing = model("(int64[1] x) => (int64[1] y) { y = Div(lowest, x) }", lowest=np.int64([-(2**63)]))
-    onnx.save(crashing, "sound/part.onnx")
-    np.savez("case.npz", x=np.int64([-1]))
+    dividing = SLOW.replace("float", "int64").replace("Mul(same, w)", "Div(lowest, same)")
+    onnx.save(model(dividing, lowest=np.int64([-(2**63)])), "sound/part.onnx")
+    np.savez("case.npz", x=np.int64([-1]), trips=np.int64(200_000))
     with killing(psutil.Process().pid, scratch):
         spoiled = check("sound", "--samples", "case.npz")
     assert spoiled.exit_code == 4 and "was killed" in spoiled.stderr
