@@ -8939,10 +8939,15 @@ components:
           type: array
           items:
             type: integer
+        partitions:
+          type:
+          - integer
+          - 'null'
       required:
       - cpu_node_ids
       - cpu_operators
       - node_share
+      - partitions
       - taken
       - total
       additionalProperties: true

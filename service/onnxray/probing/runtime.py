@@ -35,6 +35,7 @@ class UndecidedError(Exception):
 class Outcome(NamedTuple):
     refusal: str | None = None  # Why the model does not load, or fails on inputs that suit it.
     answer: Answer = "undecided"
+    fell_back: bool = False  # The model loads, and `refusal` says that a provider did not take all of it.
 
     @property
     def is_failure(self) -> bool:
@@ -65,10 +66,10 @@ class CachedLoader:
         self._known: dict[str, Outcome] = {}
         for line in self._file.read_text().splitlines() if self._file.exists() else ():
             try:
-                key, refusal, answer = json.loads(line)
+                key, refusal, answer, *more = json.loads(line)
             except (ValueError, TypeError):
                 continue  # The line was cut short.
-            self._known[key] = Outcome(refusal, answer)
+            self._known[key] = Outcome(refusal, answer, *more)
 
     def outcome(self, model: ModelProto) -> Outcome:
         content = model.SerializeToString()
@@ -104,7 +105,7 @@ class RuntimeLoader:
                 if self.runtime.provider and facts.placed == []:
                     raise UndecidedError("No node was left for the provider to take.")
                 if self.runtime.provider and not all(node.is_taken for node in facts.placed or ()):
-                    return Outcome("A node stayed on the CPU.")
+                    return Outcome("A node stayed on the CPU.", fell_back=True)
                 if inputs is None or self._process.is_reference:
                     return Outcome()
                 # Providers do not say, and most accelerators keep no more bits than float16 has.

@@ -92,6 +92,7 @@ class ProviderNodes(Record):
     node_share: float  # `taken` over `total`, and 1 if no node was left.
     cpu_operators: dict[str, int] = {}  # How many nodes of each operator stayed on the CPU.
     cpu_node_ids: list[int] = []  # The first 1,000 of those that stand for a node of the model.
+    partitions: int | None = None  # How many graphs it compiled. None if it runs single nodes, or took none.
 
 
 class Machine(Record):

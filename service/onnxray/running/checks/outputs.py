@@ -92,6 +92,7 @@ def provider_nodes(placed: list[PlacedNode], names: NodeNames) -> ProviderNodes:
         node_share=taken / len(placed) if placed else 1.0,
         cpu_operators=dict(Counter(bounded(node.op_type) for node in on_cpu).most_common()),
         cpu_node_ids=sorted({node.id for node in found if node})[:_MOST_NODE_IDS],
+        partitions=len({node.partition for node in placed} - {None}) or None,
     )
 
 

@@ -52,6 +52,7 @@ class PlacedNode(NamedTuple):
     name: str
     op_type: str
     is_taken: bool  # By the provider that was asked for, or by CUDA behind TensorRT.
+    partition: int | None = None  # Which compiled graph it is in. None for a provider that runs single nodes.
 
 
 class SessionFacts(NamedTuple):

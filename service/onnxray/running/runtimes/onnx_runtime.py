@@ -30,7 +30,7 @@ from onnxray.running.runtimes.base import (
     Session,
     SessionFacts,
 )
-from onnxray.running.runtimes.providers import CPU, Provider
+from onnxray.running.runtimes.providers import COMPILING, CPU, Provider
 from onnxray.running.runtimes.waits import Reading, Span, clock_readings, waits_within
 
 # A model of one Relu on float32[1, 4].
@@ -165,8 +165,9 @@ class OnnxRuntime(Backend):
         self._provider, self.provider = provider, provider.name
         self.provider_version, self.is_emulated = provider.plugin_version, provider.is_emulated
         try:
-            session = self._open(_TRIVIAL_MODEL, self._library.SessionOptions())
-            session.run(None, {"x": np.zeros((1, 4), np.float32)})
+            # It is kept: QNN unloads its libraries with the last session, and takes 0.1 s to load them again.
+            self._first_session = self._open(_TRIVIAL_MODEL, self._library.SessionOptions())
+            self._first_session.run(None, {"x": np.zeros((1, 4), np.float32)})
         except RuntimeFailure:
             raise
         except Exception as error:
@@ -257,8 +258,10 @@ class _Session(Session):
         if self._provider is None:
             return SessionFacts(threads)
         placed = [
-            PlacedNode(node.name, node.op_type, part.ep_name != CPU)
-            for part in self._session.get_provider_graph_assignment_info()
+            PlacedNode(
+                node.name, node.op_type, part.ep_name != CPU, index if part.ep_name in COMPILING else None
+            )
+            for index, part in enumerate(self._session.get_provider_graph_assignment_info())
             for node in part.get_nodes()
         ]
         precision = self._provider.precision if any(node.is_taken for node in placed) else None

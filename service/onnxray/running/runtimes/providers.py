@@ -15,6 +15,8 @@ from onnxray.running.runtimes.base import RuntimeFailure, not_installed
 CPU = "CPUExecutionProvider"
 _CUDA, _TENSORRT = "CUDAExecutionProvider", "TensorrtExecutionProvider"
 _QNN, _WEBGPU = "QNNExecutionProvider", "WebGpuExecutionProvider"
+# These compile each partition into one graph. The others report every node as a part of its own.
+COMPILING = (_QNN, _TENSORRT, "CoreMLExecutionProvider", "NnapiExecutionProvider")
 # Each plugin's module, by its provider's key, which is also its extra's name.
 PLUGINS = {"qnn": "onnxruntime_qnn", "webgpu": "onnxruntime_ep_webgpu"}
 
