@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from onnxray.analysis import analyze
 from onnxray.report.findings import Finding, Place
-from onnxray.report.runs import ProviderNodes, Run, RunError, Runtime
-from onnxray.targets import builtin_targets, check_targets, correct_by_run, parse_target
+from onnxray.report.runs import Comparison, ProviderNodes, Run, RunError, Runtime
+from onnxray.targets import builtin_targets, check_targets, correct_by_run, parse_target, target_of
 from tests.targets.models import write
 
 OWN = {"on-ort": "extends: ort-cpu-1.20", "npu": "{kind: delegate, ops: [Relu]}", "board": "[Relu, Abs]"}
@@ -91,7 +91,7 @@ def on_provider(outcome, nodes=None, provider="CUDAExecutionProvider"):
     return replace(run_of(outcome), runtime=Runtime("onnxruntime", "1.30.2", provider), provider_nodes=nodes)
 
 
-@pytest.mark.parametrize("name", ["openvino", "tract", "mnn"])
+@pytest.mark.parametrize("name", ["openvino", "tract", "mnn", "ncnn"])
 def test_another_runtime_corrects_only_its_own_target(tmp_path, name):
     entries, release = predicted(tmp_path), builtin_targets()[name].version
     after = corrected(entries, run_of("refused", release, name))
@@ -124,6 +124,64 @@ def test_a_provider_corrects_only_its_delegate(tmp_path, run, verdict, share):
     assert changed(entries, after) == {"ort-cuda"}
     assert (after["ort-cuda"].verdict, after["ort-cuda"].node_share) == (verdict, share)
     assert all(issue.advice for issue in after["ort-cuda"].issues)
+
+
+@pytest.mark.parametrize("target", ["mnn", "ort-cuda"])
+def test_only_answers_that_agree_clear_a_node_that_is_expected_to_be_wrong(tmp_path, target):
+    facts = parse_target(f"{{extends: {target}, failures: {{Abs: {{wrong_answer: true}}}}}}", "ours")
+    report = analyze(write(tmp_path, "(float[1,2] x) => (float[1,2] y) { y = Abs(x) }"))
+    entries = check_targets(report, [replace(facts, id=target)])
+    run = run_of("ran", "3.6.1", "mnn") if target == "mnn" else on_provider("ran", ProviderNodes(1, 1, 1.0))
+    compared = replace(run, reference=Comparison(cosine=1, relative_error=0, outputs=[]))
+    differing = replace(compared, findings=[Finding("runtime_mismatch", "error", "It differs.", "", 0, [])])
+    verdicts = [corrected(entries, each)[target].verdict for each in (run, differing, compared)]
+    assert verdicts == ["blocked", "blocked", "runs"]
+
+
+def with_provider(name, emulated=False, **options):
+    return Runtime("onnxruntime", "1.32.0", f"{name}ExecutionProvider", None, emulated, options)
+
+
+@pytest.mark.parametrize(
+    ("runtime", "target"),
+    [
+        (Runtime("ncnn", "1.0.20260526"), "ncnn"),
+        (Runtime("opencv", "4.12.0"), "opencv-4"),
+        (Runtime("opencv", "5.0.0"), None),
+        (with_provider("WebGpu"), "ort-webgpu"),
+        (with_provider("WebGpu", forceCpuNodeNames="abs"), None),
+        (with_provider("QNN", emulated=True), "ort-qnn"),
+        (with_provider("QNN", backend_type="htp", soc_model="69"), "ort-qnn"),
+        (with_provider("QNN", backend_path="C:\\sdk\\QnnHtp.dll"), "ort-qnn"),
+        (with_provider("QNN", backend_path="/opt/htp/libQnnGpu.so"), None),
+        (with_provider("QNN", backend_type="gpu"), None),
+        (with_provider("QNN", skip_backend_op_validation="1"), None),
+        (with_provider("CoreML"), "ort-coreml-nn"),
+        (with_provider("CoreML", ModelFormat="MLProgram", MLComputeUnits="ALL"), "ort-coreml"),
+        (with_provider("CoreML", ModelFormat="MLProgram", RequireStaticInputShapes="1"), None),
+        (with_provider("CUDA", device_id="1"), "ort-cuda"),
+    ],
+)
+def test_a_run_speaks_only_for_the_target_that_describes_its_runtime(tmp_path, runtime, target):
+    entries = predicted(tmp_path)
+    after = corrected(entries, replace(run_of("refused"), runtime=runtime))
+    assert target_of(runtime) == target
+    assert changed(entries, after) == {target} & after.keys()
+
+
+def test_the_software_adapter_of_webgpu_counts_only_when_the_model_runs(tmp_path):
+    entries = predicted(tmp_path)
+    run = replace(
+        on_provider("ran", ProviderNodes(2, 2, 1.0)), runtime=with_provider("WebGpu", emulated=True)
+    )
+    assert "emulated" in corrected(entries, run)["ort-webgpu"].message
+    assert correct_by_run(entries, replace(run, outcome="refused")) == entries
+
+
+def test_a_run_with_free_dimensions_gives_its_partitions_and_leaves_the_cure(tmp_path):
+    run = on_provider("ran", ProviderNodes(2, 3, 2 / 3, {"Abs": 1}, [1], 2), "QNNExecutionProvider")
+    after = corrected(predicted(tmp_path), run)["ort-qnn"]
+    assert (after.verdict, after.partitions, after.if_fixed.verdict) == ("partial", 2, "runs")
 
 
 def test_a_provider_without_a_target_changes_nothing(tmp_path):

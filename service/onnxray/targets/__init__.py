@@ -8,6 +8,7 @@ from onnxray.targets.check import check_targets, oldest_ort_version, ort_version
 from onnxray.targets.correction import correct_by_run
 from onnxray.targets.definition.parsing import load_target, parse_target, read_definition
 from onnxray.targets.explaining.issues import placement_text
+from onnxray.targets.runtimes import target_of
 from onnxray.targets.spec import Target, TargetError, describe_target
 
 __all__ = [
@@ -23,4 +24,5 @@ __all__ = [
     "parse_target",
     "placement_text",
     "read_definition",
+    "target_of",
 ]

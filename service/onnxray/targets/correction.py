@@ -7,20 +7,12 @@ from msgspec.structs import replace
 from onnxray.report.compatibility import Compatibility, Effect, Issue, Placement, TargetVerdict
 from onnxray.report.runs import ProviderNodes, Run, Runtime
 from onnxray.targets.catalog import ort_cpu_targets, ort_release
+from onnxray.targets.explaining.issues import GRAVITY
+from onnxray.targets.runtimes import RUNTIME_TITLES, WEBGPU, target_of
 from onnxray.targets.spec import ORT_CPU_PREFIX
 from onnxray.text.units import plural
 
 _RELEASE = re.compile(r"([0-9]{1,9})\.([0-9]{1,9})")
-# By the runtime's id, which is also its target's.
-_OTHER_RUNTIMES = {"openvino": "OpenVINO", "tract": "tract", "mnn": "MNN"}
-_TARGET_OF_PROVIDER = {
-    "CUDAExecutionProvider": "ort-cuda",
-    "DmlExecutionProvider": "ort-directml",
-    "CoreMLExecutionProvider": "ort-coreml-nn",  # NeuralNetwork is the format that it takes by default.
-    "NnapiExecutionProvider": "ort-nnapi",
-    "XnnpackExecutionProvider": "ort-xnnpack",
-    "QNNExecutionProvider": "ort-qnn",
-}
 
 # One target's verdict after a load or a refusal. `name` is the runtime in words, with its release.
 
@@ -41,25 +33,33 @@ def loaded(entry: Compatibility, run: Run, name: str) -> Compatibility:
         for finding in run.findings
         if finding.code == _MISMATCH
     ]
+    wrong = [issue for issue in entry.issues if issue.code == "wrong_answer"]
+    if run.reference is not None and not any(finding.code == _MISMATCH for finding in run.findings):
+        wrong = []  # Only answers that were compared, and agree, refute these.
     if run.outcome == "ran":
         message = f"{name} loaded and ran it."
     else:
         inputs = "generated inputs" if run.samples is None else "the samples"
         message = f"It loads in {name}, but did not run on {inputs}."
+    if wrong:
+        message += " That does not clear the nodes that it is expected to compute wrongly."
     if warnings:
         message += f" Mind {plural(len(warnings), 'warning')}."
     # No share means that the model has no MACs, or that they were not counted.
     macs_share = None if entry.macs_share is None else 1.0
     node_share = 1.0 if entry.node_share is not None or is_blocked_by_a_rule(entry) else None
+    verdict: TargetVerdict = "runs"
+    if wrong:
+        verdict = "blocked" if any(issue.effect == "blocks" for issue in wrong) else "unknown"
     return replace(
         entry,
-        verdict="runs",
+        verdict=verdict,
         basis="measured",
         node_share=node_share,
         macs_share=macs_share,
-        issues=warnings,
+        issues=[*wrong, *warnings],
         message=message,
-        if_fixed=Placement("runs", node_share, macs_share, None) if entry.if_fixed else None,
+        if_fixed=Placement(verdict, node_share, macs_share, None) if entry.if_fixed else None,
         confirmed_by_run=run.id,
     )
 
@@ -139,11 +139,13 @@ def placed(entry: Compatibility, run: Run, nodes: ProviderNodes, name: str) -> C
     corrected = loaded(entry, run, name)
     corrected.message += f" The provider took {nodes.taken:,} of {plural(nodes.total, 'node')}."
     took_all = nodes.taken == nodes.total
-    verdict: TargetVerdict = "runs" if took_all else "partial"
+    verdict: TargetVerdict = "partial" if corrected.verdict == "runs" and not took_all else corrected.verdict
     macs_share = None
     if entry.macs_share is not None and (not nodes.taken or nodes.cpu_operators.keys() <= _WITHOUT_MACS):
         macs_share = 1.0 if nodes.taken or took_all else 0.0
     partitions = min(nodes.taken, 1) if took_all or not nodes.taken else None
+    if nodes.partitions is not None:
+        partitions = nodes.partitions
     on_cpu = set(nodes.cpu_node_ids)
     foreseen = [
         issue
@@ -152,9 +154,11 @@ def placed(entry: Compatibility, run: Run, nodes: ProviderNodes, name: str) -> C
     ]
     if macs_share is None and on_cpu and on_cpu == {each for issue in foreseen for each in issue.node_ids}:
         macs_share = entry.macs_share
-    if_fixed = (
-        Placement("runs", 1.0, macs_share, partitions) if took_all else Placement("unknown", None, None, None)
-    )
+    if_fixed: Placement | None = Placement("unknown", None, None, None)
+    if took_all:
+        if_fixed = Placement(verdict, 1.0, macs_share, partitions)
+    elif any(issue.code == "dynamic_shape" for issue in foreseen):
+        if_fixed = entry.if_fixed  # The run bears out the cause, and did not try the cure.
     return replace(
         corrected,
         verdict=verdict,
@@ -163,7 +167,10 @@ def placed(entry: Compatibility, run: Run, nodes: ProviderNodes, name: str) -> C
         macs_share=macs_share,
         partitions=partitions,
         cut_node_ids=[node_id for node_id in entry.cut_node_ids if node_id in on_cpu],
-        issues=[*foreseen, *([] if took_all else [_fallback(nodes)]), *corrected.issues],
+        issues=sorted(
+            [*foreseen, *([] if took_all else [_fallback(nodes)]), *corrected.issues],
+            key=lambda issue: GRAVITY[issue.effect],
+        ),
         if_fixed=if_fixed if entry.if_fixed else None,
     )
 
@@ -192,23 +199,22 @@ def correct_by_run(entries: list[Compatibility], run: Run) -> list[Compatibility
         return list(entries)
     if runtime.name == "onnxruntime" and runtime.provider is None:
         return _by_onnx_runtime(entries, run, runtime.version)
-    tried = _target_of(runtime)
+    tried = target_of(runtime)
+    # The software adapter lacks float16 and has small limits, so only its success says anything of a GPU.
+    if tried == WEBGPU and runtime.emulated and run.outcome != "ran":
+        return list(entries)
     return [_by_own_runtime(entry, run, runtime) if entry.target == tried else entry for entry in entries]
-
-
-def _target_of(runtime: Runtime) -> str | None:
-    if runtime.name == "onnxruntime":
-        return _TARGET_OF_PROVIDER.get(runtime.provider or "")
-    return runtime.name if runtime.name in _OTHER_RUNTIMES else None
 
 
 def _by_own_runtime(entry: Compatibility, run: Run, runtime: Runtime) -> Compatibility:
     if runtime.provider is None:
-        name = f"{_OTHER_RUNTIMES[runtime.name]} {runtime.version}"
+        name = f"{RUNTIME_TITLES[runtime.name]} {runtime.version}"
         is_same_release = entry.version == runtime.version
     else:
-        name = f"ONNX Runtime {runtime.version} with {runtime.provider}"
-        is_same_release = _release(entry.version or "") == _release(runtime.version)
+        name = replace(runtime, name="ONNX Runtime").in_words
+        is_same_release = _release(entry.version or "") == _release(
+            runtime.provider_version or runtime.version
+        )
     if run.outcome == "refused":
         corrected = refused(entry, run, name)
     elif runtime.provider is None:

@@ -9,14 +9,14 @@ from onnxray.registry import search
 from onnxray.registry.reports import team_targets
 from onnxray.registry.reports.parts import Parts
 from onnxray.report.compatibility import Compatibility, TargetVerdict
-from onnxray.report.runs import Run
-from onnxray.targets import correct_by_run
+from onnxray.report.runs import Comparison, Run
+from onnxray.targets import correct_by_run, target_of
 
 _FINDINGS_ON_TARGETS = ("does_not_load", "runtime_mismatch")
 
 
 def real_loads(connection: sa.Connection, version_id: int) -> list[Run]:
-    """Returns one load for each runtime and provider that has tried the version."""
+    """Returns one load for each runtime, provider and target that has tried the version."""
     return connection.scalar(sa.select(versions.c.real_loads).where(versions.c.id == version_id)) or []
 
 
@@ -39,6 +39,8 @@ def note_load(connection: sa.Connection, version_id: int, run: Run) -> None:
         error=run.error,
         samples=run.samples,
         provider_nodes=run.provider_nodes,
+        # Only that the outputs were compared is of interest.
+        reference=run.reference and Comparison(cosine=None, relative_error=None, outputs=[]),
         findings=[each for each in run.findings if each.code in _FINDINGS_ON_TARGETS],
     )
     loads = {_slot(each): each for each in real_loads(connection, version_id)}
@@ -55,9 +57,7 @@ def _slot(load: Run) -> tuple[str | None, ...]:
     runtime = load.runtime
     if runtime is None:
         return ()
-    if runtime.name == "onnxruntime" and runtime.provider is None:
-        return runtime.name, *runtime.version.split(".")[:2]  # Each release is a target of its own.
-    return runtime.name, runtime.provider
+    return runtime.name, runtime.provider, target_of(runtime)
 
 
 def _is_news(load: Run, earlier: Run | None) -> bool:
@@ -66,6 +66,8 @@ def _is_news(load: Run, earlier: Run | None) -> bool:
     if (earlier.outcome, load.outcome) == ("ran", "failed"):
         return False  # Other inputs that make it fail do not undo that it has run.
     if earlier.outcome != load.outcome or earlier.provider_nodes != load.provider_nodes:
+        return True
+    if load.reference and not earlier.reference:
         return True
     return [each.code for each in earlier.findings] != [each.code for each in load.findings]
 

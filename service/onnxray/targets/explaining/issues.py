@@ -20,7 +20,7 @@ from onnxray.targets.spec import Target
 from onnxray.text.remedies import either
 from onnxray.text.units import format_portion, plural
 
-_GRAVITY: dict[Effect, int] = {"blocks": 0, "unknown": 1, "falls_back": 2, "warning": 3}
+GRAVITY: dict[Effect, int] = {"blocks": 0, "unknown": 1, "falls_back": 2, "warning": 3}
 _MOST_CAUSES = 100  # Of one effect. The rest become one issue.
 _UNCHECKED: dict[Coverage, str] = {
     "names": "Little more than operator names could be checked, so this is no guarantee.",
@@ -33,7 +33,7 @@ _MOST_DIMS = 4
 def all_issues(judgement: Judgement, census: Census, cuts: Sequence[int]) -> list[Issue]:
     """Returns the issues, the gravest first. Among equals the model's own lead, then those with most MACs."""
     issues = judgement.whole + _node_issues(judgement, census, cuts)
-    issues.sort(key=lambda each: (_GRAVITY[each.effect], bool(each.node_ids), -each.macs, -each.node_count))
+    issues.sort(key=lambda each: (GRAVITY[each.effect], bool(each.node_ids), -each.macs, -each.node_count))
     if len(issues) <= _MOST_CAUSES:
         return issues
     shortened = []
