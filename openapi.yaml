@@ -1061,6 +1061,14 @@ paths:
       - versions
       operationId: delete_version
       x-scope: admin
+      parameters:
+      - in: query
+        name: with_model
+        description: Also delete the model if it then has no version, no policy and no samples.
+        schema:
+          type: boolean
+          default: false
+        required: false
   /api/v1/models/{model}/versions/{ref}/discard:
     post:
       responses:
@@ -1083,8 +1091,10 @@ paths:
         '503':
           $ref: '#/components/responses/Unavailable'
       summary: Discard a failed upload
-      description: Deletes a version whose analysis failed. The model goes too if it has no other version, no policy
-        and no samples.
+      description: 'Deletes a version whose analysis failed or that lacks data. The model goes too if it has no
+        other version, no
+
+        policy and no samples.'
       tags:
       - versions
       operationId: discard_version
@@ -9199,13 +9209,17 @@ components:
           default: null
           maxLength: 256
           description: A sample set of the model. By default the version's own, or `default`.
+        generated:
+          type: boolean
+          default: false
+          description: Generate the inputs in place of samples. `dims` and `shapes` imply it.
         against:
           type:
           - string
           - 'null'
           default: null
           maxLength: 300
-          description: '`MODEL@REF`. By default, the version''s baseline.'
+          description: '`MODEL@REF`, or a `REF` of this model. By default, the version''s baseline.'
         scenario:
           type:
           - string

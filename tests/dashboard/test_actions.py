@@ -39,10 +39,13 @@ def test_a_failed_build_is_accepted_rule_by_rule(writer, stack, name):
         dialog.get_by_label(rule).uncheck()
     expect(refusal(dialog, "Accept")).to_have_text("Choose at least one rule.")
     dialog.get_by_label(GROWTH).check()
+    expect(dialog.get_by_text("then passes")).to_be_hidden()
+    expect(dialog.get_by_text("still fails")).to_be_visible()
     confirm(dialog, "Accept")
     expect(writer.locator("#gate")).to_contain_text(re.compile("Failed.*: A wider body", re.DOTALL))
 
     dialog = open_dialog(writer, "Accept…")
+    expect(dialog.get_by_text("then passes")).to_be_visible()
     dialog.get_by_label("Reason").fill("Renamed on purpose")
     dialog.get_by_label("This version alone").check()
     confirm(dialog, "Accept")
@@ -111,6 +114,7 @@ def test_samples_are_stored_listed_and_deleted(writer, stack, name):
     with writer.expect_download() as download:
         card.get_by_role("link", name="default").click()
     assert download.value.path().read_bytes() == fitting
+    assert download.value.suggested_filename == f"{name}-default.npz"
     confirm(open_dialog(card, "Delete…"), "Delete")
     assert stack.items(f"/models/{name}/samples") == []
 
@@ -120,25 +124,27 @@ def test_a_run_starts_with_what_was_chosen(writer, stack, name):
         confirm(dialog, "Start")
         return stack.get(f"/models/{name}/versions/1/runs/{writer.url.rpartition('/runs/')[2]}", wait=120)
 
-    ok(stack.request("PUT", f"/models/{name}/samples/three", data=npz(x=(3, 32))), 201)
+    ok(stack.request("PUT", f"/models/{name}/samples/default", data=npz(x=(3, 32))), 201)
     ok(stack.request("PUT", f"/models/{name}/policy", data="scenarios: {busy: {dims: {batch: 7}}}"), 200)
     writer.goto(f"models/{name}/versions/1/runs")
     dialog = open_dialog(writer, "Start a run…")
-    dialog.get_by_label("Input sizes").select_option(label="Other sizes")
+    expect(dialog.get_by_label("batch")).to_be_hidden()  # The default samples have sizes of their own.
+    dialog.get_by_label("Inputs").select_option(label="Generated inputs")
     dialog.get_by_label("batch").fill("5")
-    dialog.get_by_label("Compare with").fill(f"{name}@9")
-    expect(refusal(dialog, "Start")).to_contain_text("no version '9'")
-    dialog.get_by_label("Compare with").fill(f"{name}@1")
+    dialog.get_by_label("Compare with").fill("9")
+    expect(refusal(dialog, "Start")).to_contain_text(f"{name} has no version '9'")
+    dialog.get_by_label("Compare with").fill("1")
     run = started(dialog)
-    assert (run["outcome"], run["dims"], run["against"]["same_files"]) == ("ran", {"batch": 5}, True)
+    assert (run["outcome"], run["samples"], run["dims"]) == ("ran", None, {"batch": 5})
+    assert run["against"]["same_files"]
 
     writer.goto(f"models/{name}/versions/1/runs")
     dialog = open_dialog(writer, "Start a run…")
-    dialog.get_by_label("Input sizes").select_option(label="Other sizes")  # Its fields then stop counting.
-    dialog.get_by_label("Input sizes").select_option(label="Scenario busy")
-    dialog.get_by_label("Samples").select_option("three")
+    dialog.get_by_label("Inputs").select_option(label="Generated inputs")
+    dialog.get_by_label("batch").fill("5")  # It then stops counting.
+    dialog.get_by_label("Inputs").select_option(label="Scenario busy")
     run = started(dialog)
-    assert (run["scenario"], run["samples"]) == ("busy", "three")
+    assert (run["scenario"], run["samples"], run["dims"]) == ("busy", None, {"batch": 7})
 
 
 @one_database

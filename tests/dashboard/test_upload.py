@@ -1,9 +1,11 @@
 """The upload dialog, and the upload in the API's reference."""
 
+import onnx
 import pytest
 from playwright.sync_api import expect
 
 from onnxray.registry.history.kinds import MODELS
+from tests.dashboard.acting import confirm, open_dialog
 from tests.dashboard.conftest import one_database
 from tests.dashboard.samples import classifier
 from tests.dashboard.steps import choose, submit_upload
@@ -76,6 +78,7 @@ def test_missing_data_shows_in_the_lists_until_it_is_sent(page, stack, name):
     page.goto(f"./?q={name}")
     expect(page.locator("tbody .badge")).to_have_text(["✕ data missing"] * 2 + ["✕ 1 error"])
     choose(page, {f"{name}.onnx": content, **data})
+    expect(page.locator("#upload")).to_contain_text("To complete it, use the same label: rc1")
     page.locator("#upload [name=version]").fill("rc1")
     submit_upload(page)
     expect(page.get_by_label("Figures")).to_be_visible()
@@ -96,6 +99,68 @@ def test_a_dropped_folder_sends_the_model_and_the_files_that_it_names(page, stac
     submit_upload(page)
     expect(page).to_have_url(f"{stack.url}/models/{name}/versions/1")
     assert stored_files(stack, name) == {"model.onnx": digest(content), location: digest(data[location])}
+
+
+@one_database
+def test_a_model_and_its_data_may_come_one_after_the_other(page, stack, name):
+    content, data = with_data("w.bin")
+    dialog, model = page.locator("#upload"), {f"{name}.onnx": content}
+    choose(page, model)
+    expect(dialog).to_contain_text("Data is missing: w.bin")
+    submit_upload(page)
+    expect(page.locator("#missing-data")).to_contain_text("under the same label, 1.")
+
+    for first, second in ((data, model), (model, data)):
+        page.reload()
+        choose(page, first)
+        choose(page, second)
+        expect(dialog.locator("[data-chosen]")).to_have_text(f"{name}.onnx, w.bin")
+        expect(dialog.locator("[data-missing]")).to_be_hidden()
+    with page.expect_navigation():
+        submit_upload(page)
+    assert stored_files(stack, name) == {f"{name}.onnx": digest(content), "w.bin": digest(data["w.bin"])}
+
+
+@one_database
+def test_a_version_that_lacks_data_is_discarded(page, stack, name):
+    stack.upload(name, with_data()[0])
+    page.goto(f"models/{name}/versions/1")
+    confirm(open_dialog(page, "Discard this upload"), "Discard")
+    assert stack.get("/models", q=name)["total"] == 0
+
+
+@one_database
+def test_metadata_named_location_is_no_missing_file(page):
+    proto = onnx.load_from_string(classifier())
+    onnx.helper.set_model_props(proto, {"location": "Paris"})
+    choose(page, {"placed.onnx": proto.SerializeToString()})
+    expect(page.locator("[data-chosen]")).to_have_text("placed.onnx")
+    expect(page.locator("[data-missing]")).to_be_hidden()
+
+
+def test_a_folder_is_uploaded_as_a_bundle(page, stack, name, tmp_path):
+    content, data = with_data("w.bin")
+    files = {"encoder.onnx": classifier(), "int8/decoder.onnx": content, "int8/w.bin": data["w.bin"]}
+    for path, each in (files | {"tokenizer.json": b"{}"}).items():
+        (tmp_path / name / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name / path).write_bytes(each)
+    drop(page, tmp_path / name)
+    page.get_by_label("There are several models").select_option(label="All 2, as one bundle")
+    expect(page.locator("#upload")).to_contain_text("Left out: 1 file that the bundle does not use")
+    submit_upload(page)
+    expect(page).to_have_url(f"{stack.url}/bundles/{name}/versions/1")
+    parts = stack.get(f"/bundles/{name}/versions/1", wait=120)["parts"]
+    assert [part["path"] for part in parts] == ["encoder.onnx", "int8/decoder.onnx"]
+    assert stored_files(stack, f"{name}.int8.decoder") == {
+        "decoder.onnx": digest(content),
+        "w.bin": digest(data["w.bin"]),
+    }
+
+    page.goto("bundles")
+    drop(page, tmp_path / name)
+    expect(page.locator("#upload")).to_contain_text("has the parts encoder, int8.decoder")
+    submit_upload(page)
+    expect(page.locator("#upload")).to_contain_text(f"{name}@1 has these files already")
 
 
 @one_database

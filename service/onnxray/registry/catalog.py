@@ -13,6 +13,7 @@ from onnxray.registry.errors import Conflict, Gone, Invalid, NotFound
 from onnxray.registry.history import aliases
 from onnxray.registry.history.kinds import MODELS, History
 from onnxray.registry.jobs import queue
+from onnxray.registry.names import split_address
 from onnxray.registry.records import Alias, HistoryPoint, Model, Page, UploadedFile, Version, Window
 from onnxray.registry.reports import analyses, team_targets, team_verdicts
 from onnxray.registry.reports.stored import StoredReport
@@ -61,6 +62,26 @@ class Catalog:
     def version(self, model: str, ref: str) -> Version:
         with self.registry.database.read() as connection:
             return lookup.load_version(connection, MODELS.locate(connection, self.access, model, ref).id)
+
+    def version_at(self, address: str, *, beside: str) -> Version:
+        """Returns MODEL@REF. A bare REF is of the model `beside`, or else a model's name for its latest version."""
+        if "@" not in address[1:]:
+            try:
+                return self.version(beside, address.removeprefix("@"))
+            except NotFound as no_such_ref:
+                with self.registry.database.read() as connection:
+                    named = sa.exists().where(models.c.name == address, self.access.visible())
+                    if not connection.scalar(sa.select(named)):
+                        raise no_such_ref
+        return self.version(*split_address(address))
+
+    def pair(self, base: str, head: str) -> tuple[Version, Version]:
+        """Returns the two sides of a diff. If one is MODEL@REF, the other may be a bare REF of that model."""
+        for full in (base, head):
+            if "@" in full[1:]:
+                model, _ = split_address(full)
+                return self.version_at(base, beside=model), self.version_at(head, beside=model)
+        return self.version(*split_address(base)), self.version(*split_address(head))
 
     def version_id(self, model: str, ref: str) -> int:
         """Returns the id of the version's row, which stays the same when an alias moves."""

@@ -14,7 +14,7 @@ from onnxray.modelfile.archives import Member, ModelFiles
 from onnxray.registry import hiding, lookup, names
 from onnxray.registry.catalog import Catalog, files_dropped
 from onnxray.registry.core import Registry
-from onnxray.registry.errors import Invalid, NotFound, deleted
+from onnxray.registry.errors import NotFound, deleted
 from onnxray.registry.history.builds import Origin
 from onnxray.registry.history.kinds import MODELS
 from onnxray.registry.jobs import queue
@@ -23,15 +23,13 @@ from onnxray.registry.records import Failure, Page, Window
 from onnxray.registry.reports.team_targets import find_target
 from onnxray.registry.runs import sample_sets
 from onnxray.registry.runs.requests import usual_request
-from onnxray.registry.runs.version_runs import check_runner
+from onnxray.registry.runs.version_runs import check_runner, check_size_names
 from onnxray.registry.versions import files
 from onnxray.registry.versions.uploads import Upload, add_version
 from onnxray.report.base import Record
 from onnxray.report.fixes import Fix, FixOptions, Obstacle
 from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import LOCAL_RUNNER
-from onnxray.report.structure import Summary
-from onnxray.text.suggestions import suggestion
 
 FIX = "fix"
 
@@ -97,7 +95,9 @@ class VersionFixes:
         check_runner(self._registry.settings, LOCAL_RUNNER)  # A fix is verified by running it.
         interface = self._catalog.report(self.version.model, self.version.version).version.summary
         assert interface is not None
-        _check_sizes(order.options, interface, self.version.subject)
+        check_size_names(
+            InputSizes(order.options.dims, order.options.shapes), interface, self.version.subject
+        )
         if order.target is not None:
             find_target(self._registry, order.target)
         queue.check_room(self._registry, "fixes")
@@ -124,6 +124,12 @@ class VersionFixes:
             fix_id: int = connection.execute(insert.returning(fixes.c.id)).scalar_one()
             queue.enqueue(connection, fix_job(fix_id, self._version_id))
         return fix_id
+
+    def store_as(self, fix: Fix) -> str | None:
+        """Returns the model that the fix was asked to add a version to, if the caller may see it."""
+        assert fix.id is not None
+        with self._registry.database.read() as connection:
+            return hiding.visible_address(self._catalog.access, request_of(connection, fix.id).store_as)
 
     def _ids(self) -> list[int]:
         own = sa.select(fixes.c.id).where(fixes.c.version_id == self._version_id)
@@ -158,18 +164,6 @@ def _fix(row: lookup.Row) -> Fix:
         samples=request.samples,
         created_at=row.created_at,
     )
-
-
-def _check_sizes(options: FixOptions, interface: Summary, subject: str) -> None:
-    inputs = [port.name for port in interface.inputs]
-    for kind, given, known in (
-        ("free dimension", options.dims, interface.dims),
-        ("input", options.shapes, inputs),
-    ):
-        for name in given:
-            if name not in known:
-                message = f"{subject} has no {kind} {name[:200]!r}.{suggestion(name, known)}"
-                raise Invalid("invalid_parameter", message)
 
 
 class WrittenFile(Record):

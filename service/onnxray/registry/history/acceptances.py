@@ -36,12 +36,8 @@ def add(
 ) -> AcceptedRegression:
     """Stores an acceptance, unless it repeats one. Given a verdict, it lasts for breaches up to that verdict's."""
     breaches = None if lasting_for is None else breaches_of(lasting_for, rules)
-    if breaches == {}:
-        raise Conflict(
-            "nothing_to_accept",
-            "This version's verdict does not say by how much these rules are broken, so an acceptance could "
-            "not last. Check the rules' names, or run its build again.",
-        )
+    if lasting_for is not None and not breaches:
+        raise Conflict("nothing_to_accept", _why_nothing_lasts(lasting_for, rules))
     values = {
         "build_id": build.id,
         "reason": reason,
@@ -59,6 +55,19 @@ def add(
         version_id=build.version_id, accepted_by=by, created_at=now(connection), **values
     )
     return _shown(connection.execute(insert.returning(history.acceptances)).one())
+
+
+def _why_nothing_lasts(verdict: Verdict, rules: list[str]) -> str:
+    named = [result for result in verdict.results if result.rule in rules]
+    if not named:
+        return "This version's verdict has none of these rules. Check their names."
+    if all(result.passed for result in named):
+        against = f" against its baseline, {verdict.baseline}" if verdict.baseline else ""
+        return f"This version breaks none of these rules{against}, so there is nothing to accept."
+    return (
+        "This version's verdict does not say by how much these rules are broken, so an acceptance could not last. "
+        "Accept them for this version alone, or run its build again."
+    )
 
 
 def own(connection: sa.Connection, history: History, build: Row) -> list[Acceptance]:

@@ -1,6 +1,7 @@
 """A model's sample sets. The files are in storage, beside the models."""
 
 import re
+from contextlib import closing
 from datetime import datetime
 from typing import IO
 
@@ -10,6 +11,7 @@ import sqlalchemy as sa
 from onnxray.db.engine import now
 from onnxray.db.tables import sample_sets
 from onnxray.modelfile.archives import Member
+from onnxray.modelfile.sniff import HEAD_BYTES
 from onnxray.registry import lookup, names
 from onnxray.registry.catalog import Catalog
 from onnxray.registry.errors import Gone, Invalid, NotFound
@@ -18,6 +20,7 @@ from onnxray.registry.versions import files
 from onnxray.report.base import Record
 from onnxray.report.structure import Summary
 from onnxray.samples import SamplesError, SampleSummary, check_fit, describe_samples
+from onnxray.samples.extensions import extension_of
 from onnxray.storage import MissingFileError
 from onnxray.text.cleaning import clean_text
 from onnxray.text.suggestions import suggestion
@@ -66,9 +69,15 @@ def get_set(catalog: Catalog, model: str, name: str) -> SampleSetDetails:
     return SampleSetDetails(row.name, row.case_count, row.size, row.sha256, row.created_at, arrays, notes)
 
 
-def open_set(catalog: Catalog, model: str, name: str) -> IO[bytes]:
+def open_set(catalog: Catalog, model: str, name: str) -> tuple[str, IO[bytes]]:
+    """Returns the extension that suits the set's file, and its content."""
+    with catalog.registry.database.read() as connection:
+        row = require_set(connection, MODELS.find_owner(connection, catalog.access, model).id, name)
+    storage, summary = catalog.registry.storage, msgspec.json.decode(row.summary, type=SampleSummary)
     try:
-        return catalog.registry.storage.open(get_set(catalog, model, name).sha256)
+        with closing(storage.open(row.sha256)) as stream:
+            extension = extension_of(stream.read(HEAD_BYTES), summary)
+        return extension, storage.open(row.sha256)
     except MissingFileError:
         raise Gone("file_missing", "Storage no longer has these samples. Upload them again.") from None
 

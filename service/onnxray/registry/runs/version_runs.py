@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from onnxray.db.tables import models, runs
 from onnxray.registry import hiding, lookup, names
 from onnxray.registry.catalog import Catalog, files_dropped
-from onnxray.registry.errors import Conflict, NotFound, deleted
+from onnxray.registry.errors import Conflict, Invalid, NotFound, deleted
 from onnxray.registry.history import baselines
 from onnxray.registry.history.kinds import MODELS
 from onnxray.registry.jobs import queue
@@ -24,7 +24,9 @@ from onnxray.registry.scenarios.version_scenarios import run_inputs
 from onnxray.report.base import Json
 from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import LOCAL_RUNNER, Profile, Run, TaskChoice
+from onnxray.report.structure import Summary
 from onnxray.settings import Settings
+from onnxray.text.suggestions import suggestion
 
 RUNS_ARE_OFF = "The built-in runner runs no models, since ONNXRAY_RUN is off."
 
@@ -35,7 +37,10 @@ class RunOptions:
 
     runner: str = LOCAL_RUNNER
     samples: str | None = None
-    against: str | None = None  # MODEL@REF
+    generated: bool = (
+        False  # Generate the inputs although there are default samples. Giving sizes does so too.
+    )
+    against: str | None = None  # MODEL@REF, or a REF of the same model.
     sizes: InputSizes = field(default_factory=InputSizes)
     values: dict[str, Json] = field(default_factory=dict)
     scenario: str | None = None
@@ -58,6 +63,19 @@ def require_runner(
     model_ids = [version.model_id for version in subjects if version is not None]
     model_names = connection.scalars(sa.select(models.c.name).where(models.c.id.in_(model_ids))).all()
     roster.require_models(roster.require(connection, runner), *model_names)
+
+
+def check_size_names(sizes: InputSizes, interface: Summary, subject: str) -> None:
+    """Raises Invalid for a dimension or an input that the version does not have."""
+    inputs = [port.name for port in interface.inputs]
+    for kind, given, known in (
+        ("free dimension", sizes.dims, interface.dims),
+        ("input", sizes.shapes, inputs),
+    ):
+        for name in given:
+            if name not in known:
+                message = f"{subject} has no {kind} {name[:200]!r}.{suggestion(name, known)}"
+                raise Invalid("invalid_parameter", message)
 
 
 def run_on_arrival(settings: Settings, connection: sa.Connection, version: lookup.Row) -> None:
@@ -122,13 +140,23 @@ class VersionRuns:
         except NotFound:
             return None
 
+    def usual_request(self) -> requests.RunRequest:
+        """Returns the samples and sizes of a run that asks for none."""
+        with self._registry.database.read() as connection:
+            return requests.usual_request(connection, MODELS.by_id(connection, self._version_id))
+
     def start(self, options: RunOptions) -> int:
         """Queues another run, and returns its id."""
         settings = self._registry.settings
         with self._registry.database.read() as connection:
             require_runner(settings, connection, options.runner)
         interface = self._catalog.report(self.version.model, self.version.version).version.summary
-        other = self._catalog.report(*names.split_address(options.against)) if options.against else None
+        assert interface is not None
+        check_size_names(options.sizes, interface, self.version.subject)
+        other = None
+        if options.against:
+            named = self._catalog.version_at(options.against, beside=self.version.model)
+            other = self._catalog.report(named.model, named.version)
         inputs = None
         if options.scenario is not None:
             inputs = run_inputs(self._catalog, self.version.model, self.version.version, options.scenario)
@@ -143,7 +171,9 @@ class VersionRuns:
             request.runner, request.task = options.runner, options.task
             if inputs is not None:
                 requests.use_scenario(connection, version, request, options.scenario, inputs, options.samples)
-            if request.samples is not None and interface is not None:
+            if options.generated or options.sizes:
+                request.samples = request.samples_id = None
+            if request.samples is not None:
                 samples = sample_sets.require_set(connection, version.model_id, request.samples)
                 sample_sets.check_fits(samples, interface, self.version.subject)
             request.sizes = options.sizes or request.sizes

@@ -18,30 +18,45 @@ from onnxray.registry.versions import files
 from onnxray.report.input_sizes import InputSizes
 
 
-def delete_version(registry: Registry, access: Access, name: str, ref: str) -> None:
+def delete_version(
+    registry: Registry, access: Access, name: str, ref: str, *, with_model: bool = False
+) -> None:
+    """`with_model` also deletes the model if that then holds nothing."""
     with registry.database.write() as connection:
         version = MODELS.locate(connection, access, name, ref, lock=True)
         refuse_if_aliased(connection, MODELS, name, version)
         remove_version(connection, version)
+        if with_model:
+            _remove_model_if_empty(connection, version.model_id)
     files.collect_now(registry)
 
 
 def discard_version(registry: Registry, access: Access, name: str, ref: str) -> None:
-    """Deletes a version whose analysis failed, and its model if that then holds nothing."""
+    """Deletes a version whose analysis failed or that lacks data, and its model if that then holds nothing."""
     with registry.database.write() as connection:
         version = MODELS.locate(connection, access, name, ref, lock=True)
-        if version.outcome != "failed":
+        if version.outcome != "failed" and not lacks_data(connection, version):
             raise Conflict(
                 "not_failed",
-                f"{name}@{version.label} has not failed, so it cannot be discarded. An admin can delete it.",
+                f"{name}@{version.label} has not failed and lacks no data, so it cannot be discarded. "
+                "An admin can delete it.",
             )
         refuse_if_aliased(connection, MODELS, name, version)
         remove_version(connection, version)
-        has_samples = sa.exists().where(sample_sets.c.model_id == models.c.id)
-        model = MODELS.find_owner(connection, access, name)
-        if not model.version_count and model.policy is None:
-            connection.execute(sa.delete(models).where(models.c.id == model.id, ~has_samples))
+        _remove_model_if_empty(connection, version.model_id)
     files.collect_now(registry)
+
+
+def lacks_data(connection: sa.Connection, version: lookup.Row) -> bool:
+    return lookup.load_version(connection, version.id).data_complete is False
+
+
+def _remove_model_if_empty(connection: sa.Connection, model_id: int) -> None:
+    """Deletes the model if it has no version, no policy and no samples."""
+    has_samples = sa.exists().where(sample_sets.c.model_id == models.c.id)
+    model = connection.execute(sa.select(models).where(models.c.id == model_id)).one()
+    if not model.version_count and model.policy is None:
+        connection.execute(sa.delete(models).where(models.c.id == model_id, ~has_samples))
 
 
 def delete_model(registry: Registry, access: Access, name: str) -> None:

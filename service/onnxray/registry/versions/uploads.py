@@ -35,16 +35,12 @@ ADVICE = (
 )
 
 
-def lacks_data(connection: sa.Connection, version: lookup.Row) -> bool:
-    return lookup.load_version(connection, version.id).data_complete is False
-
-
 def completes(connection: sa.Connection, version: lookup.Row, content: ModelFiles) -> bool:
     """Whether the files add to the version's data, and each that it reads already is the same or longer.
 
     The model file fixes how long a whole data file is, so other weights of the same shapes cannot pass for it.
     """
-    if version.sha256 != content.model.sha256 or not lacks_data(connection, version):
+    if version.sha256 != content.model.sha256 or not edits.lacks_data(connection, version):
         return False
     tensors = Parts(connection, version.id).section("tensors")
     locations = {tensor.location for tensor in tensors if tensor.location}
@@ -85,7 +81,7 @@ def add_version(connection: sa.Connection, upload: Upload) -> tuple[int, bool]:
         return earlier.id, False
     if earlier is not None and earlier.outcome != "failed":
         if not completes(connection, earlier, upload.content):
-            if lacks_data(connection, earlier):
+            if edits.lacks_data(connection, earlier):
                 raise pushes.label_taken(model, earlier, f"{ADVICE} Or use another label.")
             raise pushes.label_taken(model, earlier)
         upload = replace(upload.completing(earlier), samples=upload.samples or earlier.samples)

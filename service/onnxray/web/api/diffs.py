@@ -5,7 +5,6 @@ from flask import Response
 from onnxray.compare import Diff
 from onnxray.gate.bundles.changes import BundleDiff, diff_outline
 from onnxray.registry.bundles.reading import diff_releases
-from onnxray.registry.names import split_address
 from onnxray.registry.reports.diffs import StoredDiff
 from onnxray.text.blocks import to_markdown
 from onnxray.web.api.parameters import Parameters, Text, choice
@@ -41,7 +40,10 @@ def get_diff(options: dict[str, str]) -> object:
 
     Nodes are matched by structure, so names and order make no difference.
     """
-    base, head = (current_catalog().report(*split_address(options[side])) for side in ("base", "head"))
+    catalog = current_catalog()
+    base, head = (
+        catalog.report(each.model, each.version) for each in catalog.pair(options["base"], options["head"])
+    )
     changes = StoredDiff(base, head)
     if options["format"] == "markdown":
         return Response(changes.markdown(), mimetype=MARKDOWN)

@@ -55,7 +55,15 @@ class RunRequest(ma.Schema):
     samples = Text(
         "A sample set of the model. By default the version's own, or `default`.", load_default=None
     )
-    against = Text("`MODEL@REF`. By default, the version's baseline.", longest=300, load_default=None)
+    generated = ma.fields.Boolean(
+        load_default=False,
+        metadata={"description": "Generate the inputs in place of samples. `dims` and `shapes` imply it."},
+    )
+    against = Text(
+        "`MODEL@REF`, or a `REF` of this model. By default, the version's baseline.",
+        longest=300,
+        load_default=None,
+    )
     scenario = Text(
         "A scenario of the version, which gives the sizes, values and samples.", load_default=None
     )
@@ -70,6 +78,10 @@ class RunRequest(ma.Schema):
         if given["scenario"] is not None and (sizes or given.get("values")):
             raise ma.ValidationError(
                 "It has sizes of its own, so give no dims, shapes or values.", "scenario"
+            )
+        if given["samples"] is not None and (sizes or given["generated"]):
+            raise ma.ValidationError(
+                "They have sizes of their own. Give either samples, or sizes for generated inputs.", "samples"
             )
         return RunOptions(sizes=sizes, **given)
 
@@ -145,7 +157,8 @@ def get_samples(model: str, name: str) -> SampleSetDetails:
 @routes.operation(f"GET {_SAMPLES}/<name>/file", DOWNLOAD, errors=(410, 429))
 def get_samples_file(model: str, name: str) -> Response:
     """Download a sample set as it was uploaded"""
-    return download_stream(f"{model}-{name}", sample_sets.open_set(current_catalog(), model, name))
+    extension, stream = sample_sets.open_set(current_catalog(), model, name)
+    return download_stream(f"{model}-{name}{extension}", stream)
 
 
 @routes.operation(

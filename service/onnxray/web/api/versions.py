@@ -46,6 +46,15 @@ class Waiting(Parameters):
     wait = wait_field("Seconds to hold the answer until the analysis ends. It may come sooner.")
 
 
+class Deletion(Parameters):
+    with_model = ma.fields.Boolean(
+        load_default=False,
+        metadata={
+            "description": "Also delete the model if it then has no version, no policy and no samples."
+        },
+    )
+
+
 class Reanalysis(Waiting):
     dim = repeated(Text(longest=1000), "`NAME=VALUE`: the size of a named dimension.", "batch_size=1", 500)
     shape = repeated(Text(longest=1000), "`INPUT=1x3x224x224`: the shape of an input.", "image=1x3x8x8", 500)
@@ -151,20 +160,21 @@ def get_version(options: dict[str, float], model: str, ref: str) -> Version:
     return linked_version(catalog.wait(catalog.version(model, ref), options["wait"]))
 
 
-@routes.operation(f"DELETE {VERSION}", NOTHING, scope="admin", errors=(409,))
-def delete_version(model: str, ref: str) -> None:
+@routes.operation(f"DELETE {VERSION}", NOTHING, scope="admin", query=Deletion, errors=(409,))
+def delete_version(options: dict[str, bool], model: str, ref: str) -> None:
     """Delete a version
 
     With its report, and the files that no other version uses. One that has an alias is refused.
     """
-    edits.delete_version(current_registry(), current_access(), model, ref)
+    edits.delete_version(current_registry(), current_access(), model, ref, with_model=options["with_model"])
 
 
 @routes.operation(f"POST {VERSION}/discard", NOTHING, scope="write", errors=(409,))
 def discard_version(model: str, ref: str) -> None:
     """Discard a failed upload
 
-    Deletes a version whose analysis failed. The model goes too if it has no other version, no policy and no samples.
+    Deletes a version whose analysis failed or that lacks data. The model goes too if it has no other version, no
+    policy and no samples.
     """
     edits.discard_version(current_registry(), current_access(), model, ref)
 

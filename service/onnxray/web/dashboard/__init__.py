@@ -3,7 +3,7 @@
 from flask import Flask
 
 # Importing a module adds its views to `pages`.
-from onnxray.web.dashboard import admin, assets, browse, changes, formats, graph, runs, version  # noqa: F401
+from onnxray.web.dashboard import admin, assets, browse, changes, formats, forms, graph, runs, version  # noqa: F401
 from onnxray.web.dashboard.common import pages
 
 

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 
-from flask import render_template, request
+from flask import render_template
 from werkzeug.datastructures import MultiDict
 
 from onnxray.compare.figures import FIGURES
 from onnxray.gate import STARTER_POLICY
 from onnxray.gate.bundles.changes import BundleDiff
-from onnxray.registry import names
 from onnxray.registry.bundles import reading
 from onnxray.registry.bundles.reading import Bundle, Release
 from onnxray.registry.bundles.verdicts import ReleaseGate
@@ -79,22 +78,12 @@ def analyses() -> tuple[str, int]:
         finding_codes=sorted(FINDING_SEVERITIES | RUN_FINDING_SEVERITIES),
     )
     if "verdict" in given and "target" not in given:
-        return form(error="A verdict needs a target. Choose one, or clear the verdict."), 422
+        return form(error="A verdict needs a target. Choose one, or press Filter to drop the verdict."), 422
     try:
         window, query = read_parameters(VersionSearch(), given)
         return form(page=current_catalog().versions(None, query, window)), 200
     except Invalid as refusal:
         return form(error=refusal.detail), refusal.status
-
-
-@pages.get("/upload/destination")
-def upload_destination() -> str:
-    """Tells the upload dialog whose history a file would join. It is empty for a new name."""
-    name = request.args.get("model", "")
-    with suppress(NotFound, Invalid):
-        names.check_model_name(name)
-        return render_template("parts/upload_destination.html", model=current_catalog().model(name))
-    return ""
 
 
 def _version_filters() -> MultiDict[str, str]:

@@ -9,7 +9,6 @@ from onnxray.compare import Diff
 from onnxray.compare.changes.notes import attribute_note, weight_note
 from onnxray.compare.records import ChangedNode, ModuleChange
 from onnxray.registry.errors import Conflict, Invalid, NotFound
-from onnxray.registry.names import split_address
 from onnxray.registry.records import Window
 from onnxray.registry.reports.diffs import DiffDigest, StoredDiff
 from onnxray.registry.reports.stored import StoredReport
@@ -44,7 +43,7 @@ def comparison() -> str | tuple[str, int]:
         given = read_parameters(_Sides())
         if not {"base", "head"} <= given.keys():
             return render_template("diff_choice.html", suggestions=suggestions)
-        versions = [catalog.version(*split_address(given[side])) for side in ("base", "head")]
+        versions = catalog.pair(given["base"], given["head"])
     except (Invalid, NotFound) as refusal:
         form = render_template("diff_choice.html", suggestions=suggestions, error=refusal.detail)
         return form, refusal.status

@@ -17,7 +17,7 @@ from onnxray.registry.history import policies
 from onnxray.registry.history.kinds import MODELS
 from onnxray.registry.records import Version
 from onnxray.registry.reports.stored import StoredReport
-from onnxray.registry.versions.verdicts import VersionGate
+from onnxray.registry.versions.verdicts import VersionGate, usual_baseline_label
 from onnxray.web.api.parameters import load_query
 from onnxray.web.api.routes import PREFIX, VERSION
 from onnxray.web.context import current_catalog
@@ -106,6 +106,7 @@ def render_tab(name: str, stored: StoredReport, **values: object) -> str:
 class ShownVerdict:
     verdict: Verdict
     recorded: bool
+    against_other: bool = False  # It is against a version that is not the baseline, so it decides nothing.
 
 
 def recorded_gate(version: Version) -> ShownVerdict | None:
@@ -129,6 +130,7 @@ def find_gate(stored: StoredReport, baseline: str | None = None) -> ShownVerdict
         verdict = VersionGate(current_catalog(), stored.version.model, stored.version.version).judge(
             policy, wait=None
         )
-        return ShownVerdict(verdict, recorded=False)
+        against_other = bool(baseline) and baseline != usual_baseline_label(current_catalog(), stored)
+        return ShownVerdict(verdict, recorded=False, against_other=against_other)
     except RunsPending:
         return None

@@ -10,14 +10,10 @@ from onnxray.compare.figures import FIGURES
 from onnxray.registry.access import Scope
 from onnxray.registry.bundles import reading
 from onnxray.registry.hiding import visible_address
-from onnxray.registry.runners import roster
-from onnxray.registry.runs import sample_sets
-from onnxray.registry.scenarios.version_scenarios import scenario_names
 from onnxray.render.run import comparison_in_words, worst_first
 from onnxray.render.shapes import ShapeText
 from onnxray.report.base import Json
 from onnxray.report.input_sizes import InputSizes
-from onnxray.report.runs import LOCAL_RUNNER
 from onnxray.text.units import (
     format_bytes,
     format_cosine,
@@ -28,7 +24,7 @@ from onnxray.text.units import (
     format_share,
     plural,
 )
-from onnxray.web.context import current_catalog, current_registry
+from onnxray.web.context import current_catalog
 from onnxray.web.dashboard import common
 from onnxray.web.dashboard.charts import delta_between, delta_of, why_incomparable
 from onnxray.web.dashboard.runs import has_moved, run_standing
@@ -71,12 +67,7 @@ def register(app: Flask) -> None:
         may_see=lambda address: visible_address(g.access, address),
         run_standing=run_standing,
         api_url=common.api_url,
-        aliases_of=aliases_of,
         bundle_of=lambda version: reading.bundle_of(current_catalog(), version),
-        is_unlimited_admin=is_unlimited_admin,
-        runner_choices=runner_choices,
-        samples_of=lambda model: sample_sets.list_sets(current_catalog(), model),
-        scenario_names=lambda version: scenario_names(current_catalog(), version.model, version.version),
         diff_url=common.diff_url,
         node_url=common.node_url,
         this_page=common.this_page,
@@ -124,26 +115,3 @@ def literal(value: Json) -> str:
 
 def dims(sizes: dict[str, int]) -> str:
     return InputSizes(sizes).describe()
-
-
-# What forms look up, so that a form can stand on any page without that page's view knowing of it.
-
-
-def aliases_of(model: str) -> dict[str, str]:
-    """Returns each alias's version label."""
-    return {each.alias: each.version for each in current_catalog().aliases(model)}
-
-
-def is_unlimited_admin() -> bool:
-    """Targets, runners and webhooks concern every model, so an admin of some models may not change them."""
-    return "access" in g and g.access.allows("admin") and not g.access.pattern
-
-
-def runner_choices() -> dict[str, str]:
-    """Returns the runners that can be asked for a run, each with its words in a list."""
-    registry = current_registry()
-    built_in = {LOCAL_RUNNER: f"{LOCAL_RUNNER} (built in)"} if registry.settings.run == "on" else {}
-    return built_in | {
-        runner.name: f"{runner.name} ({runner.runtime.in_words}, {runner.status})"
-        for runner in roster.list_runners(registry)
-    }

@@ -184,7 +184,7 @@ def fix_page(stored: StoredReport, fix: str) -> str:
         figures=figures_table(found.before, found.after) if found.before and found.after else None,
         verification=verification_text(found),
         result=_fixed_model(found, stored.version),
-        again_url=_form_with_options_of(found, stored.version),
+        again_url=_form_with_options_of(found, stored),
     )
 
 
@@ -211,13 +211,16 @@ def _form_url(version: Version, **chosen: object) -> str | None:
     return version_url(version, "fix_list", **chosen) if can_fix else None
 
 
-def _form_with_options_of(fix: Fix, version: Version) -> str | None:
+def _form_with_options_of(fix: Fix, stored: StoredReport) -> str | None:
     options = fix.options
     return _form_url(
-        version,
+        stored.version,
+        store_as=_fixes_of(stored).store_as(fix),
         target=fix.target,
         precision="int8" if options.int8 else "float16" if options.float16 else None,
         min_cosine=options.min_cosine,
+        min_kept=options.min_kept,
+        max_accuracy_drop=options.max_accuracy_drop,
         repair=options.repair or None,
         samples=fix.samples,
         dim=format_settings(options.dims),

@@ -1,6 +1,6 @@
 // Forms that call the API. parts/actions.html has the macros that write them, and says what their attributes mean.
 
-import { call } from "./requests.js";
+import { call, getText } from "./requests.js";
 
 const BODIES = {
   json: (fields) => ({ body: JSON.stringify(asObject(fields)) }),
@@ -11,6 +11,8 @@ const BODIES = {
     query: new URLSearchParams(fields.filter((field) => field.type !== "file").map(asParameter)),
   }),
 };
+
+const pendingAdvice = new WeakMap(); // By form: a promise of whether a warning came.
 
 function isGiven(field) {
   if (field.matches(":disabled")) return false;
@@ -96,6 +98,7 @@ async function submit(form) {
   message.textContent = "";
   setBusy(form, true);
   try {
+    if (await pendingAdvice.get(form)) return setBusy(form, false); // Its warning has not been seen yet.
     const answer = await send(form);
     (answer.secret ? showSecret : moveOn)(form, answer); // It stays busy until the next page comes.
   } catch (error) {
@@ -107,12 +110,35 @@ async function submit(form) {
   }
 }
 
+function applies(form, { when, is, if: needed, unless }) {
+  if (when) return form.elements.namedItem(when).value.trim() === is;
+  return needed ? Boolean(form.querySelector(needed)) : !form.querySelector(unless);
+}
+
 function showWhatApplies(form) {
-  for (const part of form.querySelectorAll("[data-when]")) {
-    const field = form.elements.namedItem(part.dataset.when);
-    part.hidden = field.value.trim() !== part.dataset.is;
+  for (const part of form.querySelectorAll("[data-when], [data-if], [data-unless]")) {
+    part.hidden = !applies(form, part.dataset);
     part.disabled = part.hidden;
   }
+}
+
+function askForAdvice(form) {
+  const part = form.querySelector("[data-advice]");
+  const address = part && fillIn(part.dataset.advice, Object.fromEntries(new FormData(form)));
+  if (!part || address === part.dataset.asked) return;
+  part.dataset.asked = address;
+  const show = (html) => {
+    if (address !== part.dataset.asked) return false;
+    pendingAdvice.delete(form);
+    part.innerHTML = html.trim(); // Our own template, escaped by the server.
+    return part.hasChildNodes();
+  };
+  pendingAdvice.set(form, getText(address).catch(() => "").then(show)); // Sending the form will say what is wrong.
+}
+
+function update(form) {
+  showWhatApplies(form);
+  askForAdvice(form);
 }
 
 document.addEventListener("submit", (event) => {
@@ -121,12 +147,14 @@ document.addEventListener("submit", (event) => {
   submit(event.target);
 });
 
-document.addEventListener("input", ({ target }) => target.form && showWhatApplies(target.form));
+document.addEventListener("input", ({ target }) => target.form && update(target.form));
+// Back restores what was chosen in a form.
+addEventListener("pageshow", () => [...document.forms].forEach(showWhatApplies));
 
 document.addEventListener("click", ({ target }) => {
   if (target.matches("[data-open]")) {
     target.nextElementSibling.showModal();
-    showWhatApplies(target.nextElementSibling.querySelector("form"));
+    update(target.nextElementSibling.querySelector("form"));
   }
   if (target.matches("[data-close]")) target.closest("dialog").close();
 });

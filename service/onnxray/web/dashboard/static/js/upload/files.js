@@ -1,12 +1,18 @@
-// From what was dropped or chosen to the files that make up one model. Each is a { path, file }.
+// From what was dropped or chosen to the files that make up a model or a bundle. Each is a { path, file }.
 
 const CHUNK_BYTES = 1 << 24;
 const LONGEST_ENTRY = 4096;
 // How protobuf writes the key of a tensor's external location. The value's length and the value follow.
 const LOCATION_KEY = "\x0a\x08location\x12";
+const EXTERNAL_DATA_TAG = 0x6a;
+const TAG_BYTES = 3; // With the entry's length.
+// The attribute in which an EPContext node keeps its compiled graph, or else that graph's path.
+const COMPILED_GRAPH_KEY = "\x0a\x10ep_cache_context\x22";
+const ARCHIVE = /\.(zip|tar|tgz|gz)$/i;
 const PLAIN_STEM = /^(model|onnx)?$/i;
 
 const baseName = (path) => path.split(/[/\\]/).pop().normalize();
+export const folderOf = (path) => path.slice(0, path.lastIndexOf("/") + 1);
 const isOnnx = ({ path }) => /\.onnx$/i.test(path);
 const isHidden = (path) => /(^|\/)(\.|__MACOSX\/)/.test(path);
 
@@ -42,33 +48,67 @@ export function modelsAmong(files) {
 }
 
 // The file's name, or else its folder's. Every exporter writes a model.onnx, so that names nothing.
-export function suggestedName({ path }) {
+export function suggestedName(path) {
   const stems = path.replace(/(\.(onnx|zip|tar|tgz|gz))+$/i, "").split("/");
   const names = stems.map((stem) => stem.replace(/[^\w.-]+/g, "-").replace(/^[_.-]+/, "").slice(0, 128));
   return names.findLast((name) => !PLAIN_STEM.test(name)) ?? "";
 }
 
-// Those of the files that the model names, with paths from its folder. Any other would count towards its size.
-export async function dataFilesOf(model, files) {
-  const folder = model.path.slice(0, model.path.lastIndexOf("/") + 1);
-  const beside = files.filter((each) => each !== model && each.path.startsWith(folder));
-  if (!beside.length) return [];
-  const named = await namesOfLocations(model.file);
-  return beside
-    .filter(({ path }) => named.has(baseName(path)))
-    .map(({ path, file }) => ({ path: path.slice(folder.length), file }));
+// The folder that was dropped is the bundle's, as with `onnxray push FOLDER`, so its name is in no part's.
+export function bundleFolderOf(models) {
+  const outer = models[0].path.slice(0, models[0].path.indexOf("/") + 1);
+  return models.every(({ path }) => path.startsWith(outer)) ? outer : "";
 }
 
-async function namesOfLocations(file) {
-  const names = new Set();
+// A model and its data may come in two drops, in either order. Another model or an archive starts afresh.
+export function combine(earlier, added, folder) {
+  const isComplete = added.length === 1 && ARCHIVE.test(added[0].path);
+  if (isComplete || earlier.some(isOnnx) === added.some(isOnnx)) return added;
+  const [withModel, data] = added.some(isOnnx) ? [added, earlier] : [earlier, added];
+  const home = added.some(isOnnx) ? folderOf(added.find(isOnnx).path) : folder;
+  const moved = data.map(({ path, file }) => ({ path: path.startsWith(home) ? path : home + path, file }));
+  const all = withModel === added ? [...moved, ...added] : [...earlier, ...moved];
+  return [...new Map(all.map((each) => [each.path, each])).values()]; // Of two with one path, the newer stays.
+}
+
+// Gives the files that the models name, and the names that none has. Any other would count towards a model's size.
+export async function dataFilesOf(models, files) {
+  const [data, missing] = [new Set(), new Set()];
+  for (const model of models.filter(isOnnx)) {
+    const beside = files.filter((each) => !models.includes(each) && each.path.startsWith(folderOf(model.path)));
+    const { needed, possible } = await namedFiles(model.file);
+    const present = new Set(beside.map(({ path }) => baseName(path)));
+    for (const each of beside) if (needed.has(baseName(each.path)) || possible.has(baseName(each.path))) data.add(each);
+    for (const name of needed) if (!present.has(name)) missing.add(name);
+  }
+  return { data: [...data], missing: [...missing] };
+}
+
+const scans = new WeakMap(); // By file, since a large one takes seconds.
+
+function namedFiles(file) {
+  if (!scans.has(file)) scans.set(file, scanForNames(file));
+  return scans.get(file);
+}
+
+async function scanForNames(file) {
+  const [needed, possible] = [new Set(), new Set()];
   for (let start = 0; start < file.size; start += CHUNK_BYTES) {
     const bytes = new Uint8Array(await file.slice(start, start + CHUNK_BYTES + LONGEST_ENTRY).arrayBuffer());
     const text = new TextDecoder("latin1").decode(bytes); // One character for each byte.
-    for (let at = text.indexOf(LOCATION_KEY); at >= 0 && at < CHUNK_BYTES; at = text.indexOf(LOCATION_KEY, at + 1)) {
-      names.add(baseName(stringAt(bytes, at + LOCATION_KEY.length)));
+    for (const key of [LOCATION_KEY, COMPILED_GRAPH_KEY]) {
+      for (let at = text.indexOf(key); at >= 0 && at < CHUNK_BYTES + TAG_BYTES; at = text.indexOf(key, at + 1)) {
+        const names = key === LOCATION_KEY && isExternalData(bytes, at) ? needed : possible;
+        names.add(baseName(stringAt(bytes, at + key.length)));
+      }
     }
   }
-  return names;
+  return { needed, possible };
+}
+
+// Metadata may have the key "location" too. The tag tells them apart, and a length of one byte or two follows it.
+function isExternalData(bytes, at) {
+  return bytes[bytes[at - 2] < 128 ? at - 2 : at - 3] === EXTERNAL_DATA_TAG;
 }
 
 // A protobuf string whose length takes one byte or two.

@@ -1,4 +1,4 @@
-// Sends a model's files, with progress.
+// Sends the files of a model or a bundle, with progress.
 
 import { UNREACHABLE, csrfHeader, problemText } from "../requests.js";
 
@@ -12,9 +12,9 @@ export async function requireReadable(files) {
 }
 
 // Gives the version, and whether it is new. Once `onSent` is called, an abort comes too late.
-export function send(url, [model, ...data], { signal, onProgress, onSent }) {
+export function send(url, { models, data }, { signal, onProgress, onSent }) {
   const body = new FormData();
-  body.append("model", model.file, model.file.name);
+  for (const { path, file } of models) body.append("model", file, path);
   for (const { path, file } of data) body.append("data", file, path);
   return new Promise((resolve, reject) => {
     signal.throwIfAborted();
