@@ -10,6 +10,20 @@ from tests.support.stack import ok, unique
 RULE = "decoder:limits.parameter_count.max_increase"
 
 
+def assert_the_failure_shows_on_the_part(page, name):
+    """Starts and ends on the page of version 2."""
+    for part, standing in (("decoder", "gate failed"), ("encoder", "gate passed")):
+        expect(page.locator("#parts tr", has_text=part)).to_contain_text(standing)
+    page.goto(f"./?q={name}")
+    for table in ("#models", "#recent"):
+        expect(page.locator(f"{table} tr", has_text="decoder").first).to_contain_text("failed")
+    page.locator("#models").get_by_role("link", name="failed").click()
+    expect(page.locator("#gate h2")).to_contain_text("Failed against baseline 1")
+    expect(page.locator("#gate")).to_contain_text("Parameters: up 8 (20%)")
+    expect(page.get_by_role("button", name="Accept…")).to_have_count(0)  # That is done for the whole.
+    page.locator("#gate").get_by_role("link", name=f"{name}@2").click()
+
+
 def test_a_bundle_from_its_policy_to_its_deletion(page, stack):
     name = unique()
     path = f"/bundles/{name}"
@@ -34,6 +48,7 @@ def test_a_bundle_from_its_policy_to_its_deletion(page, stack):
     page.locator("#versions").get_by_role("link", name="2", exact=True).click()
     expect(page.locator("#gate")).to_contain_text("decoder: Parameters: up 8 (20%)")
     expect(page.locator("#parts tr", has_text="decoder").locator("td").nth(3)).to_have_text("48")
+    assert_the_failure_shows_on_the_part(page, name)
     dialog = open_dialog(page, "Accept…")
     dialog.get_by_label("Reason").fill("More words")
     confirm(dialog, "Accept")

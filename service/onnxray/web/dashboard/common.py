@@ -12,6 +12,9 @@ from flask import Blueprint, render_template, request, url_for
 from werkzeug.datastructures import MultiDict
 
 from onnxray.gate import Verdict
+from onnxray.gate.bundles.checking import BundleVerdict
+from onnxray.registry.bundles.reading import bundle_of
+from onnxray.registry.bundles.verdicts import ReleaseGate
 from onnxray.registry.evidence import RunsPending
 from onnxray.registry.history import policies
 from onnxray.registry.history.kinds import MODELS
@@ -107,12 +110,24 @@ class ShownVerdict:
     verdict: Verdict
     recorded: bool
     against_other: bool = False  # It is against a version that is not the baseline, so it decides nothing.
+    bundle: str | None = None  # Set if it is what this bundle's verdict says of one part.
 
 
 def recorded_gate(version: Version) -> ShownVerdict | None:
-    """Decodes no report. A build that had no rules to check counts as none."""
-    verdict = VersionGate(current_catalog(), version.model, version.version).recorded()
-    return ShownVerdict(verdict, recorded=True) if verdict and verdict.results else None
+    """Decodes no report. A build that had no rules to check counts as none.
+
+    A bundle's part may have a verdict of its own too. That one is shown, unless it hides a failure.
+    """
+    own = VersionGate(current_catalog(), version.model, version.version).recorded()
+    shown = [ShownVerdict(own, recorded=True)] if own else []
+    if bundle := bundle_of(current_catalog(), version):
+        whole = ReleaseGate(current_catalog(), bundle, version.version).recorded()
+        if isinstance(whole, BundleVerdict):
+            part = version.model.removeprefix(f"{bundle}.")
+            shown.append(ShownVerdict(whole.about(part), recorded=True, bundle=bundle))
+    return min(
+        (each for each in shown if each.verdict.results), key=lambda each: each.verdict.passed, default=None
+    )
 
 
 def find_gate(stored: StoredReport, baseline: str | None = None) -> ShownVerdict | None:
