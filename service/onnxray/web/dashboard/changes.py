@@ -11,7 +11,7 @@ from onnxray.compare.records import ChangedNode, ModuleChange
 from onnxray.registry.errors import Conflict, Invalid, NotFound
 from onnxray.registry.records import Window
 from onnxray.registry.reports.diffs import DiffDigest, StoredDiff
-from onnxray.registry.reports.stored import StoredReport
+from onnxray.registry.reports.stored import NodeQuery, StoredReport
 from onnxray.registry.search import VersionQuery
 from onnxray.registry.versions import verdicts
 from onnxray.render.diff import by_parent
@@ -76,13 +76,14 @@ def digest(model: str, ref: str) -> str:
     gate = find_gate(head)
     base = _baseline(head, gate)
     changes = StoredDiff(base, head).digest() if base else None
+    places = _busiest_modules(changes, gate) if changes else []
     return render_template(
         "parts/digest.html",
         head=head.version,
         base=base and base.version,
         gate=gate,
         diff=changes,
-        places=_busiest_modules(changes, gate) if changes else [],
+        places=[(module, _side_with(module.path, head)) for module in places],
     )
 
 
@@ -116,6 +117,11 @@ def _busiest_modules(changes: DiffDigest, gate: ShownVerdict | None) -> list[Mod
         places = [place for place in places if any(place.path in lineage(module) for module in blamed)]
     places.sort(key=lambda module: (abs(module.weight_bytes.delta or 0), module.change_count), reverse=True)
     return places[:_PLACES]
+
+
+def _side_with(module: str, head: StoredReport) -> Side:
+    """Returns a side whose graph has this module of a diff. The head may have lost it, or only its name."""
+    return "head" if head.nodes(NodeQuery(module=module), Window(1)).total else "base"
 
 
 def _baseline(head: StoredReport, gate: ShownVerdict | None) -> StoredReport | None:

@@ -81,7 +81,7 @@ def modules(stored: StoredReport) -> str:
 @tab("/nodes")
 def nodes(stored: StoredReport) -> str:
     window, query = read_parameters(NodeSearch())
-    op_types = sorted({operator.op_type for operator in stored.structure().operators}.union(query.op_type))
+    op_types = sorted({*stored.op_types(), *query.op_type})
     return render_tab(
         "nodes",
         stored,
