@@ -1488,7 +1488,7 @@ paths:
                 type: string
             application/json:
               schema:
-                $ref: '#/components/schemas/HistoryPointList'
+                $ref: '#/components/schemas/HistoryEntryList'
         '400':
           $ref: '#/components/responses/BadRequest'
         '401':
@@ -1502,7 +1502,8 @@ paths:
         '503':
           $ref: '#/components/responses/Unavailable'
       summary: Get a model's figures over time
-      description: One entry for each version that has a report, newest first.
+      description: One entry for each version that has a report, newest first, with its verdict and what its headline
+        run measured.
       tags:
       - models
       operationId: get_history
@@ -7062,7 +7063,7 @@ components:
       - total
       - total_complete
       additionalProperties: true
-    HistoryPoint:
+    HistoryEntry:
       type: object
       properties:
         version:
@@ -7114,31 +7115,106 @@ components:
           type:
           - integer
           - 'null'
+        verdict:
+          type:
+          - string
+          - 'null'
+          enum:
+          - failed
+          - passed
+          - null
+        run_id:
+          type:
+          - integer
+          - 'null'
+        runner:
+          type:
+          - string
+          - 'null'
+        samples:
+          type:
+          - string
+          - 'null'
+        run_outcome:
+          type:
+          - string
+          - 'null'
+          enum:
+          - failed
+          - not_tried
+          - ran
+          - refused
+          - null
+        run_error:
+          type:
+          - string
+          - 'null'
+        baseline:
+          type:
+          - string
+          - 'null'
+        output_error:
+          type:
+          - number
+          - 'null'
+        expected_error:
+          type:
+          - number
+          - 'null'
+        decisions_kept:
+          type:
+          - number
+          - 'null'
+        accuracy:
+          type:
+          - number
+          - 'null'
+        latency_ms:
+          type:
+          - number
+          - 'null'
+        latency_ratio:
+          type:
+          - number
+          - 'null'
       required:
+      - accuracy
+      - baseline
       - branch
       - commit
       - created_at
+      - decisions_kept
       - dims
+      - expected_error
       - file_bytes
       - kv_cache_bytes_per_token
+      - latency_ms
+      - latency_ratio
       - macs
       - macs_complete
       - node_count
       - opset
+      - output_error
       - parameter_count
       - peak_activation_bytes
       - peak_activation_complete
+      - run_error
+      - run_id
+      - run_outcome
+      - runner
+      - samples
+      - verdict
       - version
       - weight_bytes
       - working_memory_bytes
       additionalProperties: true
-    HistoryPointList:
+    HistoryEntryList:
       type: object
       properties:
         items:
           type: array
           items:
-            $ref: '#/components/schemas/HistoryPoint'
+            $ref: '#/components/schemas/HistoryEntry'
         total:
           type: integer
         total_complete:

@@ -1,5 +1,7 @@
 """A model's page, and the deltas that it shares with the overview and the diff."""
 
+import csv
+
 import pytest
 import sqlalchemy as sa
 from onnx.helper import make_node
@@ -12,6 +14,7 @@ from onnxray.web.dashboard.charts import axis_labels, why_incomparable
 from tests.dashboard.conftest import one_database
 from tests.dashboard.samples import classifier
 from tests.service.test_runners import ByHand, ask_for_run
+from tests.service.test_runs import linear
 from tests.support.browser import signed_in
 from tests.support.builders import graph, model, value, weight
 from tests.support.stack import ok, unique
@@ -181,3 +184,42 @@ def test_summaries_say_what_a_diff_says_of_sizes(tmp_path, base, head, compare):
     assert (size_mismatch(*reports) is None) == compare
     assert (why_incomparable(FIGURES["macs"], *summaries) is None) == compare
     assert why_incomparable(FIGURES["file_bytes"], *summaries) is None
+
+
+@one_database
+def test_the_csv_has_verdicts_errors_and_latency_and_follows_the_filter(page, stack):
+    name, branch = unique(), "=1+1"
+    stack.upload(name, linear(), branch="main")
+    stack.upload(name, linear(1.25), branch=branch)
+    second = f"/models/{name}/versions/2"
+    policy = "baseline: previous\nrun: {outputs: {max_relative_error: 10%}}"
+    ok(stack.request("POST", f"{second}/check?record=true&wait=120", data=policy), 200)
+    headline = stack.get(f"{second}/runs/latest")
+
+    page.goto(f"models/{name}")
+    page.get_by_label("Only this branch").fill(f"{branch} ")
+    page.keyboard.press("Enter")
+    expect(page.locator("#versions tbody a.strong")).to_have_text(["2"])
+    with page.expect_download() as download:
+        page.get_by_role("link", name="as CSV").click()
+    (row,) = csv.DictReader(download.value.path().read_text().splitlines())
+    assert (row["verdict"], row["branch"], row["baseline"]) == ("failed", "'=1+1", f"{name}@1")
+    assert float(row["output_error"]) == pytest.approx(0.25, rel=1e-3)
+    assert float(row["latency_ms"]) == headline["latency_ms"]["median"]
+    assert row["accuracy"] == ""
+
+
+@one_database
+def test_changed_in_opens_the_graph_that_has_the_module(page, stack):
+    name = unique()
+    for modules in (["stem", "extra", "head"], ["stem", "head"]):
+        nodes = [
+            make_node("Tanh" if module == "extra" else "Relu", [f"x{n}"], [f"x{n + 1}"], f"/{module}/Act")
+            for n, module in enumerate(modules)
+        ]
+        body = graph(nodes, [value("x0", [4])], [value(f"x{len(nodes)}", [4])])
+        stack.upload(name, model(body).SerializeToString())
+    page.goto(f"models/{name}/versions/2")
+    page.locator("#changes").get_by_role("link", name="extra").click()
+    expect(page.locator("#graph .details")).to_contain_text("/extra/Act")
+    expect(page.locator("#graph .notice")).to_be_hidden()

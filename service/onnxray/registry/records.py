@@ -104,6 +104,7 @@ class HistoryPoint(Record):
     dims: dict[str, int]
     working_memory_bytes: int | None  # A lower bound unless `peak_activation_complete`.
     kv_cache_bytes_per_token: int | None
+    verdict: Literal["passed", "failed"] | None  # As recorded for its build. None if no rule was checked.
 
 
 class AcceptedRegression(Record):

@@ -8,7 +8,8 @@ from typing import Any
 import msgspec
 from flask import Response
 
-from onnxray.registry.records import HistoryPoint, Page, Window
+from onnxray.registry.records import Page, Window
+from onnxray.registry.runs.history import HistoryEntry, with_runs
 from onnxray.registry.scenarios.version_scenarios import scenario_history
 from onnxray.registry.search import VersionQuery
 from onnxray.registry.versions import edits
@@ -48,26 +49,27 @@ def delete_model(model: str) -> None:
 
 @routes.operation(
     "GET /models/<model>/history",
-    ResponseSpec(list_of(HistoryPoint), other_types={"text/csv": TEXT}),
+    ResponseSpec(list_of(HistoryEntry), other_types={"text/csv": TEXT}),
     query=HistorySearch,
 )
 def get_history(search: tuple[Window, tuple[dict[str, Any], VersionQuery]], model: str) -> object:
     """Get a model's figures over time
 
-    One entry for each version that has a report, newest first.
+    One entry for each version that has a report, newest first, with its verdict and what its headline run measured.
     """
     window, (options, query) = search
     if options["scenario"] is None:
         page = current_catalog().history(model, query, window)
     else:
         page = scenario_history(current_catalog(), model, options["scenario"], query, window, options["wait"])
-    return _as_csv(page, model) if options["format"] == "csv" else listing(page)
+    entries = with_runs(current_catalog(), model, page, options["scenario"])
+    return _as_csv(entries, model) if options["format"] == "csv" else listing(entries)
 
 
-def _as_csv(page: Page[HistoryPoint], model: str) -> Response:
+def _as_csv(page: Page[HistoryEntry], model: str) -> Response:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(HistoryPoint.__struct_fields__)
+    writer.writerow(HistoryEntry.__struct_fields__)
     writer.writerows(map(_cell, msgspec.structs.astuple(point)) for point in page.items)
     response = Response(text.getvalue(), mimetype="text/csv")
     response.headers.set("Content-Disposition", "attachment", filename=f"{model}-history.csv")

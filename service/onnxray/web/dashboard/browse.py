@@ -4,8 +4,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
-from flask import render_template
+from flask import render_template, url_for
 from werkzeug.datastructures import MultiDict
 
 from onnxray.compare.figures import FIGURES
@@ -115,6 +116,7 @@ def _model_row(model: Model) -> ModelRow:
 
 
 _CHART_VERSIONS = 100
+_CSV_ROWS = 1000  # The most that the API gives at once.
 
 
 @pages.get("/models/<model>")
@@ -125,8 +127,15 @@ def model_page(model: str) -> str:
     charted = catalog.versions(model, query, Window(_CHART_VERSIONS, cursor=window.cursor)).items
     analysed = [version for version in reversed(charted) if version.summary]
     runs = current_runs(catalog, model, [version.version for version in analysed])
+    filter_names = VersionSearch().fields.keys() - {"limit", "offset", "cursor"}
+    filters: dict[str, Any] = {
+        name: texts for name, texts in given_parameters().lists() if name in filter_names
+    }
     return render_template(
         "model.html",
+        csv_url=url_for("models.get_history", model=model, format="csv", limit=_CSV_ROWS, **filters),
+        csv_rows=_CSV_ROWS,
+        is_filtered=bool(filters),
         model=catalog.model(model),
         page=listed,
         analysed=analysed,
