@@ -9829,6 +9829,22 @@ components:
       - op_type
       - reason
       additionalProperties: true
+    Drawback:
+      type: object
+      properties:
+        code:
+          type: string
+          enum:
+          - not_smaller
+          - nothing_delegated
+          - sizes_fixed
+          - slower
+        message:
+          type: string
+      required:
+      - code
+      - message
+      additionalProperties: true
     Fix:
       type: object
       properties:
@@ -9920,6 +9936,18 @@ components:
           anyOf:
           - $ref: '#/components/schemas/Comparison'
           - type: 'null'
+        verified_on_target:
+          type:
+          - boolean
+          - 'null'
+        target_runtime:
+          anyOf:
+          - $ref: '#/components/schemas/Runtime'
+          - type: 'null'
+        drawbacks:
+          type: array
+          items:
+            $ref: '#/components/schemas/Drawback'
       required:
       - after
       - before
@@ -9927,6 +9955,7 @@ components:
       - changes
       - comparison
       - created_at
+      - drawbacks
       - ended_at
       - expected
       - id
@@ -9940,7 +9969,9 @@ components:
       - status
       - stored_as
       - target
+      - target_runtime
       - verified_on
+      - verified_on_target
       additionalProperties: true
     FixList:
       type: object

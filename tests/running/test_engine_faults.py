@@ -119,7 +119,7 @@ def test_a_script_passes_where_the_engine_is_right(engine, stored, tmp_path):
 
 def test_nothing_is_cut_or_written_if_the_answers_agree(tmp_path, monkeypatch):
     require_runtime("tract")
-    monkeypatch.delattr(engine_fault, "_Search")
+    monkeypatch.delattr(engine_fault, "FaultSearch")
     run = onnxray.run(tiny_cnn()[0], runtime="tract", reproducer=tmp_path)
     assert [each.code for each in run.findings] == ["measured_on_cpu"]
     assert run.reference.suspects == [] and not any(tmp_path.iterdir())

@@ -1,4 +1,4 @@
-"""The two ways in which a fix ends early."""
+"""The ways in which a fix ends early."""
 
 from onnxray.report.fixes import Obstacle
 
@@ -13,3 +13,11 @@ class CannotFixError(Exception):
     def __init__(self, *obstacles: Obstacle) -> None:
         super().__init__(obstacles[0].reason)
         self.obstacles = list(obstacles)
+
+
+class BlockedError(CannotFixError):
+    """The target's facts predict that it refuses the model."""
+
+
+class EngineFaultError(CannotFixError):
+    """The target's real engine refuses the model or gets it wrong, in every form that was tried."""

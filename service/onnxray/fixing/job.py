@@ -1,15 +1,18 @@
 """The steps of a fix, in order."""
 
+import shlex
 import tempfile
 import time
 from contextlib import ExitStack, suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
-from onnxray.analysis.tracing.binding import Binding
+from onnxray.analysis.tracing.binding import bind_inputs
 from onnxray.fixing.cleanup.steps import (
     clean,
     declare_outputs,
@@ -20,16 +23,18 @@ from onnxray.fixing.cleanup.steps import (
     mend_declarations,
 )
 from onnxray.fixing.draft.model import Draft
-from onnxray.fixing.errors import CannotFixError, OptionsError
+from onnxray.fixing.errors import CannotFixError, EngineFaultError, OptionsError
 from onnxray.fixing.output import check_destination, deliver
 from onnxray.fixing.precision.search import lower_precision, raise_opset_for_precision
 from onnxray.fixing.progress import report_progress
 from onnxray.fixing.repair import Repair, expecting_samples, repair, verify_repair
-from onnxray.fixing.targeting.search import fit_to_target
-from onnxray.fixing.verify.checks import check_is_sound, figures_of, verify
+from onnxray.fixing.targeting.step import TargetStep
+from onnxray.fixing.verify.checks import check_is_sound, figures_of, time_both, verify
+from onnxray.fixing.verify.drawbacks import drawbacks_of
 from onnxray.fixing.verify.reference import Original, explain, fitting_samples
 from onnxray.report import ModelError
-from onnxray.report.fixes import Fix, FixOptions, Obstacle, check_options, why_samples_are_needed
+from onnxray.report.fixes import Drawback, Fix, FixOptions, Obstacle, check_options, why_samples_are_needed
+from onnxray.report.input_sizes import InputSizes, format_settings
 from onnxray.report.runs import Runtime
 from onnxray.running import Model, RunLimits, RuntimeProcess
 from onnxray.running.findings import as_sentence, bounded
@@ -37,7 +42,7 @@ from onnxray.running.inputs.trials import Trial
 from onnxray.running.job import explain_unexpected
 from onnxray.running.runtimes.base import RuntimeFailure
 from onnxray.running.session.staging import StagedModel
-from onnxray.targets import Target
+from onnxray.targets import Target, check_targets
 
 DEFAULT_LIMITS: RunLimits = RunLimits(seconds=1800)
 
@@ -81,38 +86,97 @@ def fix_model(
         options=options, target=target.id if target else None, notes=notes, created_at=datetime.now(UTC)
     )
     fix.samples = bounded(samples_name or samples.name) if samples else None
-    fix.before = figures_of(model.report, target)
-    result = FixResult(fix)
+    fix.before = figures_of(model.report, check_targets(model.report, [target])[0] if target else None)
+    path, data = None, {}
     with ExitStack() as stack, np.errstate(all="ignore"):
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".onnxray-", dir=folder)))
         process = process or stack.enter_context(RuntimeProcess(limits=limits, scratch=scratch))
         process.deadline = time.monotonic() + process.limits.seconds
-        job = _Job(fix, model, target, scratch.absolute(), process)
+        job = _Job(deepcopy(fix), model, target, scratch.absolute(), process, cases, expecting)
         try:
-            result = FixResult(fix, *deliver(job.perform(sizes, cases, expecting, name), folder))
+            try:
+                result = job.perform(name)
+            except EngineFaultError as error:
+                job, result = job.at_fixed_sizes(fix, name, error)
+            path, data = deliver(result, folder)
         except Exception as error:
-            fix.obstacles = _obstacles(error)
+            job.fix.obstacles, job.fix.after = _obstacles(error), None
+        fix = job.fix
         fix.changes = job.draft.changes.records() if job.draft else []
-    fix.outcome = "fixed" if result.path else "not_fixed"
+    fix.outcome = "fixed" if path else "not_fixed"
+    fix.notes = list(dict.fromkeys(fix.notes))
+    if target:
+        fix.verified_on_target = bool(path and fix.target_runtime)
     fix.runtime = Runtime(process.runtime, process.version) if process.version else None
     fix.ended_at = datetime.now(UTC)
-    return result
+    return FixResult(fix, path, data)
 
 
 class _Job:
+    """`cases` are the samples at the sizes that are being fixed, and `expecting` all that a repair must meet."""
+
     def __init__(
-        self, fix: Fix, model: Model, target: Target | None, scratch: Path, process: RuntimeProcess
+        self,
+        fix: Fix,
+        model: Model,
+        target: Target | None,
+        scratch: Path,
+        process: RuntimeProcess,
+        cases: list[Trial],
+        expecting: list[Trial],
     ) -> None:
+        self._cases = cases
+        self._expecting = expecting
         self.draft: Draft | None = None
-        self._fix = fix
-        self._model = model
+        self.fix = fix
+        self._model = self._source = model  # The first becomes the repaired one.
         self._target = target
         self._scratch = scratch
         self._process = process
 
-    def perform(self, sizes: Binding, cases: list[Trial], expecting: list[Trial], name: str) -> Model:
-        """`cases` are the samples at the sizes that are being fixed, and `expecting` all that a repair must meet."""
-        options, target = self._fix.options, self._target
+    def perform(self, name: str) -> Model:
+        with ExitStack() as stack:
+            return self._perform(name, stack)
+
+    def at_fixed_sizes(self, blank: Fix, name: str, error: EngineFaultError) -> tuple["_Job", Model]:
+        """Tries again with every dynamic size fixed, which is the last form that an engine may take.
+
+        Sizes that no sample has are guesses, so then it only advises them. Raises the error unless it succeeds.
+        """
+        options, inputs = self.fix.options, self._model.report.summary.inputs
+        free, used = bind_inputs(inputs, options.dims, options.shapes).assumed, self.draft and self.draft.dims
+        dims = {dim: used[dim] for dim in free if used and dim in used}
+        if not dims:
+            raise error
+        report_progress("Trying again at fixed sizes")
+        cases = [case for case in self._cases if dims.items() <= case.sizes.dims.items()]
+        fix, scratch = (
+            replace(blank, options=replace(options, dims=options.dims | dims)),
+            self._scratch / "fixed",
+        )
+        scratch.mkdir()
+        job = _Job(fix, self._source, self._target, scratch, self._process, cases, self._expecting)
+        try:
+            result = job.perform(name)
+        except (CannotFixError, RuntimeFailure, OptionsError):
+            raise error from None
+        if fix.target_runtime is None:
+            raise error
+        if not cases or len(cases) < len(self._cases):
+            flags = " ".join(f"--dim {shlex.quote(each)}" for each in format_settings(dims))
+            error.obstacles[0].advice = bounded(
+                f"Fix the sizes that you use: with {flags} it answers rightly."
+            )
+            raise error
+        fix.notes.append(f"Until its sizes were fixed: {error.obstacles[0].reason}")
+        fix.drawbacks.append(
+            Drawback("sizes_fixed", bounded(f"it now takes only {InputSizes(dims).describe()}"))
+        )
+        return job, result
+
+    def _perform(self, name: str, stack: ExitStack) -> Model:
+        options, target, cases, expecting = self.fix.options, self._target, self._cases, self._expecting
+        sizes = given_sizes(self._model.report, options)
         check_is_sound(self._model.report)
         repaired = self._repair(expecting) if options.repair else Repair(self._model)
         self._model = repaired.model
@@ -122,7 +186,7 @@ class _Job:
         report_progress("Running the original")
         reference = self._reference(draft, cases)
         draft.dims = reference.trials[0].sizes.dims
-        self._fix.notes += reference.notes
+        self.fix.notes += reference.notes
 
         report_progress("Cleaning up")
         freeze_initializers(draft, bool(target or sizes.dims or options.float16 or options.int8))
@@ -135,20 +199,30 @@ class _Job:
             declare_outputs(draft, facts)
         if options.float16 or options.int8:
             raise_opset_for_precision(draft, options, has_samples=bool(cases))
-        if target:
-            fit_to_target(draft, target)
+        for_target = target and TargetStep(self.fix, draft, target, reference, stack, self._scratch)
+        if for_target:
+            for_target.rewrite()
         if options.float16 or options.int8:
             report_progress(f"Converting to {'float16' if options.float16 else 'int8'}")
-            self._fix.notes += lower_precision(draft, options, reference, target, has_samples=bool(cases))
+            self.fix.notes += lower_precision(draft, options, reference, target, has_samples=bool(cases))
 
-        report_progress("Writing the result")
-        (self._scratch / "result").mkdir()
-        result = draft.write(self._scratch / "result" / name)
-        verify(self._fix, draft, result, reference, target)
+        result = self._write_and_verify(draft, reference, name)
+        if for_target:
+            if for_target.check_on_engine(result):
+                result = self._write_and_verify(draft, reference, name)
+            for_target.conclude(result)
+        time_both(self.fix, draft, result, reference)
+        self.fix.drawbacks = list(drawbacks_of(self.fix))
         if options.repair:
-            self._fix.expected = verify_repair(
+            self.fix.expected = verify_repair(
                 StagedModel(result, self._scratch / "repaired", self._process), cases
             )
+        return result
+
+    def _write_and_verify(self, draft: Draft, reference: Original, name: str) -> Model:
+        report_progress("Writing the result")
+        result = draft.write(Path(tempfile.mkdtemp(dir=self._scratch), name))
+        verify(self.fix, draft, result, reference)
         return result
 
     def _repair(self, expecting: list[Trial]) -> Repair:
@@ -156,14 +230,14 @@ class _Job:
         original = StagedModel(self._model, self._scratch / "unrepaired", self._process)
         repaired = repair(original, expecting, self._scratch / "repaired.onnx")
         if not repaired.edits:
-            self._fix.notes.append("It already gave the expected outputs, so nothing was repaired.")
+            self.fix.notes.append("It already gave the expected outputs, so nothing was repaired.")
         return repaired
 
     def _reference(self, draft: Draft, cases: list[Trial]) -> Original:
         """If a runtime refuses the original for what it declares, the same nodes under mended declarations serve."""
         original = Original(self._model, self._scratch / "original", self._process)
         try:
-            original.record(cases, self._fix.options)
+            original.record(cases, self.fix.options)
             return original
         except RuntimeFailure as failure:
             what = "The original could not be loaded, so no result can be verified"
@@ -172,14 +246,14 @@ class _Job:
                 raise refusal from None
         plain = Original(self._model, self._scratch / "unoptimised", self._process, optimise=False)
         with suppress(RuntimeFailure):
-            plain.record(cases, self._fix.options)
+            plain.record(cases, self.fix.options)
             plain.notes.append(
                 "The original loads only without ONNX Runtime's optimisations, and was run so."
             )
             return plain
         mended = Original(draft.write(self._scratch / "mended.onnx"), self._scratch / "mended", self._process)
         try:
-            mended.record(cases, self._fix.options)
+            mended.record(cases, self.fix.options)
         except RuntimeFailure:
             raise refusal from None
         mended.notes.append(

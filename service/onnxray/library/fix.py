@@ -17,7 +17,7 @@ from onnxray.library.sources import (
     input_sizes,
     run_limits,
 )
-from onnxray.render.fix import fix_blocks
+from onnxray.render.fix import fix_blocks, qualifiers
 from onnxray.report import fixes
 from onnxray.report.fixes import FixOptions, check_options
 from onnxray.running import open_model
@@ -43,7 +43,7 @@ class Fix(Shown, fixes.Fix, dict=True, gc=True):
 
     def _gist(self) -> str:
         if self.outcome == "fixed":
-            return f"wrote {self.written}, with {plural(len(self.changes), 'change')}"
+            return f"wrote {self.written}, with {plural(len(self.changes), 'change')}{qualifiers(self)}"
         return " ".join([f"{self.name} was not fixed.", *(obstacle.reason for obstacle in self.obstacles)])
 
 

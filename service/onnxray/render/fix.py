@@ -34,9 +34,23 @@ def fix_blocks(fix: Fix, name: str, result_name: str) -> list[Block]:
     else:
         changes = [change.message for change in fix.changes] or ["None was needed."]
         figures = figures_table(fix.before, fix.after)
-        blocks = [Title(f"Wrote {result_name}"), Bullets("Changes", changes), figures]
+        blocks = [Title(f"Wrote {result_name}{qualifiers(fix)}"), Bullets("Changes", changes), figures]
         blocks.append(Paragraph(verification_text(fix), "Verified"))
     return [*blocks, Bullets("Notes", fix.notes)] if fix.notes else blocks
+
+
+def headline(fix: Fix) -> str:
+    """Says of a written result where it was verified, and what keeps that from being plain good news."""
+    where = f" on {fix.target_runtime.in_words}" if fix.target_runtime else ""
+    return f"Fixed and verified{where}{qualifiers(fix)}"
+
+
+def qualifiers(fix: Fix) -> str:
+    """Returns ", but …" or nothing."""
+    clauses = [drawback.message for drawback in fix.drawbacks]
+    if fix.target and not fix.verified_on_target:
+        clauses.append(f"the verdict for {fix.target} is only a prediction")
+    return f", but {listed(clauses, 'and')}" if clauses else ""
 
 
 def figures_table(before: FixFigures, after: FixFigures) -> Table:
@@ -49,6 +63,14 @@ def figures_table(before: FixFigures, after: FixFigures) -> Table:
 
 
 def verification_text(fix: Fix) -> str:
+    engine = fix.target_runtime
+    is_other = engine is not None and engine != fix.runtime
+    return _comparison_text(fix) + (
+        f" It gives the same answers on {engine.in_words}." if engine and is_other else ""
+    )
+
+
+def _comparison_text(fix: Fix) -> str:
     sizes = [", ".join(dict.fromkeys(map(format_shape, shapes.values()))) for shapes in fix.verified_on]
     shown = "; ".join(sizes[:_MOST_SIZES]) + (" and more" if len(sizes) > _MOST_SIZES else "")
     inputs = f"{plural(fix.case_count, 'set')} of inputs" + (f", at {shown}" if shown else "")

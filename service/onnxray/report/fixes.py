@@ -44,6 +44,13 @@ class Obstacle(Record):
     node_ids: list[int] = []  # Their ids in the original's report.
 
 
+class Drawback(Record):
+    """A way in which a verified result is no better than the original, or worse."""
+
+    code: Literal["slower", "not_smaller", "nothing_delegated", "sizes_fixed"]
+    message: str  # It completes "Fixed and verified, but".
+
+
 class FixFigures(Record, kw_only=True):
     """A model before or after a fix. The verdict, share and partitions are None without a target."""
 
@@ -83,6 +90,11 @@ class Fix(Record, kw_only=True):
     ended_at: datetime | None = None
     # With `repair`, the result against the samples' expected outputs. "The original" is then the repaired one.
     expected: Comparison | None = None
+    # Whether the target's real engine gave the right answers. If false, its verdict is a prediction, and `notes`
+    # or `obstacles` say why. None with no target.
+    verified_on_target: bool | None = None
+    target_runtime: Runtime | None = None  # That engine, if it did.
+    drawbacks: list[Drawback] = []
 
 
 def why_samples_are_needed(options: FixOptions) -> str | None:

@@ -13,8 +13,10 @@ from onnxray.targets.judging.rules import Miss
 from onnxray.targets.spec import Target
 
 
-def check_targets(report: Report, targets: Iterable[Target]) -> list[Compatibility]:
-    """Returns each target's verdict on the model, with its issues and advice."""
+def check_targets(
+    report: Report, targets: Iterable[Target], *, offers_a_fix: bool = True
+) -> list[Compatibility]:
+    """Returns each target's verdict on the model, with its issues and advice. A fix itself offers no fix."""
     census, builtin = Census(report), builtin_targets()
     judged: dict[str, Judgement] = {}  # The CPU targets also serve as fallbacks.
 
@@ -31,6 +33,8 @@ def check_targets(report: Report, targets: Iterable[Target]) -> list[Compatibili
     @cache
     def can_verify_a_fix() -> bool:
         """A fix is compared with the original in ONNX Runtime, which must therefore have all its nodes."""
+        if not offers_a_fix:
+            return False
         newest = as_runtime(ort_cpu_targets()[-1])
         return all(newest.effect(index) != "blocks" for index in newest.refused)
 

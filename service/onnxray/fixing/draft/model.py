@@ -66,6 +66,9 @@ class ChangeLog:
     def approximates(self) -> bool:
         return any(approximates for *_, approximates in self._names)
 
+    def names(self, *codes: str) -> set[str]:
+        return {name for (code, *_), names in self._names.items() if code in codes for name in names}
+
     def records(self) -> list[FixChange]:
         records = []
         for (code, text, noun, approximates), names in self._names.items():
@@ -89,6 +92,7 @@ class Draft:
         self.changes = ChangeLog()
         self.dims: Mapping[str, int] = {}  # The sizes at which it is analysed.
         self.origins: dict[str, Node] = {}  # By a node's name, the original's node that it comes from.
+        self.frozen: set[str] = set()  # The nodes that no rewrite may touch, since none could be verified.
         self._folder = folder
         self._names: set[str] = set()
         self._suffixes: Counter[str] = Counter()
@@ -104,6 +108,11 @@ class Draft:
     def opset(self) -> int:
         imports = self.model.opset_imports
         return imports.get("", imports.get("ai.onnx", 1))
+
+    @property
+    def has_subgraphs(self) -> bool:
+        graphs = [self.model.graph, *self.model.functions.values()]
+        return any(True for graph in graphs for _ in graph.subgraphs())
 
     def nodes(self) -> list[ir.Node]:
         """Returns the nodes of the main graph and its subgraphs, each after those that it reads from."""

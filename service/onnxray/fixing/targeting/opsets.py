@@ -103,7 +103,7 @@ class _Lowering(OlderForm):
         self._drop_new_attributes(new, old)
         if any(map(is_used, self.node.outputs[old.max_output :])):
             raise NoOlderFormError("it has fewer outputs there")
-        return [self._apply]
+        return [self.apply]
 
     def _move_inputs(self, new: defs.OpSchema, old: defs.OpSchema) -> None:
         for slot in range(old.max_input, len(self.inputs)):
@@ -146,17 +146,6 @@ class _Lowering(OlderForm):
             )
             if not (is_default or is_idle or name in _IGNORABLE):
                 raise NoOlderFormError(f"it has no {name} there")
-
-    def _apply(self) -> None:
-        node = self.node
-        for slot, array in self.new_inputs.items():
-            self.inputs += [None] * (slot + 1 - len(self.inputs))
-            self.inputs[slot] = self.draft.constant_for(node, array)
-        node.resize_inputs(len(self.inputs))
-        for slot, value in enumerate(self.inputs):
-            node.replace_input_with(slot, value)
-        node.attributes.clear()
-        node.attributes.update(self.attributes)
 
 
 def fit_versions(draft: Draft, target: Target, history: RewriteLog) -> None:

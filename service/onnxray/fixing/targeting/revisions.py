@@ -16,8 +16,21 @@ from onnxray.analysis.reading.dtypes import Array
 from onnxray.fixing.draft.facts import DraftAnalysis
 from onnxray.fixing.draft.graphs import is_standard, stored_tensor
 from onnxray.fixing.draft.model import Draft
+from onnxray.report.dtypes import DTYPES
 from onnxray.targets.rewrites.table import Rewrite, Site, Tensor, always, require
 
+REDUCTIONS = (
+    "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum "
+    "ReduceSumSquare"
+)
+WITH_AXES = (
+    f"ArgMax ArgMin Compress Concat Flatten Gather Hardmax LogSoftmax OneHot {REDUCTIONS} Slice Softmax Split "
+    "Squeeze TopK Unsqueeze"
+)
+_NEVER_NEGATIVE = ("Abs", "ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "Shape", "Size")
+_MOVING_THE_FIRST_INPUT = (
+    "Expand Flatten Gather Identity Reshape Slice Split Squeeze Tile Transpose Unsqueeze".split()
+)
 _END = 2**31 - 1
 _OLD_GRID_MODES = {"linear": "bilinear", "cubic": "bicubic", "nearest": "nearest"}
 
@@ -31,13 +44,32 @@ class NoOlderFormError(Exception):
 
 
 class OlderForm:
-    """A copy of a node's attributes and inputs, to be edited for an older opset."""
+    """A copy of a node's attributes and inputs, to be edited for an older opset, or for an engine that misreads it."""
 
     def __init__(self, draft: Draft, facts: DraftAnalysis, node: ir.Node, opset: int) -> None:
         self.draft, self.facts, self.node, self.opset = draft, facts, node, opset
         self.attributes = dict(node.attributes)
         self.inputs = list(node.inputs)
         self.new_inputs: dict[int, Array] = {}
+        self.further_edits: list[Callable[[], None]] = []  # Those that add nodes, once the form is applied.
+
+    @property
+    def has_changed(self) -> bool:
+        is_same = self.attributes == dict(self.node.attributes) and self.inputs == list(self.node.inputs)
+        return bool(self.new_inputs or self.further_edits) or not is_same
+
+    def apply(self) -> None:
+        node = self.node
+        for slot, array in self.new_inputs.items():
+            self.inputs += [None] * (slot + 1 - len(self.inputs))
+            self.inputs[slot] = self.draft.constant_for(node, array)
+        node.resize_inputs(len(self.inputs))
+        for slot, value in enumerate(self.inputs):
+            node.replace_input_with(slot, value)
+        node.attributes.clear()
+        node.attributes.update(self.attributes)
+        for edit in self.further_edits:
+            edit()
 
     def get(self, name: str, default: Any = None) -> Any:
         return self.attributes[name].value if name in self.attributes else default
@@ -93,10 +125,8 @@ def _broadcasting(form: OlderForm) -> None:
         raise NoOlderFormError("it does not broadcast there")
 
 
-@_since(11, "ArgMax ArgMin Compress Concat Flatten Gather Hardmax LogSoftmax OneHot Softmax Split TopK")
-@_since(11, "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd")
-@_since(11, "ReduceSum ReduceSumSquare Slice Squeeze Unsqueeze")
-def _negative_axes(form: OlderForm) -> None:
+@_since(11, WITH_AXES)
+def negative_axes(form: OlderForm) -> None:
     op_type = form.node.op_type
     name = "axis" if "axis" in form.attributes else "axes"
     slot = 3 if op_type == "Slice" else 1
@@ -117,25 +147,59 @@ def _negative_axes(form: OlderForm) -> None:
 
 
 @_since(11, "Gather")
-def _negative_indices(form: OlderForm) -> None:
-    indices, size = form.constant(1), form.size(form.get("axis", 0))
-    if indices is not None and (indices.astype(np.int64) < 0).any():
-        if size is None:
-            raise NoOlderFormError("an index cannot count from the end there, and the size is dynamic")
+def negative_indices(form: OlderForm) -> None:
+    axis = form.get("axis", 0)
+    indices, size = form.constant(1), form.size(axis)
+    if not _may_be_negative(form, form.input(1)):
+        return
+    if indices is not None and size is not None:
         form.new_inputs[1] = np.asarray(indices.astype(np.int64) % size, indices.dtype)
+        return
+    dtype = form.facts.dtype(form.input(1))
+    if dtype is None or (size is None and axis < 0):
+        raise NoOlderFormError("an index cannot count from the end there, and too little is known of it")
+    form.further_edits.append(partial(_count_from_the_front, form.draft, form.node, axis, size, dtype))
+
+
+def _count_from_the_front(draft: Draft, gather: ir.Node, axis: int, size: int | None, dtype: str) -> None:
+    """Adds the axis's size to each negative index. Less compares only floats at the oldest opsets."""
+    add, (data, indices), code = partial(draft.add_before, gather), gather.inputs, DTYPES[dtype].code
+    if size is None:
+        length = add("Gather", add("Shape", data), draft.constant_for(gather, np.array(axis, np.int64)))
+        length = length if dtype == "int64" else add("Cast", length, to=code)
+    else:
+        length = draft.constant_for(gather, np.array(size, dtype))
+    zero = draft.constant_for(gather, np.array(0, np.float32))
+    is_negative = add("Less", add("Cast", indices, to=DTYPES["float32"].code), zero)
+    gather.replace_input_with(1, add("Add", indices, add("Mul", add("Cast", is_negative, to=code), length)))
+
+
+def _may_be_negative(form: OlderForm, value: ir.Value | None) -> bool:
+    while value is not None:
+        if (tensor := stored_tensor(value)) is not None:
+            return bool((form.draft.weights.array(tensor) < 0).any())
+        if (form.facts.dtype(value) or "").startswith(("uint", "bool")):
+            return False
+        node = value.producer()
+        if node is None or not is_standard(node):
+            break
+        if node.op_type in _NEVER_NEGATIVE or (node.op_type == "TopK" and value.index() == 1):
+            return False
+        is_widened = node.op_type == "Cast" and form.facts.dtype(value) in ("int32", "int64")
+        if not is_widened and node.op_type not in _MOVING_THE_FIRST_INPUT:
+            break
+        value = node.inputs[0]
+    return True
 
 
 @_since(11, "OneHot")
 def _negative_classes(form: OlderForm) -> None:
-    indices, value = form.constant(0), form.input(0)
-    producer = value.producer() if value else None
-    is_position = producer is not None and is_standard(producer, "ArgMax", "ArgMin")
-    if not is_position and (indices is None or (indices.astype(np.int64) < 0).any()):
+    if _may_be_negative(form, form.input(0)):
         raise NoOlderFormError("a negative index selects no class there")
 
 
 @_since(11, "ConvTranspose")
-def _derived_padding(form: OlderForm) -> None:
+def derived_padding(form: OlderForm) -> None:
     """The odd unit of padding changed sides, so the pads are written out."""
     auto_pad, wanted = form.get("auto_pad", "NOTSET"), form.get("output_shape")
     if not wanted and not auto_pad.startswith("SAME"):
@@ -150,12 +214,22 @@ def _derived_padding(form: OlderForm) -> None:
             stride * (size - 1) + form.get("output_padding", [0] * count)[axis] + (kernel - 1) * dilation + 1
         )
         totals.append(full - (wanted[axis - count] if wanted else size * stride))
-    if len(totals) < count or min(totals, default=-1) < 0:
+    if len(totals) < count or not totals:
         raise NoOlderFormError("it derives other pads from the output's shape there")
-    smaller, larger = [total // 2 for total in totals], [total - total // 2 for total in totals]
-    form.set("pads", smaller + larger if auto_pad == "SAME_UPPER" else larger + smaller)
+    if min(totals) < 0:  # The output is longer than the windows reach, at its end.
+        extra = np.array(form.get("output_padding", [0] * count)) - np.minimum(totals, 0)
+        if not wanted or (extra >= form.get("strides", [1] * count)).any():
+            raise NoOlderFormError("it derives other pads from the output's shape there")
+        form.set("output_padding", extra.tolist())
+    form.set("pads", split_pads([max(total, 0) for total in totals], auto_pad))
     for name in ("auto_pad", "output_shape"):
         form.attributes.pop(name, None)
+
+
+def split_pads(totals: list[int], auto_pad: str) -> list[int]:
+    """Returns the pads at the start and at the end of each axis, given their sums."""
+    smaller, larger = [total // 2 for total in totals], [total - total // 2 for total in totals]
+    return smaller + larger if auto_pad == "SAME_UPPER" else larger + smaller
 
 
 @_since(11, "Resize")
@@ -317,7 +391,7 @@ def _scale_by_channel(form: OlderForm) -> None:
 
 
 @_since(22, "AveragePool LpPool MaxPool")
-def _windows_in_the_padding(form: OlderForm) -> None:
+def windows_in_the_padding(form: OlderForm) -> None:
     """With ceil_mode, a last window that starts beyond the input used to count. This writes pads that have none."""
     if not form.get("ceil_mode") or form.get("auto_pad", "NOTSET") != "NOTSET":
         return

@@ -22,6 +22,7 @@ from onnxray.fixing.draft.graphs import (
 from onnxray.fixing.draft.model import Draft
 from onnxray.fixing.draft.retyping import Retyper
 from onnxray.fixing.targeting.bodies import expand_body
+from onnxray.fixing.targeting.revisions import NoOlderFormError, OlderForm, Restate
 from onnxray.report.compatibility import OperatorUse
 from onnxray.report.dtypes import DTYPES
 from onnxray.targets import Target
@@ -217,7 +218,7 @@ class Rewriter:
 
     def rewrite(self, node: ir.Node, *, is_blocked: bool = True, may_approximate: bool = True) -> bool:
         """Returns whether the node was replaced. Exact ways come before those that approximate."""
-        use = self._facts.use(node)
+        use = self._use(node)
         if use is None or use.operator in self._history.sources.get(name_of(node), ()):
             return False
         rewrites = list(self._candidates(use))
@@ -232,12 +233,30 @@ class Rewriter:
 
     def apply(self, node: ir.Node, rewrite: Rewrite) -> bool:
         """Returns whether the node was replaced in this one way."""
-        use = self._facts.use(node)
+        use = self._use(node)
         return use is not None and self._apply(node, use, rewrite)
+
+    def expand(self, node: ir.Node) -> bool:
+        """Returns whether the node was replaced with its function body."""
+        use = self._use(node)
+        return use is not None and self._expand(node, use, lambda _: True)
+
+    def restate(self, node: ir.Node, restate: Restate, text: str) -> bool:
+        """Returns whether the node got other attributes or inputs. `text` describes that change."""
+        form = OlderForm(self._draft, self._facts, node, self._draft.opset)
+        try:
+            restate(form)
+        except NoOlderFormError:
+            return False
+        if not form.has_changed or self._use(node) is None:
+            return False
+        form.apply()
+        self._draft.changes.add("rewritten", text, f"{node.op_type} node", [name_of(node)])
+        return True
 
     def retype(self, node: ir.Node) -> bool:
         """Makes the node compute in a type that the target has it for, and returns whether there is one."""
-        use = self._facts.use(node)
+        use = self._use(node)
         if use is None or node.op_type == "Cast" or _RETYPED in self._history.sources.get(name_of(node), ()):
             return False
         for old in dict.fromkeys(filter(None, use.types.values())):
@@ -252,6 +271,10 @@ class Rewriter:
                     self._draft.changes.add("retyped", text, "node", [name_of(node)], old == "float64")
                     return True
         return False
+
+    def _use(self, node: ir.Node) -> OperatorUse | None:
+        """Returns None for a node that may not be changed."""
+        return None if node.name in self._draft.frozen else self._facts.use(node)
 
     def _expand(self, node: ir.Node, use: OperatorUse, allows: Callable[[str], bool]) -> bool:
         nodes = expand_body(self._draft, self._facts, node, allows)

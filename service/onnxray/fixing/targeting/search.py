@@ -8,7 +8,7 @@ from onnxray.fixing.cleanup.steps import inline_functions, tidy
 from onnxray.fixing.draft.facts import DraftAnalysis
 from onnxray.fixing.draft.graphs import name_of
 from onnxray.fixing.draft.model import Checkpoint, Draft
-from onnxray.fixing.errors import CannotFixError
+from onnxray.fixing.errors import BlockedError, CannotFixError
 from onnxray.fixing.progress import report_progress
 from onnxray.fixing.targeting.bodies import first_opset_with_body
 from onnxray.fixing.targeting.opsets import fit_versions, fold_leftovers, move_to_opset
@@ -43,7 +43,7 @@ class _State:
 
 
 def fit_to_target(draft: Draft, target: Target) -> None:
-    """Leaves the draft in the best state found. Raises CannotFixError if the target loads none of them."""
+    """Leaves the draft in the best state found. Raises BlockedError if the target loads none of them."""
     history = RewriteLog()
     fit_versions(draft, target, history)
     start = draft.snapshot()
@@ -62,7 +62,7 @@ def fit_to_target(draft: Draft, target: Target) -> None:
             for obstacle in obstacles:
                 hint = f"More can be rewritten once the free dimensions are fixed: {', '.join(free)}."
                 obstacle.advice = f"{obstacle.advice or ''} {hint}".strip()
-        raise CannotFixError(*obstacles)
+        raise BlockedError(*obstacles)
 
 
 def _rewrite(draft: Draft, target: Target, history: RewriteLog) -> _State:
@@ -72,7 +72,7 @@ def _rewrite(draft: Draft, target: Target, history: RewriteLog) -> _State:
         facts = draft.analyse()
         if history.sources and fold_leftovers(draft, facts, history):
             facts = draft.analyse()
-        (entry,) = check_targets(facts.report, [target])
+        (entry,) = check_targets(facts.report, [target], offers_a_fix=False)
         issues = [issue for issue in entry.issues if issue.is_refusal]
         state = _State(_score(draft, facts, entry, issues), draft.snapshot(), facts, entry)
         if best is None or state.score < best.score:

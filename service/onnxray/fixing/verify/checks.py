@@ -1,13 +1,9 @@
 """What must hold before a fix starts, and before its result is handed out."""
 
-from contextlib import suppress
-
 from onnxray.fixing.draft.model import MOST_LISTED_NAMES, Draft
 from onnxray.fixing.errors import CannotFixError
 from onnxray.fixing.progress import report_progress
-from onnxray.fixing.verify.branches import unreached_values
 from onnxray.fixing.verify.goals import check_is_measured, goal_for
-from onnxray.fixing.verify.probes import has_branches
 from onnxray.fixing.verify.reference import Original, explain
 from onnxray.report import Report
 from onnxray.report.compatibility import Compatibility
@@ -17,7 +13,6 @@ from onnxray.running import Model
 from onnxray.running.float16 import computes_in_float16
 from onnxray.running.runtimes.base import RuntimeFailure
 from onnxray.running.session.staging import StagedModel
-from onnxray.targets import Target, check_targets
 from onnxray.text.remedies import either
 
 _BEYOND_FIXING = ("cyclic_graph", "dangling_input", "invalid_tensor", "missing_external_data")
@@ -29,7 +24,7 @@ def check_is_sound(report: Report) -> None:
         raise CannotFixError(*map(_finding_obstacle, faults))
 
 
-def figures_of(report: Report, target: Target | None) -> FixFigures:
+def figures_of(report: Report, entry: Compatibility | None) -> FixFigures:
     summary = report.summary
     figures = FixFigures(
         file_bytes=summary.file_bytes,
@@ -37,8 +32,7 @@ def figures_of(report: Report, target: Target | None) -> FixFigures:
         opset=summary.opset,
         ir_version=summary.ir_version,
     )
-    if target:
-        (entry,) = check_targets(report, [target])
+    if entry:
         figures.verdict = entry.verdict
         figures.macs_share, figures.partitions = entry.macs_share, entry.partitions
     return figures
@@ -53,18 +47,10 @@ def blocking_obstacles(draft: Draft, report: Report, entry: Compatibility) -> li
     ]
 
 
-def verify(fix: Fix, draft: Draft, result: Model, reference: Original, target: Target | None) -> None:
+def verify(fix: Fix, draft: Draft, result: Model, reference: Original) -> None:
     """Fills in the answer's figures. Raises CannotFixError unless the written result meets every goal."""
     report, original = result.report, draft.original.report
     _check_analysis(report, reference.staged.report)
-    if target:
-        (entry,) = check_targets(report, [target])
-        if entry.verdict == "blocked":
-            raise CannotFixError(*blocking_obstacles(draft, report, entry))
-        if entry.verdict != "runs":
-            fix.notes.append(entry.message)
-            fix.notes += [issue.reason for issue in entry.issues[:5] if issue.effect != "warning"]
-
     report_progress("Comparing the result with the original")
     with draft.scratch() as folder:
         staged = StagedModel(result, folder, draft.process)
@@ -96,21 +82,20 @@ def verify(fix: Fix, draft: Draft, result: Model, reference: Original, target: T
                 reason += " They agree without ONNX Runtime's optimisations, which treat the two differently."
             raise CannotFixError(draft.obstacle(reason, advice, changed))
         check_is_measured(fix.options, fix.comparison)
-        if target and has_branches(report):
-            with suppress(RuntimeFailure):
-                if unreached_values(staged, reference.trials_with("sizes")):
-                    fix.notes.append(
-                        "A branch never ran, so no rewrite in it is verified. Give samples that take it."
-                    )
-        assert fix.before is not None
-        fix.after = figures_of(report, target)
-        report_progress("Timing both")
+    fix.after = figures_of(report, None)
+    if report.summary.dims and len(fix.verified_on) == 1:
+        fix.notes.append("Sizes are free, and the result was verified at only one.")
+
+
+def time_both(fix: Fix, draft: Draft, result: Model, reference: Original) -> None:
+    assert fix.before is not None and fix.after is not None
+    report_progress("Timing both")
+    with draft.scratch() as folder:
         try:
+            staged = StagedModel(result, folder, draft.process)
             fix.before.latency_ms, fix.after.latency_ms = reference.latencies(staged)
         except RuntimeFailure as failure:
             fix.notes.append(f"Latency was not measured. {failure.message}")
-    if report.summary.dims and len(fix.verified_on) == 1:
-        fix.notes.append("Sizes are free, and the result was verified at only one.")
 
 
 def _check_analysis(report: Report, original: Report) -> None:

@@ -15,7 +15,7 @@ from onnx import ModelProto, ValueInfoProto, helper, numpy_helper
 from onnxray.modelfile.editing import keep_only
 from onnxray.report.graph import Node
 from onnxray.report.runs import Comparison, OutputComparison, Suspect
-from onnxray.running.checks.consistency import worst_first
+from onnxray.running.checks.consistency import NOISE_FACTOR, worst_first
 from onnxray.running.compare.outputs import OutputComparer
 from onnxray.running.compare.reference import WrongAnswer, is_beyond_tolerance
 from onnxray.running.dataflow import Dataflow
@@ -32,6 +32,8 @@ from onnxray.running.timing import thread_count
 _LONGEST_SEARCH_SECONDS = 60
 _MOST_SUSPECTS = 5
 _SLIGHT = 0.1  # Of the tolerance.
+_NUDGE, _COARSE_NUDGE = 1e-5, 1e-2  # About what a whole model's rounding adds, in float32 and in less.
+_NUDGE_COUNT = 4
 
 
 def blame_engine(
@@ -39,7 +41,7 @@ def blame_engine(
 ) -> str | None:
     """Names the nodes in the comparison and the finding, and writes the reproducer. If it names none, returns why."""
     seconds = model.process.seconds_left() / 2
-    search = _Search(model, flow, wrong, seconds if reproducer else min(seconds, _LONGEST_SEARCH_SECONDS))
+    search = FaultSearch(model, flow, wrong, seconds if reproducer else min(seconds, _LONGEST_SEARCH_SECONDS))
     nodes, reason = [], None
     try:
         nodes = search.find_nodes()
@@ -89,8 +91,19 @@ class _Outcome:
         return self.differing[0]
 
 
-class _Search:
-    def __init__(self, model: StagedModel, flow: Dataflow, wrong: WrongAnswer, seconds: float) -> None:
+class FaultSearch:
+    """With `seeks_failure` it looks for the smallest cut to which the engine gives no answer at all."""
+
+    def __init__(
+        self,
+        model: StagedModel,
+        flow: Dataflow,
+        wrong: WrongAnswer,
+        seconds: float,
+        *,
+        seeks_failure: bool = False,
+    ) -> None:
+        self._seeks_failure = seeks_failure
         self._model = model
         self._flow = flow
         self._wrong = wrong
@@ -117,6 +130,24 @@ class _Search:
         nodes = self._nodes()
         culprit = nodes.pop(self._first_slightly_off())
         return [culprit, *nodes]
+
+    def is_tie(self, is_rounded: bool) -> bool:
+        """Returns whether rounding the smallest cut's inputs moves ONNX Runtime's own answer about as far."""
+        assert self.smallest is not None
+        example, worst, generator = self._example, self.smallest.worst, np.random.default_rng(0)
+        share = _COARSE_NUDGE if is_rounded else _NUDGE
+        for _ in range(_NUDGE_COUNT):
+            feed = dict(example.feed)
+            for name, array in example.feed.items():
+                if is_float(array) and array.size:
+                    noise = share * np.abs(array).mean() * generator.normal(size=array.shape)
+                    feed[name] = np.asarray(array + noise, array.dtype)
+            answer = self._on_cpu(example.proto, feed)
+            for moved in self._differing(answer, example.expected, self._wrong.tolerance) if answer else ():
+                is_as_far = NOISE_FACTOR * (moved.relative_error or 0) >= (worst.relative_error or 1)
+                if moved.mismatch or (is_as_far and not worst.mismatch):
+                    return True
+        return False
 
     @property
     def _example(self) -> Example:
@@ -207,8 +238,22 @@ class _Search:
             input_shapes=[(name, list(array.shape)) for name, array in feed.items()],
         )
         answer = _answer(self._model, piece, options, feed)
-        if answer is None:
+        example = Example(piece, feed, expected)
+        if not self._seeks_failure:
+            return None if answer is None else _Outcome(example, self._differing(answer, expected, tolerance))
+        if answer is not None:
+            return _Outcome(example, [])
+        # Many engines refuse a cut merely for handing over a size or a mask.
+        ports = {
+            port.name for port in (*self._model.report.summary.inputs, *self._model.report.summary.outputs)
+        }
+        if not all(name in ports or is_float(array) for name, array in (feed | expected).items()):
             return None
+        comparer = OutputComparer(self._model.model)
+        comparer.fail(next(reversed(expected)), "missing", "no answer")
+        return _Outcome(example, comparer.result().outputs)
+
+    def _differing(self, answer: Feed, expected: Feed, tolerance: float) -> list[OutputComparison]:
         comparer = OutputComparer(self._model.model, self._wrong.padding)
         comparer.add(self._wrong.trial, answer, expected)
         differing = [
@@ -216,7 +261,7 @@ class _Search:
             for output in comparer.result().outputs
             if is_beyond_tolerance(output, is_float(expected[output.name]), tolerance)
         ]
-        return _Outcome(Example(piece, feed, expected), worst_first(differing))
+        return worst_first(differing)
 
     def _on_cpu(self, piece: ModelProto, values: Feed) -> Feed | None:
         feed = {port.name: values[port.name] for port in piece.graph.input if port.name in values}

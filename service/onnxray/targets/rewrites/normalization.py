@@ -25,7 +25,7 @@ def _root_mean_square(site: Site, x: Tensor, axes: list[int], epsilon: float) ->
     return site.op("Sqrt", site.op("Add", mean_square, epsilon))
 
 
-def _standardized(site: Site, x: Tensor, axes: list[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+def standardized(site: Site, x: Tensor, axes: list[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the input at mean 0 and variance 1, with its mean and its standard deviation."""
     wide = widened(site, x)
     mean = site.op("ReduceMean", wide, axes=axes)
@@ -39,7 +39,7 @@ def _affine(site: Site, x: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor
     return site.op("Add", scaled, bias) if bias else scaled
 
 
-def _by_channel(site: Site, x: Tensor, rank: int, scale: Tensor, bias: Tensor) -> Tensor:
+def by_channel(site: Site, x: Tensor, rank: int, scale: Tensor, bias: Tensor) -> Tensor:
     shape = [-1] + [1] * (rank - 2)
     return _affine(site, x, *(reshape(site, cast(site, each, x.dtype), shape) for each in (scale, bias)))
 
@@ -52,7 +52,7 @@ def _trailing_axes(site: Site) -> list[int]:
 @rewrite("LayerNormalization", _BY_MOMENTS)
 def layer_normalization(site: Site) -> list[Tensor]:
     x, scale = site.inputs[:2]
-    standard, mean, deviation = _standardized(site, x, _trailing_axes(site), site.setting("epsilon", 1e-5))
+    standard, mean, deviation = standardized(site, x, _trailing_axes(site), site.setting("epsilon", 1e-5))
     results = [_affine(site, standard, scale, site.optional(2))]
     if len(site.outputs) > 1:
         results += [cast(site, each, "float32") for each in (mean, site.op("Div", 1, deviation))]
@@ -62,7 +62,7 @@ def layer_normalization(site: Site) -> list[Tensor]:
 @rewrite("com.microsoft::SkipLayerNormalization", _BY_MOMENTS)
 def skip_layer_normalization(site: Site) -> list[Tensor]:
     total = _with_skip(site, site.optional(4))
-    standard, mean, deviation = _standardized(site, total, [-1], site.setting("epsilon", 1e-12))
+    standard, mean, deviation = standardized(site, total, [-1], site.setting("epsilon", 1e-12))
     normalized = _affine(site, standard, site.inputs[2], site.optional(3))
     return [normalized, mean, site.op("Div", 1, deviation), total]
 
@@ -91,8 +91,8 @@ def mean_variance_normalization(site: Site) -> Tensor:
 @rewrite("InstanceNormalization", _BY_MOMENTS)
 def instance_normalization(site: Site) -> Tensor:
     x, scale, bias = site.inputs
-    standard, _, _ = _standardized(site, x, list(range(2, x.rank)), site.setting("epsilon"))
-    return _by_channel(site, standard, x.rank, scale, bias)
+    standard, _, _ = standardized(site, x, list(range(2, x.rank)), site.setting("epsilon"))
+    return by_channel(site, standard, x.rank, scale, bias)
 
 
 def _in_groups(site: Site) -> Tensor:
@@ -102,8 +102,8 @@ def _in_groups(site: Site) -> Tensor:
 def _out_of_groups(site: Site, standard: Tensor) -> Tensor:
     x, scale, bias = site.inputs
     if site.opset < 21:  # Until then its scale was by group.
-        return reshape(site, _by_channel(site, standard, 3, scale, bias), sizes(site, x, 0, x.rank))
-    return _by_channel(site, reshape(site, standard, sizes(site, x, 0, x.rank)), x.rank, scale, bias)
+        return reshape(site, by_channel(site, standard, 3, scale, bias), sizes(site, x, 0, x.rank))
+    return by_channel(site, reshape(site, standard, sizes(site, x, 0, x.rank)), x.rank, scale, bias)
 
 
 @rewrite("GroupNormalization", "Reshape InstanceNormalization Mul Add")
@@ -118,7 +118,7 @@ def group_normalization_by_instance(site: Site) -> Tensor:
 
 @rewrite("GroupNormalization", f"Reshape {_BY_MOMENTS}")
 def group_normalization(site: Site) -> Tensor:
-    standard, _, _ = _standardized(site, _in_groups(site), [2], site.setting("epsilon"))
+    standard, _, _ = standardized(site, _in_groups(site), [2], site.setting("epsilon"))
     return _out_of_groups(site, standard)
 
 
@@ -138,7 +138,7 @@ def batch_normalization(site: Site) -> Tensor:
         # In 16 bits, the scaled input and the scaled mean would cancel.
         if site.inputs[3].dtype == x.dtype:
             shift = reshape(site, site.op("Mul", site.inputs[3], -1), [-1] + [1] * (x.rank - 2))
-            return _by_channel(site, site.op("Add", x, shift), x.rank, factor, bias)
+            return by_channel(site, site.op("Add", x, shift), x.rank, factor, bias)
         wide = widened(site, x)
     offset = site.op("Sub", bias, site.op("Mul", mean, factor))
-    return cast(site, _by_channel(site, wide, x.rank, factor, offset), x.dtype)
+    return cast(site, by_channel(site, wide, x.rank, factor, offset), x.dtype)

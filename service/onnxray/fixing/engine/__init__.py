@@ -1,0 +1,1 @@
+"""Run the result on its target's real engine, and find other forms for the nodes that the engine gets wrong."""

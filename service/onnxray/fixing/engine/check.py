@@ -1,0 +1,209 @@
+"""Start a target's engine, and compare its answers with those of ONNX Runtime's CPU on the same file."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from onnxray.fixing.verify.probes import outputs_with_ties
+from onnxray.report.graph import Node
+from onnxray.report.runs import Run, Runtime
+from onnxray.running import RUNTIMES, Model, RuntimeProcess
+from onnxray.running.checks.consistency import FLOAT16_ROUNDING
+from onnxray.running.checks.failures import read_failure
+from onnxray.running.checks.outputs import provider_nodes
+from onnxray.running.compare.engine_fault import FaultSearch
+from onnxray.running.compare.reference import CpuReference, ReferenceCheck, WrongAnswer
+from onnxray.running.compare.varied import is_coarse
+from onnxray.running.dataflow import Dataflow
+from onnxray.running.findings import as_sentence, bounded, run_finding
+from onnxray.running.inputs.trials import Trial
+from onnxray.running.inputs.variations import Variations
+from onnxray.running.items import is_finite
+from onnxray.running.runtimes.base import LoadOptions, RuntimeFailure
+from onnxray.running.session.client import MachineError, OutOfTimeError
+from onnxray.running.session.slicing import SearchTimeError
+from onnxray.running.session.staging import StagedModel
+from onnxray.running.timing import thread_count
+from onnxray.targets import Target, builtin_targets
+from onnxray.targets.runtimes import WEBGPU, target_of
+from onnxray.targets.spec import ORT_CPU_PREFIX
+
+# By a delegate's id, its execution provider and the options that select it.
+_PROVIDERS: dict[str, tuple[str, dict[str, str]]] = {
+    "ort-coreml": ("CoreML", {"ModelFormat": "MLProgram"}),
+    "ort-coreml-nn": ("CoreML", {}),
+    "ort-cuda": ("CUDA", {}),
+    "ort-directml": ("Dml", {}),
+    "ort-qnn": ("QNN", {}),
+    "ort-xnnpack": ("Xnnpack", {}),
+    WEBGPU: ("WebGPU", {}),
+}
+_SEARCH_SECONDS = 120
+_OTHER_KERNELS_FACTOR = 3  # Two int8 engines round apart by about as much as each does from float.
+
+
+class NoEngineError(Exception):
+    """The target's engine cannot judge the result. The message is a sentence that says why."""
+
+
+@dataclass(frozen=True)
+class EngineFault:
+    reason: str
+    nodes: list[Node]  # Of the model that was tried, the likeliest first. Empty if none was found.
+    has_answered: bool  # False if the engine refused the model, or failed on it.
+
+
+@dataclass(frozen=True)
+class Trying:
+    """What came of one model on the engine."""
+
+    run: Run
+    fault: EngineFault | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+@contextmanager
+def start_engine(target: Target, cpu: RuntimeProcess, scratch: Path) -> Iterator["Engine"]:
+    """Raises NoEngineError if the target's engine, in a release that it describes, is not at hand."""
+    described = _described(target)
+    if described.id.startswith(ORT_CPU_PREFIX):
+        process = cpu
+    elif described.id in _PROVIDERS:
+        process = RuntimeProcess(cpu.runtime, cpu.limits, *_PROVIDERS[described.id], scratch)
+    elif described.id in builtin_targets() and (runtime := described.id.partition("-")[0]) in RUNTIMES:
+        process = RuntimeProcess(runtime, cpu.limits, scratch=scratch)
+    else:
+        raise NoEngineError(f"onnxray cannot run {target.id}.")
+    with ExitStack() as stack:
+        if process is not cpu:
+            stack.enter_context(process).deadline = cpu.deadline
+        try:
+            identity = process.identify()
+        except OutOfTimeError:
+            raise
+        except RuntimeFailure as failure:
+            raise NoEngineError(as_sentence(bounded(failure.message))) from None
+        if target_of(identity) != described.id:
+            raise NoEngineError(f"{identity.in_words} is installed, which is another release.")
+        yield Engine(identity, process, cpu)
+
+
+def _described(target: Target) -> Target:
+    """A team's target runs on its base's engine if it only narrows it. One that adds to it is another build."""
+    base = builtin_targets().get(target.extends or "")
+    if base is None or target.id in builtin_targets():
+        return target
+    is_same_build = (target.kind, target.version) == (base.kind, base.version)
+    return base if is_same_build and target.ops.keys() <= base.ops.keys() else target
+
+
+@dataclass(frozen=True)
+class Engine:
+    identity: Runtime
+    process: RuntimeProcess
+    cpu: RuntimeProcess
+
+    @property
+    def is_reference(self) -> bool:
+        """Whether it is the ONNX Runtime that every fix is verified on."""
+        return self.process is self.cpu
+
+    def try_model(self, model: Model, folder: Path, trials: list[Trial], int8_error: float | None) -> Trying:
+        """`int8_error` is what the fix's own quantization costs on the CPU. Raises NoEngineError."""
+        staged = StagedModel(model, folder / "engine", self.process)
+        staged.on_cpu = StagedModel(model, folder / "cpu", self.cpu)
+        reference = CpuReference(staged)
+        try:
+            return _Try(self.identity, staged, reference, trials, int8_error).perform()
+        except (OutOfTimeError, MachineError):
+            raise
+        except RuntimeFailure as failure:
+            raise NoEngineError(as_sentence(bounded(read_failure(staged, failure).message))) from None
+        finally:
+            reference.close()
+
+
+class _Check(ReferenceCheck):
+    int8_error: float | None = None
+
+    @cached_property
+    def _rounding(self) -> float:
+        """The usual tolerance fits any quantized model, and would let a fix's own lose far more than its goal."""
+        if self.int8_error is None:
+            return super()._rounding
+        return min(super()._rounding, max(FLOAT16_ROUNDING, _OTHER_KERNELS_FACTOR * self.int8_error))
+
+
+class _Try:
+    def __init__(
+        self,
+        engine: Runtime,
+        model: StagedModel,
+        reference: CpuReference,
+        trials: list[Trial],
+        int8_error: float | None,
+    ) -> None:
+        self._engine = engine
+        self._model = model
+        self._flow = Dataflow(model.report)
+        self._run = Run(outcome="ran", runtime=engine)
+        # Engines differ on what follows a NaN, which generated inputs can cause and real ones do not.
+        self._trials = [trial for trial in trials if is_finite(reference.run(trial.feed))] or trials
+        self._variations = Variations(self._flow, self._trials, (), model.report.summary.macs)
+        self._check = _Check(model, reference, self._flow, self._trials, self._variations)
+        self._check.int8_error = int8_error
+
+    def perform(self) -> Trying:
+        """Raises RuntimeFailure only for what the model is not to blame for."""
+        run, trial, does = self._run, self._trials[0], "refuses the result"
+        try:
+            with self._model.load(LoadOptions(thread_count())) as session:
+                facts, does = session.facts(), "fails to run the result"
+                for trial in self._trials:
+                    session.run(trial.feed)
+            run.precision = facts.precision
+            if self._engine.provider and facts.placed is not None:
+                run.provider_nodes = provider_nodes(facts.placed, self._model.names)
+            wrong = self._check.add_to(run)
+        except RuntimeFailure as failure:
+            # WebGPU's software adapter lacks float16, and has smaller limits than any GPU.
+            if failure.cause != "model" or (self._engine.emulated and target_of(self._engine) == WEBGPU):
+                raise
+            return Trying(run, self._failure(does, failure, trial))
+        findings = {finding.code: finding for finding in run.findings}
+        if failed := findings.get("fails_to_run"):
+            nodes = [self._model.report.node(at.node_id) for at in failed.places if at.node_id is not None]
+            return Trying(run, EngineFault(f"{self._engine.in_words}: {failed.message}", nodes, False))
+        if mismatch := findings.get("runtime_mismatch"):
+            return Trying(run, EngineFault(mismatch.message, self._blame(wrong) if wrong else [], True))
+        return Trying(run, notes=[finding.message for finding in run.findings])
+
+    def _failure(self, does: str, failure: RuntimeFailure, trial: Trial) -> EngineFault:
+        fault = read_failure(self._model, failure)
+        reason = as_sentence(bounded(f"{self._engine.in_words} {does}: {fault.message}"))
+        if fault.node:
+            return EngineFault(reason, [fault.node], False)
+        outputs = [port.name for port in self._model.report.summary.outputs]
+        finding = run_finding("fails_to_run", reason)
+        wrong = WrongAnswer(finding, trial, outputs, 0, self._variations.padding)
+        return EngineFault(reason, self._search(wrong, seeks_failure=True)[1], False)
+
+    def _blame(self, wrong: WrongAnswer) -> list[Node]:
+        search, nodes = self._search(wrong, seeks_failure=False)
+        is_rounded = self._run.precision not in (None, "float32") or is_coarse(self._model.report)
+        if nodes and outputs_with_ties(self._flow).issuperset(wrong.outputs) and search.is_tie(is_rounded):
+            raise NoEngineError(
+                f"{self._engine.in_words} runs it, but a near tie in the inputs that were tried decides the output "
+                f'"{wrong.outputs[0]}", so the answers could not be compared. Give samples with a clear answer.'
+            )
+        return nodes
+
+    def _search(self, wrong: WrongAnswer, seeks_failure: bool) -> tuple[FaultSearch, list[Node]]:
+        seconds = min(self._model.process.seconds_left() / 3, _SEARCH_SECONDS)
+        search = FaultSearch(self._model, self._flow, wrong, seconds, seeks_failure=seeks_failure)
+        try:
+            return search, search.find_nodes()
+        except SearchTimeError:
+            return search, []
