@@ -3027,6 +3027,62 @@ paths:
       schema:
         type: string
       required: true
+  /api/v1/models/{model}/versions/{ref}/runs/{run}/reproducer:
+    get:
+      responses:
+        '200':
+          description: OK
+          content:
+            application/octet-stream:
+              schema:
+                type: string
+                format: binary
+        '400':
+          $ref: '#/components/responses/BadRequest'
+        '401':
+          $ref: '#/components/responses/Unauthorized'
+        '403':
+          $ref: '#/components/responses/Forbidden'
+        '404':
+          $ref: '#/components/responses/NotFound'
+        '409':
+          $ref: '#/components/responses/Conflict'
+        '422':
+          $ref: '#/components/responses/Invalid'
+        '429':
+          $ref: '#/components/responses/Busy'
+        '503':
+          $ref: '#/components/responses/Unavailable'
+      summary: Download the smallest model and input that show an engine's wrong answer
+      description: A zip archive of what `onnxray run --reproducer` writes. Only a run with a `runtime_mismatch`
+        can have one.
+      tags:
+      - runs
+      operationId: get_reproducer
+      x-scope: read
+    parameters:
+    - in: path
+      name: model
+      description: The model's name.
+      example: minilm
+      schema:
+        type: string
+        pattern: ^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$
+      required: true
+    - in: path
+      name: ref
+      description: A version's label, an alias, or `latest`.
+      example: latest
+      schema:
+        type: string
+      required: true
+    - in: path
+      name: run
+      description: The run's id, or `latest`.
+      example: latest
+      schema:
+        type: string
+      required: true
   /api/v1/models/{model}/samples:
     get:
       responses:
@@ -9675,6 +9731,131 @@ components:
       - ask_again
       - job
       additionalProperties: true
+    ScoredLabel:
+      type: object
+      properties:
+        label:
+          type: string
+        score:
+          type:
+          - number
+          - 'null'
+      required:
+      - label
+      - score
+      additionalProperties: true
+    LabelledBox:
+      type: object
+      properties:
+        left:
+          type: number
+        top:
+          type: number
+        right:
+          type: number
+        bottom:
+          type: number
+        label:
+          type: string
+        score:
+          type: number
+        is_matched:
+          type: boolean
+      required:
+      - bottom
+      - is_matched
+      - label
+      - left
+      - right
+      - score
+      - top
+      additionalProperties: true
+    Picture:
+      type: object
+      properties:
+        png:
+          type: string
+        width:
+          type: integer
+        height:
+          type: integer
+      required:
+      - height
+      - png
+      - width
+      additionalProperties: true
+    Answer:
+      type: object
+      properties:
+        best:
+          type: array
+          items:
+            $ref: '#/components/schemas/ScoredLabel'
+        boxes:
+          type: array
+          items:
+            $ref: '#/components/schemas/LabelledBox'
+        box_count:
+          type: integer
+        line:
+          type: array
+          items:
+            type: string
+        picture:
+          anyOf:
+          - $ref: '#/components/schemas/Picture'
+          - type: 'null'
+      additionalProperties: true
+    ChangedSample:
+      type: object
+      properties:
+        name:
+          type: string
+        changed:
+          type: integer
+        total:
+          type: integer
+        before:
+          $ref: '#/components/schemas/Answer'
+        after:
+          $ref: '#/components/schemas/Answer'
+        picture:
+          anyOf:
+          - $ref: '#/components/schemas/Picture'
+          - type: 'null'
+        tokens:
+          type: array
+          items:
+            type: string
+        label:
+          type:
+          - string
+          - 'null'
+      required:
+      - after
+      - before
+      - changed
+      - name
+      - total
+      additionalProperties: true
+    ChangedSamples:
+      type: object
+      properties:
+        against:
+          type: array
+          items:
+            $ref: '#/components/schemas/ChangedSample'
+        expected:
+          type: array
+          items:
+            $ref: '#/components/schemas/ChangedSample'
+        reference:
+          type: array
+          items:
+            $ref: '#/components/schemas/ChangedSample'
+        has_names:
+          type: boolean
+      additionalProperties: true
     JobOutcome:
       type: object
       properties:
@@ -9684,8 +9865,18 @@ components:
           anyOf:
           - $ref: '#/components/schemas/Profile'
           - type: 'null'
+        changed_samples:
+          anyOf:
+          - $ref: '#/components/schemas/ChangedSamples'
+          - type: 'null'
+        reproducer:
+          type:
+          - string
+          - 'null'
       required:
+      - changed_samples
       - profile
+      - reproducer
       - run
       additionalProperties: true
     FixOptions:

@@ -12,8 +12,9 @@ from playwright.sync_api import expect
 from tests.dashboard.conftest import one_database
 from tests.dashboard.samples import classifier
 from tests.dashboard.test_hostile_names import CLOSING, MARKUP
+from tests.service.samples import zipped
 from tests.service.test_runners import ByHand, ask_for_run
-from tests.service.test_runs import WEIGHTS, X, latest_run, linear, npz
+from tests.service.test_runs import WEIGHTS, X, latest_run, linear, npz, parsed
 from tests.support.browser import signed_in
 from tests.support.builders import graph, model, tensor, value, weight
 from tests.support.stack import ok, unique
@@ -266,3 +267,90 @@ def test_a_run_of_another_version_or_model_is_not_found(stack, gated):
     ):
         assert status(stranger, f"/models/{name}/versions/1/{part}") == 404
     ok(runner.post(runner.claim()), 200, 204)
+
+
+def fixed_table(gain=1):
+    """It adds a table of eight positions to its input, so it fails on a longer one."""
+    text = """(float[1,length] x) => (float[1,length] y) {
+        size = Shape<start=1>(x) rows = Slice(table, zero, size) y = Add(x, rows) }"""
+    return parsed(text, table=np.arange(8, dtype=np.float32) * gain, zero=np.int64([0]))
+
+
+def run_again(stack, name, **body):
+    return ok(stack.request("POST", f"/models/{name}/versions/latest/runs?wait=120", json=body), 201)
+
+
+def test_a_run_at_other_sizes_is_not_the_versions_status(page, stack):
+    name = unique()
+    stack.upload(name, fixed_table(), run=True, dim="length=4")
+    own = latest_run(stack, name)
+    longer = run_again(stack, name, dims={"length": 600})
+    assert (own["outcome"], longer["outcome"]) == ("ran", "failed")
+
+    page.goto(f"models/{name}")
+    expect(page.locator("td.status").first).to_have_text(re.compile(r"analysed.*✓ runs", re.DOTALL))
+    assert stack.items(f"/models/{name}/versions", finding="fails_to_run") == []
+    page.goto(f"models/{name}/versions/1")
+    expect(page.locator("#works")).to_have_class(GREEN)
+    other = page.locator("#works li", has_text="exploratory, at other sizes")
+    expect(other).to_contain_text(re.compile("fails to run.*length=600", re.DOTALL))
+    other.get_by_role("link").click()
+    expect(page.locator("#works")).to_contain_text(
+        f"does not give the version's status. Run {own['id']} does"
+    )
+
+
+@one_database
+def test_a_run_against_another_model_or_on_other_samples_is_not_the_versions_status(page, stack):
+    name, twin = unique(), unique()
+    stack.upload(twin, linear(1.5))
+    stack.upload(name, linear())
+    stack.upload(name, linear(1.5), run=True)
+    own = latest_run(stack, name)
+    ok(stack.request("PUT", f"/models/{name}/samples/zeros", data=npz(x=X * 0)), 201)
+    for body in ({"against": f"{twin}@1"}, {"samples": "zeros"}):
+        last = run_again(stack, name, **body)
+        assert last["against"]["relative_error"] == 0
+        page.goto(f"models/{name}/versions/2")
+        expect(page.locator("#works h2")).to_contain_text("its outputs moved by 50%")
+    page.goto(f"models/{name}")
+    expect(page.locator("td.status").first).to_contain_text("outputs moved")
+    expect(page.locator(".chart figcaption", has_text="Output error")).to_contain_text("50%")
+    page.goto(f"models/{name}/versions/2/runs")
+    expect(page.locator("#runs tr", has_text="headline")).to_contain_text(f"Run {own['id']}")
+
+    # Once its policy asks for those samples, they are the version's own.
+    ok(stack.request("PUT", f"/models/{name}/policy", data="run: {samples: zeros}"), 200, 201)
+    page.reload()
+    expect(page.locator("#runs tr", has_text="headline")).to_contain_text(f"Run {last['id']}")
+
+
+@one_database
+def test_a_version_with_only_an_exploratory_run_has_no_status(page, stack):
+    name = unique()
+    stack.upload(name, linear(), dim="batch=2")
+    run_again(stack, name, dims={"batch": 3})
+    page.goto(f"models/{name}/versions/1")
+    expect(page.locator("#works.plain h2")).to_contain_text("Not run on its own inputs")
+    run_again(stack, name)
+    page.reload()
+    expect(page.locator("#works")).to_have_class(GREEN)
+
+
+@one_database
+def test_each_figure_says_which_comparison_and_how_many_samples_it_is_of(page, stack):
+    name = unique()
+    stack.upload(name, linear())
+    cases = {"a.npz": npz(x=X, y=X @ WEIGHTS * 2), "b.npz": npz(x=X + 1), "c.npz": npz(x=X + 2)}
+    ok(stack.request("PUT", f"/models/{name}/samples/default", data=zipped(cases)), 201)
+    stack.upload(name, linear(), run=True)
+    latest_run(stack, name)
+    page.goto(f"models/{name}/versions/2/runs")
+    expect(page.locator("#runs .badge")).to_have_text(re.compile("differs from expected"))
+    answers = ["Against 1: output error 0%", "Against the expected: output error 50%"]
+    expect(page.locator("#runs .answers > div")).to_have_text(answers)
+    page.get_by_role("link", name=re.compile(r"Run \d")).click()
+    expect(tile(page, "against 1").first).to_contain_text("on 3 samples")
+    expect(tile(page, "against the expected")).to_contain_text("on 1 sample")
+    expect(page.locator("#expected > header")).to_contain_text("On 1 sample")
+    expect(page.locator("#expected .worst")).to_contain_text("Furthest off on the sample a")

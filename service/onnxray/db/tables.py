@@ -23,7 +23,7 @@ from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import Machine, Run, Runtime
 from onnxray.report.scenarios import Scenario, ScenarioFigures
 
-REVISION = "0016"
+REVISION = "0017"
 
 metadata = MetaData(
     naming_convention={
@@ -296,6 +296,8 @@ runs = numbered(
     Column("result", Text),  # JSON.
     Column("profile", LargeBinary),
     Column("runner", Text, index=True),  # NULL for the built-in one.
+    Column("changed_samples", LargeBinary),  # MessagePack.
+    Column("reproducer", LargeBinary),  # A zip archive.
 )
 
 runners = numbered(

@@ -70,3 +70,8 @@ class ChangedSamples(Record, omit_defaults=True):
     expected: _Samples = []
     reference: _Samples = []
     has_names: bool = False  # The model's metadata names its classes. Otherwise they are numbers.
+
+    @property
+    def comparisons(self) -> list[str]:
+        """The names of those that have any."""
+        return [name for name in ("against", "expected", "reference") if getattr(self, name)]

@@ -1,10 +1,12 @@
 """What the service and a runner on another machine send each other."""
 
 from onnxray.report.base import Json, Record
+from onnxray.report.changed_samples import ChangedSamples
 from onnxray.report.runs import Machine, Profile, Run, Runtime, TaskChoice
 
 # The most that a posted result may weigh, as JSON.
 LARGEST_RESULT_BYTES = 8_000_000
+LARGEST_REPRODUCER_BYTES = 4 * 2**20  # Zipped. In base64, it leaves room for the rest of a result.
 
 
 class RunnerDescription(Record):
@@ -68,3 +70,5 @@ class JobOffer(Record):
 class JobOutcome(Record):
     run: Run
     profile: Profile | None = None
+    changed_samples: ChangedSamples | None = None
+    reproducer: bytes | None = None  # A zip archive of what `run --reproducer` writes.

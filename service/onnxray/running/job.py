@@ -18,6 +18,7 @@ import numpy as np
 
 from onnxray.analysis import analyze_files, model_files
 from onnxray.report import ModelError
+from onnxray.report.changed_samples import ChangedSamples
 from onnxray.report.findings import Finding
 from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import Gap, NotTriedCause, Run, RunError
@@ -25,6 +26,7 @@ from onnxray.report.stages import Stage, Watcher
 from onnxray.running.checks import consistency, failures, outputs
 from onnxray.running.checks.expected import expected_finding, name_first_suspect
 from onnxray.running.checks.non_finite import NumberJudge
+from onnxray.running.compare.changed_samples import ChangedRow, describe_changes
 from onnxray.running.compare.decisions import LabelCounter
 from onnxray.running.compare.outputs import OutputComparer, dead_output_finding
 from onnxray.running.compare.reference import CpuReference, ReferenceCheck, WrongAnswer
@@ -105,7 +107,7 @@ def run_model(
     void = None
     for _ in range(TRIES):
         run = Run(machine=this_machine(), created_at=created_at, samples=run_samples, gaps=[])
-        profile, has_crashed, machine_fault = None, False, None
+        result, has_crashed, machine_fault = RunResult(run, None), False, None
         try:
             with ExitStack() as stack, np.errstate(all="ignore"):
                 folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxray-", dir=scratch))
@@ -114,8 +116,8 @@ def run_model(
                 )
                 job = _Job(run, model, against, Path(folder).absolute(), used, watcher)
                 job.perform(samples, sizes or InputSizes(), seeks_attribute, reproducer)
-                profile, has_crashed = job.measurer.profile, bool(used.interruptions.crashes)
-                machine_fault = job.machine_fault()
+                result = RunResult(run, job.measurer.profile, job.changed_samples)
+                has_crashed, machine_fault = bool(used.interruptions.crashes), job.machine_fault()
         except OSError as error:
             machine_fault = explain_unexpected(error, "run")
         if machine_fault is not None:
@@ -125,9 +127,9 @@ def run_model(
         elif not has_crashed:
             break
         if void is not None:  # One crash after a void try is no fact yet either.
-            run, profile = void, None
-    run.ended_at = datetime.now(UTC)
-    return RunResult(run, profile)
+            result = RunResult(void, None)
+    result.run.ended_at = datetime.now(UTC)
+    return result
 
 
 class _Job:
@@ -151,6 +153,7 @@ class _Job:
             threads = comparing_threads(model.report, against.report)
             base = ComparedModel(StagedModel(against, folder / "base", process), model, threads)
         self.measurer = Measurer(run, head, comes_last=watcher is not None)
+        self.changed_samples: ChangedSamples | None = None
         self._watcher = watcher
         self._comparer: VersionComparer | None = None  # Set once it has compared.
         self._folder = folder
@@ -262,15 +265,23 @@ class _Job:
             self._session.close()  # Other copies are about to be loaded.
         self._describe_outputs()
         self._check(judge)
+        on_reference: list[ChangedRow] = []
         if self._reference:
             with self._steps.needed("The outputs were not compared with ONNX Runtime's on the CPU"):
                 check = ReferenceCheck(self._head, self._reference, self._flow, seen.ran, variations)
-                self._wrong_answer = check.add_to(run)
+                self._wrong_answer, on_reference = check.add_to(run), check.changed_rows
             self._reference.close()
         if self._base:
             with self._steps.needed("Not all inputs were compared", "comparison"):
                 self._compare(self._base, source, variations)
         self._add(dead_output_finding(run))
+        with self._steps.optional("The changed samples were not kept"):
+            self.changed_samples = describe_changes(
+                self._head.report,
+                against=self._comparer.changed_rows if self._comparer else [],
+                expected=self._seen.expected.changed_rows,
+                reference=on_reference,
+            )
         return Checked(self._seen, variations, first, first_outputs, self._comparer, self._wrong_answer)
 
     def _wanted(self, pending: list[Stage]) -> Collection[Stage]:

@@ -13,6 +13,7 @@ from onnxray.registry.runs import results
 from onnxray.registry.runs.requests import RUN
 from onnxray.registry.runs.results import PackedRun
 from onnxray.report.input_sizes import InputSizes
+from onnxray.report.runners import JobOutcome
 from onnxray.running import Model, RunLimits, run_model
 from onnxray.running.options import TRIES
 from onnxray.settings import Settings
@@ -44,7 +45,7 @@ def prepare(context: Context) -> Task[PackedRun]:
             scratch=context.folder,
             seeks_attribute=seeks_attribute,
         )
-        return PackedRun.of(result.run, result.profile)
+        return PackedRun.of(JobOutcome(result.run, result.profile, result.changed_samples))
 
     return run
 

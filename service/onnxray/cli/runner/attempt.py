@@ -136,8 +136,9 @@ class JobAttempt:
 
     def _post(self, outcome: JobOutcome) -> None:
         """Sends the result, and keeps trying through an outage, so that the work need not be done again."""
-        if len(msgspec.json.encode(outcome)) > LARGEST_RESULT_BYTES:
-            outcome.profile = None
+        for least_needed in ("reproducer", "changed_samples", "profile"):
+            if len(msgspec.json.encode(outcome)) > LARGEST_RESULT_BYTES:
+                setattr(outcome, least_needed, None)
         try:
             until_answered(lambda: self._connection.finish(self._job, outcome))
         except RequestError as error:

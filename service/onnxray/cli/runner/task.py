@@ -5,9 +5,11 @@ analyses the files itself, so the web process never has to decode a large report
 """
 
 import contextlib
+import io
 import resource
 import signal
 import sys
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,10 +19,11 @@ from onnxray.lifetime import end_with_parent
 from onnxray.report import ModelError
 from onnxray.report.base import Record
 from onnxray.report.input_sizes import InputSizes
-from onnxray.report.runners import JobModel, JobOutcome, RunnerJob
+from onnxray.report.runners import LARGEST_REPRODUCER_BYTES, JobModel, JobOutcome, RunnerJob
 from onnxray.report.runs import NotTriedCause, Run, RunError, Runtime
 
 TASK_FILE, OUTCOME_FILE = "task.json", "outcome.json"
+_BEST_COMPRESSION = 8
 
 
 class Task(Record):
@@ -45,7 +48,7 @@ def _perform(task: Task, folder: Path) -> JobOutcome:
         analysis = analyze_files(path, data, InputSizes(model.dims, model.shapes, model.values))
         return Model(path, data, analysis.report, model.name)
 
-    job = task.job
+    job, reproducer = task.job, folder / "reproducer"
     try:
         head, base = opened(job.head), opened(job.against) if job.against else None
     except ModelError as error:
@@ -61,11 +64,27 @@ def _perform(task: Task, folder: Path) -> JobOutcome:
         limits=RunLimits(job.run_seconds, task.memory_bytes),
         scratch=folder,
         seeks_attribute=job.seeks_attribute,
+        reproducer=reproducer,
         runtime=task.runtime.name,
         provider=task.runtime.provider,
         provider_options=task.runtime.provider_options,
     )
-    return JobOutcome(result.run, result.profile)
+    return JobOutcome(result.run, result.profile, result.changed_samples, _zipped(reproducer))
+
+
+def _zipped(reproducer: Path) -> bytes | None:
+    """Returns None unless the reproducer is whole and small enough to keep. Its script is written last."""
+    from onnxray.running.reproducer import SCRIPT_NAME
+
+    if not (reproducer / SCRIPT_NAME).exists():
+        return None
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
+        for path in sorted(reproducer.iterdir()):
+            if path.stat().st_size > _BEST_COMPRESSION * LARGEST_REPRODUCER_BYTES:
+                return None
+            archive.write(path, path.name)
+    return content.getvalue() if content.tell() <= LARGEST_REPRODUCER_BYTES else None
 
 
 def main(folder: Path, parent: int) -> None:

@@ -27,8 +27,11 @@ def corrected(entries: list[Compatibility], loads: list[Run]) -> list[Compatibil
     return entries
 
 
-def note_load(connection: sa.Connection, version_id: int, run: Run) -> None:
-    """Keeps what the run says about loading, if that is news. The caller has locked the version."""
+def note_load(connection: sa.Connection, version_id: int, run: Run, *, replaces: bool) -> None:
+    """Keeps what the run says about loading, if that is news. The caller has locked the version.
+
+    Unless it `replaces` what is known, it counts only as the first load on its runtime.
+    """
     if run.outcome == "not_tried":
         return
     load = Run(
@@ -44,7 +47,8 @@ def note_load(connection: sa.Connection, version_id: int, run: Run) -> None:
         findings=[each for each in run.findings if each.code in _FINDINGS_ON_TARGETS],
     )
     loads = {_slot(each): each for each in real_loads(connection, version_id)}
-    if not _is_news(load, loads.get(_slot(load))):
+    earlier = loads.get(_slot(load))
+    if (earlier and not replaces) or not _is_news(load, earlier):
         return
     loads[_slot(load)] = load
     update = sa.update(versions).where(versions.c.id == version_id)

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from onnxray.registry.errors import Invalid
+from onnxray.report.runners import LARGEST_REPRODUCER_BYTES, JobOutcome
 from onnxray.report.runs import RUN_FINDING_SEVERITIES, RUN_FORMAT_VERSION, Profile, Run, Runtime
 from onnxray.text.cleaning import clean_text
 
@@ -20,18 +21,21 @@ _ROUNDING = 1e-6
 def decode(body: bytes, shape: type[T]) -> T:
     """Returns the body as a record whose texts are short and safe to store. Raises Invalid."""
     try:
-        return msgspec.convert(_bounded(msgspec.json.decode(body)), shape)
+        # Decoding by type first turns base64 into bytes, which must not be cut as a text is.
+        fields = msgspec.to_builtins(msgspec.json.decode(body, type=shape), builtin_types=[bytes])
+        return msgspec.convert(_bounded(fields), shape)
     except (ValueError, msgspec.MsgspecError, RecursionError) as error:
         raise Invalid("invalid_body", f"The body is no {shape.__name__}: {error}.") from error
 
 
-def check_result(run: Run, profile: Profile | None, runtime: Runtime, node_count: int) -> None:
+def check_result(outcome: JobOutcome, runtime: Runtime, node_count: int) -> None:
     """Raises Invalid unless this could be an ended run, on this runtime, of a model with that many nodes."""
-    if problem := _problem(run, profile, runtime, node_count):
+    if problem := _problem(outcome, runtime, node_count):
         raise Invalid("invalid_body", f"The result was not stored: {problem}.")
 
 
-def _problem(run: Run, profile: Profile | None, runtime: Runtime, node_count: int) -> str | None:
+def _problem(outcome: JobOutcome, runtime: Runtime, node_count: int) -> str | None:
+    run, profile = outcome.run, outcome.profile
     if run.format_version != RUN_FORMAT_VERSION:
         return "the runner's release of onnxray writes another format than the service's"
     if run.status != "ended" or run.outcome is None:
@@ -51,6 +55,8 @@ def _problem(run: Run, profile: Profile | None, runtime: Runtime, node_count: in
         return "a time, a size, a count or an error is negative"
     if any(figure is not None and abs(figure) > 1 + _ROUNDING for figure in _shares(run)):
         return "a cosine or an agreement is beyond 1"
+    if len(outcome.reproducer or b"") > LARGEST_REPRODUCER_BYTES:
+        return "its reproducer is too large"
     if run.provider_nodes and not 0 <= run.provider_nodes.node_share <= 1:
         return "its provider's share of the nodes is not between 0 and 1"
     if any(each is not None and not 0 <= each < node_count for each in _node_ids(run, profile)):
@@ -69,7 +75,11 @@ def _amounts(run: Run) -> list[float | None]:
     if run.against and run.against.latency_ratio:
         amounts += msgspec.structs.astuple(run.against.latency_ratio)
     for comparison in filter(None, (run.expected, run.against, run.reference)):
-        amounts += [comparison.relative_error, *(output.relative_error for output in comparison.outputs)]
+        amounts += [
+            comparison.case_count,
+            comparison.relative_error,
+            *(output.relative_error for output in comparison.outputs),
+        ]
     return amounts
 
 

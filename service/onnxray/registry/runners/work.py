@@ -86,13 +86,13 @@ class RunnerWork:
             lengths = Parts(connection, claim.version_id).lengths()
             request = results.request_of(connection, int(claim.job.key))
         node_count = lengths["nodes"] + lengths["function_nodes"]
-        posted.check_result(outcome.run, outcome.profile, self._runner.runtime, node_count)
+        posted.check_result(outcome, self._runner.runtime, node_count)
         run = msgspec.structs.replace(outcome.run, runtime=self._runner.runtime)
         if run.against and request.against:
             run.against.version = request.against
         else:
             run.against = None
-        if not self._end(claim, PackedRun.of(run, outcome.profile), None):
+        if not self._end(claim, PackedRun.of(msgspec.structs.replace(outcome, run=run)), None):
             raise _job_lost()
 
     def _claim(self, job: str) -> Claim:

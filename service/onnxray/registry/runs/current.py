@@ -1,41 +1,37 @@
 """The runs that say how versions stand today, leaving out those that a later run has replaced."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
-import msgspec
-import sqlalchemy as sa
-
-from onnxray.db.tables import runs, versions
+from onnxray.db.tables import versions
 from onnxray.registry import hiding
 from onnxray.registry.catalog import Catalog
 from onnxray.registry.history.kinds import MODELS
 from onnxray.registry.runners.roster import absence_of_runner
-from onnxray.registry.runs.requests import RunRequest
-from onnxray.report.runs import LOCAL_RUNNER, Run
+from onnxray.registry.runs.headline import Departure, current_by_label
+from onnxray.report.runs import Run
 
 
 def current_runs(catalog: Catalog, model: str, labels: Sequence[str]) -> dict[str, list[Run]]:
-    """Returns, by version, the newest ended and the newest pending run of each runner, scenario and sample set.
+    """Returns, by version, the current runs that are not exploratory. The headline is first, and scenarios last."""
+    found = runs_with_departures(catalog, model, labels)
+    return {label: [run for run, departure in runs if departure is None] for label, runs in found.items()}
 
-    Those that say most about the version come first: ended ones, the built-in runner's, those at its own sizes,
-    and then the newest. It takes three queries for any number of versions.
-    """
+
+def runs_with_departures(
+    catalog: Catalog, model: str, labels: Sequence[str]
+) -> dict[str, list[tuple[Run, Departure | None]]]:
+    """Like `current_runs`, but the exploratory runs follow, each with what makes it so."""
     with catalog.registry.database.read() as connection:
         model_id = MODELS.find_owner(connection, catalog.access, model).id
-        alike = versions.c.label, runs.c.request, runs.c.outcome.is_(None)
-        query = sa.select(sa.func.max(runs.c.id), *alike).join_from(runs, versions).group_by(*alike)
-        query = query.where(versions.c.model_id == model_id, versions.c.label.in_(labels))
-        newest = {}
-        for run_id, label, stored, pending in connection.execute(query.order_by(sa.func.max(runs.c.id))):
-            request = msgspec.json.decode(stored, type=RunRequest)
-            newest[label, request.runner, request.scenario, request.samples, pending] = run_id, label
-        label_of = dict(newest.values())
-        found = hiding.visible_runs(connection, catalog.access, list(label_of))
-    by_label = defaultdict(list)
-    for run in sorted(found, key=_rank):
-        by_label[label_of[run.id]].append(run)
-    return dict(by_label)
+        current = current_by_label(
+            connection, (versions.c.model_id == model_id) & versions.c.label.in_(labels)
+        )
+        ids = [each.id for runs in current.values() for each in runs]
+        by_id = {run.id: run for run in hiding.visible_runs(connection, catalog.access, ids)}
+    return {
+        label: [(by_id[each.id], each.departure) for each in runs if each.id in by_id]
+        for label, runs in current.items()
+    }
 
 
 def why_waiting(catalog: Catalog, run: Run) -> str | None:
@@ -43,7 +39,3 @@ def why_waiting(catalog: Catalog, run: Run) -> str | None:
     with catalog.registry.database.read() as connection:
         absence = absence_of_runner(catalog.registry.settings, connection, run)
     return absence.message if absence else None
-
-
-def _rank(run: Run) -> tuple[bool, bool, bool]:
-    return run.status != "ended", run.runner != LOCAL_RUNNER, run.scenario is not None

@@ -7,15 +7,17 @@ import msgspec
 import sqlalchemy as sa
 
 from onnxray.db.engine import now
-from onnxray.db.tables import jobs, runs, versions
+from onnxray.db.tables import jobs, runs, sample_sets, versions
 from onnxray.gate.evidence import gaps_of
 from onnxray.registry import search
 from onnxray.registry.errors import NotFound
 from onnxray.registry.reports import parts, real_loads
+from onnxray.registry.runs.headline import CurrentRun, current_of_version
 from onnxray.registry.runs.requests import RUN, RunRequest
 from onnxray.registry.webhooks import events
 from onnxray.report.base import Record
-from onnxray.report.runs import Gap, NotTriedCause, Profile, Run, RunError
+from onnxray.report.runners import JobOutcome
+from onnxray.report.runs import Gap, NotTriedCause, Run, RunError
 
 
 class PackedRun(Record):
@@ -23,10 +25,14 @@ class PackedRun(Record):
 
     run: Run
     profile: bytes | None = None
+    changed_samples: bytes | None = None
+    reproducer: bytes | None = None
 
     @classmethod
-    def of(cls, run: Run, profile: Profile | None) -> "PackedRun":
-        return cls(run, parts.compress(msgspec.json.encode(profile)) if profile else None)
+    def of(cls, outcome: JobOutcome) -> "PackedRun":
+        profile = parts.compress(msgspec.json.encode(outcome.profile)) if outcome.profile else None
+        changed = msgspec.msgpack.encode(outcome.changed_samples) if outcome.changed_samples else None
+        return cls(outcome.run, profile, changed, outcome.reproducer)
 
     @classmethod
     def not_tried(cls, reason: str, cause: NotTriedCause) -> "PackedRun":
@@ -57,12 +63,16 @@ def store_run(connection: sa.Connection, run_id: int, packed: PackedRun) -> Run:
     if not _has_own_samples(connection, row.version_id, request):
         run.findings = [finding for finding in run.findings if finding.code != "differs_from_expected"]
     values: dict[str, object] = {"outcome": run.outcome, "profile": packed.profile}
+    if _still_has_samples(connection, request):
+        values |= {"changed_samples": packed.changed_samples, "reproducer": packed.reproducer}
     if request.against and run.against is None and not _has_files(connection, request.against_id):
         run, values["key"] = without_base(run, request.against), None
     values["result"] = msgspec.json.encode(run).decode()
     connection.execute(sa.update(runs).where(runs.c.id == run_id).values(values))
-    search.replace_run_findings(connection, row.version_id, _current_findings(connection, row.version_id))
-    real_loads.note_load(connection, row.version_id, run)
+    current = current_of_version(connection, row.version_id)
+    search.replace_run_findings(connection, row.version_id, _current_findings(connection, current))
+    at_other_sizes = any(each.id == run_id and each.departure == "sizes" for each in current)
+    real_loads.note_load(connection, row.version_id, run, replaces=not at_other_sizes)
     events.run_ended(connection, row.version_id, run)
     return run
 
@@ -78,16 +88,16 @@ def _has_own_samples(connection: sa.Connection, version_id: int, request: RunReq
     return request.samples == own
 
 
-def _current_findings(connection: sa.Connection, version_id: int) -> set[str]:
-    """Returns the finding codes of the newest run that was tried with each runner, scenario and sample set."""
-    tried = sa.select(*runs.c["id", "request"]).where(
-        runs.c.version_id == version_id, runs.c.outcome != "not_tried"
-    )
-    newest = {}
-    for run_id, stored in connection.execute(tried.order_by(runs.c.id)):
-        request = msgspec.json.decode(stored, type=RunRequest)
-        newest[request.runner, request.scenario, request.samples] = run_id
-    return {finding.code for run in load_runs(connection, list(newest.values())) for finding in run.findings}
+def _still_has_samples(connection: sa.Connection, request: RunRequest) -> bool:
+    """The lock makes a deletion of the set wait, so that it finds what this run stores."""
+    same_set = sa.select(sample_sets.c.id).where(sample_sets.c.id == request.samples_id)
+    return request.samples is None or connection.scalar(same_set.with_for_update(read=True)) is not None
+
+
+def _current_findings(connection: sa.Connection, current: list[CurrentRun]) -> set[str]:
+    """Returns the finding codes of the runs at the version's own sizes and against its own base, on any samples."""
+    ids = [run.id for run in current if run.departure not in ("sizes", "base")]
+    return {finding.code for run in load_runs(connection, ids) for finding in run.findings}
 
 
 def without_base(run: Run, base: str) -> Run:
@@ -119,15 +129,19 @@ def first_run_id(connection: sa.Connection, version_id: int) -> int | None:
     return first
 
 
-def newest_run_id(
-    connection: sa.Connection, version_id: int, *, ended: bool = False, on_any_runner: bool = False
-) -> int | None:
-    """By default only the built-in runner counts, so that trying a model on some device changes no verdict."""
-    query = sa.select(sa.func.max(runs.c.id)).where(runs.c.version_id == version_id)
-    if not on_any_runner:
-        query = query.where(runs.c.runner.is_(None))
-    newest: int | None = connection.scalar(query.where(runs.c.outcome.is_not(None)) if ended else query)
+def newest_run_id(connection: sa.Connection, version_id: int) -> int | None:
+    newest: int | None = connection.scalar(
+        sa.select(sa.func.max(runs.c.id)).where(runs.c.version_id == version_id)
+    )
     return newest
+
+
+def headline_run(connection: sa.Connection, version_id: int) -> Run | None:
+    """Returns the built-in runner's ended headline. Trying a model on some device thus changes no verdict."""
+    for run in current_of_version(connection, version_id):
+        if run.outcome and not (run.departure or run.request.scenario or run.request.remote_runner):
+            return load_run(connection, run.id)
+    return None
 
 
 def _run(row: Any) -> Run:

@@ -16,6 +16,7 @@ from onnxray.registry import lookup, names
 from onnxray.registry.catalog import Catalog
 from onnxray.registry.errors import Gone, Invalid, NotFound
 from onnxray.registry.history.kinds import MODELS
+from onnxray.registry.runs import attachments
 from onnxray.registry.versions import files
 from onnxray.report.base import Record
 from onnxray.report.structure import Summary
@@ -161,6 +162,7 @@ def _fit(summary: SampleSummary, interface: Summary, subject: str) -> list[str]:
 def remove_set(connection: sa.Connection, model_id: int, name: str) -> None:
     files.let_go_of_digests(connection, sa.select(sample_sets.c.sha256).where(_named(model_id, name)))
     connection.execute(sa.delete(sample_sets).where(_named(model_id, name)))
+    attachments.drop_of_samples(connection, model_id, name)
 
 
 def _named(model_id: int, name: str) -> sa.ColumnElement[bool]:

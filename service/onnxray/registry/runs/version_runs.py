@@ -19,7 +19,7 @@ from onnxray.registry.records import Page, Window
 from onnxray.registry.reports import parts
 from onnxray.registry.reports.stored import StoredReport
 from onnxray.registry.runners import roster
-from onnxray.registry.runs import requests, results, sample_sets
+from onnxray.registry.runs import headline, requests, results, sample_sets
 from onnxray.registry.scenarios.version_scenarios import run_inputs
 from onnxray.report.base import Json
 from onnxray.report.input_sizes import InputSizes
@@ -183,7 +183,7 @@ class VersionRuns:
     def _find(self, ref: str) -> int:
         with self._registry.database.read() as connection:
             if ref == names.LATEST:
-                found = results.newest_run_id(connection, self._version_id, on_any_runner=True)
+                found = results.newest_run_id(connection, self._version_id)
             elif ref.isascii() and ref.isdigit() and len(ref) < 19:
                 own = runs.c.version_id == self._version_id, runs.c.id == int(ref)
                 found = connection.scalar(sa.select(runs.c.id).where(*own))
@@ -231,12 +231,15 @@ class NodeFigures:
         self._runs = VersionRuns(catalog, stored.version.model, stored.version.version)
 
     def runs_by_figure(self) -> dict[Figure, list[Run]]:
-        """Returns the recent runs that have each figure, newest first."""
+        """Returns the recent runs that have each figure: the version's own, and then the newest."""
         query = sa.select(runs.c.id, runs.c.profile.is_not(None))
         query = query.where(runs.c.version_id == self._version_id, runs.c.outcome == "ran")
         with self._database.read() as connection:
             rows = connection.execute(query.order_by(runs.c.id.desc()).limit(_MOST_RUNS)).all()
             recent = hiding.visible_runs(connection, self._access, [run_id for run_id, _ in rows])
+            current = headline.current_of_version(connection, self._version_id)
+        ranks = {run.id: rank for rank, run in enumerate(current) if run.departure is None}
+        recent.sort(key=lambda run: ranks.get(run.id or 0, len(current)))
         profiled = {run_id for run_id, has_profile in rows if has_profile}
         return {
             "time": [run for run in recent if run.id in profiled],

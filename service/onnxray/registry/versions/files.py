@@ -40,6 +40,7 @@ from onnxray.registry.history.baselines import live_baselines
 from onnxray.registry.history.kinds import BUNDLES, MODELS
 from onnxray.registry.jobs.records import ANALYSIS, SCENARIO
 from onnxray.registry.lookup import Row
+from onnxray.registry.runs import attachments
 from onnxray.storage import StorageError
 
 # Notices that a file is being deleted, which let an upload of the same file step aside.
@@ -193,6 +194,7 @@ def drop_old_files(registry: Registry) -> bool:
         ids = connection.scalars(batch).all()
         still_old = versions.c.id.in_(ids) & old  # An alias may have come just before the lock.
         let_go_of_versions(connection, still_old)
+        attachments.drop_of_versions(connection, still_old)
         connection.execute(sa.update(versions).where(still_old).values(files_since=None))
     return len(ids) == _BATCH
 

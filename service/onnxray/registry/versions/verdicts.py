@@ -104,7 +104,6 @@ def usual_baseline_label(catalog: Catalog, stored: StoredReport) -> str | None:
 
 
 def _facts(connection: sa.Connection, version: lookup.Row, base: lookup.Row) -> BaselineFacts:
-    run_id = results.newest_run_id(connection, base.id, ended=True)
-    runs = results.load_runs(connection, [run_id] if run_id else [])
+    runs = [run] if (run := results.headline_run(connection, base.id)) else []
     same_files = base.fingerprint == version.fingerprint
     return BaselineFacts(base.label, base.commit, base.pushed_to or base.branch, same_files, runs)

@@ -21,6 +21,7 @@ from onnxray.report.runs import (
 )
 from onnxray.running.checks.failures import read_failure
 from onnxray.running.checks.outputs import random_outputs
+from onnxray.running.compare.changed_samples import ChangedRow
 from onnxray.running.compare.outputs import OutputComparer, pair_across_precision
 from onnxray.running.compare.suspects import find_suspects, is_retrained
 from onnxray.running.compare.varied import VariedComparison
@@ -216,6 +217,7 @@ class VersionComparer:
         self._base = base
         self._findings = findings
         self._steps = steps
+        self.changed_rows: list[ChangedRow] = []
 
     def compare(
         self, trials: list[Trial], variations: Variations, loaded: RemoteSession
@@ -239,6 +241,7 @@ class VersionComparer:
             outputs, compared = self._compare_outputs(session, trials, variations)
             with self._steps.needed("Other sizes were not compared"):
                 outputs = varied.add_to(outputs, session)
+        self.changed_rows = varied.changed_rows or self.changed_rows
         if varied.failure:
             self._findings.append(varied.failure)
         self._timed_feed = next(trial.feed for trial in trials if trial in compared)
@@ -292,7 +295,9 @@ class VersionComparer:
             comparer.add(trial, new, old)
             compared.append(trial)
         compared.sort(key=lambda trial: trial is not comparer.worst_trial)
-        return comparer.result({names[name] for name in random if name in names}), compared
+        comparison = comparer.result({names[name] for name in random if name in names})
+        self.changed_rows = comparer.changed_rows
+        return comparison, compared
 
     def _answers(self, session: RemoteSession, trials: list[Trial]) -> Iterator[tuple[Trial, Feed, Feed]]:
         """Yields the head's and the base's outputs for each trial that both run in time."""

@@ -81,6 +81,8 @@ def _field(kind: types.Type, **options: Any) -> ma.fields.Field[Any]:
             return ma.fields.Dict(ma.fields.String(), _field(value), **options)
         case types.LiteralType(values=values):
             return ma.fields.String(validate=ma.validate.OneOf(values), **options)
+        case types.BytesType():
+            return ma.fields.String(metadata={"contentEncoding": "base64"}, **options)
         case types.AnyType():
             return ma.fields.Raw(**options)
     return _SCALARS[type(kind)][0](**options)

@@ -11,14 +11,14 @@ from onnxray.registry import cancelling
 from onnxray.registry.errors import NotFound
 from onnxray.registry.names import LATEST
 from onnxray.registry.records import Window, page_of
-from onnxray.registry.runs import sample_sets
+from onnxray.registry.runs import attachments, sample_sets
 from onnxray.registry.runs.sample_sets import SampleSet, SampleSetDetails
 from onnxray.registry.runs.version_runs import RunOptions, VersionRuns
 from onnxray.report.runs import LOCAL_RUNNER, TASK_CHOICES, Profile, Run
 from onnxray.samples import MAX_SAMPLES_BYTES
 from onnxray.storage.base import disk_errors
 from onnxray.web.api import bodies
-from onnxray.web.api.answers import DOWNLOAD, download_stream, linked_version, list_of, listing
+from onnxray.web.api.answers import DOWNLOAD, download, download_stream, linked_version, list_of, listing
 from onnxray.web.api.parameters import Paged, Parameters, SmallValue, Text, choice, wait_field
 from onnxray.web.api.receiving import upload_folder
 from onnxray.web.api.routes import BINARY, NOTHING, VERSION, BodySpec, ResponseSpec, Routes, json_body
@@ -140,6 +140,17 @@ def cancel_run(model: str, ref: str, run: str) -> None:
 def get_profile(model: str, ref: str, run: str) -> Response:
     """Get a run's measured time by node, operator and module"""
     return Response(VersionRuns(current_catalog(), model, ref).profile_json(run), mimetype="application/json")
+
+
+@routes.operation(f"GET {VERSION}/runs/<run>/reproducer", DOWNLOAD, errors=(409, 429))
+def get_reproducer(model: str, ref: str, run: str) -> Response:
+    """Download the smallest model and input that show an engine's wrong answer
+
+    A zip archive of what `onnxray run --reproducer` writes. Only a run with a `runtime_mismatch` can have one.
+    """
+    found = VersionRuns(current_catalog(), model, ref).get(run)
+    archive = attachments.reproducer(current_registry(), found)
+    return download(f"{model}-run-{found.id}-reproducer.zip", [archive])
 
 
 @routes.operation(f"GET {_SAMPLES}", list_of(SampleSet), query=Paged)

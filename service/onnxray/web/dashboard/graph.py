@@ -35,7 +35,7 @@ class Measurements(Record):
 
 
 def measurements(figures: NodeFigures, figure: Figure, ref: str | None) -> Measurements:
-    """Of that run, or else of the newest that has the figure. Raises NotFound if there are none."""
+    """Of that run, or else of the first that has the figure. Raises NotFound if there are none."""
     choices = figures.runs_by_figure()[figure]
     if ref is None and not choices:
         raise NotFound("run_not_found", _NEVER_MEASURED[figure])
@@ -97,7 +97,9 @@ class _Choice(Parameters):
 
 class _Colouring(Parameters):
     colour = choice(get_args(Figure), "The figure.", required=True)
-    run = Text("By default, the newest that has the figure.", load_default=None)
+    run = Text(
+        "By default, the version's own run that has the figure, or else the newest.", load_default=None
+    )
 
 
 @tab("/graph")

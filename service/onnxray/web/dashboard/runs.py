@@ -1,17 +1,23 @@
 """A version's runs and scenarios: their lists, one run's page, and what other pages say of them."""
 
+import base64
 from collections.abc import Iterable
 from dataclasses import dataclass
+from difflib import SequenceMatcher
+from typing import Literal
 
 from flask import render_template
 
 from onnxray.gate.verdict import RuleResult
 from onnxray.registry.records import Version
 from onnxray.registry.reports.stored import StoredReport
-from onnxray.registry.runs.current import current_runs, why_waiting
+from onnxray.registry.runs import attachments
+from onnxray.registry.runs.current import current_runs, runs_with_departures, why_waiting
+from onnxray.registry.runs.headline import Departure
 from onnxray.registry.runs.version_runs import VersionRuns
 from onnxray.registry.scenarios.version_scenarios import VersionScenario, list_scenarios, scenario_limits
 from onnxray.render.diff import by_parent
+from onnxray.report.changed_samples import ChangedSample, ChangedSamples, Picture
 from onnxray.report.runs import NOTICEABLE_ERROR, Comparison, Run
 from onnxray.text.units import format_share
 from onnxray.web.api.parameters import Paged
@@ -33,22 +39,28 @@ _LISTED_CPU_NODES = 30
 
 @dataclass(frozen=True)
 class RunsDigest:
-    """A version's current runs. The first one says most about it."""
+    """A version's current runs."""
 
-    runs: list[Run]
+    headline: Run | None  # At its own sizes and against its baseline. It alone gives the version's status.
+    others: list[Run]
+    departures: dict[int | None, Departure]  # By run id: what makes it exploratory.
     absences: dict[int | None, str]  # By run id: why its runner does not take it.
     runs_are_off: bool
 
     @property
     def progress(self) -> str:
-        return progress_of(self.runs)
+        return progress_of(filter(None, [self.headline, *self.others]))
 
 
 def runs_digest(version: Version) -> RunsDigest:
-    runs = runs_of(version)
+    found = runs_with_departures(current_catalog(), version.model, [version.version]).get(version.version, [])
+    runs = [run for run, _ in found]
+    departures = {run.id: departure for run, departure in found if departure}
+    headline = next((run for run in runs if run.id not in departures and run.scenario is None), None)
     reasons = {run.id: why_waiting(current_catalog(), run) for run in runs if run.status != "ended"}
     absences = {run_id: reason for run_id, reason in reasons.items() if reason}
-    return RunsDigest(runs, absences, runs_are_off=current_registry().settings.run == "off")
+    others = [run for run in runs if run is not headline]
+    return RunsDigest(headline, others, departures, absences, current_registry().settings.run == "off")
 
 
 def runs_of(version: Version) -> list[Run]:
@@ -72,7 +84,7 @@ def run_list(stored: StoredReport) -> str:
 @pages.get(f"{VERSION}/runs/progress")
 def run_progress(model: str, ref: str) -> dict[str, str]:
     """What a page with pending runs polls."""
-    return {"status": progress_of(runs_of(current_catalog().version(model, ref)))}
+    return {"status": runs_digest(current_catalog().version(model, ref)).progress}
 
 
 @tab("/runs/<run>")
@@ -86,6 +98,8 @@ def run_page(stored: StoredReport, run: str) -> str:
         "run",
         stored,
         run=found,
+        digest=runs_digest(stored.version),
+        reproducer_bytes=attachments.reproducer_bytes(current_registry(), found),
         absence=why_waiting(current_catalog(), found),
         profile=profile,
         module_times=by_parent(slowest, lambda module: module.name),
@@ -96,11 +110,36 @@ def run_page(stored: StoredReport, run: str) -> str:
     )
 
 
+# The samples whose decisions changed.
+
+
+@pages.app_template_global()
+def changed_samples(run: Run) -> ChangedSamples:
+    return attachments.changed_samples(current_registry(), run)
+
+
+@pages.app_template_filter()
+def data_url(picture: Picture) -> str:
+    """A picture is part of its page, so it has no address of its own to guard or to cache."""
+    return "data:image/png;base64," + base64.b64encode(picture.png).decode()
+
+
+@pages.app_template_filter()
+def marked_line(sample: ChangedSample, side: Literal["before", "after"]) -> list[tuple[list[str], bool]]:
+    """Returns one side's line of text in pieces, each with whether the other side has it too."""
+    edits = SequenceMatcher(None, sample.before.line, sample.after.line, autojunk=False).get_opcodes()
+    return [
+        (sample.before.line[i:j] if side == "before" else sample.after.line[k:m], tag == "equal")
+        for tag, i, j, k, m in edits
+    ]
+
+
 # What a run says about whether the model works. Every page that shows a run takes its words and colour from here.
 
 
 # From this relative error on, outputs of all zeros would be as close.
 _TOTAL_ERROR = 1.0
+_FEW_KEPT = 0.5  # Of the decisions.
 
 
 @dataclass(frozen=True)
@@ -128,21 +167,50 @@ def run_standing(run: Run) -> RunStanding:
         return RunStanding("failed", "fails to run", "The model loads, but does not run")
     if run.outcome != "ran":
         return RunStanding("unknown", "not tried", "Not tried, so whether the model works is unknown")
+    return _standing_of_answers(run)
+
+
+def _standing_of_answers(run: Run) -> RunStanding:
+    """Lost decisions come before any distance. Each label and headline says which comparison it is about."""
+    kept = (run.against, ""), (run.expected, " of the expected outputs"), (run.reference, " of ONNX Runtime")
+    changed = [
+        (each.decisions, whose)
+        for each, whose in kept
+        if each and each.decisions and each.decisions.kept < each.decisions.total
+    ]
+    keeps = "".join(decisions.in_words + whose for decisions, whose in changed[:1])
     severities = {finding.severity for finding in run.findings}
-    if "error" in severities:
-        return RunStanding("failed", "runs with errors", "The model runs, with errors")
-    if "warning" in severities:
-        return RunStanding("warning", "runs with warnings", "The model runs, with warnings")
-    for comparison, other in ((run.expected, "the expected"), (run.against, "the baseline's")):
-        if comparison and (comparison.relative_error or 0) >= _TOTAL_ERROR:
-            headline = f"The model runs, but its outputs are far from {other}: off{_by_how_much(comparison)}"
-            return RunStanding("warning", "outputs far off", headline)
+    for severity, state in (("error", "failed"), ("warning", "warning")):
+        if severity in severities:
+            headline = f"The model runs, with {severity}s" + (f", and {keeps}" if keeps else "")
+            return RunStanding(state, f"runs with {severity}s", headline)
+    far_off = [
+        each for each in (run.expected, run.against) if each and (each.relative_error or 0) >= _TOTAL_ERROR
+    ]
+    if changed:
+        is_grave = far_off or any((decisions.share or 0) < _FEW_KEPT for decisions, _ in changed)
+        label = (
+            "differs from expected"
+            if run.expected and changed[0][0] is run.expected.decisions
+            else "decisions changed"
+        )
+        return RunStanding("warning" if is_grave else "info", label, f"The model runs, and {keeps}")
+    if far_off:
+        is_base = run.against is far_off[0]
+        other = f"those of {run.against.version}" if run.against and is_base else "the expected"
+        headline = f"The model runs, but its outputs are far from {other}: off{_by_how_much(far_off[0])}"
+        return RunStanding("warning", "outputs far off" if is_base else "far from expected", headline)
     if run.expected and has_moved(run.expected):
         headline = f"The model runs, and its outputs differ from the expected{_by_how_much(run.expected)}"
-        return RunStanding("info", "outputs differ", headline)
+        return RunStanding("info", "differs from expected", headline)
     if run.against and has_moved(run.against):
-        headline = f"The model runs, and its outputs moved{_by_how_much(run.against)}"
-        return RunStanding("info", "outputs moved", headline)
+        decisions = run.against.decisions
+        start = (
+            f"The model runs and {decisions.in_words}, but"
+            if decisions and decisions.total
+            else "The model runs, and"
+        )
+        return RunStanding("info", "outputs moved", f"{start} its outputs moved{_by_how_much(run.against)}")
     return RunStanding("passed", "runs", "The model runs")
 
 
@@ -150,10 +218,16 @@ def has_moved(comparison: Comparison) -> bool:
     return any(output.has_moved for output in comparison.outputs)
 
 
-def _by_how_much(comparison: Comparison) -> str:
-    """Returns nothing where the figure leaves out what moved, such as an output of strings."""
+@pages.app_template_filter()
+def telling_error(comparison: Comparison) -> float | None:
+    """Returns the relative error, unless it leaves out what moved, such as an output of strings."""
     error = comparison.relative_error
-    return f" by {format_share(error)}" if error is not None and error >= NOTICEABLE_ERROR else ""
+    return None if has_moved(comparison) and (error or 0) < NOTICEABLE_ERROR else error
+
+
+def _by_how_much(comparison: Comparison) -> str:
+    error = telling_error(comparison)
+    return f" by {format_share(error)}" if error else ""
 
 
 # A version's scenarios: their sizes, figures, limits and runs.
