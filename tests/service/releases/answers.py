@@ -12,6 +12,9 @@ from tests.support.stack import Client, ok
 
 # Answers that differ from a release's on purpose: a pattern for the start of the difference, and the reason.
 DELIBERATE_CHANGES = {
+    r"/(models/speech\.|bundles/speech|(models|versions)[? ]).* verdict was None and is .(passed|failed).$": (
+        "A bundle's part has the verdict that its release gave it."
+    ),
     r".* replaced is gone$": "An upload no longer replaces a version's figures, so this was always null.",
     r"/models/(measured|huge-limit|null-baseline|no-text)/policy body baseline was .previous. and is .auto.$": (
         "These stored policies name no baseline, which now means `auto`."

@@ -11,8 +11,10 @@ const SHORTEST_PAUSE_MILLISECONDS = 1000;
 const LONGEST_PAUSE_MILLISECONDS = 10_000;
 const REST_FACTOR = 5; // A page rests this many times as long as it took, so that a slow one cannot occupy the service.
 
-// Patching starts no script and restarts none, so a page with others has to be loaded whole.
-const scriptsOf = (root) => [...root.querySelectorAll("script, link")].map((each) => each.outerHTML).join();
+// Patching starts no script and restarts none, so a page with others has to be loaded whole. Those that a
+// browser's extensions add do not count.
+const OUR_SCRIPTS = 'script[src^="/"], script[data-marks], link[href^="/"]';
+const scriptsOf = (root) => [...root.querySelectorAll(OUR_SCRIPTS)].map((each) => each.outerHTML).join();
 
 const scripts = scriptsOf(document);
 const parts = new Map(); // The HTML of each part that has been loaded, by its address.
