@@ -10,7 +10,7 @@ from onnxray.registry.errors import Invalid, NotFound, Refusal
 from onnxray.registry.records import Version
 from onnxray.registry.runners import roster
 from onnxray.registry.runs import sample_sets
-from onnxray.registry.runs.requests import RunRequest
+from onnxray.registry.runs.requests import DEFAULT_SAMPLES, RunRequest
 from onnxray.registry.runs.version_runs import VersionRuns
 from onnxray.registry.scenarios import version_scenarios
 from onnxray.report.input_sizes import InputSizes
@@ -47,6 +47,13 @@ def runner_choices() -> dict[str, str]:
 @pages.app_template_global()
 def samples_of(model: str) -> list[sample_sets.SampleSet]:
     return sample_sets.list_sets(current_catalog(), model)
+
+
+@pages.app_template_global()
+def sample_choices(version: Version) -> list[sample_sets.SampleSet]:
+    """Leaves out `default` if the version has samples of its own, which that name would then mean."""
+    has_own = usual_request(version).samples != DEFAULT_SAMPLES
+    return [each for each in samples_of(version.model) if not (has_own and each.name == DEFAULT_SAMPLES)]
 
 
 @pages.app_template_global()

@@ -81,6 +81,7 @@ async function showChoice() {
   await showDestination();
   if (!models.length) throw new Error("There is no .onnx file among these. Choose one, or one archive alone.");
   await requireReadable(models);
+  leftOutText.textContent = "Looking for data files…";
   const { data, missing } = await dataFilesOf(models, offered);
   const inFolder = ({ path, file }) => ({ path: path.slice(folder.length), file });
   sending = { models: models.map(inFolder), data: data.map(inFolder) };
