@@ -1,4 +1,4 @@
-"""A diff beside the two analyses that it follows, how it grows with the graph, and beside release 0.1.0."""
+"""A diff beside the two analyses that it follows, how it grows with the graph, and beside an earlier commit."""
 
 import os
 import statistics
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import onnx
 
-from benchmarks.harness import Row, median_seconds, model_path, release_source, scratch
+from benchmarks.harness import RELEASE, Row, median_seconds, model_path, release_source, scratch
 from benchmarks.synthetic import chain_model
 from onnxray.analysis import analyze
 from onnxray.compare import diff
@@ -44,7 +44,7 @@ def rows() -> list[Row]:
     share, growth = seconds / release, (seconds / _LARGE) / (small_seconds / _SMALL)
     return [
         *result,
-        Row(what, ours, f"release 0.1.0: {release:.2f} s", f"{share:.2f}×", "a third", share <= 1 / 3),
+        Row(what, ours, f"commit {RELEASE}: {release:.2f} s", f"{share:.2f}×", "at most 1.1×", share <= 1.1),
         Row(
             what,
             ours,

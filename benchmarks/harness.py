@@ -18,6 +18,7 @@ from tests.support.real_models import REAL_MODELS, real_model
 ROOT = Path(__file__).resolve().parent.parent
 # Exported models and the peers' environments are kept here between runs.
 HOME = Path(os.environ.get("ONNXRAY_BENCH_DIR") or ROOT / ".bench")
+RELEASE = "4958c1b"  # The commit that today's speed is held against.
 
 
 @dataclass(frozen=True)
@@ -67,14 +68,18 @@ def environment(name: str, *requirements: str) -> Path:
     return folder / "bin" / "python"
 
 
-def release_source() -> dict[str, str]:
-    """Unpack release 0.1.0, and return the variables with which a new process imports it in place of today's code."""
-    folder = HOME / "release-0.1.0"
-    archive = subprocess.check_output(
-        ["git", "archive", "53fe81c", "service", "workers", "migrations"], cwd=ROOT
-    )
+def release_folder() -> Path:
+    """Unpacks the commit RELEASE, and returns its folder."""
+    folder = HOME / f"release-{RELEASE}"
+    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
     with tarfile.open(fileobj=io.BytesIO(archive)) as source:
         source.extractall(folder, filter="data")
+    return folder
+
+
+def release_source() -> dict[str, str]:
+    """Returns the variables with which a new process imports the commit RELEASE in place of today's code."""
+    folder = release_folder()
     return {"PYTHONPATH": os.pathsep.join(str(folder / part) for part in ("service", "workers"))}
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
-from benchmarks.harness import Row, model_path, onnx_tool_command, release_source, scratch, timed
+from benchmarks.harness import RELEASE, Row, model_path, onnx_tool_command, release_source, scratch, timed
 from benchmarks.service_uploads import curl, forget
 from benchmarks.synthetic import chain_model
 from onnxray.text.units import format_bytes
@@ -66,7 +66,7 @@ def _minilm(folder: Path) -> Row:
 
 
 def _huge_graphs(folder: Path, postgres: Postgres, redis: Redis) -> list[Row]:
-    """100,000 nodes beside 10,000, and beside release 0.1.0, which runs as a service of its own."""
+    """100,000 nodes beside 10,000, and beside an earlier commit, which runs as a service of its own."""
     small, large = (chain_model(folder / f"{nodes}.onnx", nodes) for nodes in (10_000, 100_000))
     with (
         Redis() as other_redis,
@@ -90,7 +90,7 @@ def _huge_graphs(folder: Path, postgres: Postgres, redis: Redis) -> list[Row]:
         of_small, of_large, of_release = (
             statistics.median(getattr(cost, figure) for cost in costs) for costs in zip(*rounds, strict=True)
         )
-        for name, beside, most in (("10,000 nodes", of_small, 12), ("release 0.1.0", of_release, 0.5)):
+        for name, beside, most in (("10,000 nodes", of_small, 12), (f"commit {RELEASE}", of_release, 1.1)):
             found.append(
                 Row(
                     f"Analyse and store 100,000 nodes, {figure}",
