@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
+from onnxray import running
 from onnxray.library.errors import ArgumentError, FailedError, argument_errors
 from onnxray.library.results import Shown
 from onnxray.library.sources import (
@@ -22,7 +23,7 @@ from onnxray.render.run import comparison_in_words, run_blocks
 from onnxray.report import runs
 from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import TASK_CHOICES, Profile, TaskChoice
-from onnxray.running import RUNTIMES, Model, RunLimits, RuntimeProcess, check_values, open_model, run_model
+from onnxray.running import RUNTIMES, Model, RunLimits, RuntimeProcess
 from onnxray.running.runtimes import DEFAULT_RUNTIME
 from onnxray.running.runtimes.base import RuntimeFailure
 from onnxray.samples import SamplesError, check_fit, describe_samples
@@ -102,7 +103,7 @@ def run(
         samples_path = workspace.samples(samples)
         _check_arguments(head, samples_path, sizes)
         folder = None if reproducer is None else _reproducer_folder(Path(reproducer), process)
-        result = run_model(
+        result = running.run_model(
             head, against=base, samples=samples_path, sizes=sizes, process=process, reproducer=folder
         )
     return Run.of(result.run, name=head.name, profile=result.profile)
@@ -121,7 +122,7 @@ def _reproducer_folder(folder: Path, process: RuntimeProcess) -> Path:
 
 def _opened(file: ModelFile, workspace: Workspace, sizes: InputSizes) -> Model:
     with file.reading():
-        return open_model(file.path, workspace.new_folder(), InputSizes(sizes.dims, sizes.shapes))
+        return running.open_model(file.path, workspace.new_folder(), InputSizes(sizes.dims, sizes.shapes))
 
 
 def _check_arguments(model: Model, samples: Path | None, sizes: InputSizes) -> None:
@@ -130,7 +131,7 @@ def _check_arguments(model: Model, samples: Path | None, sizes: InputSizes) -> N
         if finding.code == "unknown_dim":
             raise ArgumentError(f"{finding.message} {finding.advice}")
     with argument_errors(ValueError, option="--value"):
-        check_values(summary.inputs, sizes.values)
+        running.check_values(summary.inputs, sizes.values)
     with argument_errors(SamplesError, option="--samples"):
         if samples:
             check_fit(describe_samples(samples), summary.inputs, summary.outputs)

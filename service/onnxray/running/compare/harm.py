@@ -5,7 +5,7 @@ from onnx import GraphProto, TensorProto, helper
 
 from onnxray.modelfile.editing import import_default_domain, set_nodes
 from onnxray.report import Report
-from onnxray.running.compare.isolation import as_dtype, item_error
+from onnxray.running.compare.isolation import as_dtype, item_error, on_every_core
 from onnxray.running.compare.outputs import Distance, with_padding_zeroed
 from onnxray.running.compare.parts import PartSums
 from onnxray.running.dataflow import Dataflow
@@ -41,7 +41,7 @@ def measure_harm(model: StagedModel, feed: Feed, replacements: list[tuple[str, A
         unswitched |= {name + _USE_GIVEN: np.array(False), name + _GIVEN: np.zeros((), dtype)}
     reserve = model.process.seconds_left() / 2
     try:
-        with model.load_edited(proto) as session:
+        with model.load_edited(proto, on_every_core()) as session:
             sound = session.run(unswitched)
             padded = Padding(model.report.summary, input_roles(flow), feed).padded_positions(feed, sound)
             for index, (name, array) in enumerate(replacements):

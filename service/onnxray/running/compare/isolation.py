@@ -19,9 +19,10 @@ from onnxray.running.compare.outputs import Distance, pair_across_precision
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.inputs.given import numpy_dtype
 from onnxray.running.items import arrays_in, is_float
-from onnxray.running.runtimes.base import Array, Feed, Item, RuntimeFailure
+from onnxray.running.runtimes.base import Array, Feed, Item, LoadOptions, RuntimeFailure
 from onnxray.running.session.client import RemoteSession
 from onnxray.running.session.staging import StagedModel
+from onnxray.running.timing import thread_count
 
 _SLICE_BYTES = 192 * 2**20  # Of the head's values. About four times as much is held at once.
 _MASK_LEVEL = -9e3  # The mildest usual mask adds -10,000 to a score.
@@ -44,6 +45,10 @@ class IsolatedValue(NamedTuple):
 def isolated_errors(head: StagedModel, feed: Feed, base: StagedModel, base_feed: Feed) -> dict[str, float]:
     """Returns the relative error that each matched value of the head has when its inputs are the base's."""
     return {value.name: value.error for value in Isolation(head, feed, base, base_feed).values()}
+
+
+def on_every_core() -> LoadOptions:
+    return LoadOptions(thread_count(), optimise=False)
 
 
 def slice_bytes(model: StagedModel) -> int:
@@ -152,7 +157,7 @@ class Isolation:
         proto = self._head.editable()
         self._cut(proto.graph, options)
         keep_only(proto.graph, outputs)
-        return self._head.load_edited(proto)
+        return self._head.load_edited(proto, on_every_core())
 
     def _replaced_feed(self, options: dict[str, list[Array]]) -> Feed:
         return self._feed | {name: self._as_head_type(name, each[0]) for name, each in options.items()}
@@ -162,7 +167,7 @@ class Isolation:
             return {}
         proto = self._base.editable()
         keep_only(proto.graph, list(dict.fromkeys(names)))
-        with self._base.load_edited(proto) as session:
+        with self._base.load_edited(proto, on_every_core()) as session:
             return session.run(self._base_feed)
 
     def _dtype(self, name: str) -> np.dtype[np.generic]:
@@ -183,7 +188,7 @@ class Isolation:
         set_nodes(proto.graph, nodes)
         import_default_domain(proto)
         keep_only(proto.graph, [name + _SHAPE for name in self._candidates])
-        with self._head.load_edited(proto) as session:
+        with self._head.load_edited(proto, on_every_core()) as session:
             shapes = session.run(self._feed)
         return {name: tuple(shapes[name + _SHAPE].tolist()) for name in self._candidates}
 

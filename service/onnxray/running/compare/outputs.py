@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from onnxray.running.inputs.padding import Padding
     from onnxray.running.inputs.trials import Trial
 
-_CHUNK_ELEMENTS = 1 << 20
+_CHUNK_ELEMENTS = 1 << 15  # So that the passes over a chunk stay in the processor's cache.
 _ORDINARY_SIZE = 60_000  # Just short of float16's mask.
 _HUGE = 1e140  # Beyond this, a float64 could not hold the sum of the squares.
 

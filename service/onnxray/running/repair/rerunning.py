@@ -1,22 +1,16 @@
 """Run a model under many edits, each time only from the edit onwards.
 
 The graph is cut into slices that stay loaded. An edit reloads the slices that hold its nodes, and a later slice
-runs only if one of its inputs changed. The weights are copied once, into a file that the runtime maps.
+runs only if one of its inputs changed.
 """
 
-import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import closing, contextmanager
 from copy import deepcopy
-from pathlib import Path
 
 import numpy as np
 from onnx import ModelProto
 
-from onnxray.analysis.reading.payloads import RAW_DATA
-from onnxray.modelfile.editing import external_entries, refer_to
-from onnxray.modelfile.skeleton import PAYLOAD_KEY
-from onnxray.modelfile.writing import read_span
 from onnxray.running.repair.edits import Edit, addresses, apply_edits, forget_shapes
 from onnxray.running.runtimes.base import Feed, Item, RuntimeFailure
 from onnxray.running.session.client import CrashError, RemoteSession
@@ -24,7 +18,6 @@ from onnxray.running.session.slicing import slice_model
 from onnxray.running.session.staging import StagedModel
 
 _SLICE_COUNT = 24
-_PAGE_BYTES = 4096
 
 
 class Rerunner:
@@ -93,29 +86,8 @@ class Rerunner:
 def rerunning(model: StagedModel) -> Iterator[Rerunner]:
     proto = model.editable()
     forget_shapes(proto, of_outputs=True)
-    with ExitStack() as stack:
-        with model.process.noting_machine_faults():
-            model.folder.mkdir(exist_ok=True)
-            folder = stack.enter_context(tempfile.TemporaryDirectory(dir=model.folder))
-            _move_weights_out(model, proto, Path(folder) / "weights")
-        rerunner = Rerunner(model, proto)
-        stack.callback(rerunner.close)
+    with closing(Rerunner(model, proto)) as rerunner:
         yield rerunner
-
-
-def _move_weights_out(model: StagedModel, proto: ModelProto, path: Path) -> None:
-    with model.model.path.open("rb") as source, path.open("wb") as file:
-        for tensor in proto.graph.initializer:
-            index = external_entries(tensor).get(PAYLOAD_KEY, "")
-            pieces = model.skeleton.payloads[int(index)] if index.isdigit() else []
-            if len(pieces) == 1 and pieces[0].field == RAW_DATA and not pieces[0].framed:
-                model.process.check_time()
-                file.write(bytes(-file.tell() % _PAGE_BYTES))
-                start, end = pieces[0].start, pieces[0].end
-                refer_to(
-                    tensor, location=path.relative_to(model.folder), offset=file.tell(), length=end - start
-                )
-                file.writelines(read_span(source, start, end))
 
 
 def _is_same(first: Item, second: Item) -> bool:

@@ -3,6 +3,7 @@
 A model may have corrupted the runtime's process, so nothing is pickled and a message's size is bounded.
 """
 
+import contextlib
 import json
 import math
 import socket
@@ -15,6 +16,7 @@ import numpy as np
 from onnxray.running.runtimes.base import Array
 
 _LENGTH = struct.Struct("<Q")
+_BUFFER_BYTES = 2 << 20
 
 
 class Setup(NamedTuple):
@@ -40,6 +42,8 @@ class Channel:
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
+        with contextlib.suppress(OSError):  # With the usual room, a large array takes many turns to pass.
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
         self.deadline: float | None = None
 
     def fileno(self) -> int:

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from onnx import GraphProto, ModelProto
 
-from onnxray.modelfile.editing import set_nodes
+from onnxray.analysis.reading.payloads import RAW_DATA
+from onnxray.modelfile.editing import external_entries, refer_to, set_nodes
 from onnxray.modelfile.locations import match_locations, normalise_location
-from onnxray.modelfile.skeleton import Skeleton, read_skeleton
+from onnxray.modelfile.skeleton import PAYLOAD_KEY, Skeleton, read_skeleton
 from onnxray.modelfile.writing import write_model
 from onnxray.report.graph import Graph
 from onnxray.running.node_names import NodeNames
@@ -19,6 +20,8 @@ from onnxray.text.cleaning import clean_texts
 from onnxray.text.units import format_bytes
 
 _UNOPTIMISED = LoadOptions(optimise=False)
+# A runtime's shape inference reads no external data, so what could be a shape stays in the file.
+_SMALLEST_REFERRED_BYTES = 16 * 1024
 
 
 class StagedModel:
@@ -73,11 +76,36 @@ class StagedModel:
         """Loads what the caller made of `editable()`."""
         path = self._path.with_name("onnxray-edited.onnx")
         try:
-            self.write(proto, path)
+            # Weights in place may be unaligned, so they serve only copies that nobody times.
+            refers = self.process.is_reference and not (options.optimise or options.optimised_path)
+            self.write(self._with_weights_in_place(proto) if refers else proto, path)
             options = options._replace(input_shapes=options.input_shapes or self._input_shapes)
             return self.process.load(path, options, with_folder=True)
         finally:
             path.unlink(missing_ok=True)
+
+    def _with_weights_in_place(self, edited: ModelProto) -> ModelProto:
+        """Returns a copy whose large weights are external data in the model's own file, which spares writing them."""
+        proto = ModelProto()
+        proto.CopyFrom(edited)
+        for tensor in proto.graph.initializer:
+            index = external_entries(tensor).get(PAYLOAD_KEY, "")
+            is_cut = index.isdigit() and int(index[:20]) < len(self.skeleton.payloads)
+            pieces = self.skeleton.payloads[int(index[:20])] if is_cut else []
+            if len(pieces) == 1 and pieces[0].field == RAW_DATA and not pieces[0].framed:
+                start, end = pieces[0].start, pieces[0].end
+                if end - start >= _SMALLEST_REFERRED_BYTES:
+                    refer_to(tensor, location=self._own_bytes.name, offset=start, length=end - start)
+        return proto
+
+    @cached_property
+    def _own_bytes(self) -> Path:
+        if not self.names.given:
+            return self._path
+        path = self._path.with_name("onnxray-weights")
+        with self.process.noting_machine_faults():
+            self.process.link_or_copy(self.model.path, path)
+        return path
 
     def editable(self) -> ModelProto:
         """Returns the model without its large weights, with its main graph in execution order."""
