@@ -1,7 +1,7 @@
 """One task in a process of its own, under limits on time and memory.
 
 The child is a fork of the warm worker, so it pays for no import. It touches neither the database nor the
-broker: it writes its result to a pipe and exits.
+broker: it writes any progress to one pipe and its result to another, and exits.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import select
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from typing import Generic, NoReturn, TypeVar
 
 import msgspec
@@ -53,11 +54,13 @@ class Child(Generic[R]):
             _run(parent, writing_end, task, self._limits)
         os.close(writing_end)
 
-    def result(self, give_up: Callable[[], bool]) -> R | Failure | Crash | Cancelled:
+    def result(
+        self, give_up: Callable[[], bool], progress: Connection, on_progress: Callable[[bytes], None]
+    ) -> R | Failure | Crash | Cancelled:
         """Waits for the child, or ends it once `give_up` returns true. Either way, it is gone afterwards."""
         output = None
         try:
-            output = self._read(give_up)
+            output = self._read(give_up, progress, on_progress)
         finally:
             if output is None:
                 os.kill(self._pid, signal.SIGKILL)
@@ -65,13 +68,25 @@ class Child(Generic[R]):
             code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
         return Cancelled() if output is None else self._interpret(code, output)
 
-    def _read(self, give_up: Callable[[], bool]) -> bytearray | None:
-        output = bytearray()
+    def _read(
+        self, give_up: Callable[[], bool], progress: Connection, on_progress: Callable[[bytes], None]
+    ) -> bytearray | None:
+        output, pipes = bytearray(), [self._pipe, progress.fileno()]
         while not give_up():
-            if select.select([self._pipe], [], [], 0.2)[0]:
+            ready = select.select(pipes, [], [], 0.2)[0]
+            if self._pipe in ready:
                 if not (chunk := os.read(self._pipe, 1 << 16)):
                     return output
                 output += chunk
+            elif ready:
+                try:
+                    latest = progress.recv_bytes()
+                    while progress.poll():
+                        latest = progress.recv_bytes()
+                except (EOFError, OSError):  # The child has ended.
+                    pipes.pop()
+                else:
+                    on_progress(latest)
         return None
 
     def _interpret(self, code: int, output: bytearray) -> R | Failure | Crash:

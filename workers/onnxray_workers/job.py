@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
+from multiprocessing import Pipe
 from typing import Any
 
 from onnxray import logs
@@ -68,19 +69,30 @@ class _Attempt:
         with ExitStack() as stack:
             with disk_errors():
                 folder = stack.enter_context(self._registry.storage.scratch.folder())
+            progress, sender = (stack.enter_context(end) for end in Pipe(duplex=False))
             try:
                 with self._renewing():
-                    task = self._kind.prepare(Context(self._registry, self._claim, folder))
+                    task = self._kind.prepare(Context(self._registry, self._claim, folder, sender.send_bytes))
             except (StorageError, *OUTAGES):
                 raise
             except Exception as error:
                 return self._failure_of(error)
             child = Child(self._kind, task, self._registry.settings)  # Forks, so no other thread may run.
+            sender.close()
             with self._renewing():
-                result = child.result(lambda: self._lost.is_set() or self._must_stop())
+                result = child.result(
+                    lambda: self._lost.is_set() or self._must_stop(), progress, self._store_progress
+                )
                 if isinstance(result, Failure | Crash | Cancelled):
                     return result
                 return holding.enter_context(self._kind.put_files(self._registry, result))
+
+    def _store_progress(self, sent: bytes) -> None:
+        claim = self._claim
+        with suppress(*OUTAGES):  # Then a verdict waits for the result.
+            queue.store_progress(
+                self._registry, claim, lambda each: self._kind.store_progress(each, claim, sent)
+            )
 
     def _failure_of(self, error: Exception) -> Failure:
         if isinstance(error, MissingFileError):

@@ -38,6 +38,8 @@ class Context:
     registry: Registry
     claim: Claim
     folder: Path  # Empty, and removed when the job ends.
+    # The task may call it, to have the kind's `store_progress` keep something before the job ends.
+    send_progress: Callable[[bytes], None] = lambda _: None
 
     def fetch_files(self, version_id: int) -> tuple[Path, dict[str, Path]]:
         """Returns where the model is, and where each data file is by its name. They are for reading only."""
@@ -95,6 +97,8 @@ class Kind(Generic[R]):
     put_files: Callable[[Registry, R], AbstractContextManager[R]] = no_files
     # Locks any model that `store` changes. It runs in the same transaction, before the job's version is locked.
     lock_model: Callable[[sa.Connection, Claim, R | Failure], None] = lambda *_: None
+    # Runs in a transaction of its own, on what the task sent. Of several that are waiting, it gets the last.
+    store_progress: Callable[[sa.Connection, Claim, bytes], None] = lambda *_: None
 
 
 KINDS: dict[str, Kind[Any]] = {}

@@ -352,7 +352,7 @@ class ModelPush:
         lines: dict[str, str] = {}
         for run in self.client.fetch(["items"], "GET", f"{self.path}/runs")["items"]:
             if run["status"] != "ended":
-                note(f"Run {run['id']} has not ended, and the verdict does not depend on it.")
+                note(f"Run {run['id']} has not ended, and the verdict does not depend on the rest of it.")
             elif run["outcome"] == "not_tried":
                 reason = run["error"]["message"]
                 lines.setdefault(reason, f"Run {run['id']} was not tried: {reason}")

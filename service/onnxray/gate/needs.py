@@ -11,13 +11,16 @@ _EXPLAINING: set[Stage] = {"self_checks", "suspects", "searches"}
 
 
 def needed_stages(planned: PlannedRun, run: Run) -> set[Stage]:
-    """Returns the stages that a rule could fail on, or that name the cause of a failure in the run so far."""
+    """Returns the stages that a rule could fail on, that could warn of something new, or that explain a failure."""
     rule = planned.rule
     stages = {stage for forbidden in planned.forbid for stage in _able_to_find(forbidden)}
     broken = _broken_limits(rule, run)
     has_error = any(RUN_FINDING_SEVERITIES[finding.code] == "error" for finding in run.findings)
     if has_error or broken - {"latency", "peak_memory"}:
         stages |= _EXPLAINING
+    # A verdict lists the warnings that are new, and a model that answers like its base has none of these.
+    if run.against is None or any(output.has_moved for output in run.against.outputs):
+        stages.add("self_checks")
     if "latency" in broken:
         stages |= {"ratio", "latency_causes"}
     return stages | _undecided_timings(rule.latency or LatencyLimits(), run)

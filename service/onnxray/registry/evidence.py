@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from onnxray.db.tables import builds, versions
 from onnxray.gate import Evidence, EvidenceLostError, Missing, Policy, Why, plan
 from onnxray.gate.evidence import PlannedFigures, PlannedRun, why_missing
+from onnxray.gate.needs import needed_stages
 from onnxray.gate.rules.runs import misses_expected
 from onnxray.registry import lookup, names
 from onnxray.registry.catalog import Catalog
@@ -19,7 +20,7 @@ from onnxray.registry.jobs import queue
 from onnxray.registry.lookup import Row
 from onnxray.registry.records import Failure
 from onnxray.registry.runners.roster import absence_of_runner
-from onnxray.registry.runs import requests, results, sample_sets, version_runs
+from onnxray.registry.runs import progress, requests, results, sample_sets, version_runs
 from onnxray.registry.runs.requests import RunRequest
 from onnxray.registry.scenarios import figures
 from onnxray.registry.scenarios.version_scenarios import pending_text, stored_samples
@@ -130,7 +131,7 @@ class _ServiceExecutor:
             run_id = self._await(seeking)
         except Busy:  # The verdict needs no cause.
             return run
-        again = run_id if isinstance(run_id, Missing) else self._wait_for(run_id)
+        again = run_id if isinstance(run_id, Missing) else self._wait_for(seeking, run_id)
         if isinstance(again, Missing) or again.expected is None:
             return run
         expected = msgspec.structs.replace(run.expected, suspects=again.expected.suspects)
@@ -139,7 +140,7 @@ class _ServiceExecutor:
     def _ended(self, planned: PlannedRun, run_id: int | Missing) -> Run | Missing:
         """Waits for the run, and repeats it if its machine failed."""
         while not isinstance(run_id, Missing):
-            run = self._wait_for(run_id)
+            run = self._wait_for(planned, run_id)
             if isinstance(run, Missing):
                 return run
             if not requests.is_lost(run):
@@ -228,24 +229,27 @@ class _ServiceExecutor:
         with self._registry.database.read() as connection:
             return MODELS.by_id(connection, stored.id)
 
-    def _wait_for(self, run_id: int) -> Run | Missing:
+    def _wait_for(self, planned: PlannedRun, run_id: int) -> Run | Missing:
         self._catalog.waiter(
-            lambda: not isinstance(self._state_of(run_id), RunsPending), self._seconds_left()
+            lambda: not isinstance(self._state_of(planned, run_id), RunsPending), self._seconds_left()
         )
-        state = self._state_of(run_id)
+        state = self._state_of(planned, run_id)
         if isinstance(state, RunsPending):
             raise state
         return state
 
-    def _state_of(self, run_id: int) -> Run | Missing | RunsPending:
-        """Returns the run if it has ended. It is Missing once its runner has been offline for too long."""
+    def _state_of(self, planned: PlannedRun, run_id: int) -> Run | Missing | RunsPending:
+        """Returns the run once it has all that the rules need. It is Missing if its runner is offline too long."""
         with self._registry.database.read() as connection:
             run = results.load_run(connection, run_id)
             if run is None:
                 raise deleted()
             absence = absence_of_runner(self._registry.settings, connection, run)
+            so_far = progress.load(connection, run_id)
         if run.status == "ended":
             return run
+        if so_far and needed_stages(planned, so_far.run).isdisjoint(so_far.pending):
+            return so_far.run
         if absence and absence.is_too_long:
             return Missing(Why.MACHINE_FAULT, absence.message)
         if absence:

@@ -40,5 +40,20 @@ def _hold_queue():
         time.sleep(0.02)
 
 
+def _hold_latency():
+    """While the file `hold-latency` exists, a run does not begin to measure its latency."""
+    hold = Path(os.environ["FAULTS_FOLDER"], "hold-latency")
+    if (measuring := sys.modules.get("onnxray.running.measuring")) and hold.exists():
+        measure_latency = measuring.measure_latency
+
+        def held(*arguments):
+            while hold.exists():
+                time.sleep(0.02)
+            return measure_latency(*arguments)
+
+        measuring.measure_latency = held
+
+
 os.register_at_fork(after_in_child=_wrap_analysis)
+os.register_at_fork(after_in_child=_hold_latency)
 os.register_at_fork(after_in_child=_hold_queue)

@@ -9,11 +9,13 @@ from onnxray.registry import Registry
 from onnxray.registry.errors import Refusal
 from onnxray.registry.jobs.records import Claim
 from onnxray.registry.records import Failure
-from onnxray.registry.runs import results
+from onnxray.registry.runs import progress, results
 from onnxray.registry.runs.requests import RUN
 from onnxray.registry.runs.results import PackedRun
 from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runners import JobOutcome
+from onnxray.report.runs import Run
+from onnxray.report.stages import Stage
 from onnxray.running import Model, RunLimits, run_model
 from onnxray.running.options import TRIES
 from onnxray.settings import Settings
@@ -34,6 +36,11 @@ def prepare(context: Context) -> Task[PackedRun]:
         return lambda: PackedRun.not_tried(reason, "machine")
     samples = None if request.samples is None else context.fetch_samples(request.samples)
 
+    def publish(run: Run, pending: list[Stage]) -> list[Stage]:
+        """Lets a verdict go ahead. The dashboard wants every stage."""
+        context.send_progress(progress.encode(run, pending))
+        return pending
+
     def run() -> PackedRun:
         result = run_model(
             replace(head(), task=request.task),
@@ -44,6 +51,7 @@ def prepare(context: Context) -> Task[PackedRun]:
             limits=RunLimits(settings.run_seconds, settings.run_memory_bytes),
             scratch=context.folder,
             seeks_attribute=seeks_attribute,
+            watcher=publish,
         )
         return PackedRun.of(JobOutcome(result.run, result.profile, result.changed_samples))
 
@@ -55,6 +63,10 @@ def store(registry: Registry, connection: sa.Connection, claim: Claim, result: P
     if isinstance(result, Failure):
         result = PackedRun.not_tried(result.message, "machine" if result.is_of_machine else "setup")
     results.store_run(connection, int(claim.job.key), result)
+
+
+def store_progress(connection: sa.Connection, claim: Claim, sent: bytes) -> None:
+    progress.store(connection, int(claim.job.key), sent)
 
 
 def limits(settings: Settings) -> JobLimits:
@@ -73,4 +85,4 @@ def _fetch_base(context: Context, version_id: int) -> Callable[[], Model] | None
         return None
 
 
-register(Kind(RUN, prepare, PackedRun, store, limits, remedy="run it again"))
+register(Kind(RUN, prepare, PackedRun, store, limits, remedy="run it again", store_progress=store_progress))

@@ -208,6 +208,14 @@ def finish(
     return True
 
 
+def store_progress(registry: Registry, claim: Claim, store: Callable[[sa.Connection], None]) -> None:
+    """Calls `store` with the locks of `finish`, if the job is still this worker's. The job goes on."""
+    with registry.write() as connection:
+        _lock_for_result(connection, claim.job)
+        if connection.scalar(sa.select(jobs.c.id).where(_held(claim))) is not None:
+            store(connection)
+
+
 def recover_expired(registry: Registry) -> None:
     """Queues again the jobs whose workers have stopped answering. Each counts as a crash."""
     with registry.database.read() as connection:

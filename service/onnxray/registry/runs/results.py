@@ -50,18 +50,8 @@ def store_run(connection: sa.Connection, run_id: int, packed: PackedRun) -> Run:
     """Ends the run, and lets searches and the version's verdicts follow from it. Returns it as stored."""
     row = connection.execute(sa.select(runs).where(runs.c.id == run_id)).one()
     request = msgspec.json.decode(row.request, type=RunRequest)
-    run = msgspec.structs.replace(
-        packed.run,
-        id=run_id,
-        runner=request.runner,
-        samples=request.samples,
-        scenario=request.scenario,
-        created_at=row.created_at,
-        ended_at=now(connection),
-        gaps=gaps_of(packed.run),
-    )
-    if not _has_own_samples(connection, row.version_id, request):
-        run.findings = [finding for finding in run.findings if finding.code != "differs_from_expected"]
+    run = as_requested(connection, row, request, packed.run)
+    run.ended_at = now(connection)
     values: dict[str, object] = {"outcome": run.outcome, "profile": packed.profile}
     if _still_has_samples(connection, request):
         values |= {"changed_samples": packed.changed_samples, "reproducer": packed.reproducer}
@@ -71,10 +61,30 @@ def store_run(connection: sa.Connection, run_id: int, packed: PackedRun) -> Run:
     connection.execute(sa.update(runs).where(runs.c.id == run_id).values(values))
     current = current_of_version(connection, row.version_id)
     search.replace_run_findings(connection, row.version_id, _current_findings(connection, current))
-    at_other_sizes = any(each.id == run_id and each.departure == "sizes" for each in current)
-    real_loads.note_load(connection, row.version_id, run, replaces=not at_other_sizes)
+    note_load(connection, row.version_id, run, current)
     events.run_ended(connection, row.version_id, run)
     return run
+
+
+def as_requested(connection: sa.Connection, row: sa.Row[Any], request: RunRequest, run: Run) -> Run:
+    """Returns the run with what its row and its request say of it."""
+    run = msgspec.structs.replace(
+        run,
+        id=row.id,
+        runner=request.runner,
+        samples=request.samples,
+        scenario=request.scenario,
+        created_at=row.created_at,
+        gaps=gaps_of(run),
+    )
+    if not _has_own_samples(connection, row.version_id, request):
+        run.findings = [finding for finding in run.findings if finding.code != "differs_from_expected"]
+    return run
+
+
+def note_load(connection: sa.Connection, version_id: int, run: Run, current: list[CurrentRun]) -> None:
+    at_other_sizes = any(each.id == run.id and each.departure == "sizes" for each in current)
+    real_loads.note_load(connection, version_id, run, replaces=not at_other_sizes)
 
 
 def seeks_attribute(connection: sa.Connection, version_id: int, request: RunRequest) -> bool:
@@ -113,7 +123,7 @@ def _has_files(connection: sa.Connection, version_id: int | None) -> bool:
 def load_runs(connection: sa.Connection, ids: Sequence[int]) -> list[Run]:
     """Returns the runs, newest first."""
     its_job = (jobs.c.kind == RUN) & (jobs.c.key == sa.cast(runs.c.id, sa.Text))
-    query = sa.select(*runs.c["id", "request", "result", "created_at"], jobs.c.lease_until)
+    query = sa.select(*runs.c["id", "request", "outcome", "result", "created_at"], jobs.c.lease_until)
     query = query.select_from(runs.outerjoin(jobs, its_job)).where(runs.c.id.in_(ids))
     return [_run(row) for row in connection.execute(query.order_by(runs.c.id.desc()))]
 
@@ -145,8 +155,9 @@ def headline_run(connection: sa.Connection, version_id: int) -> Run | None:
 
 
 def _run(row: Any) -> Run:
-    if row.result is not None:
-        return msgspec.json.decode(row.result, type=Run)
+    stored = None if row.result is None else msgspec.json.decode(row.result, type=Run)
+    if stored and row.outcome is not None:
+        return stored
     request = msgspec.json.decode(row.request, type=RunRequest)
     return Run(
         id=row.id,
@@ -157,5 +168,6 @@ def _run(row: Any) -> Run:
         task=request.task,
         dims=request.sizes.dims,
         values=request.values,
+        findings=stored.findings if stored else [],  # Those so far, which `progress` has stored.
         created_at=row.created_at,
     )

@@ -1,0 +1,55 @@
+"""What a run has found while its later stages go on, so that a verdict need not wait for them.
+
+It is kept in the place of the run's result, with no `outcome` in the row, until the result replaces it.
+"""
+
+from typing import NamedTuple
+
+import msgspec
+import sqlalchemy as sa
+
+from onnxray.db.tables import runs
+from onnxray.registry.runs import results
+from onnxray.registry.runs.headline import current_of_version
+from onnxray.report.runs import Run
+from onnxray.report.stages import Stage
+
+
+class RunSoFar(NamedTuple):
+    run: Run
+    pending: list[Stage]
+
+
+class _Pending(msgspec.Struct):
+    pending: list[Stage]
+
+
+def encode(run: Run, pending: list[Stage]) -> bytes:
+    """Returns JSON that also reads as a plain Run."""
+    return msgspec.json.encode(msgspec.structs.asdict(run) | {"pending": pending})
+
+
+def _decode(encoded: bytes | str) -> RunSoFar:
+    return RunSoFar(
+        msgspec.json.decode(encoded, type=Run), msgspec.json.decode(encoded, type=_Pending).pending
+    )
+
+
+def store(connection: sa.Connection, run_id: int, encoded: bytes) -> None:
+    """The caller holds the run's job, and has locked the version."""
+    run, pending = _decode(encoded)
+    row = connection.execute(sa.select(runs).where(runs.c.id == run_id)).one()
+    request = results.request_of(connection, run_id)
+    if request.against and not (run.against or run.not_compared):
+        return  # The base was gone, which only the result says.
+    run = results.as_requested(connection, row, request, run)
+    update = sa.update(runs).where(runs.c.id == run_id)
+    connection.execute(update.values(result=encode(run, pending).decode()))
+    # A rule on targets reads what the load showed.
+    results.note_load(connection, row.version_id, run, current_of_version(connection, row.version_id))
+
+
+def load(connection: sa.Connection, run_id: int) -> RunSoFar | None:
+    """Returns None until the run's checks have ended, and once the run has."""
+    stored = connection.scalar(sa.select(runs.c.result).where(runs.c.id == run_id, runs.c.outcome.is_(None)))
+    return None if stored is None else _decode(stored)

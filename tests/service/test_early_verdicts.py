@@ -1,0 +1,52 @@
+"""The service answers once a run has what the rules need, and finishes the run afterwards."""
+
+from contextlib import contextmanager
+
+from tests.service.test_runs import check, latest_run, linear, parsed
+from tests.support.stack import ok, refused
+
+OUTPUTS = "run: {outputs: {max_relative_error: 1%}}"
+
+
+@contextmanager
+def holding_latency(rig):
+    hold = rig.folder / "hold-latency"
+    hold.touch()
+    try:
+        yield
+    finally:
+        hold.unlink()
+
+
+def test_only_a_rule_that_needs_a_later_stage_waits_for_it(service_with_runs, name):
+    rig = service_with_runs
+    rig.upload(name, linear())
+    latest_run(rig, name)
+    with holding_latency(rig):
+        rig.upload(name, linear(1.001))
+        assert ok(check(rig, name, OUTPUTS, wait=120), 200)["passed"]
+        assert ok(check(rig, name, "run: {peak_memory: {max: 1GB}}", wait=120), 200)["passed"]
+        so_far = rig.get(f"/models/{name}/versions/2/runs/latest")
+        assert (so_far["status"], so_far["outcome"]) == ("running", None)
+        for waiting in (
+            "latency: {max: 1000}",
+            "latency: {max_increase: 900%}",
+            "outputs: {max_relative_error: 0}",
+        ):
+            refused(check(rig, name, f"run: {{{waiting}}}", wait=0.1), 429, "run_pending")
+    [_, failed] = ok(check(rig, name, "run: {outputs: {max_relative_error: 0}}", wait=120), 200)["results"]
+    assert failed["causes"][0]["node"] == "scale"
+    run = latest_run(rig, name)
+    assert run["id"] == so_far["id"] and run["latency_ms"] and run["against"]["latency_ratio"]
+    assert rig.get(f"/models/{name}/versions/2/runs/latest/profile")["total_ms"] > 0
+
+
+def test_an_early_verdict_lists_a_new_warning(service_with_runs, name):
+    rig = service_with_runs
+    mixing = "(float[batch,8] x) => (float[batch,8] y) { m = ReduceMean<axes=[0]>(x) y = Sub(x, m) }"
+    with holding_latency(rig):
+        rig.upload(name, parsed(mixing))
+        verdict = ok(check(rig, name, "run: {}", wait=120), 200)
+        so_far = rig.get(f"/models/{name}/versions/1/runs/latest")
+    for each in (verdict, so_far):
+        assert [finding["code"] for finding in each["findings"]] == ["batch_dependent"]
