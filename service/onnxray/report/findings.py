@@ -26,6 +26,7 @@ FINDING_SEVERITIES: dict[str, Severity] = {
     "float16_overflow": "warning",
     "float64_compute": "warning",
     "leaked_paths": "warning",
+    "may_saturate": "warning",
     "near_protobuf_limit": "warning",
     "pinned_dimension": "warning",
     "shape_mismatch": "warning",

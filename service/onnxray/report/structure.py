@@ -5,6 +5,9 @@ from typing import Literal
 from onnxray.report.base import Json, Record, Shape
 from onnxray.report.graph import Port
 
+# Without VNNI, x86 adds two products of a uint8 and an int8 in 16 bits, and 2 * 255 * 64 just fits.
+LARGEST_UNSATURATED_WEIGHT = 64
+
 
 class Summary(Record):
     file_bytes: int

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from onnxray.analysis.facts import Facts
-from onnxray.analysis.findings import files, graph, shapes, weights  # noqa: F401 - they register checks
+from onnxray.analysis.findings import files, graph, saturation, shapes, weights  # noqa: F401 - for @check
 from onnxray.analysis.findings.registry import CHECKS
 from onnxray.report.findings import FINDING_SEVERITIES, Finding, with_fix_command
 
