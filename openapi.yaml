@@ -570,6 +570,7 @@ paths:
             - initializer_as_input
             - invalid_tensor
             - leaked_paths
+            - may_saturate
             - measured_on_cpu
             - missing_external_data
             - near_protobuf_limit
@@ -861,6 +862,7 @@ paths:
             - initializer_as_input
             - invalid_tensor
             - leaked_paths
+            - may_saturate
             - measured_on_cpu
             - missing_external_data
             - near_protobuf_limit
@@ -1647,6 +1649,7 @@ paths:
             - initializer_as_input
             - invalid_tensor
             - leaked_paths
+            - may_saturate
             - measured_on_cpu
             - missing_external_data
             - near_protobuf_limit
@@ -9910,15 +9913,39 @@ components:
           - 'null'
         repair:
           type: boolean
+        int8_mode:
+          type:
+          - string
+          - 'null'
+          enum:
+          - dynamic
+          - static
+          - weights
+          - null
+        task:
+          type:
+          - string
+          - 'null'
+          enum:
+          - classes
+          - detections
+          - masks
+          - neighbours
+          - none
+          - text
+          - tokens
+          - null
       required:
       - dims
       - float16
       - int8
+      - int8_mode
       - max_accuracy_drop
       - min_cosine
       - min_kept
       - repair
       - shapes
+      - task
       additionalProperties: true
     FixChange:
       type: object
@@ -10139,6 +10166,15 @@ components:
           type: array
           items:
             $ref: '#/components/schemas/Drawback'
+        int8_mode:
+          type:
+          - string
+          - 'null'
+          enum:
+          - dynamic
+          - static
+          - weights
+          - null
       required:
       - after
       - before
@@ -10150,6 +10186,7 @@ components:
       - ended_at
       - expected
       - id
+      - int8_mode
       - notes
       - obstacles
       - options
@@ -10216,7 +10253,17 @@ components:
         int8:
           type: boolean
           default: false
-          description: 'Quantize to int8: calibrated QDQ with `samples`, else dynamic.'
+          description: Quantize to int8, in the form that suits the model and the target.
+        int8_mode:
+          type:
+          - string
+          - 'null'
+          default: null
+          description: Calibrate activations on `samples`, quantize them as the model runs, or quantize only weights.
+          enum:
+          - static
+          - dynamic
+          - weights
         repair:
           type: boolean
           default: false
@@ -10252,6 +10299,20 @@ components:
           default: null
           maxLength: 256
           description: A sample set of the model, to verify and calibrate on.
+        task:
+          type:
+          - string
+          - 'null'
+          default: null
+          description: What the model decides. By default it is recognised.
+          enum:
+          - classes
+          - detections
+          - masks
+          - text
+          - tokens
+          - neighbours
+          - none
         store_as:
           type:
           - string

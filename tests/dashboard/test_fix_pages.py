@@ -89,7 +89,7 @@ def test_a_fix_that_fails_names_the_node_and_keeps_its_options(page, stack, name
     expect(node).to_have_attribute("href", f"/models/{name}/versions/1/graph?node=1")
     options = stack.get(f"/models/{name}/versions/1/fixes/latest")["options"]
     flags = {"float16": True, "int8": False, "repair": False, "min_kept": None, "max_accuracy_drop": None}
-    assert options == {"dims": {}, "shapes": {}, "min_cosine": 0.99, **flags}
+    assert options == {"dims": {}, "shapes": {}, "min_cosine": 0.99, "int8_mode": None, "task": None, **flags}
 
     page.get_by_role("link", name="Try other options").click()
     expect(form.get_by_label("Rewrite it for a target")).to_have_value(npu)

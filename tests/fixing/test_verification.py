@@ -161,7 +161,7 @@ def test_a_state_that_is_zero_in_every_sample_gets_no_invented_scale(fix, normal
         fresh = MatMul(x, w)  old = MatMul(state, u)  both = Sum(fresh, old)  y = Tanh(both) }"""
     model = parsed(graph, w=normal(16, 32, scale=0.2), u=normal(32, 32, scale=0.25))
     feeds = [{"x": normal(8, 16), "state": normal(8, 32, scale=0)} for _ in range(8)]
-    result = fix(model, int8=True, samples=samples(feeds))
+    result = fix(model, int8=True, int8_mode="static", samples=samples(feeds))
     assert error(model, result, {"x": normal(8, 16), "state": normal(8, 32, scale=0.4)}) < 0.1
 
 
@@ -222,8 +222,9 @@ def test_int8_is_judged_on_samples_that_calibration_did_not_see(fix, normal, sam
     model = parsed("(float[batch,64] x) => (float[batch,64] y) { y = MatMul(x, w) }", w=normal(64, 64))
     rows = [normal(1, 64, scale=scale) for scale in (1, 10) * 4]
     feeds = [{"x": np.vstack(rows)}] if as_rows else [{"x": row} for row in rows]
-    result = fix(model, int8=True, samples=samples(feeds))
-    assert result.path is None and "the goal is 0.99" in reasons(result)
+    result = fix(model, int8=True, int8_mode="static", samples=samples(feeds))
+    assert "QuantizeLinear" not in operators(result.path)
+    assert error(model, result, {"x": normal(1, 64, scale=10)}) < 0.05
 
 
 @pytest.fixture
@@ -240,7 +241,7 @@ def close_calls(normal, samples):
 @pytest.mark.parametrize("goal", [{}, {"min_kept": 0.9}, {"min_kept": 0, "max_accuracy_drop": 0.1}])
 def test_int8_keeps_the_decisions(fix, normal, close_calls, goal):
     model, folder = close_calls
-    result = fix(model, int8=True, samples=folder, **goal)
+    result = fix(model, int8=True, int8_mode="static", samples=folder, **goal)
     assert kept(result) == {"head"}, reasons(result)
     feed = {"x": normal(500, 32)}
     new, old = (run(each, feed, optimise=False)[0].argmax(1) for each in (result.path, model))
@@ -248,7 +249,7 @@ def test_int8_keeps_the_decisions(fix, normal, close_calls, goal):
 
 
 def test_the_goal_on_decisions_can_be_lifted(fix, close_calls):
-    result = fix(close_calls[0], int8=True, samples=close_calls[1], min_kept=0)
+    result = fix(close_calls[0], int8=True, int8_mode="static", samples=close_calls[1], min_kept=0)
     assert result.path and not kept(result) and result.fix.comparison.decisions.share < 0.9
 
 
@@ -268,3 +269,9 @@ def test_a_model_that_only_the_optimiser_refuses_is_cleaned(fix, normal):
     result = fix(model)
     assert error(model, result, {"x": normal(3, 8)}) < 1e-6
     onnx.checker.check_model(result.path)
+
+
+def test_a_fix_takes_the_task_that_it_is_told(fix, close_calls):
+    model, folder = close_calls
+    result = fix(model, int8=True, int8_mode="static", samples=folder, task="none")
+    assert result.path and not kept(result) and result.fix.comparison.decisions is None

@@ -1,5 +1,6 @@
 """The steps of a fix, in order."""
 
+import dataclasses
 import shlex
 import tempfile
 import time
@@ -25,12 +26,14 @@ from onnxray.fixing.cleanup.steps import (
 from onnxray.fixing.draft.model import Draft
 from onnxray.fixing.errors import CannotFixError, EngineFaultError, OptionsError
 from onnxray.fixing.output import check_destination, deliver
-from onnxray.fixing.precision.search import lower_precision, raise_opset_for_precision
+from onnxray.fixing.precision.scheme import choose_scheme
+from onnxray.fixing.precision.search import lower_to_float16, lower_to_int8, raise_opset_for_precision
 from onnxray.fixing.progress import report_progress
 from onnxray.fixing.repair import Repair, expecting_samples, repair, verify_repair
 from onnxray.fixing.targeting.step import TargetStep
 from onnxray.fixing.verify.checks import check_is_sound, figures_of, time_both, verify
 from onnxray.fixing.verify.drawbacks import drawbacks_of
+from onnxray.fixing.verify.goals import goal_for
 from onnxray.fixing.verify.reference import Original, explain, fitting_samples
 from onnxray.report import ModelError
 from onnxray.report.fixes import Drawback, Fix, FixOptions, Obstacle, check_options, why_samples_are_needed
@@ -179,7 +182,9 @@ class _Job:
         sizes = given_sizes(self._model.report, options)
         check_is_sound(self._model.report)
         repaired = self._repair(expecting) if options.repair else Repair(self._model)
-        self._model = repaired.model
+        self._model = dataclasses.replace(repaired.model, task=options.task or repaired.model.task)
+        int8 = choose_scheme(options, self._model.report, target, bool(cases)) if options.int8 else None
+        self.fix.int8_mode = int8.mode if int8 else None
         draft = self.draft = Draft(self._model, self._scratch, self._process)
         repaired.log(draft.changes)
         mend_declarations(draft)
@@ -198,15 +203,23 @@ class _Job:
         if sizes.dims:
             declare_outputs(draft, facts)
         if options.float16 or options.int8:
-            raise_opset_for_precision(draft, options, has_samples=bool(cases))
+            raise_opset_for_precision(draft, int8)
         for_target = target and TargetStep(self.fix, draft, target, reference, stack, self._scratch)
         if for_target:
             for_target.rewrite()
-        if options.float16 or options.int8:
-            report_progress(f"Converting to {'float16' if options.float16 else 'int8'}")
-            self.fix.notes += lower_precision(draft, options, reference, target, has_samples=bool(cases))
-
-        result = self._write_and_verify(draft, reference, name)
+        goal = goal_for(options, draft.original.report, approximates=True)
+        if (options.float16 or int8) and not cases:
+            self.fix.notes.append(
+                "Accuracy was measured on generated inputs. Give samples of real ones for figures that hold in use."
+            )
+        if options.float16:
+            lower_to_float16(draft, target, goal, reference)
+        if int8:
+            report_progress(f"Converting to int8, in the mode {int8.mode}")
+            result = lower_to_int8(draft, int8, goal, reference, self._new_path(name))
+            verify(self.fix, draft, result, reference)
+        else:
+            result = self._write_and_verify(draft, reference, name)
         if for_target:
             if for_target.check_on_engine(result):
                 result = self._write_and_verify(draft, reference, name)
@@ -221,9 +234,12 @@ class _Job:
 
     def _write_and_verify(self, draft: Draft, reference: Original, name: str) -> Model:
         report_progress("Writing the result")
-        result = draft.write(Path(tempfile.mkdtemp(dir=self._scratch), name))
+        result = draft.write(self._new_path(name))
         verify(self.fix, draft, result, reference)
         return result
+
+    def _new_path(self, name: str) -> Path:
+        return Path(tempfile.mkdtemp(dir=self._scratch), name)
 
     def _repair(self, expecting: list[Trial]) -> Repair:
         report_progress("Searching for the wrong attribute")
@@ -235,9 +251,10 @@ class _Job:
 
     def _reference(self, draft: Draft, cases: list[Trial]) -> Original:
         """If a runtime refuses the original for what it declares, the same nodes under mended declarations serve."""
+        options = replace(self.fix.options, int8_mode=self.fix.int8_mode)
         original = Original(self._model, self._scratch / "original", self._process)
         try:
-            original.record(cases, self.fix.options)
+            original.record(cases, options)
             return original
         except RuntimeFailure as failure:
             what = "The original could not be loaded, so no result can be verified"
@@ -246,14 +263,14 @@ class _Job:
                 raise refusal from None
         plain = Original(self._model, self._scratch / "unoptimised", self._process, optimise=False)
         with suppress(RuntimeFailure):
-            plain.record(cases, self.fix.options)
+            plain.record(cases, options)
             plain.notes.append(
                 "The original loads only without ONNX Runtime's optimisations, and was run so."
             )
             return plain
         mended = Original(draft.write(self._scratch / "mended.onnx"), self._scratch / "mended", self._process)
         try:
-            mended.record(cases, self.fix.options)
+            mended.record(cases, options)
         except RuntimeFailure:
             raise refusal from None
         mended.notes.append(

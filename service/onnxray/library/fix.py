@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import cast
 
 from onnxray.fixing import OptionsError, fix_model
 from onnxray.fixing.job import DEFAULT_LIMITS
@@ -19,12 +20,14 @@ from onnxray.library.sources import (
 )
 from onnxray.render.fix import fix_blocks, qualifiers
 from onnxray.report import fixes
-from onnxray.report.fixes import FixOptions, check_options
+from onnxray.report.fixes import INT8_MODES, FixOptions, Int8Mode, check_options
+from onnxray.report.runs import TASK_CHOICES, TaskChoice
 from onnxray.running import open_model
 from onnxray.samples import SamplesError
 from onnxray.targets import load_target
 from onnxray.text.blocks import Block
 from onnxray.text.cleaning import clean_text
+from onnxray.text.schema import one_of
 from onnxray.text.units import plural
 
 
@@ -56,11 +59,13 @@ def fix(
     shapes: Shapes = None,
     float16: bool = False,
     int8: bool = False,
+    int8_mode: str | None = None,
     repair: bool = False,
     min_cosine: float | None = None,
     min_kept: float | None = None,
     max_accuracy_drop: float | None = None,
     samples: SamplesSource = None,
+    task: str | None = None,
     timeout: float = DEFAULT_LIMITS.seconds,
     memory: int | str = DEFAULT_LIMITS.memory_bytes,
 ) -> Fix:
@@ -80,6 +85,8 @@ def fix(
         repair=repair,
     )
     with argument_errors(ValueError):
+        options.int8_mode = cast(Int8Mode, one_of(INT8_MODES, "int8 mode", int8_mode)) if int8_mode else None
+        options.task = cast(TaskChoice, one_of(TASK_CHOICES, "task", task)) if task else None
         check_options(options)
         chosen = None if target is None else load_target(os.fspath(target))
     with Workspace() as workspace:

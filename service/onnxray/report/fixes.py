@@ -1,13 +1,15 @@
 """What a fix is asked to do, and what it answers. Fixes are stored, so a new field needs a default."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Literal, get_args
 
 from onnxray.report.base import Record
 from onnxray.report.compatibility import TargetVerdict
-from onnxray.report.runs import Comparison, RunStatus, Runtime
+from onnxray.report.runs import Comparison, RunStatus, Runtime, TaskChoice
 
 FixOutcome = Literal["fixed", "not_fixed"]
+Int8Mode = Literal["static", "dynamic", "weights"]
+INT8_MODES: tuple[Int8Mode, ...] = get_args(Int8Mode)
 
 
 class FixOptions(Record, kw_only=True):
@@ -23,6 +25,8 @@ class FixOptions(Record, kw_only=True):
     repair: bool = (
         False  # Change the attribute that keeps the model from giving the samples' expected outputs.
     )
+    int8_mode: Int8Mode | None = None  # None leaves it to be chosen by the model and the target.
+    task: TaskChoice | None = None  # What the model decides. None leaves it to be recognised.
 
 
 class FixChange(Record):
@@ -95,11 +99,14 @@ class Fix(Record, kw_only=True):
     verified_on_target: bool | None = None
     target_runtime: Runtime | None = None  # That engine, if it did.
     drawbacks: list[Drawback] = []
+    int8_mode: Int8Mode | None = None  # As it was asked for or chosen.
 
 
 def why_samples_are_needed(options: FixOptions) -> str | None:
     if options.repair:
         return "A repair needs samples that hold the expected outputs."
+    if options.int8_mode == "static":
+        return "Static int8 needs samples to calibrate on."
     if options.max_accuracy_drop is not None:
         return "A limit on the drop in accuracy needs samples with labels."
     return "A share of decisions to keep needs samples to count them on." if options.min_kept else None
@@ -109,6 +116,8 @@ def check_options(options: FixOptions) -> None:
     """Raises ValueError if the options contradict each other or are out of range."""
     if options.float16 and options.int8:
         raise ValueError("Choose float16 or int8, not both.")
+    if options.int8_mode and not options.int8:
+        raise ValueError("A mode of int8 needs int8 to be chosen too.")
     if options.min_cosine is not None and not 0 < options.min_cosine <= 1:
         raise ValueError("The least cosine must be above 0 and at most 1, such as 0.995.")
     if any(

@@ -10,10 +10,11 @@ import click
 
 from onnxray.cli.local.common import MODEL, exit_codes, print_json, print_outline
 from onnxray.cli.local.progress import showing_progress
-from onnxray.cli.options import limit_options, samples_option, usage_errors
+from onnxray.cli.options import limit_options, samples_option, task_option, usage_errors
 from onnxray.fixing import DEFAULT_LIMITS
 from onnxray.fixing.progress import PROGRESS
 from onnxray.library.fix import fix
+from onnxray.report.fixes import INT8_MODES
 from onnxray.report.input_sizes import parse_sizes
 from onnxray.text.quantities import parse_share
 
@@ -31,7 +32,14 @@ from onnxray.text.quantities import parse_share
 @click.option("--dim", "dims", multiple=True, metavar="NAME=SIZE", help="Fix a named dimension at this size.")
 @click.option("--shape", "shapes", multiple=True, metavar="INPUT=1x3x224x224", help="Fix an input's shape.")
 @click.option("--float16", is_flag=True, help="Compute in float16. Inputs and outputs keep their types.")
-@click.option("--int8", is_flag=True, help="Quantize to int8: calibrated QDQ with --samples, else dynamic.")
+@click.option(
+    "--int8", is_flag=True, help="Quantize to int8, in the form that suits the model and the target."
+)
+@click.option(
+    "--int8-mode",
+    type=click.Choice(INT8_MODES),
+    help="Calibrate activations on --samples, quantize them as the model runs, or quantize only weights.",
+)
 @click.option(
     "--repair", is_flag=True, help="Change the attribute that keeps FILE from giving what --samples expect."
 )
@@ -52,6 +60,7 @@ from onnxray.text.quantities import parse_share
     help="The most accuracy to lose on labelled --samples, such as 1%.",
 )
 @samples_option("Real inputs to verify and calibrate on: an .npz or .npy, or a folder or archive of cases.")
+@task_option
 @limit_options("fix", DEFAULT_LIMITS.seconds)
 @click.option("--json", "as_json", is_flag=True, help="Print the answer as JSON.")
 def command(
@@ -62,11 +71,13 @@ def command(
     shapes: tuple[str, ...],
     float16: bool,
     int8: bool,
+    int8_mode: str | None,
     repair: bool,
     min_cosine: float | None,
     min_kept: str | None,
     max_accuracy_drop: str | None,
     samples: Path | None,
+    task: str | None,
     timeout: int,
     memory: int,
     as_json: bool,
@@ -87,11 +98,13 @@ def command(
             shapes=sizes.shapes,
             float16=float16,
             int8=int8,
+            int8_mode=int8_mode,
             repair=repair,
             min_cosine=min_cosine,
             min_kept=kept,
             max_accuracy_drop=drop,
             samples=samples,
+            task=task,
             timeout=timeout,
             memory=memory,
         )

@@ -8,7 +8,7 @@ from onnxray.fixing.draft.facts import DraftAnalysis
 from onnxray.fixing.draft.graphs import is_standard, name_of
 from onnxray.fixing.draft.model import Draft
 from onnxray.fixing.draft.retyping import Retyper
-from onnxray.fixing.precision.int8 import Ranges
+from onnxray.fixing.precision.ranges import Ranges
 from onnxray.report.dtypes import LARGEST_FLOAT
 
 _COUNTING = ("Range", "CumSum")
@@ -48,12 +48,10 @@ def angle_nodes(nodes: list[ir.Node], facts: DraftAnalysis) -> set[ir.Node]:
 
 
 class Float16:
-    name = "float16"
-
     def __init__(self, draft: Draft, facts: DraftAnalysis) -> None:
         self._draft = draft
         self._facts = facts
-        self.ranges: Ranges = {}
+        self.ranges: Ranges = {}  # Set from `values_to_measure` before anything else is asked.
 
     def values_to_measure(self) -> list[ir.Value]:
         graph = self._draft.model.graph
@@ -90,6 +88,7 @@ class Float16:
         return [node for node in possible if node not in too_large]
 
     def convert(self, names: Collection[str]) -> dict[str, list[str]]:
+        """Converts the named nodes, and returns for each the names of the values that show its error."""
         retyper, watched = Retyper(self._draft, self._facts), {}
         for node in self._draft.nodes():
             if node.name in names and (slots := retyper.slots(node, "float32", "float16")):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from onnx import helper
@@ -138,6 +139,13 @@ _LARGE_MODEL_BYTES = 1 << 30
 _TIMING_SECONDS, _FEWEST_TURNS, _MOST_TURNS = 1.0, 3, 25
 _NOISE_FACTOR = 3  # One small trial is noisy, so a probe counts only if it is this much further off.
 _NEGLIGIBLE_SHARE = 1e-3  # Of an output's usual size. The answer to a tiny input may round to 0.
+_MOST_KEPT_ANSWERS = 64
+
+
+class AnswerPair(NamedTuple):
+    trial: Trial
+    new: Feed
+    old: Feed
 
 
 @dataclass
@@ -146,6 +154,7 @@ class Judgement:
     misses: list[Shortfall] = field(default_factory=list)
     probed: list[str] = field(default_factory=list)  # The probes that the candidate ran on.
     notes: list[str] = field(default_factory=list)
+    answers: list[AnswerPair] = field(default_factory=list)  # To the first samples, if decisions have a goal.
 
 
 class Original:
@@ -161,9 +170,10 @@ class Original:
         self._size_checks: list[Attempt] = []  # Inputs that a candidate must run on, with any numbers.
         self._padding: Padding | None = None
         self._optimise = optimise
+        self._last_judged: tuple[Model, Goal, Judgement] | None = None
         self._flow = Dataflow(model.report)
-        self._is_large = model.report.summary.weight_bytes > _LARGE_MODEL_BYTES
-        self._is_random = bool(self._flow.random_nodes)
+        self.is_large = model.report.summary.weight_bytes > _LARGE_MODEL_BYTES
+        self.is_random = bool(self._flow.random_nodes)
         self._tied = outputs_with_ties(self._flow)
 
     def trials_with(self, *kinds: ProbeKind) -> list[Trial]:
@@ -176,8 +186,8 @@ class Original:
         fixed = bind_inputs(
             self.staged.report.summary.inputs, options.dims, options.shapes
         ).without_assumptions()
-        with self._open(self.staged) as session:
-            if samples and options.int8:
+        with self.open(self.staged) as session:
+            if samples and options.int8_mode == "static":
                 samples = self._hold_out(session, samples, fixed)
             attempts = [attempt(session, trial) for trial in samples]
             failed = [each.failure for each in attempts if each.failure]
@@ -186,7 +196,7 @@ class Original:
                 # A lower precision is tuned to the range of the samples, which generated inputs may leave.
                 known = [trial.sizes.shapes for trial in samples]
                 others = [each for each in generated if each.outputs and each.trial.sizes.shapes not in known]
-                self._size_checks = [] if self._is_random else others[-1:]
+                self._size_checks = [] if self.is_random else others[-1:]
                 self._probes = self._other_flags(samples, generated)
             else:
                 attempts += generated
@@ -202,10 +212,10 @@ class Original:
             self._outputs = [each.outputs or {} for each in ran]
             variations = self._variations([each for each in self.trials if each.is_sample] or self.trials)
             self._padding = variations.padding if is_lowered else None
-            if not self._is_large:
+            if not self.is_large:
                 self._record_probes(session, variations, fixed, is_lowered)
-        if self._is_random:  # A candidate starts with fresh generators, so the original must too.
-            with self._open(self.staged) as session:
+        if self.is_random:  # A candidate starts with fresh generators, so the original must too.
+            with self.open(self.staged) as session:
                 self._outputs = [session.run(trial.feed) for trial in self.trials]
                 again = [(probe, attempt(session, probe.trial).outputs) for probe, _ in self._probes]
                 self._probes = [
@@ -221,32 +231,50 @@ class Original:
 
         Raises RuntimeFailure if it does not load, or does not run on the usual inputs.
         """
-        comparer = OutputComparer(self.staged.model, self._padding)
-        with self._open(candidate, rounded=not as_deployed) as session:
-            for trial, expected in zip(self.trials, self._outputs, strict=True):
-                outputs = session.run(trial.feed)
-                for name, item in expected.items():
-                    if name not in outputs:
-                        comparer.fail(name, "missing", "the result has no such output")
-                    elif getattr(item, "dtype", None) != getattr(outputs[name], "dtype", None):
-                        comparer.fail(name, "type", "another type than the original's")
-                comparer.add(trial, outputs, expected)
-            for check in self._size_checks:
-                outputs = session.run(check.trial.feed)
-                for name, item in (check.outputs or {}).items():
-                    if getattr(item, "ndim", None) != getattr(outputs.get(name), "ndim", None):
-                        comparer.fail(name, "shape", "another rank than the original's")
-            judgement = Judgement(comparer.result())
-            if miss := goal.miss(judgement.comparison):
-                judgement.misses.append(miss._replace(trial=comparer.worst_trial or self.trials[0]))
-            for probe, expected in () if as_deployed else self._probes:
-                if session.is_open:
-                    self._judge_probe(judgement, goal, probe, attempt(session, probe.trial), expected)
+        if not as_deployed and self._last_judged:  # A search ends by judging the file that is then verified.
+            model, last_goal, judgement = self._last_judged
+            if model is candidate.model and last_goal == goal:
+                return judgement
+        with self.open(candidate, rounded=not as_deployed) as session:
+            judgement = self.judge_session(session, goal, with_probes=not as_deployed)
+        if not as_deployed:
+            self._last_judged = candidate.model, goal, judgement
         return judgement
+
+    def judge_session(
+        self, session: Runnable, goal: Goal, *, with_probes: bool = True, to_first_miss: bool = False
+    ) -> Judgement:
+        comparer = self.comparer()
+        answers: list[AnswerPair] = []
+        for trial, expected in zip(self.trials, self._outputs, strict=True):
+            outputs = session.run(trial.feed)
+            for name, item in expected.items():
+                if name not in outputs:
+                    comparer.fail(name, "missing", "the result has no such output")
+                elif getattr(item, "dtype", None) != getattr(outputs[name], "dtype", None):
+                    comparer.fail(name, "type", "another type than the original's")
+            comparer.add(trial, outputs, expected)
+            if goal.min_kept and trial.is_sample and len(answers) < _MOST_KEPT_ANSWERS:
+                answers.append(AnswerPair(trial, outputs, expected))
+        for check in self._size_checks:
+            outputs = session.run(check.trial.feed)
+            for name, item in (check.outputs or {}).items():
+                if getattr(item, "ndim", None) != getattr(outputs.get(name), "ndim", None):
+                    comparer.fail(name, "shape", "another rank than the original's")
+        judgement = Judgement(comparer.result(), answers=answers)
+        if miss := goal.miss(judgement.comparison):
+            judgement.misses.append(miss._replace(trial=comparer.worst_trial or self.trials[0]))
+        for probe, expected in self._probes if with_probes else ():
+            if session.is_open and not (to_first_miss and judgement.misses):
+                self._judge_probe(judgement, goal, probe, attempt(session, probe.trial), expected)
+        return judgement
+
+    def comparer(self) -> OutputComparer:
+        return OutputComparer(self.staged.model, self._padding)
 
     def compare_unoptimised(self, candidate: StagedModel) -> Comparison | None:
         """Compares the two graphs as they are written. Returns None if `judge` did so, or if one cannot run."""
-        if self._is_large or computes_in_float16(candidate.report):
+        if self.is_large or computes_in_float16(candidate.report):
             return None
         comparer = OutputComparer(self.staged.model)
         try:
@@ -260,7 +288,7 @@ class Original:
     def latencies(self, candidate: StagedModel) -> tuple[float, float]:
         """Returns the median milliseconds of the original and the candidate, which take turns if both fit."""
         models = (self.staged, candidate)
-        if self._is_large:
+        if self.is_large:
             before, after = (self._time_alone(model) for model in models)
         else:
             before, after = self._median_times(list(models))
@@ -407,7 +435,7 @@ class Original:
         times: list[list[float]] = [[] for _ in models]
         try:
             for model in models:
-                sessions.append(model.load(LoadOptions(optimise=not self._is_large)))
+                sessions.append(model.load(LoadOptions(optimise=not self.is_large)))
                 sessions[-1].prepare(self.trials[0].feed)
                 sessions[-1].cpu_time(1)  # The first inference allocates.
             end = time.monotonic() + _TIMING_SECONDS
@@ -423,17 +451,17 @@ class Original:
 
     def _is_sliced(self, model: StagedModel) -> bool:
         """Weights within the model's own file would be copied for each slice, and a random node would restart."""
-        return self._is_large and bool(model.model.data) and not self._is_random
+        return self.is_large and bool(model.model.data) and not self.is_random
 
-    def _open(self, model: StagedModel, rounded: bool = True) -> AbstractContextManager[Runnable]:
+    def open(self, model: StagedModel, rounded: bool = True) -> AbstractContextManager[Runnable]:
         rounded = rounded and computes_in_float16(model.report)
         if self._is_sliced(model):
             return nullcontext(SlicedModel(model, rounded))
         return self._load(model, self._optimise or model is not self.staged, rounded)
 
     def _load(self, model: StagedModel, optimise: bool, rounded: bool = False) -> RemoteSession:
-        options = LoadOptions(optimise=optimise and not (self._is_large or rounded))
-        if not (self._is_random or rounded):
+        options = LoadOptions(optimise=optimise and not (self.is_large or rounded))
+        if not (self.is_random or rounded):
             return model.load(options)
         proto = model.editable()
         if rounded:

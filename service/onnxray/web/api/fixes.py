@@ -7,10 +7,11 @@ import marshmallow as ma
 from onnxray.registry import cancelling
 from onnxray.registry.fixes import FixOrder, VersionFixes
 from onnxray.registry.records import Window
-from onnxray.report.fixes import Fix, FixOptions, check_options, why_samples_are_needed
+from onnxray.report.fixes import INT8_MODES, Fix, FixOptions, check_options, why_samples_are_needed
+from onnxray.report.runs import TASK_CHOICES
 from onnxray.web.api import bodies
 from onnxray.web.api.answers import linked_version, list_of, listing
-from onnxray.web.api.parameters import Paged, Parameters, Text, wait_field
+from onnxray.web.api.parameters import Paged, Parameters, Text, choice, wait_field
 from onnxray.web.api.routes import NOTHING, VERSION, ResponseSpec, Routes, json_body
 from onnxray.web.api.sizes import dims_field, shapes_field, take_sizes
 from onnxray.web.context import current_catalog
@@ -39,7 +40,12 @@ class FixRequest(ma.Schema):
     dims = dims_field("Fix named dimensions at these sizes.")
     shapes = shapes_field("Fix the shapes of whole inputs.")
     float16 = _switch("Compute in float16. Inputs and outputs keep their types.")
-    int8 = _switch("Quantize to int8: calibrated QDQ with `samples`, else dynamic.")
+    int8 = _switch("Quantize to int8, in the form that suits the model and the target.")
+    int8_mode = choice(
+        INT8_MODES,
+        "Calibrate activations on `samples`, quantize them as the model runs, or quantize only weights.",
+        load_default=None,
+    )
     repair = _switch(
         "Change the attribute that keeps the model from giving the outputs that `samples` expect."
     )
@@ -53,6 +59,7 @@ class FixRequest(ma.Schema):
     min_kept = _share("The least share of the decisions on `samples` to keep. With `int8` it is 0.95.")
     max_accuracy_drop = _share("The most accuracy to lose on labelled `samples`, such as 0.01.")
     samples = Text("A sample set of the model, to verify and calibrate on.", load_default=None)
+    task = choice(TASK_CHOICES, "What the model decides. By default it is recognised.", load_default=None)
     store_as = Text(
         "The model that the result becomes a version of. By default `MODEL-fixed`.", load_default=None
     )
@@ -69,6 +76,8 @@ class FixRequest(ma.Schema):
             min_kept=given["min_kept"],
             max_accuracy_drop=given["max_accuracy_drop"],
             repair=given["repair"],
+            int8_mode=given["int8_mode"],
+            task=given["task"],
         )
         if not given["samples"] and (reason := why_samples_are_needed(options)):
             raise ma.ValidationError(reason, "samples")
