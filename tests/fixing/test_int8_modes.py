@@ -151,3 +151,29 @@ def test_the_likely_loss_is_that_of_many_inputs(tmp_path):
     trial = Trial({"x": old}, InputSizes(), is_sample=True)
     answers = [AnswerPair(trial, {"logits": new}, {"logits": old})]
     assert likely_loss(open_model(path, tmp_path), answers) == pytest.approx(0.01, rel=0.2)
+
+
+@pytest.mark.parametrize("options", [{"int8": True, "min_cosine": 0.9999}, {"float16": True}])
+def test_a_search_runs_weights_that_lie_within_a_branch(fix, normal, options):
+    graph = """(float[4,64] x, bool flag) => (float[4,512] y) { h = MatMul(x, w)
+        y = If(flag) <then_branch = t () => (float[4,512] a) { a = MatMul(h, inner) },
+                      else_branch = e () => (float[4,512] b) { b = Concat<axis=1>(h, h, h, h, h, h, h, h) }> }"""
+    model = parsed(graph, w=normal(64, 64))
+    branch = next(each.g for each in model.graph.node[1].attribute if each.name == "then_branch")
+    branch.initializer.append(onnx.numpy_helper.from_array(normal(64, 512), "inner"))
+    result = fix(model, **options)
+    assert result.path, reasons(result)
+    assert result.fix.after.file_bytes < 0.6 * result.fix.before.file_bytes
+    assert cosine(model, result, {"x": normal(4, 64), "flag": np.array(True)}) > 0.9998
+
+
+def test_a_wide_node_that_hurts_gives_up_its_arithmetic_and_keeps_small_weights(fix, normal):
+    """One input is a hundred times the others, and no weight reads it."""
+    gain, weights = np.float32([100] + [1] * 63), normal(64, 512)
+    weights[0] = 0
+    graph = "(float[n,64] x) => (float[n,512] y) { a = MatMul(x, w)  b = Mul(a, gain)  [loud] y = MatMul(b, v) }"
+    model = parsed(graph, w=normal(64, 64), gain=gain, v=weights)
+    result = fix(model, int8=True, min_cosine=0.999)
+    assert kept(result) == ["loud"], reasons(result)
+    assert result.fix.after.file_bytes < 0.3 * result.fix.before.file_bytes
+    assert cosine(model, result, {"x": normal(4, 64)}) > 0.999

@@ -20,6 +20,7 @@ from onnxray.analysis import analyze_files
 from onnxray.analysis.reading.dtypes import Array
 from onnxray.fixing.draft.facts import DraftAnalysis
 from onnxray.fixing.draft.files import (
+    LARGEST_HELD_BYTES,
     Weights,
     from_proto,
     make_sparse_again,
@@ -169,8 +170,12 @@ class Draft:
         return new.outputs[0]
 
     def constant_for(self, node: ir.Node, array: Array) -> ir.Value:
-        """Returns a new initializer in the node's graph, named after the node."""
-        return self.new_constant(graph_of(node), array, f"{node.name}_constant")
+        """Returns a new initializer for the node, named after it.
+
+        A large one goes in the main graph, since ONNX Runtime refuses a subgraph's data in a linked file.
+        """
+        graph = self.model.graph if array.nbytes > LARGEST_HELD_BYTES else graph_of(node)
+        return self.new_constant(graph, array, f"{node.name}_constant")
 
     def adopt(self, source: ir.Node, node: ir.Node) -> None:
         """Names a new node and its outputs after the node that it comes from."""
