@@ -225,3 +225,7 @@ def test_the_module_tree_stays_and_stack_traces_go(fix):
     path = fix(model).path
     assert [node.module for node in analyze(path).nodes] == ["encoder", "head"]
     assert b"private.py" not in path.read_bytes()
+    (saving,) = analyze(path.parent.with_name("original.onnx")).size.savings
+    trace_bytes = len("pkg.torch.onnx.stack_trace") + len("private.py") + 6  # With three tags and lengths.
+    assert (saving.code, saving.bytes) == ("strippable_metadata", 2 * trace_bytes)
+    assert analyze(path).size.savings == []

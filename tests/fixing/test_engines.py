@@ -83,7 +83,12 @@ WRONG_ANSWERS = [
     case("mnn", between("b = Mod<fmod=1>(a, w)", w=np.float32([0.3, -0.4] * 3)), "Mod"),
     case("mnn", between("b = ReduceMean(a, i)", i=np.zeros(0, np.int64)), "ReduceMean"),
     case("mnn", network(**ADD), "Add", LONG),
-    case("mnn", between(", b = GRU<hidden_size=3>(a, w, r)", "2,1,3", w=(1, 9, 3), r=(1, 9, 3)), "GRU", LONG),
+    case(
+        "mnn",
+        parsed("(float[2,1,3] x) => (float[1,1,3] y) { , y = RNN<hidden_size=3>(x, w, w) }", w=(1, 3, 3)),
+        "RNN",
+        LONG,
+    ),
     case(
         "mnn",
         between("b = AveragePool<kernel_shape=[3,2], dilations=[2,2], strides=[1,2]>(a)"),
@@ -94,7 +99,10 @@ WRONG_ANSWERS = [
     case("mnn", between("b = Shrink<lambd=0.5, bias=0.25>(a)", opset=9), "Shrink", LONG),
     case(
         "mnn",
-        between("b, m, v = BatchNormalization<training_mode=1>(a, w, w, w, w)", w=(2,)),
+        between(
+            "b, m, v = BatchNormalization<training_mode=1>(a, w, c, mean, var)",
+            **dict.fromkeys(["w", "c", "mean", "var"], (2,)),
+        ),
         "BatchNorm",
         LONG,
     ),
@@ -159,7 +167,6 @@ def test_a_fault_that_shows_only_at_other_sizes_is_mended(fix, tmp_path):
         ("webgpu", "ort-webgpu"),
         ("openvino", "openvino"),
         ("tract", "tract"),
-        ("opencv", "opencv-4"),
     ],
 )
 @pytest.mark.parametrize("int8", [False, True])

@@ -8,6 +8,9 @@ import pytest
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
+from onnxray.fixing.draft.model import Draft
+from onnxray.fixing.targeting.opsets import lower_opset
+from onnxray.running import RuntimeProcess, open_model
 from tests.fixing.models import assert_same, operators, parsed, reasons, run, unseen_inputs
 
 
@@ -143,3 +146,89 @@ def test_a_part_of_a_shape_is_sliced_below_opset_15(fix, bounds, sizes):
     model = parsed(f"(float[n,2,4] x) => (int64[?] y) {{ y = Shape<{bounds}>(x) }}")
     result = fix(model, up_to(14))
     assert run(result.path, unseen_inputs(model))[0].tolist() == sizes
+
+
+@pytest.mark.parametrize(("rows", "dtype"), [(5, "int64"), ("n", "int64"), ("n", "int32")])
+def test_computed_indices_count_from_the_front_below_opset_11(fix, rows, dtype):
+    result = fix(parsed(f"(float[{rows},2] x, {dtype}[4] i) => (y) {{ y = Gather(x, i) }}"), up_to(10))
+    written = onnx.load(result.path)
+    onnx.checker.check_model(onnx.shape_inference.infer_shapes(written), full_check=True)
+    feed = {"x": np.arange(10, dtype=np.float32).reshape(5, 2), "i": np.array([-5, -1, 0, 4], dtype)}
+    (indices,) = ReferenceEvaluator(written).run([written.graph.node[-1].input[1]], feed)
+    assert indices.tolist() == [0, 4, 0, 4]
+
+
+def test_indices_that_cannot_be_negative_stay_as_they_are(fix):
+    graph = "(float[n,4] x) => (y) { a = ArgMax<axis=1>(x)  i = Flatten(a)  y = Gather(w, i) }"
+    assert operators(fix(parsed(graph, w=(4, 2)), up_to(10)).path) == ["ArgMax", "Flatten", "Gather"]
+
+
+def one_hot(indices):
+    graph = f"(float[2,3] x, int64[2] i) => (y) {{ {indices}  y = OneHot(at, depth, values) }}"
+    return parsed(graph, depth=np.array(3), values=np.float32([0, 1]))
+
+
+def hamming(settings):
+    graph = f"(int64 size) => (float[?] y) {{ y = HammingWindow{settings}(size) }}"
+    return parsed(graph, opset=29, ir=10)
+
+
+def mod(dtype, fmod):
+    return parsed(f"({dtype}[4] x, {dtype}[4] z) => (y) {{ y = Mod<fmod={fmod}>(x, z) }}", opset=28, ir=10)
+
+
+def gemm(shape):
+    return parsed(f"(float[{shape}] x) => (y) {{ y = Gemm(x, w) }}", opset=29, ir=10, w=(3, 2))
+
+
+def lowered(model, opset, tmp_path):
+    """Lowers with no runtime, which has not all of these opsets. Returns the model, and what stood in the way."""
+    onnx.save(model, tmp_path / "new.onnx")
+    draft = Draft(open_model(tmp_path / "new.onnx", tmp_path), tmp_path, RuntimeProcess())
+    stuck = lower_opset(draft, draft.analyse(), opset)
+    return onnx.load(draft.write(tmp_path / "old.onnx").path), [str(error) for error in stuck.values()]
+
+
+OLD_HAMMING = f"<alpha={25 / 46}, beta={21 / 46}>"
+X, Z = np.array([7, -7, 7, -7]), np.array([3, 3, -3, -3])
+ROWS = np.float32([[0, 1, 5], [3, 2, 1]])
+
+
+@pytest.mark.parametrize(
+    ("model", "opset", "feed", "right"),
+    [
+        (one_hot("at = ArgMax<axis=1, keepdims=0>(x)"), 10, {"x": ROWS, "i": X[:2]}, [[0, 0, 1], [1, 0, 0]]),
+        (mod("int64", 0), 27, {"x": X, "z": Z}, [1, 2, -2, -1]),
+        (mod("float", 1), 27, {"x": np.float32(X), "z": np.float32(Z)}, [1, -1, 1, -1]),
+        (gemm("2,3"), 28, {"x": ROWS}, ROWS @ onnx.numpy_helper.to_array(gemm("2,3").graph.initializer[0])),
+        (hamming(OLD_HAMMING), 28, {"size": np.array(4)}, np.array([4, 25, 46, 25]) / 46),
+    ],
+    ids=["OneHot", "Mod of integers", "fmod", "Gemm", "HammingWindow"],
+)
+def test_a_use_that_a_revision_did_not_change_is_lowered(tmp_path, model, opset, feed, right):
+    old, causes = lowered(model, opset, tmp_path)
+    assert (causes, old.opset_import[0].version) == ([], opset)
+    onnx.checker.check_model(onnx.shape_inference.infer_shapes(old))
+    np.testing.assert_allclose(ReferenceEvaluator(old).run(None, feed)[0], right, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("model", "opset", "cause"),
+    [
+        (one_hot("at = Neg(i)"), 10, "a negative index selects no class there"),
+        (mod("float", 0), 27, "it needs fmod=1 for floats there"),
+        (gemm("4,2,3"), 28, "it takes only matrices there"),
+        (hamming(""), 28, "it has other coefficients there"),
+    ],
+    ids=["OneHot", "Mod", "Gemm", "HammingWindow"],
+)
+def test_a_use_that_only_the_revision_allows_is_not_lowered(tmp_path, model, opset, cause):
+    assert lowered(model, opset, tmp_path)[1] == [cause]
+
+
+def test_a_transposed_convolution_that_is_longer_than_its_windows_pads_its_output(fix):
+    graph = "(float[1,1,4] x) => (y) { y = ConvTranspose<strides=[2], output_shape=[10]>(x, w) }"
+    model = parsed(graph, w=(1, 1, 3))
+    result = fix(model, up_to(10))
+    assert_same(model, result)
+    assert attributes(result, "ConvTranspose") == {"strides": [2], "pads": [0, 0], "output_padding": [1]}

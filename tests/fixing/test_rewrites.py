@@ -149,6 +149,9 @@ def test_an_unusual_node(fix, name):
         ("Flatten<axis=2>(x)", "3,n,4,2", 2),
         ("Unsqueeze(x, one)", "n,4", 3),
         ("Squeeze(x, one)", "n,1,4", 2),
+        ("Flatten(x)", "n,m,2", 2),
+        ("Unsqueeze(x, one)", "n,m", 3),
+        ("Squeeze(x, one)", "m,1,n", 2),
     ],
 )
 def test_a_reshape_takes_no_rows_as_when_nothing_was_detected(fix, call, shape, rank):
@@ -156,6 +159,14 @@ def test_a_reshape_takes_no_rows_as_when_nothing_was_detected(fix, call, shape, 
     result = fix(model, lacking(operator_of(model)))
     for rows in (0, 5):
         assert_same(model, result, unseen_inputs(model, n=rows))
+
+
+def test_a_result_that_fails_only_on_an_empty_input_is_not_written(fix):
+    """Reshape alone cannot say [0, 1, m]. With the batch fixed, it need not."""
+    model = one("Unsqueeze(x, one)", "float[n,m] x", "float[n,1,m] y", "<int64[1] one = {1}>")
+    (obstacle,) = fix(model, {"ops": ["Reshape"]}).fix.obstacles
+    assert "on an empty input, it fails" in obstacle.reason and "Fix the sizes" in obstacle.advice
+    assert_same(model, fix(model, {"ops": ["Reshape"]}, dims={"n": 3}))
 
 
 def test_a_gather_by_matmul_says_that_it_spreads_infinity(fix):

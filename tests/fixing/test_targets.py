@@ -3,7 +3,12 @@
 import numpy as np
 import onnx
 import pytest
+from msgspec.structs import replace
 
+from onnxray.fixing.verify.drawbacks import drawbacks_of
+from onnxray.render.fix import fix_blocks, headline
+from onnxray.report.fixes import Fix, FixFigures, FixOptions
+from onnxray.text.blocks import Title
 from tests.fixing.models import assert_same, codes, lacking, operators, parsed, reasons, unseen_inputs
 
 
@@ -125,3 +130,36 @@ def test_local_functions_are_inlined_for_a_target_that_reads_none(fix, target):
     assert_same(model, result)
     assert (result.fix.before.verdict, result.fix.after.verdict) == ("blocked", "runs")
     assert operators(result.path) == ["Relu", "Add"]
+
+
+def test_a_failed_fix_does_not_advise_a_fix(fix):
+    """Its rewrite is on offer, and does not apply to this exponent."""
+    model = parsed("(float[4] x) => (float[4] y) <float e = {0.3}> { y = Pow(x, e) }")
+    (obstacle,) = fix(model, lacking("Pow")).fix.obstacles
+    assert obstacle.op_type == "Pow" and "onnxray fix" not in obstacle.advice
+
+
+def test_a_delegate_that_takes_nothing_is_in_the_headline(fix):
+    model = parsed("(float[2,4] x) => (float[2,4] y) { y = MatMul(x, w) }", w=(4, 4))
+    answer = fix(model, {"kind": "delegate", "fallback": "ort-cpu-1.32", "ops": ["Relu"]}).fix
+    assert headline(answer).startswith("Fixed and verified, but ours takes none of its nodes")
+
+
+@pytest.mark.parametrize(
+    ("options", "size", "milliseconds", "ending"),
+    [
+        ({"float16": True}, 500, 12.6, ", but it takes 1.26 times as long on ONNX Runtime's CPU"),
+        ({"float16": True}, 500, 10.5, ""),
+        ({"int8": True}, 1100, 5, ", but it is no smaller"),
+        ({"int8": True}, 990, 5, ", but it is hardly smaller"),
+        ({}, 1000, 10, ", but it is no smaller"),
+        ({"dims": {"n": 1}}, 1100, 10, ""),
+    ],
+)
+def test_a_result_that_did_not_help_says_so(options, size, milliseconds, ending):
+    before = FixFigures(file_bytes=1000, node_count=5, opset=17, ir_version=8, latency_ms=10)
+    after = replace(before, file_bytes=size, latency_ms=milliseconds)
+    answer = Fix(options=FixOptions(**options), outcome="fixed", before=before, after=after)
+    answer.drawbacks = list(drawbacks_of(answer))
+    assert headline(answer) == f"Fixed and verified{ending}"
+    assert fix_blocks(answer, "in", "out")[0] == Title(f"Wrote out{ending}")

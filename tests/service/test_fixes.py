@@ -9,6 +9,7 @@ import pytest
 from onnx import numpy_helper
 
 from tests.service.test_runs import check
+from tests.support.runtimes import require_runtime
 from tests.support.stack import ok, refused, unique
 
 WEIGHTS = np.random.default_rng(0).normal(size=(32, 64)).astype(np.float32)
@@ -59,6 +60,32 @@ def test_the_result_is_a_linked_version_that_the_target_takes(rig, name):
     content = rig.request("GET", f"/models/{name}-fixed/versions/1/files/model.onnx").content
     (y,) = onnxruntime.InferenceSession(content).run(None, {"x": X})
     np.testing.assert_allclose(y, X @ WEIGHTS, atol=1e-4)
+
+
+def test_a_result_is_compared_with_its_source_and_not_with_an_earlier_fix(rig, name):
+    rig.upload(name, dense(), run="false")
+    ok(post(rig, name, {"int8": True}), 201)
+    assert ok(post(rig, name), 201)["stored_as"] == f"{name}-fixed@2"
+    against = rig.get(f"/models/{name}-fixed/versions/2/runs/latest", wait=120)["against"]
+    assert (against["version"], against["relative_error"]) == (f"{name}@1", 0)
+    digest = rig.request("GET", f"{rig.url}/models/{name}-fixed/versions/2/changes").text
+    assert f"base={name}@1" in digest.replace("%40", "@")
+
+
+def test_the_worker_verifies_on_the_targets_engine_and_the_pages_say_so(rig, name):
+    require_runtime("mnn")
+    text = "(float[2,3] x) => (float[2,3] y) <float[1] w = {0.3}> { y = Mod<fmod=1>(x, w) }"
+    proto = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> main {text}')
+    rig.upload(name, proto.SerializeToString(), run="false")
+    verified, predicted = (ok(post(rig, name, {"target": each}), 201) for each in ("mnn", "ort-cpu-1.16"))
+    assert (verified["verified_on_target"], verified["target_runtime"]["name"]) == (True, "mnn")
+    assert "rewritten" in [change["code"] for change in verified["changes"]]
+    assert predicted["verified_on_target"] is False
+    fixes = f"{rig.url}/models/{name}/versions/1/fixes"
+    assert "Fixed and verified on mnn" in rig.request("GET", f"{fixes}/{verified['id']}").text
+    assert "is only a prediction" in rig.request("GET", f"{fixes}/{predicted['id']}").text
+    listed = rig.request("GET", fixes).text
+    assert "verified on the target" in listed and "predicted for the target" in listed
 
 
 def test_stored_samples_calibrate(rig, name):

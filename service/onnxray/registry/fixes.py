@@ -207,7 +207,10 @@ def store_fix(connection: sa.Connection, fix_id: int, result: FinishedFix | Fail
     else:
         fix = result.fix
         if result.holder is not None:
-            stored_as = _add_result(connection, row.version_id, request, result.members())
+            applied = msgspec.structs.replace(
+                request, options=fix.options
+            )  # An engine may have needed fixed sizes.
+            stored_as = _add_result(connection, row.version_id, applied, result.members())
             files.keep(connection, result.holder)
     fix = msgspec.structs.replace(
         fix,

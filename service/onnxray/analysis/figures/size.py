@@ -5,9 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from onnxray.analysis.facts import Facts
+from onnxray.analysis.figures.modules import DYNAMO_SCOPES
 from onnxray.analysis.reading.source import SourceModel
 from onnxray.modelfile.locations import compiled_files
 from onnxray.modelfile.skeleton import Skeleton
+from onnxray.modelfile.wire import encode_varint
 from onnxray.report import size
 from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.report.findings import with_fix_command
@@ -114,12 +116,21 @@ def _exact(facts: Facts) -> Iterator[Saving]:
 
     categories = facts.size.by_category
     strippable = categories["doc_strings"] + categories["metadata"] + categories["value_info"]
+    strippable -= _module_name_bytes(facts) if categories["metadata"] else 0
     message = (
         "Strip doc strings, metadata and value_info, keeping any properties that your application reads."
     )
     yield Saving("strippable_metadata", strippable, False, message, [])
     message = "Drop the files, or parts of data files, that no tensor refers to."
     yield Saving("unreferenced_data", categories["unreferenced"], False, message, [])
+
+
+def _module_name_bytes(facts: Facts) -> int:
+    """The module tree is read from this metadata, so a fix keeps it."""
+    sources = {id(step.source): step.source for step in facts.trace.steps}  # A function's nodes repeat.
+    entries = (entry for source in sources.values() for entry in source.proto.metadata_props)
+    sizes = (entry.ByteSize() for entry in entries if entry.key == DYNAMO_SCOPES)
+    return sum(1 + len(encode_varint(size)) + size for size in sizes)  # Its tag, its length and itself.
 
 
 def _estimates(facts: Facts) -> Iterator[Saving]:

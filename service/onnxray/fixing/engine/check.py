@@ -10,7 +10,7 @@ from onnxray.fixing.verify.probes import outputs_with_ties
 from onnxray.report.graph import Node
 from onnxray.report.runs import Run, Runtime
 from onnxray.running import RUNTIMES, Model, RuntimeProcess
-from onnxray.running.checks.consistency import FLOAT16_ROUNDING
+from onnxray.running.checks.consistency import FLOAT16_ROUNDING, NEGLIGIBLE
 from onnxray.running.checks.failures import read_failure
 from onnxray.running.checks.outputs import provider_nodes
 from onnxray.running.compare.engine_fault import FaultSearch
@@ -41,6 +41,7 @@ _PROVIDERS: dict[str, tuple[str, dict[str, str]]] = {
     WEBGPU: ("WebGPU", {}),
 }
 _SEARCH_SECONDS = 120
+_MOST_EXCUSED_ERROR = 0.1
 _OTHER_KERNELS_FACTOR = 3  # Two int8 engines round apart by about as much as each does from float.
 
 
@@ -135,6 +136,21 @@ class _Check(ReferenceCheck):
             return super()._rounding
         return min(super()._rounding, max(FLOAT16_ROUNDING, _OTHER_KERNELS_FACTOR * self.int8_error))
 
+    def require_close(self, run: Run) -> None:
+        """Raises NoEngineError if only the noise of ONNX Runtime itself excuses a large difference."""
+        for output in run.reference.outputs if run.reference else ():
+            is_far = (output.relative_error or 0) > max(self._rounding, _MOST_EXCUSED_ERROR)
+            if (
+                is_far
+                and self._is_float(output)
+                and not output.random
+                and (output.max_error or 0) > NEGLIGIBLE
+            ):
+                raise NoEngineError(
+                    f'The engine runs it, but ONNX Runtime\'s own optimisations move the output "{output.name}" too '
+                    "far to tell whether the engine is right."
+                )
+
 
 class _Try:
     def __init__(
@@ -178,6 +194,8 @@ class _Try:
             return Trying(run, EngineFault(f"{self._engine.in_words}: {failed.message}", nodes, False))
         if mismatch := findings.get("runtime_mismatch"):
             return Trying(run, EngineFault(mismatch.message, self._blame(wrong) if wrong else [], True))
+        if not findings:
+            self._check.require_close(run)
         return Trying(run, notes=[finding.message for finding in run.findings])
 
     def _failure(self, does: str, failure: RuntimeFailure, trial: Trial) -> EngineFault:

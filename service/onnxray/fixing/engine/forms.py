@@ -121,7 +121,7 @@ def _rewrites(op_type: str) -> Iterator[Rewrite]:
     elif op_type == "Mod":
         yield of("Abs Mod Sign Mul", _truncated_remainder)
     elif op_type == "Shrink":
-        yield of("Less Greater Add Where", _shrink)
+        yield of("Greater Add Where", _shrink)
     elif op_type == "BatchNormalization":
         yield of("ReduceMean Sub Mul Add Sqrt Div", _by_the_batchs_statistics)
     elif op_type in revisions.REDUCTIONS.split():
@@ -233,7 +233,7 @@ def _shrink(site: Site) -> Tensor:
     x, limit, bias = site.inputs[0], site.setting("lambd"), site.setting("bias")
     zero = site.constant([0], x.dtype, [])
     above = site.op("Where", site.op("Greater", x, limit), site.op("Add", x, -bias), zero)
-    return site.op("Where", site.op("Less", x, -limit), site.op("Add", x, bias), above)
+    return site.op("Where", site.op("Greater", -limit, x), site.op("Add", x, bias), above)
 
 
 def _by_the_batchs_statistics(site: Site) -> Tensor:

@@ -66,7 +66,6 @@ def verify(fix: Fix, draft: Draft, result: Model, reference: Original) -> None:
             raise CannotFixError(draft.obstacle(found.reason, None, found.nodes)) from None
         fix.verified_on, fix.case_count = reference.input_shapes(), len(reference.trials)
         fix.comparison, fix.probes = judgement.comparison, judgement.probed
-        fix.notes += judgement.notes
         for miss in judgement.misses[:1]:
             changed = [
                 name for change in draft.changes.records() if change.approximates for name in change.names
@@ -74,6 +73,8 @@ def verify(fix: Fix, draft: Draft, result: Model, reference: Original) -> None:
             reason, advice = f"The result differs from the original: {miss.how}.", None
             if not goal.is_exact:
                 advice = either(miss.advice, "Use a target that needs no approximation.")
+            elif miss.is_failure:
+                advice = miss.advice
             elif (
                 miss.trial in reference.trials
                 and (plain := reference.compare_unoptimised(staged))

@@ -28,6 +28,7 @@ class Shortfall(NamedTuple):
     how: str
     advice: str = "Allow a lower cosine."
     trial: Trial | None = None  # The inputs that show it best.
+    is_failure: bool = False  # The result gave no answer at all.
 
 
 @dataclass(frozen=True)

@@ -153,7 +153,6 @@ class Judgement:
     comparison: Comparison  # On the usual inputs.
     misses: list[Shortfall] = field(default_factory=list)
     probed: list[str] = field(default_factory=list)  # The probes that the candidate ran on.
-    notes: list[str] = field(default_factory=list)
     answers: list[AnswerPair] = field(default_factory=list)  # To the first samples, if decisions have a goal.
 
 
@@ -353,12 +352,10 @@ class Original:
             return
         if tried.failure:
             fails = as_sentence(bounded(tried.failure.message))
-            if probe.kind == "empty":
-                judgement.notes.append(f"Unlike the original, the result refuses an empty input: {fails}")
-            elif tried.failure.cause == "model":
+            if tried.failure.cause == "model":
                 how = f"on {probe.what}, it fails: {fails.rstrip('.')}"
                 judgement.misses.append(
-                    Shortfall(how, "Fix the sizes that the model is meant for.", probe.trial)
+                    Shortfall(how, "Fix the sizes that the model is meant for.", probe.trial, is_failure=True)
                 )
             return
         judgement.probed.append(probe.what)

@@ -10,6 +10,7 @@ from onnxray.registry.bundles.lookup import part_versions, release_of
 from onnxray.registry.history import builds
 from onnxray.registry.history.builds import Origin, line_of
 from onnxray.registry.history.kinds import BUNDLES, MODELS, Condition, History, Row
+from onnxray.registry.names import split_address
 from onnxray.text.cleaning import clean_text
 
 _USUAL_TRUNKS = ("main", "master")
@@ -43,13 +44,28 @@ def same_part(connection: sa.Connection, release: FoundBaseline, part: str) -> F
 
 
 def usual_baseline(connection: sa.Connection, version: Row) -> Row | None:
-    """Returns the baseline of its last build, by the stored policy of its bundle or model, or else by `auto`."""
+    """Returns the baseline of its last build, by the stored policy of its bundle or model, or else by `auto`.
+
+    For a fix it is the version that it was made from, which may be another model's. Two fixes of one
+    version differ by their options, and comparing them says nothing of either.
+    """
+    if version.derived_from is not None:
+        return _source_of(connection, version)
     if release := release_of(connection, version.id):
         baseline = Baselines(connection, BUNDLES).stored(release.bundle_id)
     else:
         baseline = Baselines(connection, MODELS).stored(version.model_id)
     build = builds.of_version(connection, MODELS, version.id)[0]
     return find_baseline(connection, MODELS, build, baseline).version
+
+
+def _source_of(connection: sa.Connection, fix: Row) -> Row | None:
+    """Returns None once the source is deleted, even if its label has been used again."""
+    model, label = split_address(fix.derived_from)
+    versions = MODELS.versions.c
+    owner_id = sa.select(MODELS.owners.c.id).where(MODELS.owners.c.name == model).scalar_subquery()
+    is_named = (versions.model_id == owner_id) & (versions.label == label)
+    return MODELS.where(connection, is_named & (versions.created_at <= fix.created_at) & MODELS.analysed)
 
 
 def is_good(columns: sa.ColumnCollection[str, sa.ColumnElement[bool]]) -> Condition:

@@ -21,6 +21,43 @@ def _to_output_shape(site: Site) -> Tensor:
     return reshape(site, site.inputs[0], shape)
 
 
+def _merging(site: Site, groups: list[list[int]]) -> Tensor:
+    """Reshapes so that each axis of the result spans a group of the input's axes, which may be empty.
+
+    It serves where several axes are dynamic, since Reshape cannot work out a -1 beside a size of 0.
+    """
+    x, parts = site.inputs[0], list[Tensor | list[int]]()
+    is_dynamic = [fixed_count(x, group) is None for group in groups]
+    moved = [group for position, group in enumerate(groups) if is_dynamic[position] and group != [position]]
+    require(moved and sum(is_dynamic) > 1)
+    for group in groups:
+        if (count := fixed_count(x, group)) is not None:
+            parts.append([count])
+            continue
+        size, *others = (sizes(site, x, axis, axis + 1) for axis in group)
+        for other in others:
+            size = site.op("Mul", size, other)
+        parts.append(size)
+    return site.op("Reshape", x, site.op("Concat", *parts, axis=0), allowzero=1 if site.opset >= 14 else None)
+
+
+@rewrite("Flatten", "Reshape Shape Slice Concat Mul", _AS_RESHAPE)
+def flatten_by_sizes(site: Site) -> Tensor:
+    x = site.inputs[0]
+    axis = from_the_front(site.setting("axis"), x)
+    return _merging(site, [list(range(axis)), list(range(axis, x.rank))])
+
+
+@rewrite("Squeeze", "Reshape Shape Slice Concat", _AS_RESHAPE)
+def squeeze_by_sizes(site: Site) -> Tensor:
+    return _merging(site, [[axis] for axis in _squeezed_axes(site)])
+
+
+@rewrite("Unsqueeze", "Reshape Shape Slice Concat", _AS_RESHAPE)
+def unsqueeze_by_sizes(site: Site) -> Tensor:
+    return _merging(site, [[] if axis is None else [axis] for axis in _unsqueezed_axes(site)])
+
+
 @rewrite("Flatten", "Reshape", _AS_RESHAPE)
 def flatten(site: Site) -> Tensor:
     x = site.inputs[0]
@@ -40,21 +77,29 @@ def flatten(site: Site) -> Tensor:
 
 @rewrite("Squeeze", "Reshape", _AS_RESHAPE)
 def squeeze(site: Site) -> Tensor:
-    x = site.inputs[0]
     if site.outputs[0].has_fixed_shape:
         return _to_output_shape(site)
+    return _from_axes(site, [*_squeezed_axes(site)])
+
+
+def _squeezed_axes(site: Site) -> list[int]:
+    x = site.inputs[0]
     require(site.setting("axes"))
     removed = {from_the_front(axis, x) for axis in site.setting("axes")}
-    return _from_axes(site, [axis for axis in range(x.rank) if axis not in removed])
+    return [axis for axis in range(x.rank) if axis not in removed]
 
 
 @rewrite("Unsqueeze", "Reshape", _AS_RESHAPE)
 def unsqueeze(site: Site) -> Tensor:
     if site.outputs[0].has_fixed_shape:
         return _to_output_shape(site)
+    return _from_axes(site, _unsqueezed_axes(site))
+
+
+def _unsqueezed_axes(site: Site) -> list[int | None]:
     rank = site.inputs[0].rank + len(site.setting("axes"))
     added, old = {axis % rank for axis in site.setting("axes")}, iter(range(rank))
-    return _from_axes(site, [None if axis in added else next(old) for axis in range(rank)])
+    return [None if axis in added else next(old) for axis in range(rank)]
 
 
 def _from_axes(site: Site, axes: list[int | None]) -> Tensor:

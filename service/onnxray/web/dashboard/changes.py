@@ -9,6 +9,7 @@ from onnxray.compare import Diff
 from onnxray.compare.changes.notes import attribute_note, weight_note
 from onnxray.compare.records import ChangedNode, ModuleChange
 from onnxray.registry.errors import Conflict, Invalid, NotFound
+from onnxray.registry.names import split_address
 from onnxray.registry.records import Window
 from onnxray.registry.reports.diffs import DiffDigest, StoredDiff
 from onnxray.registry.reports.stored import NodeQuery, StoredReport
@@ -125,9 +126,13 @@ def _side_with(module: str, head: StoredReport) -> Side:
 
 
 def _baseline(head: StoredReport, gate: ShownVerdict | None) -> StoredReport | None:
-    """The gate's; or the version before, if that is gone or is this version itself."""
+    """The gate's; or the version before, if that is gone or is this version itself. An unjudged fix's is its source."""
     catalog = current_catalog()
     version = head.version
+    if version.derived_from and not (gate and gate.verdict.baseline):
+        with suppress(NotFound, Conflict):
+            return catalog.report(*split_address(version.derived_from))
+        return None
     label = gate.verdict.baseline if gate else verdicts.usual_baseline_label(catalog, head)
     if label and label != version.version:
         with suppress(NotFound, Conflict):

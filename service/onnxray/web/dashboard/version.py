@@ -11,7 +11,7 @@ from onnxray.registry.names import split_address
 from onnxray.registry.records import UploadedFile, Version, Window
 from onnxray.registry.reports import team_targets
 from onnxray.registry.reports.stored import Remainder, StoredReport, TensorQuery
-from onnxray.render.fix import figures_table, verification_text
+from onnxray.render.fix import figures_table, headline, qualifiers, verification_text
 from onnxray.report.compatibility import Issue
 from onnxray.report.findings import CLEANED_UP, PRECISIONS
 from onnxray.report.fixes import Fix
@@ -182,6 +182,8 @@ def fix_page(stored: StoredReport, fix: str) -> str:
         stored,
         fix=found,
         figures=figures_table(found.before, found.after) if found.before and found.after else None,
+        headline=headline(found),
+        is_qualified=bool(qualifiers(found)),
         verification=verification_text(found),
         result=_fixed_model(found, stored.version),
         again_url=_form_with_options_of(found, stored),
