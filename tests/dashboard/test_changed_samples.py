@@ -95,7 +95,7 @@ def test_a_blinded_detectors_link_shows_the_lost_boxes_and_leads_to_the_node(pag
     expect(page.locator("#works .tiles > div").first).to_contain_text(
         re.compile(r"Detections kept.*0 of 3", re.DOTALL)
     )
-    before = page.locator("#works .before")
+    before = page.locator("#works .before").first
     expect(before.locator("svg")).to_be_in_viewport(ratio=1)
     expect(before.locator(".lost title")).to_have_text([f"{MARKUP} 90%, lost", "red 90%, lost"])
     # The picture is drawn 2.5 times as large as the image, and the boxes lie on its squares.
@@ -103,7 +103,7 @@ def test_a_blinded_detectors_link_shows_the_lost_boxes_and_leads_to_the_node(pag
     assert before.locator(".lost rect").evaluate_all(sides) == [[96, 48, 16, 16], [32, 16, 16, 16]]
     colours = [before.locator("image").evaluate(PIXEL, at) for at in ([40, 24], [100, 50], [0, 0])]
     assert colours == [[248, 0, 0, 255], [0, 248, 0, 255], [0, 0, 0, 255]]
-    expect(page.locator("#works .after")).to_contain_text("0 detections")
+    expect(page.locator("#works .after").first).to_contain_text("0 detections")
 
     page.get_by_role("link", name="See more changed samples").click()
     expect(page.locator("#against-changed figcaption .name")).to_have_text(["two.npz", "one.npz"])
@@ -207,18 +207,25 @@ def test_pictures_go_with_their_samples_and_a_hidden_models_answers_stay_hidden(
 
 
 @one_database
+@pytest.mark.long
 def test_a_runner_brings_the_engines_node_its_reproducer_and_the_changed_samples(page, stack, tmp_path):
     require_runtime("ncnn")
     name = unique()
     stack.upload(name, network(**GATHER).SerializeToString())
     image = np.random.default_rng(0).normal(size=(1, 4, 6, 6)).astype(np.float32)
     ok(stack.request("PUT", f"/models/{name}/samples/default", data=npz(a0=image)), 201)
+    masks, photo = unique(), np.random.default_rng(0).random((1, 3, 64, 64), np.float32)
+    for background in (0, 0.5):
+        stack.upload(masks, shifted(photo.shape, np.reshape([background, 0, 0], (1, 3, 1, 1)), output="seg"))
+    ok(stack.request("PUT", f"/models/{masks}/samples/default", data=npz(x=photo)), 201)
     with real_runner(stack, tmp_path, name, stack.token("runner"), "ncnn"):
-        run = ask_for_run(stack, name, name, task="masks")
-        stack.get(run, wait=120)
+        run, of_masks = ask_for_run(stack, name, name), ask_for_run(stack, masks, name)
+        assert [stack.get(each, wait=120)["outcome"] for each in (run, of_masks)] == ["ran"] * 2
+    page.goto(of_masks.lstrip("/"))
+    last_pixel = page.locator("#against-changed image.photo").evaluate(PIXEL, [63, 63])
+    assert last_pixel[:3] == pytest.approx(photo[0, :, 63, 63] * 255, abs=8)
     page.goto(run.lstrip("/"))
     expect(page.locator("#reference-suspects tbody td")).to_contain_text(["culprit", "Gather"])
-    expect(page.locator("#reference-changed image.mask")).to_have_count(2)
     with page.expect_download() as download:
         page.get_by_role("link", name="Download the reproducer").click()
     zipfile.ZipFile(download.value.path()).extractall(tmp_path / "reproducer")

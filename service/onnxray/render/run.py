@@ -48,8 +48,10 @@ def run_blocks(run: Run, subject: str, profile: Profile | None = None) -> list[B
         blocks += [Paragraph(sentence) for sentence in describe_answers(run)]
         blocks.append(Bullets("", list(_facts(run, profile))))
     if run.expected:
+        count = run.expected.case_count
+        some = f", on {count:,} of the {run.case_count:,} cases" if count and count < run.case_count else ""
         blocks += [
-            Paragraph(comparison_in_words(run.expected), "Against the expected outputs"),
+            Paragraph(comparison_in_words(run.expected) + some, "Against the expected outputs"),
             *_outputs(run.expected),
             *_recorded_suspects(run.expected),
         ]
