@@ -4,6 +4,7 @@ const CHUNK_BYTES = 1 << 24;
 const LONGEST_ENTRY = 4096;
 // How protobuf writes the key of a tensor's external location. The value's length and the value follow.
 const LOCATION_KEY = "\x0a\x08location\x12";
+const KEY_TAG = 0x0a; // The first byte of both keys.
 const EXTERNAL_DATA_TAG = 0x6a;
 const TAG_BYTES = 3; // With the entry's length.
 // The attribute in which an EPContext node keeps its compiled graph, or else that graph's path.
@@ -95,15 +96,18 @@ async function scanForNames(file) {
   const [needed, possible] = [new Set(), new Set()];
   for (let start = 0; start < file.size; start += CHUNK_BYTES) {
     const bytes = new Uint8Array(await file.slice(start, start + CHUNK_BYTES + LONGEST_ENTRY).arrayBuffer());
-    const text = new TextDecoder("latin1").decode(bytes); // One character for each byte.
-    for (const key of [LOCATION_KEY, COMPILED_GRAPH_KEY]) {
-      for (let at = text.indexOf(key); at >= 0 && at < CHUNK_BYTES + TAG_BYTES; at = text.indexOf(key, at + 1)) {
-        const names = key === LOCATION_KEY && isExternalData(bytes, at) ? needed : possible;
-        names.add(baseName(stringAt(bytes, at + key.length)));
-      }
+    // Searching the bytes is twice as fast as decoding them to search the text.
+    for (let at = bytes.indexOf(KEY_TAG); at >= 0 && at < CHUNK_BYTES + TAG_BYTES; at = bytes.indexOf(KEY_TAG, at + 1)) {
+      if (hasAt(bytes, at, LOCATION_KEY)) (isExternalData(bytes, at) ? needed : possible).add(nameAt(bytes, at + LOCATION_KEY.length));
+      else if (hasAt(bytes, at, COMPILED_GRAPH_KEY)) possible.add(nameAt(bytes, at + COMPILED_GRAPH_KEY.length));
     }
   }
   return { needed, possible };
+}
+
+function hasAt(bytes, at, key) {
+  for (let index = 0; index < key.length; index++) if (bytes[at + index] !== key.charCodeAt(index)) return false;
+  return true;
 }
 
 // Metadata may have the key "location" too. The tag tells them apart, and a length of one byte or two follows it.
@@ -111,8 +115,8 @@ function isExternalData(bytes, at) {
   return bytes[bytes[at - 2] < 128 ? at - 2 : at - 3] === EXTERNAL_DATA_TAG;
 }
 
-// A protobuf string whose length takes one byte or two.
-function stringAt(bytes, at) {
+// The file name in a protobuf string whose length takes one byte or two.
+function nameAt(bytes, at) {
   const [length, start] = bytes[at] < 128 ? [bytes[at], at + 1] : [bytes[at] - 128 + 128 * bytes[at + 1], at + 2];
-  return new TextDecoder().decode(bytes.subarray(start, start + length));
+  return baseName(new TextDecoder().decode(bytes.subarray(start, start + length)));
 }
