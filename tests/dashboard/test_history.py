@@ -194,7 +194,8 @@ def test_the_csv_has_verdicts_errors_and_latency_and_follows_the_filter(page, st
     second = f"/models/{name}/versions/2"
     policy = "baseline: previous\nrun: {outputs: {max_relative_error: 10%}}"
     ok(stack.request("POST", f"{second}/check?record=true&wait=120", data=policy), 200)
-    headline = stack.get(f"{second}/runs/latest")
+    headline = stack.get(f"{second}/runs/latest", wait=120)
+    ok(stack.request("POST", f"{second}/runs?wait=120", json={"dims": {"batch": 7}}), 201)
 
     page.goto(f"models/{name}")
     page.get_by_label("Only this branch").fill(f"{branch} ")

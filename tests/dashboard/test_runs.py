@@ -260,9 +260,7 @@ def test_a_run_of_another_version_or_model_is_not_found(stack, gated):
     for part in (
         "runs",
         "runs/latest",
-        "runs/progress",
         "scenarios",
-        "scenarios/progress",
         "scenarios/a/rules",
     ):
         assert status(stranger, f"/models/{name}/versions/1/{part}") == 404

@@ -60,7 +60,7 @@ def verdicts_as_parts(connection: sa.Connection, ids: Sequence[int]) -> dict[int
     stored = connection.execute(
         query.where(release_verdicts.c.version_id.in_({each.release_id for each in parts}))
     )
-    whole = {release_id: msgspec.convert(verdict, BundleVerdict) for release_id, verdict in stored}
+    whole = {row.version_id: msgspec.convert(row.verdict, BundleVerdict) for row in stored}
     own = {
         each.version_id: whole[each.release_id].about(each.name) for each in parts if each.release_id in whole
     }

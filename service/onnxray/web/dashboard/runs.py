@@ -1,7 +1,6 @@
 """A version's runs and scenarios: their lists, one run's page, and what other pages say of them."""
 
 import base64
-from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from typing import Literal
@@ -15,7 +14,7 @@ from onnxray.registry.runs import attachments
 from onnxray.registry.runs.current import current_runs, runs_with_departures, why_waiting
 from onnxray.registry.runs.headline import Departure
 from onnxray.registry.runs.version_runs import VersionRuns
-from onnxray.registry.scenarios.version_scenarios import VersionScenario, list_scenarios, scenario_limits
+from onnxray.registry.scenarios.version_scenarios import list_scenarios, scenario_limits
 from onnxray.render.diff import by_parent
 from onnxray.report.changed_samples import ChangedSample, ChangedSamples, Picture
 from onnxray.report.runs import NOTICEABLE_ERROR, Comparison, Run
@@ -48,8 +47,8 @@ class RunsDigest:
     runs_are_off: bool
 
     @property
-    def progress(self) -> str:
-        return progress_of(filter(None, [self.headline, *self.others]))
+    def pending(self) -> bool:
+        return any(run and run.status != "ended" for run in (self.headline, *self.others))
 
 
 def runs_digest(version: Version) -> RunsDigest:
@@ -67,24 +66,13 @@ def runs_of(version: Version) -> list[Run]:
     return current_runs(current_catalog(), version.model, [version.version]).get(version.version, [])
 
 
-def progress_of(runs: Iterable[Run]) -> str:
-    """Returns a text that changes whenever one of the runs starts or ends, and is empty once all have ended."""
-    return " ".join(f"{run.id}:{run.status}" for run in runs if run.status != "ended")
-
-
 @tab("/runs")
 def run_list(stored: StoredReport) -> str:
     window, _ = read_parameters(Paged())
     version = stored.version
-    digest = runs_digest(version)  # Read first, so that the page reloads if a run ends between the two reads.
+    digest = runs_digest(version)  # Read first, so that a run which ends between the two reads is looked for.
     listed = VersionRuns(current_catalog(), version.model, version.version).page(window)
     return render_tab("runs", stored, page=listed, window=window, digest=digest)
-
-
-@pages.get(f"{VERSION}/runs/progress")
-def run_progress(model: str, ref: str) -> dict[str, str]:
-    """What a page with pending runs polls."""
-    return {"status": runs_digest(current_catalog().version(model, ref)).progress}
 
 
 @tab("/runs/<run>")
@@ -235,7 +223,8 @@ def _by_how_much(comparison: Comparison) -> str:
 
 @tab("/scenarios")
 def scenario_list(stored: StoredReport) -> str:
-    scenarios, runs = _scenarios_and_runs(stored.version)
+    scenarios = list_scenarios(current_catalog(), stored.version.model, stored.version.version, seconds=0)
+    runs = [run for run in runs_of(stored.version) if run.scenario is not None]
     return render_tab(
         "scenarios",
         stored,
@@ -244,14 +233,8 @@ def scenario_list(stored: StoredReport) -> str:
         limits=scenario_limits(current_catalog(), stored),
         gate=recorded_gate(stored.version),
         rules_of=_rules_of,
-        progress=_pending(scenarios, runs),
+        pending=any(each.status in ("queued", "running") for each in (*scenarios, *runs)),
     )
-
-
-@pages.get(f"{VERSION}/scenarios/progress")
-def scenario_progress(model: str, ref: str) -> dict[str, str]:
-    """What the page polls while figures or runs are pending."""
-    return {"status": _pending(*_scenarios_and_runs(current_catalog().version(model, ref)))}
 
 
 @pages.get(f"{VERSION}/scenarios/<name>/rules")
@@ -262,16 +245,6 @@ def scenario_rules(model: str, ref: str, name: str) -> str:
     return render_template(
         "parts/scenario_rules.html", version=stored.version, gate=gate, results=_rules_of(gate, name)
     )
-
-
-def _scenarios_and_runs(version: Version) -> tuple[list[VersionScenario], list[Run]]:
-    scenarios = list_scenarios(current_catalog(), version.model, version.version, seconds=0)
-    return scenarios, [run for run in runs_of(version) if run.scenario is not None]
-
-
-def _pending(scenarios: list[VersionScenario], runs: list[Run]) -> str:
-    pending = [each.name for each in scenarios if each.status in ("queued", "running")]
-    return " ".join([*pending, progress_of(runs)]).strip()
 
 
 def _rules_of(gate: ShownVerdict | None, name: str) -> list[RuleResult]:
