@@ -249,14 +249,15 @@ def _push() -> Iterator[Sides]:
 
 
 @contextmanager
-def _suspects() -> Iterator[Sides]:
-    """Ours also measures the latency, its ratio and a profile. Polygraphy marks every tensor as an output."""
+def _suspects(proof: str, *options: str) -> Iterator[Sides]:
+    """`options` go before the float model. Polygraphy marks every tensor as an output."""
 
     def sides(case: Case) -> tuple[Turn, Turn]:
         head = _int8(case)
-        command = [_onnxray(), "run", head, "--against", case.model, "--samples", "samples.npz"]
+        (case.folder / "exact.yaml").write_text("run: {outputs: {max_relative_error: 0}}")
+        command = [_onnxray(), *options, case.model, head, "--samples", "samples.npz"]
         theirs = _polygraphy_turn(case, head, ["--onnx-outputs", "*"], _COSINES_ALONE)
-        return partial(_perform, case, [command], "| Suspect"), theirs
+        return partial(_perform, case, [command], proof), theirs
 
     yield sides
 
@@ -264,7 +265,19 @@ def _suspects() -> Iterator[Sides]:
 _CONTESTS = {
     "check": Contest("`check` with a rule on outputs", "Polygraphy", _check, 1 / 2),
     "push": Contest("`push` with the starter policy", f"commit {RELEASE}", _push, 2),
-    "suspects": Contest("`run` of int8 against float, with suspects", "Polygraphy's cosines", _suspects, 4),
+    # Only `run` also measures the latency, its ratio and a profile.
+    "run": Contest(
+        "`run` of int8 against float",
+        "Polygraphy's cosines",
+        partial(_suspects, "| Suspect", "run", "--against"),
+        4,
+    ),
+    "suspects": Contest(
+        "`check` that fails int8 against float, and names suspects",
+        "Polygraphy's cosines",
+        partial(_suspects, "adds an error of", "check", "--policy", "exact.yaml", "--baseline"),
+        4,
+    ),
 }
 
 if __name__ == "__main__":

@@ -291,7 +291,7 @@ def test_a_run_that_release_0_2_0_left_incomplete_is_repeated(stack, spoiled):
     push = Pushes(stack, "model")
     push("twin")
     push("sound")
-    [run] = stack.items(f"{push.path}/2/runs")
+    run = stack.get(f"{push.path}/2/runs/latest", wait=60)
     with stack.registry.database.write() as connection:
         stored = json.loads(connection.scalar(sa.select(runs.c.result).where(runs.c.id == run["id"])))
         del stored["gaps"]

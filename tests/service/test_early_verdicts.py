@@ -2,8 +2,10 @@
 
 from contextlib import contextmanager
 
+import pytest
+
 from tests.service.test_runs import check, latest_run, linear, parsed
-from tests.support.stack import ok, refused
+from tests.support.stack import ok, refused, unique
 
 OUTPUTS = "run: {outputs: {max_relative_error: 1%}}"
 
@@ -28,6 +30,7 @@ def test_only_a_rule_that_needs_a_later_stage_waits_for_it(service_with_runs, na
         assert ok(check(rig, name, "run: {peak_memory: {max: 1GB}}", wait=120), 200)["passed"]
         so_far = rig.get(f"/models/{name}/versions/2/runs/latest")
         assert (so_far["status"], so_far["outcome"]) == ("running", None)
+        assert so_far["against"]["relative_error"] == pytest.approx(0.001, rel=0.01)
         for waiting in (
             "latency: {max: 1000}",
             "latency: {max_increase: 900%}",
@@ -39,6 +42,18 @@ def test_only_a_rule_that_needs_a_later_stage_waits_for_it(service_with_runs, na
     run = latest_run(rig, name)
     assert run["id"] == so_far["id"] and run["latency_ms"] and run["against"]["latency_ratio"]
     assert rig.get(f"/models/{name}/versions/2/runs/latest/profile")["total_ms"] > 0
+
+
+def test_a_run_so_far_hides_a_base_that_the_token_may_not_see(service_with_runs, name):
+    rig, secret = service_with_runs, unique("secret")
+    for model in (secret, name):
+        rig.upload(model, linear(), run="false")
+    with holding_latency(rig):
+        ok(check(rig, name, f"run: {{against: {secret}}}", wait=120), 200)
+        path = f"/models/{name}/versions/1/runs/latest"
+        assert secret in str(rig.get(path)) and secret not in str(rig.client("read", name).get(path))
+        page = rig.request("GET", f"{rig.url}/models/{name}/versions/1/runs/{rig.get(path)['id']}")
+        assert page.status_code == 200 and "It is running" in page.text
 
 
 def test_an_early_verdict_lists_a_new_warning(service_with_runs, name):

@@ -47,21 +47,21 @@ def visible_runs(connection: sa.Connection, access: Access, ids: Sequence[int]) 
 
 def _visible_run(access: Access, run: Run, against: str | None) -> Run:
     """`against` is the version that the run was asked to compare with."""
-    if against is None or visible_address(access, against):
+    has_figures = run.status == "ended" or run.case_count
+    if against is None or visible_address(access, against) or not has_figures:
         return run
     hidden = {_model_of(against)}
-    findings = [
-        each for each in run.findings if each.code not in _FINDINGS_OF_COMPARING and not _names(each, hidden)
-    ]
-    if run.status != "ended":
-        return replace(run, findings=findings)
     return replace(
         run,
         against=None,
         not_compared=_HIDDEN,
         error=run.error and (replace(run.error, message=_HIDDEN) if _names(run.error, hidden) else run.error),
         gaps=run.gaps and [gap for gap in run.gaps if gap.kind != "comparison" and not _names(gap, hidden)],
-        findings=findings,
+        findings=[
+            each
+            for each in run.findings
+            if each.code not in _FINDINGS_OF_COMPARING and not _names(each, hidden)
+        ],
     )
 
 

@@ -34,6 +34,7 @@ _SHORTEST_TURN_SECONDS = 0.002
 _RATIO_SECONDS = 4.0
 _FEWEST_PAIRS, _USUAL_PAIRS, _MOST_PAIRS = 6, 20, 400
 _PAIRS_WHEN_BUSY = 40
+_LARGE_CHANGE, _PAIRS_FOR_A_LARGE_CHANGE = 1.2, 8  # The interval must be as narrow as with more pairs.
 _LOOKS = (8, 16, 32, 64, 128)  # Pairs. Each look at an unfinished ratio is another chance to be misled.
 _NARROW_ENOUGH = 0.02  # An interval's width, as a share of its low end.
 # Two sessions of one model differ by about this much for good, as their memory lies differently.
@@ -134,7 +135,9 @@ def measure_ratio(
         if len(ratios) < _FEWEST_PAIRS:
             continue
         low, high = median_interval(ratios)
-        is_narrow = len(ratios) >= _USUAL_PAIRS and high / low - 1 < needed_width(statistics.median(ratios))
+        is_large = low > _LARGE_CHANGE or high < 1 / _LARGE_CHANGE
+        fewest = _PAIRS_FOR_A_LARGE_CHANGE if is_large else _USUAL_PAIRS
+        is_narrow = len(ratios) >= fewest and high / low - 1 < needed_width(statistics.median(ratios))
         # A busy machine gets longer, as it needs the pairs most.
         elapsed = time.monotonic() - start
         has_enough = len(ratios) >= _PAIRS_WHEN_BUSY or cpu_seconds > _RATIO_SECONDS

@@ -17,7 +17,7 @@ from onnxray.registry.runs.requests import RUN, RunRequest
 from onnxray.registry.webhooks import events
 from onnxray.report.base import Record
 from onnxray.report.runners import JobOutcome
-from onnxray.report.runs import Gap, NotTriedCause, Run, RunError
+from onnxray.report.runs import Gap, NotTriedCause, Run, RunError, RunStatus
 
 
 class PackedRun(Record):
@@ -155,19 +155,20 @@ def headline_run(connection: sa.Connection, version_id: int) -> Run | None:
 
 
 def _run(row: Any) -> Run:
-    stored = None if row.result is None else msgspec.json.decode(row.result, type=Run)
-    if stored and row.outcome is not None:
-        return stored
+    status: RunStatus = "running" if row.lease_until else "queued"
+    if row.result is not None:
+        run = msgspec.json.decode(row.result, type=Run)
+        # With no outcome in its row, it is the run so far, which `progress` has stored.
+        return run if row.outcome else msgspec.structs.replace(run, status=status, outcome=None)
     request = msgspec.json.decode(row.request, type=RunRequest)
     return Run(
         id=row.id,
         runner=request.runner,
-        status="running" if row.lease_until else "queued",
+        status=status,
         samples=request.samples,
         scenario=request.scenario,
         task=request.task,
         dims=request.sizes.dims,
         values=request.values,
-        findings=stored.findings if stored else [],  # Those so far, which `progress` has stored.
         created_at=row.created_at,
     )
