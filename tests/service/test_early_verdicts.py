@@ -4,7 +4,9 @@ from contextlib import contextmanager
 
 import pytest
 
+from onnxray.db import tables
 from tests.service.test_runs import check, latest_run, linear, parsed
+from tests.support.servers import eventually
 from tests.support.stack import ok, refused, unique
 
 OUTPUTS = "run: {outputs: {max_relative_error: 1%}}"
@@ -12,6 +14,7 @@ OUTPUTS = "run: {outputs: {max_relative_error: 1%}}"
 
 @contextmanager
 def holding_latency(rig):
+    eventually(lambda: not rig.count(tables.jobs))  # An earlier run would be held too.
     hold = rig.folder / "hold-latency"
     hold.touch()
     try:
@@ -23,7 +26,6 @@ def holding_latency(rig):
 def test_only_a_rule_that_needs_a_later_stage_waits_for_it(service_with_runs, name):
     rig = service_with_runs
     rig.upload(name, linear())
-    latest_run(rig, name)
     with holding_latency(rig):
         rig.upload(name, linear(1.001))
         assert ok(check(rig, name, OUTPUTS, wait=120), 200)["passed"]
