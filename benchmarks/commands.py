@@ -32,7 +32,7 @@ _MODELS = {
     "Swin-T": "swin-script",
 }
 _MOST_ROUNDS = 3
-_SECONDS_FOR_A_MODEL = 10  # In one row. No further round starts after that.
+_SECONDS_FOR_A_MODEL = 8  # In one row. No further round starts after that.
 _INPUT_SCRIPT = 'import numpy\n\ndef load_data():\n    yield dict(numpy.load("samples.npz"))\n'
 # Polygraphy draws histograms of each tensor that fails, which takes time. With these options none does.
 _COSINES_ALONE = ["--compare", "cosine_similarity", "--cosine-similarity-threshold", "-1"]
@@ -226,7 +226,7 @@ def _push() -> Iterator[Sides]:
 
     def push(program: Path, stack: Stack, case: Case) -> float:
         options = ["--model", case.name.lower(), "--url", stack.url, "--policy", "starter.yaml"]
-        seconds = _perform(case, [[program, "push", _exported_again(case), *options]], "Passed")
+        seconds = _perform(case, [[program, "push", _exported_again(case), *options]], "Passed against")
         latest = f"/models/{case.name.lower()}/versions/latest/runs/latest"
         eventually(lambda: stack.get(latest, wait=60)["status"] == "ended")  # It would slow the other side.
         return seconds
@@ -234,7 +234,8 @@ def _push() -> Iterator[Sides]:
     def sides(case: Case) -> tuple[Turn, Turn]:
         (case.folder / "starter.yaml").write_text(STARTER_POLICY)
         ours, theirs = (partial(push, program, stack, case) for program, stack in services.items())
-        ours(), theirs()  # The baselines.
+        for stack in services.values():
+            stack.upload(case.name.lower(), case.model, run="false")
         return ours, theirs
 
     defaults = {"run": "on", "workers": None, "web_processes": None, "sweep_seconds": None}

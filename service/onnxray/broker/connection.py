@@ -53,7 +53,7 @@ def create_celery(settings: Settings) -> Celery:
         app.conf.broker_transport_options = {
             "data_folder_in": folder,
             "data_folder_out": folder,
-            "polling_interval": 0.05,
+            "polling_interval": 0.02,
         }
     return app
 

@@ -114,6 +114,7 @@ def run_model(
                 used = process or stack.enter_context(
                     RuntimeProcess(runtime, limits, provider, provider_options, Path(folder))
                 )
+                used.start_early(model.path, against.path if against else None)
                 job = _Job(run, model, against, Path(folder).absolute(), used, watcher)
                 job.perform(samples, sizes or InputSizes(), seeks_attribute, reproducer)
                 result = RunResult(run, job.measurer.profile, job.changed_samples)
