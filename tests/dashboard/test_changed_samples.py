@@ -1,15 +1,21 @@
 """Before and after, for the samples whose decisions changed, and the way from a failed build to its cause."""
 
+import base64
 import json
 import re
 import zipfile
+from datetime import UTC, datetime
 
 import numpy as np
 import onnx
 import pytest
+import sqlalchemy as sa
 from playwright.sync_api import expect
 
 from onnxray.db import tables
+from onnxray.registry import Registry
+from onnxray.registry.versions import files
+from onnxray.settings import Settings
 from tests.dashboard.acting import fits_its_window
 from tests.dashboard.conftest import one_database
 from tests.dashboard.test_hostile_names import MARKUP
@@ -130,7 +136,7 @@ def test_classes_show_the_two_best_and_the_first_card_leads_with_accuracy(browse
         assert fits_its_window(page)
         page.goto(run)
         expect(page.locator(".pair figcaption")).to_have_text(["row 0 labelled cat"])
-        expect(page.locator(".before .choice")).to_have_text(["cat 50%", "dog 30%"])
+        expect(page.locator(".before .choice")).to_have_text(["cat 50.0%", "dog 30.0%"])
         expect(page.locator(".after .choice")).to_have_text(
             [re.compile(r"dog 56\.[23]%"), re.compile(r"cat 31\.[23]%")]
         )
@@ -222,7 +228,7 @@ def test_a_runner_brings_the_engines_node_its_reproducer_and_the_changed_samples
         run, of_masks = ask_for_run(stack, name, name), ask_for_run(stack, masks, name)
         assert [stack.get(each, wait=120)["outcome"] for each in (run, of_masks)] == ["ran"] * 2
     page.goto(of_masks.lstrip("/"))
-    last_pixel = page.locator("#against-changed image.photo").evaluate(PIXEL, [63, 63])
+    last_pixel = page.locator("#against-changed image:not(.mask)").evaluate(PIXEL, [63, 63])
     assert last_pixel[:3] == pytest.approx(photo[0, :, 63, 63] * 255, abs=8)
     page.goto(run.lstrip("/"))
     expect(page.locator("#reference-suspects tbody td")).to_contain_text(["culprit", "Gather"])
@@ -249,3 +255,49 @@ def test_a_runner_may_post_only_a_few_changed_samples(stack, count, status):
         "changed_samples": {"expected": [sample] * count},
     }
     assert runner.on(runner.claim(), "PUT", "result", json=body).status_code == status
+
+
+@one_database
+def test_what_a_runner_posts_is_shown_until_retention_drops_the_files(page, stack):
+    name, runner = unique(), ByHand(stack)
+    for step in (None, 2):
+        stack.upload(name, detector(step))
+    run = ask_for_run(stack, name, runner.name)
+    node = {"node_id": 1, "node": "colours", "op_type": "Conv", "module": "neck"}
+    comparison = {"cosine": 0.5, "relative_error": 0.5, "outputs": [], "suspects": [node | {"error": 0.5}]}
+    cause = node | {"message": "The Conv is no longer fused.", "milliseconds": 12}
+    slower = {
+        "version": "",
+        "latency_ratio": {"value": 2, "low": 1.9, "high": 2.1},
+        "latency_causes": [cause],
+    }
+    result = {
+        "runtime": runner.runtime,
+        "outcome": "ran",
+        "against": comparison | slower,
+        "reference": comparison,
+    }
+    archive = np.random.default_rng(0).bytes(5000)
+    body = {"run": result, "reproducer": base64.b64encode(archive).decode()}
+    ok(runner.on(runner.claim(), "PUT", "result", json=body), 204)
+    assert stack.request("GET", f"{run}/reproducer").content == archive
+
+    page.goto(f"models/{name}/versions/2")
+    page.get_by_role("link", name="Why it is slower").click()
+    expect(page.locator("#latency-causes td")).to_contain_text(
+        ["no longer fused", re.compile(r"12(\.0)? ms")]
+    )
+    expect(page.locator("#suspects td").first).to_contain_text("in neck")
+    expect(page.locator("#reference-suspects td")).to_have_text(["colours", "Conv", "neck"])
+    expect(page.get_by_role("link", name="Download the reproducer (5")).to_be_visible()
+
+    stack.upload(name, detector(1))  # It becomes the baseline, whose files would stay.
+    registry = Registry(Settings(data_dir=stack.data_dir, retention_days=1))
+    with registry.database.write() as connection:
+        its_version = sa.select(tables.runs.c.version_id).where(tables.runs.c.runner == runner.name)
+        aged = tables.versions.update().values(files_since=datetime(2000, 1, 1, tzinfo=UTC))
+        connection.execute(aged.where(tables.versions.c.id.in_(its_version)))
+    files.drop_old_files(registry)
+    registry.database.engine.dispose()
+    page.reload()
+    expect(page.locator("#reference-suspects")).to_contain_text("No reproducer is kept")

@@ -37,7 +37,7 @@ def current_by_label(connection: sa.Connection, of_versions: Condition) -> dict[
     """
     alike = runs.c.version_id, runs.c.request, runs.c.outcome
     query = sa.select(*alike, sa.func.min(runs.c.id).label("oldest"), sa.func.max(runs.c.id).label("newest"))
-    rows = defaultdict(list)
+    rows: dict[int, list[Row]] = defaultdict(list)
     for row in connection.execute(query.join_from(runs, versions).where(of_versions).group_by(*alike)):
         rows[row.version_id].append(row)
     named = sa.select(versions, models.c.name.label("model")).join(models)
@@ -50,16 +50,18 @@ def current_of_version(connection: sa.Connection, version_id: int) -> list[Curre
 
 
 def _current(connection: sa.Connection, version: Row, rows: list[Row]) -> list[CurrentRun]:
-    first = _request(min(rows, key=lambda row: row.oldest))
-    usual = _Usual(connection, version, first if version.run_on_arrival and not first.remote_runner else None)
-    found, answered = [], set()
+    usual = _Usual(connection, version, [_request(row) for row in sorted(rows, key=lambda row: row.oldest)])
+    found = []
+    # For each question, what its newer runs came to.
+    newer: dict[tuple[object, ...], set[Outcome | None]] = defaultdict(set)
     for row in sorted(rows, key=lambda row: -row.newest):
         request = _request(row)
         departure = usual.departure_of(request)
         question = request.runner, request.scenario, request.samples, request.against_id, departure
-        if row.outcome is None or not {(question, "tried"), (question, row.outcome)} & answered:
+        is_replaced = newer[question] - {None, "not_tried"} or row.outcome in newer[question]
+        if row.outcome is None or not is_replaced:
             found.append(CurrentRun(row.newest, request, row.outcome, departure))
-        answered.add((question, row.outcome if row.outcome in (None, "not_tried") else "tried"))
+        newer[question].add(row.outcome)
     return sorted(found, key=lambda run: _rank(run, version.model))
 
 
@@ -82,18 +84,19 @@ def _rank(run: CurrentRun, model: str) -> tuple[bool, ...]:
 
 
 class _Usual:
-    """What a version and its policy ask of a run. It is looked up only for a run unlike the one on arrival."""
+    """What a version and its policy ask of a run. Most runs are plainly usual, and then nothing is looked up."""
 
-    def __init__(self, connection: sa.Connection, version: Row, arrival: RunRequest | None) -> None:
-        self._connection, self._version, self._arrival = connection, version, arrival
+    def __init__(self, connection: sa.Connection, version: Row, requests: list[RunRequest]) -> None:
+        """`requests` are those of all its runs, oldest first."""
+        self._connection, self._version = connection, version
+        self._arrival = requests[0] if version.run_on_arrival and not requests[0].remote_runner else None
+        self._has_one_base = len({request.against_id for request in requests}) == 1
 
     def departure_of(self, request: RunRequest) -> Departure | None:
         arrival = self._arrival
-        if request.scenario is None and not (
-            _same_sizes(request, arrival) or _same_sizes(request, self._own)
-        ):
+        if request.scenario is None and not self._has_own_sizes(request):
             return "sizes"
-        if not (arrival and request.against_id == arrival.against_id) and not self._is_usual_base(request):
+        if not self._has_usual_base(request):
             return "base"
         own_samples = None, samples_meant(self._version, None), arrival and arrival.samples
         is_own = request.scenario is not None or request.samples in own_samples
@@ -103,10 +106,26 @@ class _Usual:
             return "task"
         return None
 
-    def _is_usual_base(self, request: RunRequest) -> bool:
-        if request.against_id in self._baseline_ids:
+    def _has_own_sizes(self, request: RunRequest) -> bool:
+        """Those that the version arrived with still count after an analysis at others, which starts no run."""
+        sizes, arrival = self._version.sizes, self._arrival
+        if arrival and (request.sizes, request.values) == (arrival.sizes, arrival.values):
             return True
+        if request.sizes != sizes:
+            return False
+        return (
+            request.values == sizes.values
+            or request.values == usual_request(self._connection, self._version).values
+        )
+
+    def _has_usual_base(self, request: RunRequest) -> bool:
         model = (request.against or "").partition("@")[0]
+        if self._has_one_base and model in ("", self._version.model):
+            return True  # It takes the place of no other comparison.
+        if (
+            self._arrival and request.against_id == self._arrival.against_id
+        ) or request.against_id in self._baseline_ids:
+            return True
         for rule in self._rules:
             named, _, ref = (rule.against or "").partition("@")
             # An alias may have moved since the run, so only in its own model is the version itself compared.
@@ -121,10 +140,6 @@ class _Usual:
     def _id_of(self, ref: str) -> int | None:
         found = MODELS.by_ref(self._connection, self._version.model_id, ref)
         return None if found is None else int(found.id)
-
-    @cached_property
-    def _own(self) -> RunRequest:
-        return usual_request(self._connection, self._version)
 
     @cached_property
     def _baseline_ids(self) -> set[int | None]:
@@ -154,7 +169,3 @@ class _Usual:
             for each in found
             if each
         ]
-
-
-def _same_sizes(request: RunRequest, other: RunRequest | None) -> bool:
-    return other is not None and (request.sizes, request.values) == (other.sizes, other.values)

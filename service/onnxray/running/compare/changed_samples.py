@@ -181,7 +181,8 @@ def _tokens(row: Row, position: int | None, names: dict[str, object]) -> list[st
     ids, mask = (row.trial.feed.get(name) for name in ("input_ids", "attention_mask"))
     if not isinstance(ids, np.ndarray) or ids.ndim != 2 or len(ids) != row.batch:
         return []
-    is_data = mask[row.index] != 0 if np.shape(mask) == ids.shape else np.ones(ids.shape[1], bool)
+    has_mask = isinstance(mask, np.ndarray) and mask.shape == ids.shape
+    is_data = (np.asarray(mask) if has_mask else np.ones(ids.shape))[row.index] != 0
     end = None if position is None else position + 1 or None
     own = ids[row.index, :end][is_data[:end]]
     keys = list(map(str, own[:_SHOWN_TOKENS] if position is None else own[-_SHOWN_TOKENS:]))

@@ -82,7 +82,7 @@ def _in_unit_range(pixels: Array) -> Array:
         restored = pixels * _IMAGENET_SPREAD + _IMAGENET_MEAN
         if restored.min() >= -_SLACK and restored.max() <= 1 + _SLACK:
             return np.asarray(restored)
-    return (pixels.astype(np.float64) - low) / (high - low or 1)
+    return np.asarray((pixels.astype(np.float64) - low) / (high - low or 1))
 
 
 def _encode(pixels: Array) -> Picture:

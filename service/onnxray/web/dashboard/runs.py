@@ -182,7 +182,7 @@ def _standing_of_answers(run: Run) -> RunStanding:
             if run.expected and changed[0][0] is run.expected.decisions
             else "decisions changed"
         )
-        return RunStanding("warning" if is_grave else "info", label, f"The model runs, and {keeps}")
+        return RunStanding("warning" if is_grave else "info", label, f"The model runs, but {keeps}")
     if far_off:
         is_base = run.against is far_off[0]
         other = f"those of {run.against.version}" if run.against and is_base else "the expected"
