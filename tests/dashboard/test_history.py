@@ -52,6 +52,7 @@ def nightly(stack):
     for label, limit in ((NIGHTS[0], "1GB"), (NIGHTS[3], "1kB")):
         policy = f"limits: {{file_bytes: {{max: {limit}}}}}"
         ok(stack.request("POST", f"/models/{name}/versions/{label}/check?record=true", data=policy), 200)
+    ok(stack.request("PUT", f"/models/{name}/policy", data=f"baseline: {NIGHTS[2]}"), 200)
     post_run(stack, phone, name, NIGHTS[0], **measured(10, 0.1, 0.5))
     post_run(stack, phone, name, NIGHTS[1], outcome="refused", error={"message": "No kernel."})
     post_run(stack, phone, name, NIGHTS[3], **measured(999, 0.9, 1.9))
