@@ -8,6 +8,7 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
+from onnxray.fixing.engine.check import Engine, NoEngineError
 from onnxray.render.fix import headline
 from tests.fixing.models import lacking, operators, parsed, reasons, run, unseen_inputs
 from tests.running.test_engine_faults import ADD, GATHER, POOL, network
@@ -205,6 +206,19 @@ def test_sizes_are_fixed_only_at_those_of_the_samples(fix, tmp_path):
     result = fix(model, "tract", tmp_path / "case.npz")
     assert "but it now takes only" in headline(result.fix)
     np.testing.assert_array_equal(*ask("tract", tmp_path, x, onnx.load(result.path)), -x)
+
+
+def test_a_known_fault_stands_if_the_engine_cannot_judge_its_other_form(fix, monkeypatch):
+    require_runtime("mnn")
+    real = Engine.try_model
+
+    def judge_only_the_original(self, model, *others):
+        if "Sign" in operators(model.path):
+            raise NoEngineError("It ran out of time.")
+        return real(self, model, *others)
+
+    monkeypatch.setattr(Engine, "try_model", judge_only_the_original)
+    assert fix(between("b = Mod<fmod=1>(a, w)", w=np.float32([0.3])), "mnn").path is None
 
 
 def test_without_the_engine_the_headline_calls_the_verdict_a_prediction(fix):

@@ -90,7 +90,7 @@ def fix_model(
     )
     fix.samples = bounded(samples_name or samples.name) if samples else None
     fix.before = figures_of(model.report, check_targets(model.report, [target])[0] if target else None)
-    path, data = None, {}
+    path, data = None, dict[str, Path]()
     with ExitStack() as stack, np.errstate(all="ignore"):
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".onnxray-", dir=folder)))
         process = process or stack.enter_context(RuntimeProcess(limits=limits, scratch=scratch))
@@ -103,13 +103,15 @@ def fix_model(
                 job, result = job.at_fixed_sizes(fix, name, error)
             path, data = deliver(result, folder)
         except Exception as error:
-            job.fix.obstacles, job.fix.after = _obstacles(error), None
+            job.fix = replace(
+                job.fix, obstacles=_obstacles(error), after=None, target_runtime=None, drawbacks=[]
+            )
         fix = job.fix
         fix.changes = job.draft.changes.records() if job.draft else []
     fix.outcome = "fixed" if path else "not_fixed"
     fix.notes = list(dict.fromkeys(fix.notes))
     if target:
-        fix.verified_on_target = bool(path and fix.target_runtime)
+        fix.verified_on_target = fix.target_runtime is not None
     fix.runtime = Runtime(process.runtime, process.version) if process.version else None
     fix.ended_at = datetime.now(UTC)
     return FixResult(fix, path, data)

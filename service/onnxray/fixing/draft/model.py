@@ -112,7 +112,7 @@ class Draft:
 
     @property
     def has_subgraphs(self) -> bool:
-        graphs = [self.model.graph, *self.model.functions.values()]
+        graphs = [self.model.graph, *(function.graph for function in self.model.functions.values())]
         return any(True for graph in graphs for _ in graph.subgraphs())
 
     def nodes(self) -> list[ir.Node]:

@@ -8,16 +8,16 @@ from pathlib import Path
 
 from onnxray.fixing.verify.probes import outputs_with_ties
 from onnxray.report.graph import Node
-from onnxray.report.runs import Run, Runtime
+from onnxray.report.runs import OutputComparison, Run, Runtime
 from onnxray.running import RUNTIMES, Model, RuntimeProcess
-from onnxray.running.checks.consistency import FLOAT16_ROUNDING, NEGLIGIBLE
+from onnxray.running.checks.consistency import FLOAT16_ROUNDING, describe_worst
 from onnxray.running.checks.failures import read_failure
 from onnxray.running.checks.outputs import provider_nodes
 from onnxray.running.compare.engine_fault import FaultSearch
-from onnxray.running.compare.reference import CpuReference, ReferenceCheck, WrongAnswer
+from onnxray.running.compare.reference import CpuReference, ReferenceCheck, WrongAnswer, is_beyond_tolerance
 from onnxray.running.compare.varied import is_coarse
 from onnxray.running.dataflow import Dataflow
-from onnxray.running.findings import as_sentence, bounded, run_finding
+from onnxray.running.findings import MORE_TIME, as_sentence, bounded, run_finding
 from onnxray.running.inputs.trials import Trial
 from onnxray.running.inputs.variations import Variations
 from onnxray.running.items import is_finite
@@ -40,6 +40,7 @@ _PROVIDERS: dict[str, tuple[str, dict[str, str]]] = {
     "ort-xnnpack": ("Xnnpack", {}),
     WEBGPU: ("WebGPU", {}),
 }
+_MOST_TRIALS = 16
 _SEARCH_SECONDS = 120
 _MOST_EXCUSED_ERROR = 0.1
 _OTHER_KERNELS_FACTOR = 3  # Two int8 engines round apart by about as much as each does from float.
@@ -47,6 +48,10 @@ _OTHER_KERNELS_FACTOR = 3  # Two int8 engines round apart by about as much as ea
 
 class NoEngineError(Exception):
     """The target's engine cannot judge the result. The message is a sentence that says why."""
+
+
+class NearTieError(NoEngineError):
+    """The engine answers otherwise, and rounding alone could explain the first difference."""
 
 
 @dataclass(frozen=True)
@@ -116,14 +121,24 @@ class Engine:
         staged = StagedModel(model, folder / "engine", self.process)
         staged.on_cpu = StagedModel(model, folder / "cpu", self.cpu)
         reference = CpuReference(staged)
+        # An emulator can be too slow for a model, which must not cost the fix its result.
+        self.process.deadline = self.cpu.deadline - self.cpu.seconds_left() / 2
         try:
-            return _Try(self.identity, staged, reference, trials, int8_error).perform()
-        except (OutOfTimeError, MachineError):
+            return _Try(self.identity, staged, reference, _most_varied(trials), int8_error).perform()
+        except OutOfTimeError:
+            raise NoEngineError(f"{self.identity.in_words} ran out of time. {MORE_TIME}") from None
+        except MachineError:
             raise
         except RuntimeFailure as failure:
             raise NoEngineError(as_sentence(bounded(read_failure(staged, failure).message))) from None
         finally:
             reference.close()
+
+
+def _most_varied(trials: list[Trial]) -> list[Trial]:
+    """Returns a few trials: first one for each set of sizes and flags, and then others."""
+    kinds = {repr((trial.sizes.shapes, trial.flags)): trial for trial in reversed(trials)}
+    return sorted(trials, key=lambda trial: trial not in kinds.values())[:_MOST_TRIALS]
 
 
 class _Check(ReferenceCheck):
@@ -136,20 +151,13 @@ class _Check(ReferenceCheck):
             return super()._rounding
         return min(super()._rounding, max(FLOAT16_ROUNDING, _OTHER_KERNELS_FACTOR * self.int8_error))
 
-    def require_close(self, run: Run) -> None:
-        """Raises NoEngineError if only the noise of ONNX Runtime itself excuses a large difference."""
-        for output in run.reference.outputs if run.reference else ():
-            is_far = (output.relative_error or 0) > max(self._rounding, _MOST_EXCUSED_ERROR)
-            if (
-                is_far
-                and self._is_float(output)
-                and not output.random
-                and (output.max_error or 0) > NEGLIGIBLE
-            ):
-                raise NoEngineError(
-                    f'The engine runs it, but ONNX Runtime\'s own optimisations move the output "{output.name}" too '
-                    "far to tell whether the engine is right."
-                )
+    def far_outputs(self, run: Run) -> list[OutputComparison]:
+        """Returns the outputs that differ by more than any noise should excuse."""
+        tolerance = max(self._rounding, _MOST_EXCUSED_ERROR)
+        outputs = [output for output in run.reference.outputs if not output.random] if run.reference else []
+        return [
+            output for output in outputs if is_beyond_tolerance(output, self._is_float(output), tolerance)
+        ]
 
 
 class _Try:
@@ -184,6 +192,13 @@ class _Try:
                 run.provider_nodes = provider_nodes(facts.placed, self._model.names)
             wrong = self._check.add_to(run)
         except RuntimeFailure as failure:
+            if failure.cause != "model" and (
+                far := self._check.far_outputs(run)
+            ):  # A second load met a limit.
+                reason = (
+                    f"{self._engine.in_words} answers otherwise than ONNX Runtime: {describe_worst(far)}."
+                )
+                return Trying(run, EngineFault(reason, [], True))
             # WebGPU's software adapter lacks float16, and has smaller limits than any GPU.
             if failure.cause != "model" or (self._engine.emulated and target_of(self._engine) == WEBGPU):
                 raise
@@ -194,8 +209,11 @@ class _Try:
             return Trying(run, EngineFault(f"{self._engine.in_words}: {failed.message}", nodes, False))
         if mismatch := findings.get("runtime_mismatch"):
             return Trying(run, EngineFault(mismatch.message, self._blame(wrong) if wrong else [], True))
-        if not findings:
-            self._check.require_close(run)
+        if not findings and (far := self._check.far_outputs(run)):
+            raise NoEngineError(
+                f"{self._engine.in_words} runs it, but ONNX Runtime's own optimisations move the output "
+                f'"{far[0].name}" too far to tell whether the engine is right.'
+            )
         return Trying(run, notes=[finding.message for finding in run.findings])
 
     def _failure(self, does: str, failure: RuntimeFailure, trial: Trial) -> EngineFault:
@@ -212,7 +230,7 @@ class _Try:
         search, nodes = self._search(wrong, seeks_failure=False)
         is_rounded = self._run.precision not in (None, "float32") or is_coarse(self._model.report)
         if nodes and outputs_with_ties(self._flow).issuperset(wrong.outputs) and search.is_tie(is_rounded):
-            raise NoEngineError(
+            raise NearTieError(
                 f"{self._engine.in_words} runs it, but a near tie in the inputs that were tried decides the output "
                 f'"{wrong.outputs[0]}", so the answers could not be compared. Give samples with a clear answer.'
             )
@@ -223,5 +241,5 @@ class _Try:
         search = FaultSearch(self._model, self._flow, wrong, seconds, seeks_failure=seeks_failure)
         try:
             return search, search.find_nodes()
-        except SearchTimeError:
+        except (SearchTimeError, OutOfTimeError):
             return search, []

@@ -1,13 +1,14 @@
 """Try other forms of the nodes that an engine refuses or gets wrong, until it answers rightly."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import onnx_ir as ir
 
 from onnxray.fixing.cleanup.steps import inline_functions, tidy
 from onnxray.fixing.draft.graphs import name_of, subgraphs
 from onnxray.fixing.draft.model import Checkpoint, Draft
-from onnxray.fixing.engine.check import Engine, EngineFault, Trying
+from onnxray.fixing.engine.check import Engine, EngineFault, NearTieError, NoEngineError, Trying
 from onnxray.fixing.engine.forms import Form, forms_of
 from onnxray.fixing.errors import EngineFaultError
 from onnxray.fixing.progress import report_progress
@@ -56,7 +57,8 @@ class EngineSearch:
         """
         tried = self._try(written)
         if tried.fault and inline_functions(self._draft):
-            tried = self._try()
+            with suppress(NoEngineError):
+                tried = self._try()
         if tried.fault:
             self._unreached = self._find_unreached()
         while fault := tried.fault:
@@ -92,7 +94,12 @@ class EngineSearch:
                     continue
                 try:
                     tried = self._try()
-                except NotComparableError:  # ONNX Runtime lacks the new form for this type.
+                except NearTieError:
+                    raise
+                except (
+                    NotComparableError,
+                    NoEngineError,
+                ):  # A known fault stands until the engine is seen right.
                     continue
                 if (after := tried.fault) is None:
                     return tried
