@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper, numpy_helper, parser
+from onnx import ModelProto, TensorProto, helper, numpy_helper, parser, shape_inference
 
+from onnxray.probing.layers import LAYER_SEEDS
 from onnxray.running.runtimes.base import Array
 
 _VECTOR = "(float[4] x) => (float[4] y)"
@@ -287,6 +288,11 @@ def _own() -> Iterator[Seed]:
         yield _parsed(f"own_{number}", f'"": {opset}', graph)
     for number, graph in enumerate(CONTRIB_SEEDS):
         yield _parsed(f"contrib_{number}", '"": 17, "com.microsoft": 1', graph)
+    for number, graph in enumerate(LAYER_SEEDS):
+        seed = _parsed(f"layer_{number}", '"": 17', graph)
+        model = shape_inference.infer_shapes(seed.model)
+        del model.graph.value_info[:]
+        yield seed._replace(model=model)
 
 
 def _parsed(name: str, opsets: str, graph: str) -> Seed:
