@@ -1,9 +1,10 @@
-"""How often verdicts agree with real loads, on models that the facts were not drawn from.
+"""How often verdicts agree with the real runtime, on models that the facts were not drawn from.
 
-python -m benchmarks.target_agreement_unseen [--misses] [--skip N] [--count N] [--runtime ID] [--exports] [MODEL...]
+python -m benchmarks.target_agreement_unseen [--misses] [--skip N] [--count N] [--runtime ID] [--stored] [MODEL...]
 
 Without files, the models are the held-out node tests, restamped and mostly retyped. ONNX Runtime's facts were
-fitted on those tests too, so score it with --probes.
+fitted on those tests too, so score it with --probes. On ncnn and OpenCV a model must also run, and its answer
+must not be wrong. The other targets were fitted on loads, and are scored on them.
 """
 
 import argparse
@@ -14,14 +15,20 @@ from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 from onnx import ModelProto
 
 from benchmarks.harness import model_path
 from onnxray.probing.runtime import CachedLoader, RuntimeLoader, UndecidedError
+from onnxray.probing.runtime import Outcome as RealOutcome
+from onnxray.probing.seeds import all_seeds
+from onnxray.running.runtimes.base import Feed
+from onnxray.running.runtimes.ports import read_ports
 from onnxray.running.session.client import RuntimeProcess
+from onnxray.targets.runtimes import runtime_of, target_of
 from scripts.generate_probed_target import CACHE, PROBED
 from tests.targets.agreement import Outcome
-from tests.targets.unseen import held_out_models, outcomes, probes_with_stored_inputs
+from tests.targets.unseen import held_out_exports, held_out_models, outcomes, probes_with_stored_inputs
 
 # Architectures of export_models.py that neither the probes nor the rules were developed on.
 _UNSEEN_ARCHITECTURES = (
@@ -32,12 +39,17 @@ _UNSEEN_EXPORTS = [
     *(f"{name}-{exporter}" for name in _UNSEEN_ARCHITECTURES for exporter in ("script", "dynamo")),
     "t5-script",  # The dynamo exporter fails on it.
 ]
+_FITTED_ON_ANSWERS = ("ncnn", "opencv-4")
 
 
 def generated(
     loaders: dict[str, RuntimeLoader], models: Iterator[tuple[str, ModelProto]]
 ) -> Iterator[dict[str, Outcome]]:
-    cached = {target: CachedLoader(loader, CACHE) for target, loader in loaders.items()}
+    seeds = all_seeds()
+    cached = {
+        target: CachedLoader(loader, CACHE, seeds if target in _FITTED_ON_ANSWERS else ())
+        for target, loader in loaders.items()
+    }
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
         for name, model in models:
@@ -45,7 +57,7 @@ def generated(
             refusals = {}
             for target, loader in cached.items():
                 try:
-                    refusals[target] = loader.outcome(model).refusal
+                    refusals[target] = failure_of(loader.outcome(model))
                 except UndecidedError as error:
                     refusals[target] = str(error)
             yield outcomes(name, path, refusals)
@@ -53,17 +65,31 @@ def generated(
 
 def files(loaders: dict[str, RuntimeLoader], paths: list[Path]) -> Iterator[dict[str, Outcome]]:
     for path in paths:
-        refusals = {target: loader.refusal(path.absolute()) for target, loader in loaders.items()}
-        yield outcomes(str(path), path, refusals)
+        failures = {}
+        for target, loader in loaders.items():
+            inputs = plain_inputs(path) if target in _FITTED_ON_ANSWERS else None
+            failures[target] = failure_of(loader.outcome(path.absolute(), inputs))
+        yield outcomes(str(path), path, failures)
 
 
-def target_of(loader: RuntimeLoader) -> str:
-    runtime = loader.runtime
-    return runtime.name if runtime.name in PROBED else "ort-cpu-" + ".".join(runtime.version.split(".")[:2])
+def plain_inputs(path: Path) -> Feed:
+    """Noise for floats and ones for integers. A dynamic first axis has length 1, and any other 64."""
+    random = np.random.default_rng(0)
+    inputs = {}
+    for port in read_ports(str(path)).inputs:
+        shape = [size or (64 if axis else 1) for axis, size in enumerate(port.shape or ())]
+        array = random.normal(size=shape) if "float" in port.dtype else np.ones(shape)
+        inputs[port.name] = np.asarray(array, port.dtype)
+    return inputs
+
+
+def failure_of(outcome: RealOutcome) -> str | None:
+    """An answer that is not shown to be wrong counts as right, so blocking that model counts as a false block."""
+    return "The answer is wrong." if outcome.answer == "wrong" else outcome.refusal
 
 
 def print_table(results: dict[str, list[Outcome]]) -> None:
-    print("| Target | Models | Load | Agreement | Falsely blocked | Falsely `runs` | `unknown` |")
+    print("| Target | Models | Work | Agreement | Falsely blocked | Falsely `runs` | `unknown` |")
     print("| --- |" + " ---: |" * 6)
     for target, found in results.items():
         wrong = [each.verdict for each in found if not each.agrees]
@@ -80,22 +106,33 @@ def print_table(results: dict[str, list[Outcome]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    runtimes = list(map(runtime_of, PROBED))
     parser.add_argument("models", nargs="*", type=Path)
-    parser.add_argument("--runtime", action="append", choices=[*PROBED, "onnxruntime"])
+    parser.add_argument("--runtime", action="append", choices=[*runtimes, "onnxruntime"])
     parser.add_argument("--count", type=int, help="only this many of the node tests, drawn at random")
     parser.add_argument("--skip", type=int, default=0, help="leave out the first so many that are drawn")
     parser.add_argument("--probes", action="store_true", help="take probes in place of the node tests")
+    parser.add_argument(
+        "--stored", action="store_true", help="store all inputs but the first, and retype none"
+    )
     parser.add_argument("--misses", action="store_true", help="also list each disagreement")
     parser.add_argument("--exports", action="store_true", help="take PyTorch exports in their place")
     arguments = parser.parse_args()
     if arguments.exports:
         arguments.models += map(model_path, _UNSEEN_EXPORTS)
     results = defaultdict(list)
-    drawn = probes_with_stored_inputs() if arguments.probes else held_out_models()
+    drawn = held_out_exports() if arguments.stored else held_out_models()
+    if arguments.probes:
+        drawn = probes_with_stored_inputs()
     models = islice(islice(drawn, arguments.skip, None), arguments.count)
     with ExitStack() as stack:
-        processes = [stack.enter_context(RuntimeProcess(each)) for each in arguments.runtime or PROBED]
-        loaders = {target_of(loader): loader for loader in (RuntimeLoader(each, 600) for each in processes)}
+        processes = [stack.enter_context(RuntimeProcess(each)) for each in arguments.runtime or runtimes]
+        loaders = {}
+        for loader in (RuntimeLoader(each, 600 if arguments.models else 60) for each in processes):
+            if target := target_of(loader.runtime):
+                loaders[target] = loader
+            else:
+                print(f"No target describes {loader.identity}.")
         for found in files(loaders, arguments.models) if arguments.models else generated(loaders, models):
             for target, outcome in found.items():
                 results[target].append(outcome)

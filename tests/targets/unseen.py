@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx
 
 from onnxray.analysis import analyze
+from onnxray.probing import edits
 from onnxray.probing.probes import is_valid, probes_of
 from onnxray.probing.seeds import Seed, all_seeds
 from scripts.held_out import family, held_out_families
@@ -25,6 +26,19 @@ def held_out_models():
         if own_opset(case) not in (None, opset)
     ]
     return _valid_in_random_order(pairings)
+
+
+def held_out_exports():
+    """Yields the held-out node tests as exporters write them, with all inputs but the first stored, at each opset."""
+    seeds = all_seeds()
+    held_out = held_out_families(seeds)
+    pairings = [(seed, opset) for seed in seeds if family(seed.name) in held_out for opset in range(7, 27)]
+    random.Random(1).shuffle(pairings)
+    for seed, opset in pairings:
+        names = [port.name for port in seed.model.graph.input]
+        model = edits.restamped(edits.with_constants(seed.model, seed.values, names[1:]), opset)
+        if edits.opset_of(model) and is_valid(model):
+            yield f"{seed.name}-{opset}", model
 
 
 def _held_out_cases():

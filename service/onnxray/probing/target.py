@@ -14,6 +14,7 @@ from onnxray.probing.probes import OLDEST_OPSET, operator_of, probes_of
 from onnxray.probing.refinement import pairwise_probes, retry_refusals
 from onnxray.probing.runtime import CachedLoader, Observation, UndecidedError, first_failure, observe
 from onnxray.probing.seeds import Seed
+from onnxray.probing.thrift import Thrift, likeliest_first
 from onnxray.report.compatibility import OperatorUse
 from onnxray.targets.catalog import builtin_targets
 from onnxray.targets.judging.kernels import by_own_kernel
@@ -37,11 +38,13 @@ def probe_target(
     on_progress: Callable[[int, int], None],
     *,
     blames_types: bool = True,
+    per_operator: int | None = None,
 ) -> Target:
     """Returns `base` with the facts that real loads and runs showed.
 
     `on_progress` gets the probes done and their total, in each of two rounds.
     With `blames_types`, a type that never loads is refused for every operator. That needs seeds of them all.
+    With `per_operator`, an operator gets about so many probes, and fewer if it never loads.
     """
     if base.fallback is None:
         base = _with_model_limits(base, loader)
@@ -50,7 +53,7 @@ def probe_target(
         models = _models(
             builtin_targets()[base.fallback], (seed for seed in seeds if operator_of(seed.model))
         )
-    tried, undecided = _try_each(models, loader, on_progress)
+    tried, undecided = _try_each(models, loader, on_progress, Thrift(per_operator) if per_operator else None)
     observations = [observation for _, observation in tried]
     if all(each.refusal is not None for each in observations):
         raise ProbeError(f"It took none of {len(models):,} models. {undecided}".strip())
@@ -63,7 +66,8 @@ def probe_target(
     ]
 
     target = _learnt(base, observations, blaming)
-    crossed, _ = _try_each(pairwise_probes(nodes, target), loader, on_progress)
+    thrift = Thrift(per_operator // 3) if per_operator else None
+    crossed, _ = _try_each(pairwise_probes(nodes, target), loader, on_progress, thrift)
     if more := [observation for _, observation in crossed]:
         observations += more
         blaming += more
@@ -84,13 +88,20 @@ def probe_target(
 
 
 def _try_each(
-    models: Sequence[ModelProto], loader: CachedLoader, on_progress: Callable[[int, int], None]
+    models: Sequence[ModelProto],
+    loader: CachedLoader,
+    on_progress: Callable[[int, int], None],
+    thrift: Thrift | None = None,
 ) -> tuple[list[tuple[ModelProto, Observation]], str]:
     """Returns the models that the runtime decided on, with what was seen, and why the last of the others failed."""
     tried, undecided = [], ""
-    for done, model in enumerate(models, 1):
+    for done, model in enumerate(models if thrift is None else likeliest_first(models), 1):
         try:
-            tried.append((model, observe(model, loader)))
+            if thrift is None or not thrift.skips(model):
+                observation = observe(model, loader)
+                tried.append((model, observation))
+                if thrift is not None:
+                    thrift.note(model, loads=observation.refusal is None)
         except UndecidedError as error:
             undecided = str(error)
         on_progress(done, len(models))
@@ -130,15 +141,18 @@ def _models(base: Target, seeds: Iterable[Seed]) -> list[ModelProto]:
     for model in probes_of(seeds, highest_opset=high):
         if base.max_ir_version is not None:
             model.ir_version = min(model.ir_version, base.max_ir_version)
-        if (edits.opset_of(model) or low or 0) >= (low or 0):
+        is_folded_away = base.folds_constants and not model.graph.input
+        if (edits.opset_of(model) or low or 0) >= (low or 0) and not is_folded_away:
             models[model.SerializeToString()] = model
     return list(models.values())
 
 
 def _with_refused_types(base: Target, observations: Sequence[Observation]) -> Target:
+    refused_types = _never_loading(observations, _operand_types)
     return replace(
         base,
-        refused_types=_never_loading(observations, _operand_types),
+        refused_types=refused_types,
+        refused_constant_types=_never_loading(observations, _constant_types) - refused_types,
         refused_input_types=_never_loading(observations, lambda each: each.input_types),
         refused_output_types=_never_loading(observations, lambda each: each.output_types),
     )
@@ -147,6 +161,9 @@ def _with_refused_types(base: Target, observations: Sequence[Observation]) -> Ta
 def _learnt(base: Target, observations: Sequence[Observation], blaming: Sequence[Observation]) -> Target:
     """Returns the target with its operators and failures. In `blaming`, a failure is the last node's fault."""
     target = replace(base, probes=len(observations))
+    if target.folds_constants:  # That a node was folded says nothing of the runtime's own layer for it.
+        observations = [each._replace(uses=_unfolded_uses(each)) for each in observations]
+        blaming = [each for each in blaming if each.last and each.last.folds == "never"]
     loaded = _by_operator(use for each in observations if each.refusal is None for use in each.uses)
     refusals = [each for each in blaming if each.refusal is not None and not _has_refused_type(each, target)]
     refused = _by_operator(each.last for each in refusals if each.last)
@@ -163,6 +180,10 @@ def _learnt(base: Target, observations: Sequence[Observation], blaming: Sequence
     kept = {operator: entries for operator, entries in base.ops.items() if operator not in struck}
     ops = kept | dict.fromkeys(loaded, (Entry(),))
     return replace(target, ops=dict(sorted(ops.items())), failures=dict(sorted(failures.items())))
+
+
+def _unfolded_uses(observation: Observation) -> list[OperatorUse]:
+    return [use for use in observation.uses if use.folds == "never" or use is observation.last]
 
 
 def _wrong_answers(
@@ -197,11 +218,17 @@ def _operand_types(observation: Observation) -> set[str | None]:
     return {operand.dtype for use in observation.uses for operand in use.inputs if operand}
 
 
+def _constant_types(observation: Observation) -> set[str | None]:
+    operands = (operand for use in observation.uses for operand in use.inputs)
+    return {operand.dtype for operand in operands if operand and operand.constant == "always"}
+
+
 def _has_refused_type(observation: Observation, target: Target) -> bool:
     return bool(
         observation.input_types & target.refused_input_types
         or observation.output_types & target.refused_output_types
         or _operand_types(observation) & target.refused_types
+        or _constant_types(observation) & target.refused_constant_types
     )
 
 

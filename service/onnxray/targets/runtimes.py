@@ -47,6 +47,11 @@ def target_of(runtime: Runtime) -> str | None:
     return target
 
 
+def runtime_of(target_id: str) -> str:
+    """Returns the runtime that a built-in target describes, for one that is not ONNX Runtime's."""
+    return "opencv" if target_id in _OPENCV_TARGETS.values() else target_id
+
+
 def _chooses_qnns_npu(option: str, value: str) -> bool:
     if option == "backend_path":  # A runner may be on Windows, whose paths take both kinds of slash.
         return PureWindowsPath(value).stem.removeprefix("lib") == "QnnHtp"

@@ -96,9 +96,12 @@ class Target(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True)
     max_axis: int | None = None
     subgraphs: bool = True
     local_functions: bool = True
+    folds_constants: bool = False  # Probed runtimes only: its converter computes them, for fixed shapes.
+    folds_only: frozenset[str] | None = None  # If set, it folds no operator but these and those in `ops`.
     complete: bool = True
     exact_types: bool = True
     refused_types: frozenset[str] = frozenset()
+    refused_constant_types: frozenset[str] = frozenset()
     refused_input_types: frozenset[str] = frozenset()
     refused_output_types: frozenset[str] = frozenset()
     probes: int | None = None  # How many real loads the facts were drawn from.

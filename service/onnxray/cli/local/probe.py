@@ -15,6 +15,7 @@ from onnxray.probing.probes import operator_of
 from onnxray.probing.runtime import CachedLoader, RuntimeLoader
 from onnxray.probing.seeds import Seed, all_seeds
 from onnxray.probing.target import ProbeError, probe_target
+from onnxray.probing.thrift import PROBES_PER_OPERATOR
 from onnxray.running.runtimes.base import RuntimeFailure
 from onnxray.running.session.client import RuntimeProcess
 from onnxray.targets import Target, TargetError, parse_target
@@ -96,7 +97,14 @@ def _probe(process: RuntimeProcess, operators: tuple[str, ...], cache_dir: Path)
         try:
             base, seeds = loader.blank_target(), _seeds(operators)
             cached = CachedLoader(loader, cache_dir, seeds)
-            return probe_target(base, seeds, cached, _show_progress, blames_types=not operators)
+            return probe_target(
+                base,
+                seeds,
+                cached,
+                _show_progress,
+                blames_types=not operators,
+                per_operator=PROBES_PER_OPERATOR.get(process.runtime),
+            )
         except (ProbeError, OSError) as error:
             raise click.ClickException(printable(f"{loader.identity} cannot be probed. {error}")) from None
 

@@ -13,6 +13,7 @@ from onnxray.targets.judging.kernels import by_own_kernel, on_runtime
 from onnxray.targets.judging.model_issues import opsets_text
 from onnxray.targets.judging.rules import Miss, Unsupported, best_entry, entry_refusal, known_failure
 from onnxray.targets.rewrites import offered_rewrites
+from onnxray.targets.runtimes import runtime_of
 from onnxray.targets.spec import ORT_CPU_PREFIX, Entry, Rule, Target, within
 from onnxray.text.remedies import either
 from onnxray.text.units import listed, plural
@@ -371,7 +372,7 @@ def last_resort(issue: Issue, refusal: Unsupported, use: OperatorUse, target: Ta
 def _how_to_find_out(refusal: Unsupported, target: Target) -> str:
     trial = "convert or load the model on the target"
     if target.probes and target.id in builtin_targets():
-        trial = f"run `onnxray run MODEL --runtime {target.id}`"
+        trial = f"run `onnxray run MODEL --runtime {runtime_of(target.id)}`"
     if refusal.code in ("dtype", "rank", "dynamic_shape") and refusal.dtype is None and not refusal.failure:
         return f"Declare the type and shape of these nodes' inputs in the model's value_info, or {trial}."
     return f"To find out, {trial}."

@@ -85,6 +85,11 @@ class Census:
         return {self.report.operator_uses.by_node[node_id] for node_id in callers if node_id is not None}
 
     @cached_property
+    def output_uses(self) -> set[int]:
+        makers = (value.producer for value in self.report.graphs[0].outputs)
+        return {self.report.operator_uses.by_node[node_id] for node_id in makers if node_id is not None}
+
+    @cached_property
     def nodes_with_duplicate_names(self) -> list[Node]:
         """The nodes that share their name with another in the same graph or function."""
         report = self.report
@@ -138,9 +143,24 @@ class View:
                 self.seen[index] = use
         self.node_count = sum(len(census.node_ids[index]) for index in self.seen)
         self.macs = sum(census.macs[index] for index in self.seen)
+        self._census = census
+
+    def _unfolded(self, runtime: Target) -> dict[int, OperatorUse]:
+        """A node that makes one of the model's outputs stays even if it folds, since some layer must give that."""
+
+        def is_folded(use: OperatorUse) -> bool:
+            only = runtime.folds_only
+            return use.folds != "never" and (
+                only is None or use.operator in only or use.operator in runtime.ops
+            )
+
+        kept = self._census.output_uses
+        return {index: use for index, use in self._written.items() if index in kept or not is_folded(use)}
 
     def judged_by(self, runtime: Target) -> dict[int, OperatorUse]:
-        """Returns the uses that can stop a runtime. Those that were probed read every node before they fold."""
+        """Returns the uses that can stop a runtime. Most that were probed read every node before they fold."""
         if runtime.onnx_runtime:
             return self.loaded
+        if runtime.probes and runtime.folds_constants:
+            return self._unfolded(runtime)
         return self._written if runtime.probes else self.seen

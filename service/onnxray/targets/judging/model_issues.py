@@ -40,6 +40,7 @@ def model_issues(census: Census, target: Target) -> list[Issue]:
     return [
         *_version_issues(census, target),
         *_port_issues(census, target),
+        *_constant_issues(census, target),
         *_function_issues(census, target),
         *_fault_issues(census, target),
     ]
@@ -102,6 +103,21 @@ def _port_issues(census: Census, target: Target) -> Iterator[Issue]:
             reason = f'The target takes no {dtype} as a model\'s {side}, which "{first}" is'
             reason += f", like {len(others):,} more." if others else "."
             yield _issue("dtype", reason, _port_advice(side, dtype))
+
+
+def _constant_issues(census: Census, target: Target) -> Iterator[Issue]:
+    """A runtime that reads every stored tensor first refuses the file for one, even if its node would fold."""
+    if not target.refused_constant_types:
+        return
+    names: dict[str, str] = {}
+    for index, node_ids in census.node_ids.items():
+        if any(each and each.dtype in target.refused_constant_types for each in census.uses[index].inputs):
+            for value in (value for node_id in node_ids for value in census.report.node(node_id).inputs):
+                if value.tensor is not None and value.dtype and value.dtype in target.refused_constant_types:
+                    names.setdefault(value.dtype, value.name)
+    for dtype, name in names.items():
+        reason = f'The target reads no stored tensor of type {dtype}, which "{name}" is.'
+        yield _issue("dtype", reason, f"Store such tensors as {'int32' if 'int' in dtype else 'float32'}.")
 
 
 def _port_advice(side: str, dtype: str) -> str:
