@@ -96,6 +96,13 @@ def test_a_fix_that_fails_names_the_node_and_keeps_its_options(page, stack, name
     expect(form.get_by_label("Minimum cosine")).to_have_value("0.99")
     expect(page.locator("#fixes li").first).to_contain_text("not fixed")
 
+    expect(form.get_by_label("Mode of quantization")).to_be_hidden()
+    form.get_by_label("int8").check()
+    form.get_by_label("Mode of quantization").select_option("weights")
+    confirm(form, "Start the fix")
+    page.get_by_role("link", name="Try other options").click()
+    expect(form.get_by_label("Mode of quantization")).to_have_value("weights")
+
 
 @one_database
 def test_only_a_finding_that_a_fix_mends_leads_to_the_form(page, name, gated):

@@ -14,8 +14,9 @@ from onnxray.registry.reports.stored import Remainder, StoredReport, TensorQuery
 from onnxray.render.fix import figures_table, headline, qualifiers, verification_text
 from onnxray.report.compatibility import Issue
 from onnxray.report.findings import CLEANED_UP, PRECISIONS
-from onnxray.report.fixes import Fix
+from onnxray.report.fixes import INT8_MODES, Fix
 from onnxray.report.input_sizes import format_settings, parse_dims, parse_shapes
+from onnxray.report.runs import TASK_CHOICES
 from onnxray.report.size import ModuleSize
 from onnxray.report.structure import Module
 from onnxray.web.api.parameters import LARGEST_ID, NodeSearch, Paged, Parameters, TensorSearch, whole
@@ -170,6 +171,8 @@ def fix_list(stored: StoredReport) -> str:
         targets=team_targets.target_ids(current_registry()),
         dims=dims,
         shapes=shapes,
+        int8_modes=INT8_MODES,
+        tasks=TASK_CHOICES,
         runs_are_off=current_registry().settings.run == "off",
     )
 
@@ -220,6 +223,8 @@ def _form_with_options_of(fix: Fix, stored: StoredReport) -> str | None:
         store_as=_fixes_of(stored).store_as(fix),
         target=fix.target,
         precision="int8" if options.int8 else "float16" if options.float16 else None,
+        int8_mode=options.int8_mode,
+        task=options.task,
         min_cosine=options.min_cosine,
         min_kept=options.min_kept,
         max_accuracy_drop=options.max_accuracy_drop,
