@@ -263,7 +263,21 @@ def _suspects(proof: str, *options: str) -> Iterator[Sides]:
     yield sides
 
 
+@contextmanager
+def _quantizing() -> Iterator[Sides]:
+    def sides(case: Case) -> tuple[Turn, Turn]:
+        arguments = ["fix", case.model, "-o", "int8.onnx", "--int8", "--min-cosine", "0.99"]
+        ours, theirs = (
+            partial(_perform, case, [[program, *arguments]], "int8.onnx")
+            for program in (_onnxray(), _earlier_onnxray())
+        )
+        return ours, theirs
+
+    yield sides
+
+
 _CONTESTS = {
+    "int8": Contest("`fix --int8 --min-cosine 0.99`", f"commit {RELEASE}", _quantizing, 2),
     "check": Contest("`check` with a rule on outputs", "Polygraphy", _check, 1 / 2),
     "push": Contest("`push` with the starter policy", f"commit {RELEASE}", _push, 2),
     # Only `run` also measures the latency, its ratio and a profile.
