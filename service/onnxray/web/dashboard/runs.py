@@ -225,6 +225,7 @@ def _by_how_much(comparison: Comparison) -> str:
 def scenario_list(stored: StoredReport) -> str:
     scenarios = list_scenarios(current_catalog(), stored.version.model, stored.version.version, seconds=0)
     runs = [run for run in runs_of(stored.version) if run.scenario is not None]
+    statuses = {each.status for each in scenarios} | {run.status for run in runs}
     return render_tab(
         "scenarios",
         stored,
@@ -233,7 +234,7 @@ def scenario_list(stored: StoredReport) -> str:
         limits=scenario_limits(current_catalog(), stored),
         gate=recorded_gate(stored.version),
         rules_of=_rules_of,
-        pending=any(each.status in ("queued", "running") for each in (*scenarios, *runs)),
+        pending=bool({"queued", "running"} & statuses),
     )
 
 
