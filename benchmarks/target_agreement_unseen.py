@@ -3,7 +3,7 @@
 python -m benchmarks.target_agreement_unseen [--misses] [--skip N] [--count N] [--runtime ID] [--stored] [MODEL...]
 
 Without files, the models are the held-out node tests, restamped and mostly retyped. ONNX Runtime's facts were
-fitted on those tests too, so score it with --probes. On ncnn and OpenCV a model must also run, and its answer
+fitted on those tests too, so score it with --probes. On ncnn, OpenCV and QNN a model must also run, and its answer
 must not be wrong. The other targets were fitted on loads, and are scored on them.
 """
 
@@ -19,13 +19,13 @@ import numpy as np
 from onnx import ModelProto
 
 from benchmarks.harness import model_path
-from onnxray.probing.runtime import CachedLoader, RuntimeLoader, UndecidedError
+from onnxray.probing.runtime import CachedLoader, NothingLeftError, RuntimeLoader, UndecidedError
 from onnxray.probing.runtime import Outcome as RealOutcome
 from onnxray.probing.seeds import all_seeds
 from onnxray.running.runtimes.base import Feed
 from onnxray.running.runtimes.ports import read_ports
 from onnxray.running.session.client import RuntimeProcess
-from onnxray.targets.runtimes import runtime_of, target_of
+from onnxray.targets.runtimes import provider_of, runtime_of, target_of
 from scripts.generate_probed_target import CACHE, PROBED
 from tests.targets.agreement import Outcome
 from tests.targets.unseen import held_out_exports, held_out_models, outcomes, probes_with_stored_inputs
@@ -39,7 +39,7 @@ _UNSEEN_EXPORTS = [
     *(f"{name}-{exporter}" for name in _UNSEEN_ARCHITECTURES for exporter in ("script", "dynamo")),
     "t5-script",  # The dynamo exporter fails on it.
 ]
-_FITTED_ON_ANSWERS = ("ncnn", "opencv-4")
+_FITTED_ON_ANSWERS = ("ncnn", "opencv-4", "ort-qnn")
 
 
 def generated(
@@ -54,22 +54,28 @@ def generated(
         path = Path(folder, "model.onnx")
         for name, model in models:
             path.write_bytes(model.SerializeToString())
-            refusals = {}
+            refusals, fell_back = {}, []
             for target, loader in cached.items():
                 try:
-                    refusals[target] = failure_of(loader.outcome(model))
+                    outcome = loader.outcome(model)
+                    refusals[target] = failure_of(outcome)
+                    fell_back += [target] * outcome.fell_back
+                except NothingLeftError:
+                    refusals[target] = None
                 except UndecidedError as error:
                     refusals[target] = str(error)
-            yield outcomes(name, path, refusals)
+            yield outcomes(name, path, refusals, fell_back)
 
 
 def files(loaders: dict[str, RuntimeLoader], paths: list[Path]) -> Iterator[dict[str, Outcome]]:
     for path in paths:
-        failures = {}
+        failures, fell_back = {}, []
         for target, loader in loaders.items():
             inputs = plain_inputs(path) if target in _FITTED_ON_ANSWERS else None
-            failures[target] = failure_of(loader.outcome(path.absolute(), inputs))
-        yield outcomes(str(path), path, failures)
+            outcome = loader.outcome(path.absolute(), inputs)
+            failures[target] = failure_of(outcome)
+            fell_back += [target] * outcome.fell_back
+        yield outcomes(str(path), path, failures, fell_back)
 
 
 def plain_inputs(path: Path) -> Feed:
@@ -94,7 +100,8 @@ def print_table(results: dict[str, list[Outcome]]) -> None:
     for target, found in results.items():
         wrong = [each.verdict for each in found if not each.agrees]
         counts = [len(found), sum(each.error is None for each in found)]
-        misses = [str(wrong.count(verdict)) for verdict in ("blocked", "runs", "unknown")]
+        too_harsh, unknown = sum(each.falsely_blocked for each in found), wrong.count("unknown")
+        misses = map(str, (too_harsh, len(wrong) - too_harsh - unknown, unknown))
         cells = [
             f"`{target}`",
             *(f"{count:,}" for count in counts),
@@ -106,9 +113,10 @@ def print_table(results: dict[str, list[Outcome]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    runtimes = list(map(runtime_of, PROBED))
+    runtimes = [runtime_of(each) for each in PROBED if not provider_of(each)]
     parser.add_argument("models", nargs="*", type=Path)
     parser.add_argument("--runtime", action="append", choices=[*runtimes, "onnxruntime"])
+    parser.add_argument("--provider", choices=["QNN"], help="score its delegate, and no runtime")
     parser.add_argument("--count", type=int, help="only this many of the node tests, drawn at random")
     parser.add_argument("--skip", type=int, default=0, help="leave out the first so many that are drawn")
     parser.add_argument("--probes", action="store_true", help="take probes in place of the node tests")
@@ -126,7 +134,10 @@ def main() -> None:
         drawn = probes_with_stored_inputs()
     models = islice(islice(drawn, arguments.skip, None), arguments.count)
     with ExitStack() as stack:
-        processes = [stack.enter_context(RuntimeProcess(each)) for each in arguments.runtime or runtimes]
+        chosen = ["onnxruntime"] if arguments.provider else arguments.runtime or runtimes
+        processes = [
+            stack.enter_context(RuntimeProcess(each, provider=arguments.provider)) for each in chosen
+        ]
         loaders = {}
         for loader in (RuntimeLoader(each, 600 if arguments.models else 60) for each in processes):
             if target := target_of(loader.runtime):

@@ -1,4 +1,4 @@
-"""Write the target `openvino`, `tract`, `mnn`, `ncnn` or `opencv-4` by probing the installed runtime.
+"""Write the target `openvino`, `tract`, `mnn`, `ncnn`, `opencv-4` or `ort-qnn` by probing the installed runtime.
 
     python -m scripts.generate_probed_target tract
     python -m scripts.generate_probed_target tract mnn --operator STFT --operator com.microsoft::Gelu
@@ -26,13 +26,14 @@ from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.running.session.client import RuntimeProcess
 from onnxray.targets.catalog import DATA, builtin_targets
 from onnxray.targets.definition.parsing import as_definition, one_per_line
-from onnxray.targets.runtimes import runtime_of, target_of
+from onnxray.targets.runtimes import provider_of, runtime_of, target_of
 from onnxray.targets.spec import Entry, Source, Target, operator_key, short_name
 from scripts.doubts import with_cpu_doubts, with_doubts_of
 from scripts.held_out import family, held_out_families
 
-PROBED = ("openvino", "tract", "mnn", "ncnn", "opencv-4")
+PROBED = ("openvino", "tract", "mnn", "ncnn", "opencv-4", "ort-qnn")
 CACHE = Path(__file__).parent.parent / ".tools" / "probes"
+_QNN_PROBES_PER_OPERATOR = 160
 
 Facts = dict[str, tuple[Entry, ...]]
 
@@ -47,10 +48,10 @@ def loader_for(target_id: str, process: RuntimeProcess, seconds: float = 60) -> 
 def probed_target(target_id: str, seeds: list[Seed], operators: set[str]) -> Target:
     """Returns the built-in target with new facts on these operators or, if there are none, on all."""
     stored = builtin_targets()[target_id]
-    with RuntimeProcess(runtime_of(target_id)) as process:
+    with RuntimeProcess(runtime_of(target_id), provider=provider_of(target_id)) as process:
         loader = loader_for(target_id, process)
         blank, cached = loader.blank_target(), CachedLoader(loader, CACHE, seeds)
-        most = PROBES_PER_OPERATOR.get(process.runtime)
+        most = _QNN_PROBES_PER_OPERATOR if loader.fallback else PROBES_PER_OPERATOR.get(process.runtime)
         if not operators:
             source = Source(stored.source and stored.source.repo, package=f"PyPI {loader.identity}")
             base = replace(

@@ -10,15 +10,23 @@ class Outcome(NamedTuple):
     verdict: str
     reason: str | None
     error: str | None  # ONNX Runtime's; None if the model loaded.
+    fell_back: bool = False  # The model loaded, and `error` says that a delegate left a node on the CPU.
+
+    @property
+    def truth(self):
+        return "runs" if self.error is None else "partial" if self.fell_back else "blocked"
 
     @property
     def agrees(self):
         """`unknown` counts as a miss."""
-        return self.verdict == ("runs" if self.error is None else "blocked")
+        return self.verdict == self.truth
 
     @property
     def falsely_blocked(self):
-        return self.verdict == "blocked" and self.error is None
+        """The verdict is worse than the truth. On a delegate, that includes a fallback that does not happen."""
+        return not self.agrees and (
+            self.verdict == "blocked" or (self.verdict, self.truth) == ("partial", "runs")
+        )
 
 
 def compare_with_loads(paths, wheels):

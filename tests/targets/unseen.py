@@ -64,13 +64,17 @@ def probes_with_stored_inputs():
         yield model.graph.name, model
 
 
-def outcomes(name, path, refusals):
+def outcomes(name, path, refusals, fell_back=()):
     """For each target in `refusals`, its verdict beside the runtime's refusal, which is None for a load."""
     entries = {entry.target: entry for entry in analyze(path).compatibility}
     found = {}
     for target, refusal in refusals.items():
         entry = entries[target]
         found[target] = Outcome(
-            name, entry.verdict, entry.issues[0].reason if entry.issues else None, refusal
+            name,
+            entry.verdict,
+            entry.issues[0].reason if entry.issues else None,
+            refusal,
+            target in fell_back,
         )
     return found

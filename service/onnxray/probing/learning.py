@@ -132,6 +132,13 @@ def _of_input(position: int, operand: Operand | None) -> Iterator[Condition]:
         yield Condition(_LIKELY, unless=(Rule(input=position, must_be="non_empty"),))
     else:
         yield Condition(_POSSIBLE, rules=(present, Rule(input=position, must_be="non_empty")))
+    if operand.quantized_as is not None:
+        is_quantized = (Rule(input=position, must_be="unquantized"),)
+        yield Condition(_POSSIBLE, unless=is_quantized)
+        has_type = (Rule(input=position, quantized_as=frozenset([operand.quantized_as])),)
+        yield Condition(_LIKELY, rules=has_type, unless=is_quantized)
+    if operand.scales == "per_channel":
+        yield Condition(_LIKELY, unless=(Rule(input=position, must_be="per_tensor"),))
     if operand.free_axes:
         yield Condition(_LIKELY, unless=(Rule(input=position, max_free_axes=1),))
     if operand.rank is not None:
@@ -265,6 +272,8 @@ def _uses_by_condition(refused: Sequence[OperatorUse], uses: Sequence[OperatorUs
         each for use in refused for each in conditions_of(use, input_count, attributes)
     )
     conditions |= dict.fromkeys(shown_to_matter(uses[len(refused) :], refused))
+    if any(use.qdq == "operator" for use in uses):
+        conditions[Condition(_POSSIBLE, rules=(Rule(input=0, must_be="unquantized"),))] = None
     by_uses: dict[Uses, Condition] = {}
     for condition in sorted(conditions, key=lambda each: each.cost):
         entry = as_entry([condition])

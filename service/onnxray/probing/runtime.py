@@ -26,10 +26,15 @@ from onnxray.targets.judging.census import Census
 from onnxray.targets.spec import Target
 
 _SECONDS = 60  # A load or a run that takes longer counts as a hang.
+SUBJECT = "subject"  # The name of the node that a probe is about, if its others only surround it.
 
 
 class UndecidedError(Exception):
     """A load failed for a reason that says nothing of the model, such as a missing driver. It is not cached."""
+
+
+class NothingLeftError(UndecidedError):
+    """ONNX Runtime folded every node before it asked the provider."""
 
 
 class Outcome(NamedTuple):
@@ -57,6 +62,7 @@ class CachedLoader:
     def __init__(self, loader: Loader, folder: Path, seeds: Iterable[Seed] = ()) -> None:
         """A model that was varied from one of the `seeds` is run on that seed's values. Others are only loaded."""
         self._loader = loader
+        self.fallback = loader.fallback if isinstance(loader, RuntimeLoader) else None
         self._seeds = {seed.model.graph.name: seed for seed in seeds}
         folder.mkdir(parents=True, exist_ok=True)
         name = re.sub(r"[^\w.-]+", "-", loader.identity)
@@ -92,6 +98,7 @@ class RuntimeLoader:
         self._seconds = seconds
         self.runtime = process.identify()
         self.identity = self.runtime.in_words
+        self.fallback = _cpu_target(self.runtime.version).id if self.runtime.provider else None
 
     def refusal(self, path: Path) -> str | None:
         """Returns why the model does not load or, with a provider, why that does not take all of it."""
@@ -103,7 +110,7 @@ class RuntimeLoader:
             with self._process.load(path, _load_options(path, inputs)) as session:
                 facts = session.facts()
                 if self.runtime.provider and facts.placed == []:
-                    raise UndecidedError("No node was left for the provider to take.")
+                    raise NothingLeftError("No node was left for the provider to take.")
                 if self.runtime.provider and not all(node.is_taken for node in facts.placed or ()):
                     return Outcome("A node stayed on the CPU.", fell_back=True)
                 if inputs is None or self._process.is_reference:
@@ -138,15 +145,14 @@ class RuntimeLoader:
     def blank_target(self) -> Target:
         """Returns a target for this runtime with no facts yet, so that every operator is unknown."""
         runtime = self.runtime
-        fallback = _cpu_target(runtime.version).id if runtime.provider else None
         return Target(
             id="probed",
             title=runtime.in_words,
-            kind="delegate" if fallback else "runtime",
-            version=runtime.version,
+            kind="delegate" if self.fallback else "runtime",
+            version=runtime.provider_version or runtime.version,
             basis="measured",
             caveats=("The probes had fixed shapes and mostly one node, and each ran on one set of inputs.",),
-            fallback=fallback,
+            fallback=self.fallback,
             complete=False,
         )
 
@@ -178,6 +184,12 @@ class Observation(NamedTuple):
     last: OperatorUse | None  # Of the main graph's last node, unless targets do not see that node.
     input_types: frozenset[str | None]
     output_types: frozenset[str | None]
+    is_cpu_able: bool = False  # Set for a delegate: the CPU provider would load the model.
+
+    @property
+    def is_taken(self) -> bool:
+        """A delegate that leaves nothing to a willing CPU, and then fails, has taken the node."""
+        return self.outcome.refusal is None or (self.is_cpu_able and not self.outcome.fell_back)
 
     @property
     def refusal(self) -> str | None:
@@ -195,12 +207,16 @@ def observe(model: ModelProto, loader: CachedLoader) -> Observation:
     inner = [report.node(each) for graph in report.graphs if graph.parent == node_id for each in graph.nodes]
     node_id = next((node.id for node in inner if node.op_type in ("Loop", "Scan")), node_id)
     last = report.operator_uses.by_node[node_id]
+    if subject := next((node for node in report.nodes if node.name == SUBJECT), None):
+        last = report.operator_uses.by_node[subject.id]
+        judged = {last: judged[last]}
     return Observation(
         loader.outcome(model),
         list(judged.values()),
         judged.get(last),
         frozenset(port.dtype for port in report.summary.inputs),
         frozenset(port.dtype for port in report.summary.outputs),
+        any(each.target == loader.fallback and each.verdict == "runs" for each in report.compatibility),
     )
 
 

@@ -9,21 +9,23 @@ from msgspec.structs import replace
 from onnx import IR_VERSION, ModelProto, defs, parser
 
 from onnxray.probing import edits
+from onnxray.probing.delegates import away_from_the_edge, qdq_probes, thinned, with_delegate_limits
 from onnxray.probing.learning import failures_of, with_certainty
-from onnxray.probing.probes import OLDEST_OPSET, operator_of, probes_of
+from onnxray.probing.probes import OLDEST_OPSET, operator_of, probes_of, spread
 from onnxray.probing.refinement import pairwise_probes, retry_refusals
 from onnxray.probing.runtime import CachedLoader, Observation, UndecidedError, first_failure, observe
 from onnxray.probing.seeds import Seed
 from onnxray.probing.thrift import Thrift, likeliest_first
 from onnxray.report.compatibility import OperatorUse
 from onnxray.targets.catalog import builtin_targets
-from onnxray.targets.judging.kernels import by_own_kernel
+from onnxray.targets.judging.kernels import by_own_kernel, general_refusal
 from onnxray.targets.spec import Entry, Target
 
 _SIMPLEST = "g (float[1,4,2,2] x) => (float[1,4,2,2] y) { y = Add(x, x) }"
 _WITH_FUNCTION = """<ir_version: 8, opset_import: ["": {opset}, "local": 1]>
 g (float[1,4,2,2] x) => (float[1,4,2,2] y) {{ y = local.Twice(x) }}
 <domain: "local", opset_import: ["": {opset}]> Twice (a) => (b) {{ b = Add(a, a) }}"""
+_MOST_PAIRS = 500  # Of a delegate that is probed thriftily.
 _FEWEST_REFUSALS = 3  # Of models with a type, before the type itself is blamed.
 
 
@@ -50,24 +52,36 @@ def probe_target(
         base = _with_model_limits(base, loader)
         models = _models(base, seeds)
     else:  # A delegate takes part of a graph, so only a lone node gives a plain answer.
-        models = _models(
-            builtin_targets()[base.fallback], (seed for seed in seeds if operator_of(seed.model))
-        )
+        base = with_delegate_limits(base, loader)
+        cpu = builtin_targets()[base.fallback or ""]
+        models = _models(cpu, (seed for seed in seeds if operator_of(seed.model)))
+        models = thinned(models) if per_operator else models
+        if not base.edge_quantizers:
+            models = list(map(away_from_the_edge, models))
     tried, undecided = _try_each(models, loader, on_progress, Thrift(per_operator) if per_operator else None)
     observations = [observation for _, observation in tried]
     if all(each.refusal is not None for each in observations):
         raise ProbeError(f"It took none of {len(models):,} models. {undecided}".strip())
-    if blames_types and base.fallback is None:
+    if blames_types:
         base = _with_refused_types(base, observations)
-    nodes = [(model, observation) for model, observation in tried if operator_of(model)]
+    nodes = [(model, observation) for model, observation in tried if base.fallback or operator_of(model)]
     blaming = [observation for _, observation in nodes]
     failed_graphs = [
-        (model, each) for model, each in tried if each.outcome.is_failure and not operator_of(model)
+        (model, each)
+        for model, each in tried
+        if each.outcome.is_failure and not (base.fallback or operator_of(model))
     ]
+    if base.qdq_units:
+        groups = [observation for _, observation in _try_each(qdq_probes(tried), loader, on_progress)[0]]
+        observations += groups
+        blaming += groups
 
     target = _learnt(base, observations, blaming)
     thrift = Thrift(per_operator // 3) if per_operator else None
-    crossed, _ = _try_each(pairwise_probes(nodes, target), loader, on_progress, thrift)
+    pairs = pairwise_probes(nodes, target)
+    if base.fallback and per_operator:
+        pairs, thrift = spread(pairs, _MOST_PAIRS), None
+    crossed, _ = _try_each(pairs, loader, on_progress, thrift)
     if more := [observation for _, observation in crossed]:
         observations += more
         blaming += more
@@ -101,7 +115,7 @@ def _try_each(
                 observation = observe(model, loader)
                 tried.append((model, observation))
                 if thrift is not None:
-                    thrift.note(model, loads=observation.refusal is None)
+                    thrift.note(model, loads=observation.is_taken)
         except UndecidedError as error:
             undecided = str(error)
         on_progress(done, len(models))
@@ -149,6 +163,8 @@ def _models(base: Target, seeds: Iterable[Seed]) -> list[ModelProto]:
 
 def _with_refused_types(base: Target, observations: Sequence[Observation]) -> Target:
     refused_types = _never_loading(observations, _operand_types)
+    if base.fallback:  # The model's inputs, outputs and constants are ONNX Runtime's concern.
+        return replace(base, refused_types=refused_types)
     return replace(
         base,
         refused_types=refused_types,
@@ -164,8 +180,11 @@ def _learnt(base: Target, observations: Sequence[Observation], blaming: Sequence
     if target.folds_constants:  # That a node was folded says nothing of the runtime's own layer for it.
         observations = [each._replace(uses=_unfolded_uses(each)) for each in observations]
         blaming = [each for each in blaming if each.last and each.last.folds == "never"]
-    loaded = _by_operator(use for each in observations if each.refusal is None for use in each.uses)
-    refusals = [each for each in blaming if each.refusal is not None and not _has_refused_type(each, target)]
+    # If none of an operator's probes works, those that seem taken were more likely refused by ONNX Runtime itself.
+    working = {use.operator for each in observations if each.refusal is None for use in each.uses}
+    taken = (use for each in observations if each.is_taken for use in each.uses)
+    loaded = _by_operator(use for use in taken if use.operator in working)
+    refusals = [each for each in blaming if not each.is_taken and not _breaks_a_general_limit(each, target)]
     refused = _by_operator(each.last for each in refusals if each.last)
     failures: dict[str, tuple[Entry, ...]] = {}
     for operator, uses in sorted(refused.items()):
@@ -173,8 +192,9 @@ def _learnt(base: Target, observations: Sequence[Observation], blaming: Sequence
             failures[operator] = (with_certainty(Entry(), [], uses),)
         elif entries := failures_of(loaded[operator], uses):
             failures[operator] = tuple(entries)
-    for operator, entries in _wrong_answers(observations, blaming).items():
-        failures[operator] = (*failures.get(operator, ()), *entries)
+    for found in (_fatal_failures(observations, blaming), _wrong_answers(observations, blaming)):
+        for operator, entries in found.items():
+            failures[operator] = (*failures.get(operator, ()), *entries)
     # A listed operator that never loaded is struck off, unless too few refusals speak against it.
     struck = {operator for operator, entries in failures.items() if entries == (Entry(),)}
     kept = {operator: entries for operator, entries in base.ops.items() if operator not in struck}
@@ -192,20 +212,37 @@ def _wrong_answers(
     """Returns the failures that tell wrong answers from right ones. An undecided answer speaks for neither."""
     right = _by_operator(use for each in observations if each.outcome.answer == "right" for use in each.uses)
     wrong = _by_operator(each.last for each in blaming if each.outcome.answer == "wrong" and each.last)
+    return _told_apart(right, wrong, wrong_answer=True)
+
+
+def _fatal_failures(
+    observations: Sequence[Observation], blaming: Sequence[Observation]
+) -> dict[str, list[Entry]]:
+    """Returns the failures that tell which of the nodes that a delegate takes then fail to compile or run."""
+    working = _by_operator(use for each in observations if each.refusal is None for use in each.uses)
+    # A partition with no input may fail for that alone, and a real model has none.
+    fatal = (each for each in blaming if each.is_taken and each.refusal is not None and each.input_types)
+    failing = _by_operator(each.last for each in fatal if each.last and each.last.operator in working)
+    return _told_apart(working, failing, fatal=True)
+
+
+def _told_apart(
+    good: dict[str, list[OperatorUse]], bad: dict[str, list[OperatorUse]], **kind: bool
+) -> dict[str, list[Entry]]:
     found = {}
-    for operator, uses in wrong.items():
+    for operator, uses in bad.items():
         entries = (
-            failures_of(right[operator], uses) if operator in right else [with_certainty(Entry(), [], uses)]
+            failures_of(good[operator], uses) if operator in good else [with_certainty(Entry(), [], uses)]
         )
         if entries:
-            found[operator] = [replace(entry, wrong_answer=True) for entry in entries]
+            found[operator] = [replace(entry, **kind) for entry in entries]
     return found
 
 
 def _never_loading(
     observations: Sequence[Observation], types_of: Callable[[Observation], Iterable[str | None]]
 ) -> frozenset[str]:
-    loading = {dtype for each in observations if each.refusal is None for dtype in types_of(each)}
+    loading = {dtype for each in observations if each.is_taken for dtype in types_of(each)}
     tried = Counter(dtype for each in observations for dtype in types_of(each))
     return frozenset(
         dtype
@@ -230,6 +267,12 @@ def _has_refused_type(observation: Observation, target: Target) -> bool:
         or _operand_types(observation) & target.refused_types
         or _constant_types(observation) & target.refused_constant_types
     )
+
+
+def _breaks_a_general_limit(observation: Observation, target: Target) -> bool:
+    if target.fallback and observation.last and general_refusal(observation.last, target):
+        return True
+    return _has_refused_type(observation, target)
 
 
 def _is_explained(observation: Observation, target: Target) -> bool:

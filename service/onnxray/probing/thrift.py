@@ -47,23 +47,23 @@ class Thrift:
         else:
             most = min(self._per_operator // 4, _REFUSALS_OF_AN_OPERATOR)
             is_spent = self._tried[operator, False] + self._tried[operator, True] >= most
-        never_loaded = _types(model) - self._loading
+        never_loaded = types_in(model) - self._loading
         return is_spent or any(self._refusals_by_type[code] >= _REFUSALS_OF_A_TYPE for code in never_loaded)
 
     def note(self, model: ModelProto, *, loads: bool) -> None:
         operator = operator_of(model)
         self._tried[operator, _is_unusual(model)] += 1
         if loads:
-            self._loading |= {operator, *_types(model)}
+            self._loading |= {operator, *types_in(model)}
         elif operator and operator in self._loading:  # Otherwise the operator may be the cause.
-            self._refusals_by_type.update(_types(model))
+            self._refusals_by_type.update(types_in(model))
 
 
 def _is_unusual(model: ModelProto) -> bool:
-    return not _types(model) <= _USUAL_TYPES
+    return not types_in(model) <= _USUAL_TYPES
 
 
-def _types(model: ModelProto) -> set[int]:
+def types_in(model: ModelProto) -> set[int]:
     graph = model.graph
     ports = {port.type.tensor_type.elem_type for port in (*graph.input, *graph.output)}
     return ports | {tensor.data_type for tensor in graph.initializer}

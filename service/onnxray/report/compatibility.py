@@ -98,6 +98,10 @@ LARGEST_UNRECORDED = 1024
 # What a MatMul multiplies: two matrices, two batches of matrices with equal sizes, or anything else.
 Product = Literal["matrices", "batches", "broadcast"]
 MULTIPLYING = ("MatMul", "QLinearMatMul")
+QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
+# GELU written with Erf; a MatMul or Conv as dynamic quantization writes it; and a Transpose of rank 6 between
+# two Reshapes, where five axes would do.
+Pattern = Literal["gelu", "dynamic_matmul", "dynamic_conv", "rank6_transpose"]
 
 
 class Operand(Record, omit_defaults=True):
@@ -133,7 +137,8 @@ class OperatorUse(Record, omit_defaults=True):
     folds: Fixity = "never"  # Computed once, when the model is loaded or converted.
     top_level: Fixity = "always"  # In no subgraph, once the branches of known conditions are inlined.
     dead: bool = False
-    fused: bool = False  # A BatchNormalization that ONNX Runtime merges into the Conv before it.
+    # ONNX Runtime merges it into another node: a BatchNormalization into a Conv, shape arithmetic into a Reshape.
+    fused: bool = False
     qdq: Literal["operator", "member"] | None = None  # Its part in a dequantize, operator, quantize group.
     follows: str | None = None  # The operator whose output only this node reads.
     uneven_branches: bool = False  # An If whose branches give an output different ranks.
@@ -141,6 +146,11 @@ class OperatorUse(Record, omit_defaults=True):
     has_value_info: bool = False  # Its graph's value_info gives its output a type.
     bounds: tuple[float | None, float | None] | None = None  # Of a Clip, if constant. None is an open end.
     product: Product | None = None  # Of a MatMul. One that ONNX Runtime turns into a Gemm has "matrices".
+    pattern: Pattern | None = None  # The group of nodes as part of which a delegate may take it.
+    at_edge: bool = False  # It quantizes an input of the model, or dequantizes to an output.
+    # Whether its outputs' shapes are known before the model runs. Set only if its inputs' are known sooner.
+    static_outputs: Fixity = "always"
+    raised_rank: int | None = None  # Of its first output, if that is above 4 and above every input's.
 
     @property
     def op_type(self) -> str:

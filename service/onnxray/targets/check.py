@@ -94,8 +94,8 @@ def _place(judgement: Judgement, census: Census, view: View) -> tuple[Placement,
         for index, refusal in judgement.refused.items()
         if index in needed and not (view.fixed and refusal.miss is Miss.UNLESS_FIXED)
     ]
-    # A delegate keeps a node that it computes wrongly.
-    kept = {index for index in refused if judgement.cpu and judgement.refused[index].is_wrong_answer}
+    # A delegate keeps a node that it computes wrongly, or fails to compile.
+    kept = {index for index in refused if judgement.cpu and judgement.refused[index].is_taken}
     not_taken = frozenset(view.seen.keys() & refused) - kept
     nodes = view.node_count - sum([len(census.node_ids[index]) for index in not_taken])
     macs = view.macs - sum([census.macs[index] for index in not_taken])
@@ -120,7 +120,7 @@ def _verdict(judgement: Judgement, refused: list[int], not_taken: frozenset[int]
     loading: set[Effect] = {issue.effect for issue in judgement.whole}
     placing: set[Effect] = set()
     for index in refused:
-        if judgement.cpu is None or judgement.stranded(index) or judgement.refused[index].is_wrong_answer:
+        if judgement.cpu is None or judgement.stranded(index) or judgement.refused[index].is_taken:
             loading.add(judgement.effect(index))
         elif index in not_taken:
             placing.add(judgement.effect(index))

@@ -48,8 +48,16 @@ def target_of(runtime: Runtime) -> str | None:
 
 
 def runtime_of(target_id: str) -> str:
-    """Returns the runtime that a built-in target describes, for one that is not ONNX Runtime's."""
+    """Returns the runtime that a built-in target describes."""
+    if target_id.startswith("ort-"):
+        return "onnxruntime"
     return "opencv" if target_id in _OPENCV_TARGETS.values() else target_id
+
+
+def provider_of(target_id: str) -> str | None:
+    """Returns the provider that a built-in delegate describes, as `--provider` takes it."""
+    names = (name for name, target in _TARGET_OF_PROVIDER.items() if target == target_id)
+    return next((name.removesuffix("ExecutionProvider") for name in names), None)
 
 
 def _chooses_qnns_npu(option: str, value: str) -> bool:

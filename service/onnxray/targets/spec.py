@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from onnxray.report.base import DEFAULT_DOMAIN
-from onnxray.report.compatibility import Basis, Coverage, Product, TargetKind
+from onnxray.report.compatibility import Basis, Coverage, Pattern, Product, TargetKind
 
 ORT_CPU_PREFIX = "ort-cpu-"
 
@@ -67,6 +67,13 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     certain_for: "Entry | None" = None  # Failures only: a node that does not match this too is undecided.
     doubt: str | None = None  # Failures only: why a node that matches is undecided, whatever others say.
     wrong_answer: bool = False  # Failures only: a node that matches is taken, and computed wrongly.
+    fatal: bool = (
+        False  # A delegate's failures only: a node that matches is taken, and fails to compile or run.
+    )
+
+    @property
+    def is_taken(self) -> bool:
+        return self.wrong_answer or self.fatal
 
 
 class Source(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -107,6 +114,8 @@ class Target(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True)
     probes: int | None = None  # How many real loads the facts were drawn from.
     qdq_units: bool = False
     qdq_ops: frozenset[str] | None = None
+    edge_quantizers: bool = True  # Whether it quantizes the model's inputs, and dequantizes its outputs.
+    patterns: frozenset[Pattern] = frozenset()
     remove: frozenset[str] = frozenset()
     failures: dict[str, tuple[Entry, ...]] = {}
     ops: dict[str, tuple[Entry, ...]] = {}
@@ -135,7 +144,7 @@ class Target(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True)
             self.qdq_ops is not None,
             self.dynamic_shapes is False,
         )
-        return any(limits) or bool(self.refused_types) or not self.subgraphs
+        return any(limits) or bool(self.refused_types) or not self.subgraphs or not self.edge_quantizers
 
 
 def operator_key(name: str) -> str:

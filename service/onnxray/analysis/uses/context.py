@@ -5,15 +5,19 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
+from onnx import TypeProto
+
 from onnxray.analysis.operators.known import ALWAYS, FIXITY_NAMES, InvalidNodeError, Known, from_type
 from onnxray.analysis.operators.shapes.standard import infer_standard
 from onnxray.analysis.tracing.trace import Step, Trace, TracedGraph, release
 from onnxray.analysis.tracing.tracer import Tracer
 from onnxray.analysis.uses.clipping import is_redundant_before
+from onnxray.analysis.uses.patterns import Patterns
 from onnxray.analysis.uses.products import Readers, has_bias, kept_for_attention
+from onnxray.analysis.uses.reshapes import needless_arithmetic
 from onnxray.report import ModelError
 from onnxray.report.base import DEFAULT_DOMAIN
-from onnxray.report.compatibility import COUNTING_FREE_AXES, FUSABLE_OPERATORS, NOTING_VALUE_INFO
+from onnxray.report.compatibility import COUNTING_FREE_AXES, FUSABLE_OPERATORS, NOTING_VALUE_INFO, Pattern
 from onnxray.report.graph import Fixity, Node, Value
 
 # The operators whose shape conflicts every release refuses. Older ones load a Gemm of unequal widths, for one.
@@ -126,6 +130,9 @@ class Surroundings(NamedTuple):
     dequantized: tuple[int, ...] = ()  # The positions of inputs that are constant behind a DequantizeLinear.
     quantized: tuple[Quantization, ...] = ()
     becomes_gemm: bool = False
+    pattern: Pattern | None = None
+    at_edge: bool = False
+    static_outputs: Fixity = "always"
 
 
 PLAIN = Surroundings()
@@ -158,6 +165,10 @@ class _ContextFinder:
             self._mark_qdq_groups()
         self._mark_qlinear_scales()
         self._mark_gemms()
+        self._mark_stored_shapes()
+        self._mark_patterns()
+        self._mark_edge_quantizers()
+        self._mark_dynamic_outputs()
         self._mark_subgraphs()
         self._mark_uneven_branches()
         self._mark_untyped_bodies()
@@ -221,7 +232,8 @@ class _ContextFinder:
                     self._mark(node.id, fused=True)
         for node in self._standard(*FUSABLE_OPERATORS):
             if source := self._sole_source(node):
-                follows = "Conv" if self._get(source.id).fused else source.op_type
+                is_merged = source.op_type == "BatchNormalization" and self._get(source.id).fused
+                follows = "Conv" if is_merged else source.op_type
                 self._mark(node.id, follows=follows)
 
     def _is(self, value: Value, op_type: str) -> bool:
@@ -256,6 +268,52 @@ class _ContextFinder:
             is_read_once = len(readers) == 1 and node.id not in self._graph_outputs
             if is_read_once and has_bias(node, readers[0]) and kept.isdisjoint((node.id, readers[0].id)):
                 self._mark(node.id, becomes_gemm=True)
+
+    def _mark_stored_shapes(self) -> None:
+        reshapes = [
+            node
+            for node in self._standard("Reshape")
+            if any(each.constant == "when_fixed" for each in node.inputs[1:])
+        ]
+        if reshapes:
+            for node_id in needless_arithmetic(reshapes, self._nodes, self._readers, self._graph_outputs):
+                self._mark(node_id, fused=True)
+
+    def _mark_patterns(self) -> None:
+        transposes = [
+            node
+            for node in self._standard("Transpose")
+            if node.inputs and len(node.inputs[0].shape or ()) == 6
+        ]
+        for node in (*self._standard("Erf", "DynamicQuantizeLinear"), *transposes):
+            for node_id, pattern in Patterns(self._nodes, self._readers, self._graph_outputs).around(node):
+                self._mark(node_id, pattern=pattern)
+
+    def _mark_edge_quantizers(self) -> None:
+        for node in self._by_type.get(_QUANTIZE, ()):
+            if node.inputs and node.inputs[0].graph == 0:
+                self._mark(node.id, at_edge=True)
+        for value in self._trace.graphs[0].record.outputs:
+            if value.producer is not None and self._is(value, _DEQUANTIZE):
+                self._mark(value.producer, at_edge=True)
+
+    def _mark_dynamic_outputs(self) -> None:
+        """Marks where a shape first depends on values, as after a Reshape to a computed shape."""
+        for node in self._nodes:
+            dynamic = [
+                value for value in node.outputs if value.static != "always" and value.name and value.dtype
+            ]
+            if not dynamic:
+                continue
+            declared = self._trace.graphs[node.graph].source.declared
+            fixities = [value.static for value in dynamic if not _has_fixed_sizes(declared.get(value.name))]
+            lowest = min(fixities, key=FIXITY_NAMES.index, default="always")
+            if lowest != "always" and all(
+                FIXITY_NAMES.index(value.static) > FIXITY_NAMES.index(lowest)
+                for value in node.inputs
+                if value.name
+            ):
+                self._mark(node.id, static_outputs=lowest)
 
     def _mark_qlinear_scales(self) -> None:
         for node in self._standard("QLinearMatMul"):
@@ -356,6 +414,11 @@ class _ContextFinder:
             is_listed = name in graph.declared and name not in graph.without_value_info
             if is_listed and graph.declared[name].tensor_type.elem_type:
                 self._mark(node.id, has_value_info=True)
+
+
+def _has_fixed_sizes(declared: TypeProto | None) -> bool:
+    shape = None if declared is None else from_type(declared).shape
+    return shape is not None and None not in shape
 
 
 def _quantization(position: int, tensor: Value, scale: Value) -> Quantization:

@@ -18,12 +18,18 @@ from onnxray.analysis.uses.schema_facts import (
     schema_facts,
 )
 from onnxray.report.base import DEFAULT_DOMAIN, Json
-from onnxray.report.compatibility import LARGEST_UNRECORDED, MULTIPLYING, Operand, OperatorUse, OperatorUses
-from onnxray.report.graph import MAX_LISTED_ELEMENTS, Fixity, Value
+from onnxray.report.compatibility import (
+    LARGEST_UNRECORDED,
+    MULTIPLYING,
+    QUANTIZERS,
+    Operand,
+    OperatorUse,
+    OperatorUses,
+)
+from onnxray.report.graph import MAX_LISTED_ELEMENTS, Fixity, Node, Value
 from onnxray.targets.judging.kernels import lacks_a_cpu_kernel
 
 Fill = Literal["zeros", "ones", "other"]
-QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 _DEEPEST_EXPANSION = 8
 _LONGEST_TEXT = 200
 _CONSTANT = OperatorUse(f"{DEFAULT_DOMAIN}::Constant", vanishes="always", folds="always")
@@ -202,7 +208,16 @@ def _use(step: Step, facts: SchemaFacts, context: Surroundings, free_sizes_are_o
         has_value_info=context.has_value_info,
         bounds=clip_bounds(node) if node.op_type == "Clip" else None,
         product="matrices" if context.becomes_gemm else product,
+        pattern=context.pattern,
+        at_edge=context.at_edge,
+        static_outputs=context.static_outputs,
+        raised_rank=_raised_rank(node),
     )
+
+
+def _raised_rank(node: Node) -> int | None:
+    rank = len(node.outputs[0].shape or ()) if node.outputs else 0
+    return rank if rank > 4 and all(len(value.shape or ()) < rank for value in node.inputs) else None
 
 
 def _brief(value: Json) -> Json:

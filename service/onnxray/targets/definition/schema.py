@@ -18,6 +18,7 @@ from onnxray.report.compatibility import (
     MULTIPLYING,
     NOTING_VALUE_INFO,
     Basis,
+    Pattern,
     Product,
     TargetKind,
 )
@@ -311,6 +312,7 @@ class _SupportSection(_Fields):
     certain_for = _misplaced("`certain_for` belongs directly in an entry under `failures`.")
     doubt = _misplaced("`doubt` belongs directly in an entry under `failures`.")
     wrong_answer = _misplaced("`wrong_answer` belongs directly in an entry under `failures`.")
+    fatal = _misplaced("`fatal` belongs directly in an entry under `failures`.")
 
 
 class _CertainSection(_SupportSection):
@@ -321,6 +323,7 @@ class _FailureSection(_CertainSection):
     certain_for = Subsection(_CertainSection())
     doubt = Parsed(lambda value: _text(value).rstrip("."))
     wrong_answer = ParsedField(parse_boolean)
+    fatal = ParsedField(parse_boolean)
 
 
 def _entries_by_operator(section: Section, value: object) -> dict[str, tuple[Entry, ...]]:
@@ -385,6 +388,10 @@ class _TargetSection(_Fields):
     probes = Parsed(_count)
     qdq_units = ParsedField(parse_boolean)
     qdq_ops = Parsed(lambda value: frozenset(_operators(value)))
+    edge_quantizers = ParsedField(parse_boolean)
+    patterns = Parsed(
+        lambda value: frozenset(_each(lambda name: one_of(get_args(Pattern), "pattern", _text(name)), value))
+    )
     remove = Parsed(lambda value: frozenset(_operators(value)))
     failures = Parsed(partial(_entries_by_operator, _FailureSection()))
     ops = Parsed(partial(_entries_by_operator, _SupportSection()))

@@ -13,7 +13,7 @@ from onnxray.targets.judging.kernels import by_own_kernel, on_runtime
 from onnxray.targets.judging.model_issues import opsets_text
 from onnxray.targets.judging.rules import Miss, Unsupported, best_entry, entry_refusal, known_failure
 from onnxray.targets.rewrites import offered_rewrites
-from onnxray.targets.runtimes import runtime_of
+from onnxray.targets.runtimes import provider_of, runtime_of
 from onnxray.targets.spec import ORT_CPU_PREFIX, Entry, Rule, Target, within
 from onnxray.text.remedies import either
 from onnxray.text.units import listed, plural
@@ -51,7 +51,7 @@ CASTS_OF_A_FIX = {
 
 _QUANTIZED = ("Integer", "QuantizeLinear", "DequantizeLinear", "QLinear")
 # No rewrite of one node mends the refusals with these codes.
-BEYOND_A_REWRITE = ("dynamic_shape", "subgraph", "opset_range", "quantized")
+BEYOND_A_REWRITE = ("dynamic_shape", "subgraph", "opset_range", "quantized", "edge_quantizer")
 
 
 class Remedy(NamedTuple):
@@ -72,6 +72,9 @@ _BY_CODE = {
         "Pad to a fixed size, or split the model where its shapes begin to depend on the data."
     ),
     "quantized": Remedy("Leave this operator out of the quantization."),
+    "edge_quantizer": Remedy(
+        "Leave them there, which costs little. QNN takes them with its option offload_graph_io_quantization=0."
+    ),
     "subgraph": Remedy("Unroll the loop, or move the branch into the caller."),
     "invalid": Remedy(
         "Export again, or change the opset with onnx.version_converter, which rewrites the nodes too."
@@ -373,6 +376,8 @@ def _how_to_find_out(refusal: Unsupported, target: Target) -> str:
     trial = "convert or load the model on the target"
     if target.probes and target.id in builtin_targets():
         trial = f"run `onnxray run MODEL --runtime {runtime_of(target.id)}`"
+        if target.fallback:
+            trial = f"run `onnxray run MODEL --provider {provider_of(target.id)}`"
     if refusal.code in ("dtype", "rank", "dynamic_shape") and refusal.dtype is None and not refusal.failure:
         return f"Declare the type and shape of these nodes' inputs in the model's value_info, or {trial}."
     return f"To find out, {trial}."

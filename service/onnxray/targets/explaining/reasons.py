@@ -45,6 +45,8 @@ def _cause(refusal: Unsupported, target: Target) -> str:
         circumstances = _circumstances(refusal.failure, use)
         doubt = refusal.failure.doubt or "that was seen only in nodes that differ from this one"
         outcome = "give wrong answers" if refusal.is_wrong_answer else "be refused"
+        if refusal.failure.fatal:
+            outcome = "be taken and then fail to compile or run"
         return f"{name} may {outcome}{circumstances}: {doubt}."
     if refusal.failure is not None and refusal.code != "operator":
         return _failure_cause(name, refusal.failure, use)
@@ -69,6 +71,8 @@ def _cause(refusal: Unsupported, target: Target) -> str:
             return f"{name} is not supported with {_condition(refusal.rule, use, holds=False)}."
         case "quantized":
             return f"{name} is not supported between DequantizeLinear and QuantizeLinear."
+        case "edge_quantizer":
+            return "It leaves quantizing the model's inputs, and dequantizing its outputs, to the CPU."
         case "subgraph":
             return "The target does not take nodes inside If, Loop or Scan."
         case "dynamic_shape":
@@ -88,6 +92,9 @@ def _failure_cause(name: str, failure: Entry, use: OperatorUse) -> str:
     if failure.wrong_answer:
         detail = f": {failure.caveat}" if failure.caveat else _circumstances(failure, use)
         return f"{name} loads, but gives wrong answers{detail}."
+    if failure.fatal:
+        detail = f": {failure.caveat}" if failure.caveat else _circumstances(failure, use)
+        return f"{name} is taken, and then fails to compile or run{detail}."
     if failure.caveat:
         return f"{name} is known to fail here: {failure.caveat}."
     return f"{name} is not supported{_circumstances(failure, use)}."

@@ -13,13 +13,16 @@ from onnxray.targets.judging.rules import Miss, Unsupported, best_entry, known_f
 from onnxray.targets.spec import Entry, Target, short_name, within
 
 _EXPANDED = Entry()  # Stands for support by way of the operator's function body.
+_IN_A_PATTERN = Entry()
 _NO_KERNEL = ("operator", "opset", "dtype")
 
 
 def by_own_kernel(use: OperatorUse, target: Target) -> Entry | Unsupported:
     """Returns the target's entry that supports the use as it stands, or the refusal."""
+    if use.pattern in target.patterns:
+        return general_refusal(use, target) or _IN_A_PATTERN
     failure = known_failure(use, target) if use.operator in target.failures else None
-    if failure and failure.miss > Miss.UNDECIDED and not failure.is_wrong_answer:
+    if failure and failure.miss > Miss.UNDECIDED and not failure.is_taken:
         return failure
     outcome = _by_listed_entry(use, target)
     return failure if failure and isinstance(outcome, Entry) else outcome
@@ -32,7 +35,7 @@ def _by_listed_entry(use: OperatorUse, target: Target) -> Entry | Unsupported:
         return Unsupported("operator", Miss.CERTAIN if decided else Miss.UNDECIDED, use)
     outcome = best_entry(use, entries, target)
     if target.limits_every_node and _miss_of(outcome) < Miss.CERTAIN:
-        general = _general_refusal(use, target)
+        general = general_refusal(use, target)
         if general and general.miss >= _miss_of(outcome):
             return general
     return outcome
@@ -113,10 +116,17 @@ def _as_float32(use: OperatorUse) -> OperatorUse:
     return replace(use, types=types)
 
 
-def _general_refusal(use: OperatorUse, target: Target) -> Unsupported | None:
+def general_refusal(use: OperatorUse, target: Target) -> Unsupported | None:
     """Returns the gravest miss of the limits that a target sets on every node."""
     if use.qdq == "operator" and target.qdq_ops is not None and use.operator not in target.qdq_ops:
         return Unsupported("quantized", Miss.CERTAIN, use)
+    if use.at_edge and not target.edge_quantizers:
+        return Unsupported("edge_quantizer", Miss.CERTAIN, use)
+    max_rank = (
+        None if use.pattern in target.patterns and use.pattern == "rank6_transpose" else target.max_rank
+    )
+    if target.probes and max_rank is not None and (use.raised_rank or 0) > max_rank:
+        return Unsupported("rank", Miss.CERTAIN, use)
     worst, code = None, ""
     if not target.subgraphs and use.top_level != "always":
         worst = Miss.CERTAIN if use.top_level == "never" else Miss.UNLESS_FIXED
@@ -126,15 +136,19 @@ def _general_refusal(use: OperatorUse, target: Target) -> Unsupported | None:
             continue
         if operand.dtype in target.refused_types:
             return Unsupported("dtype", Miss.CERTAIN, use, dtype=operand.dtype)
-        if target.max_rank is not None:
+        if max_rank is not None:
             if operand.rank is None:
                 if worst is None:
                     worst, code = Miss.UNDECIDED, "rank"
-            elif operand.rank > target.max_rank:
+            elif operand.rank > max_rank:
                 return Unsupported("rank", Miss.CERTAIN, use)
         if target.max_axis is not None and (operand.long_axis or 0) > target.max_axis:
             return Unsupported("long_axis", Miss.CERTAIN, use)
         if target.dynamic_shapes is False and (miss := static_miss(operand)) and miss > (worst or 0):
+            worst, code = miss, "dynamic_shape"
+    if target.fallback and target.dynamic_shapes is False and use.static_outputs != "always":
+        miss = Miss.CERTAIN if use.static_outputs == "never" else Miss.UNLESS_FIXED
+        if miss > (worst or 0):
             worst, code = miss, "dynamic_shape"
     return Unsupported(code, worst, use) if worst else None
 
@@ -161,7 +175,7 @@ class Judgement:
         stranded = self.stranded(index)
         if self.refused[index].miss is Miss.UNDECIDED or (stranded and stranded.miss is Miss.UNDECIDED):
             return "unknown"
-        falls_back = self.cpu and stranded is None and not self.refused[index].is_wrong_answer
+        falls_back = self.cpu and stranded is None and not self.refused[index].is_taken
         return "falls_back" if falls_back else "blocks"
 
 

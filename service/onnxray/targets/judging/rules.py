@@ -32,6 +32,11 @@ class Unsupported(NamedTuple):
         """Whether the target takes the node, and computes it wrongly."""
         return self.failure is not None and self.failure.wrong_answer
 
+    @property
+    def is_taken(self) -> bool:
+        """Whether the target takes the node and fails on it later, so that no CPU steps in."""
+        return self.failure is not None and self.failure.is_taken
+
 
 _FIXITY_MISS: dict[Fixity, Miss | None] = {
     "always": None,
@@ -204,12 +209,12 @@ def _same_float(stored: Json, choice: Scalar | None) -> bool:
 def known_failure(use: OperatorUse, target: Target) -> Unsupported | None:
     """Returns the refusal under the failure that the use matches most certainly, if it matches any."""
     entries = target.failures.get(use.operator, ())
-    refusal = _gravest_match(use, [entry for entry in entries if not entry.wrong_answer], target)
+    refusal = _gravest_match(use, [entry for entry in entries if not entry.is_taken], target)
     # A node that a delegate may leave to the CPU may be computed rightly there.
     if refusal and (refusal.miss is Miss.CERTAIN or target.fallback):
         return refusal
-    wrong = _gravest_match(use, [entry for entry in entries if entry.wrong_answer], target)
-    return max(filter(None, (refusal, wrong)), key=lambda each: each.miss, default=None)
+    later = _gravest_match(use, [entry for entry in entries if entry.is_taken], target)
+    return max(filter(None, (refusal, later)), key=lambda each: each.miss, default=None)
 
 
 def _gravest_match(use: OperatorUse, entries: Sequence[Entry], target: Target) -> Unsupported | None:
@@ -250,7 +255,7 @@ def failure_miss(use: OperatorUse, entry: Entry, target: Target) -> Miss | None:
 def _code(entry: Entry) -> str:
     if entry.wrong_answer:
         return "wrong_answer"
-    if entry.caveat:
+    if entry.caveat or entry.fatal:
         return "known_failure"
     if entry.unless:
         return rule_code(entry.unless[0])

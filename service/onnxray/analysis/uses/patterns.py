@@ -1,0 +1,84 @@
+"""Groups of nodes that a delegate may take as a whole, though it refuses one of them alone."""
+
+from collections.abc import Iterator, Sequence
+
+from onnxray.analysis.uses.products import Readers
+from onnxray.report.compatibility import Pattern
+from onnxray.report.graph import Node, Value
+
+_INTEGER_PRODUCTS: dict[str, Pattern] = {"MatMulInteger": "dynamic_matmul", "ConvInteger": "dynamic_conv"}
+
+
+class Patterns:
+    def __init__(self, nodes: Sequence[Node], readers: Readers, graph_outputs: set[int | None]) -> None:
+        self._nodes = nodes
+        self._readers = readers
+        self._graph_outputs = graph_outputs
+
+    def around(self, node: Node) -> Iterator[tuple[int, Pattern]]:
+        """Yields the ids of the nodes that need the pattern around this Erf, Transpose or DynamicQuantizeLinear."""
+        if node.op_type == "Transpose":
+            yield from ((each.id, "rank6_transpose") for each in self._reducible_transpose(node))
+            return
+        if node.op_type == "Erf":
+            if self._is_gelu(node):
+                yield node.id, "gelu"
+            return
+        products = [each for each in self._readers.get(node.id, ()) if each.op_type != "Mul"]
+        if products and all(self._is_rescaled(each, node) for each in products):
+            yield node.id, _INTEGER_PRODUCTS[products[0].op_type]
+            yield from ((each.id, _INTEGER_PRODUCTS[each.op_type]) for each in products)
+
+    def _is_gelu(self, erf: Node) -> bool:
+        """Whether it is in x * (1 + erf(x / sqrt(2))) * 0.5, whatever the order of the factors."""
+        scaling = self._producer(erf.inputs[0], "Div", "Mul") if erf.inputs else None
+        product = self._sole_reader(self._sole_reader(erf, "Add"), "Mul")
+        if scaling is None or product is None or not scaling.inputs:
+            return False
+        x = scaling.inputs[0].name
+        if (last := self._sole_reader(product, "Mul")) and (_reads(product, x) or _reads(last, x)):
+            return True
+        return any(_reads(self._producer(value, "Mul"), x) for value in product.inputs)
+
+    def _reducible_transpose(self, transpose: Node) -> tuple[Node, ...]:
+        """Returns it with its Reshapes, if two axes move together or one of length 1 stays in its place."""
+        data, order = transpose.inputs[0], transpose.attributes.get("perm")
+        before, after = self._producer(data, "Reshape"), self._sole_reader(transpose, "Reshape")
+        if before is None or after is None or not isinstance(order, list) or len(order) != 6:
+            return ()
+        ends = (*before.inputs[:1], *after.outputs)
+        if self._sole_reader(before, "Transpose") is None or any(len(end.shape or ()) > 5 for end in ends):
+            return ()
+        has_pair = any(order[at : at + 2] == [axis, axis + 1] for at in range(5) for axis in range(5))
+        has_idle_axis = any(size == 1 and order[axis] == axis for axis, size in enumerate(data.shape or ()))
+        return (before, transpose, after) if has_pair or has_idle_axis else ()
+
+    def _is_rescaled(self, product: Node, quantizer: Node) -> bool:
+        """Whether it multiplies by stored weights, and is cast and scaled as ONNX Runtime's quantizer writes it."""
+        if product.op_type not in _INTEGER_PRODUCTS or len(product.inputs) < 3:
+            return False
+        data, weight, zero_point = product.inputs[:3]
+        rescaling = self._sole_reader(self._sole_reader(product, "Cast"), "Mul")
+        if (
+            rescaling is None
+            or weight.constant != "always"
+            or not data.producer == zero_point.producer == quantizer.id
+        ):
+            return False
+        scales = (self._producer(value, "Mul") for value in rescaling.inputs)
+        has_rank = len(weight.shape or ()) == (2 if product.op_type == "MatMulInteger" else 4)
+        return has_rank and any(_reads(scale, quantizer.outputs[1].name) for scale in scales)
+
+    def _producer(self, value: Value, *op_types: str) -> Node | None:
+        node = None if value.producer is None else self._nodes[value.producer]
+        return node if node and node.op_type in op_types else None
+
+    def _sole_reader(self, node: Node | None, op_type: str) -> Node | None:
+        if node is None or node.id in self._graph_outputs:
+            return None
+        readers = self._readers.get(node.id, ())
+        return readers[0] if len(readers) == 1 and readers[0].op_type == op_type else None
+
+
+def _reads(node: Node | None, name: str) -> bool:
+    return node is not None and any(value.name == name for value in node.inputs)

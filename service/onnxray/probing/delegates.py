@@ -1,0 +1,180 @@
+"""What lone float nodes do not show of a delegate: patterns, dynamic shapes and quantized operators."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from copy import deepcopy
+from itertools import product
+
+import numpy as np
+from msgspec.structs import replace
+from onnx import ModelProto, TensorProto, helper, numpy_helper, parser
+
+from onnxray.probing.edits import opset_of
+from onnxray.probing.probes import operator_of, spread
+from onnxray.probing.runtime import SUBJECT, CachedLoader, Observation, UndecidedError
+from onnxray.probing.thrift import types_in
+from onnxray.report.compatibility import QUANTIZERS, Pattern
+from onnxray.targets.spec import Target
+
+_QUANTIZING = """(float[1,4] x) => (float[1,4] y) <float s = {{0.1}}, uint8 z = {{128}}> {{
+{} q = QuantizeLinear({}, s, z)  d = DequantizeLinear(q, s, z)  y = Add(d, d) }}"""
+_IN_THE_MIDDLE, _AT_THE_EDGE = _QUANTIZING.format("h = Add(x, x)", "h"), _QUANTIZING.format("", "x")
+_DYNAMIC_QUANTIZATION = """(float[{0}] x) => (float[{0}] y) <int8[{1}] w = {{1, 2, 3, 4}}, int8 z = {{0}},
+float ws = {{0.1}}> {{ q, s, zero = DynamicQuantizeLinear(x)  i = {2}(q, w, zero, z)  f = Cast <to = 1> (i)
+k = Mul(s, ws)  y = Mul(f, k) }}"""
+_PATTERNS: dict[Pattern, str] = {
+    "gelu": """(float[1,4] x) => (float[1,4] y) <float root = {1.4142135}, float one = {1}, float half = {0.5}> {
+    a = Div(x, root)  e = Erf(a)  b = Add(e, one)  c = Mul(x, b)  y = Mul(c, half) }""",
+    "dynamic_matmul": _DYNAMIC_QUANTIZATION.format("1,3,2", "2,2", "MatMulInteger"),
+    "dynamic_conv": _DYNAMIC_QUANTIZATION.format("1,2,4,4", "2,2,1,1", "ConvInteger"),
+    "rank6_transpose": """(float[8,8] x) => (float[8,8] y) <int64[6] a = {2, 2, 2, 2, 2, 2}, int64[2] b = {8, 8}> {
+    h = Reshape(x, a)  t = Transpose <perm = [0, 1, 3, 2, 4, 5]> (h)  y = Reshape(t, b) }""",
+}
+_OF_A_SHAPE = "(float[{0}] x) => (float[{0}] y) {{ y = Add(x, x) }}"
+_HIGHEST_RANK = 8
+
+_ACTIVATION_TYPES = (np.uint8, np.int8, np.uint16)
+_WEIGHT_TYPES = (np.uint8, np.int8, np.uint16)
+_SCALE = 0.1
+_WITH_BIAS = ("Conv", "ConvTranspose", "Gemm", "LayerNormalization", "InstanceNormalization")
+_WITH_SETTINGS = ("Resize", "Clip", "Pad")  # Their other float inputs are not data.
+_CHANNEL_AXES = {"Conv": 0, "ConvTranspose": 1, "MatMul": -1}
+_MOST_OF_THE_USUAL_FORM = 80
+_MOST_QUANTIZED = 4  # Of an operator's float probes.
+
+
+def with_delegate_limits(base: Target, loader: CachedLoader) -> Target:
+    """Returns the target with the facts that hold for all operators."""
+
+    def takes(graph: str) -> bool:
+        model = parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> g {graph}')
+        try:
+            return loader.outcome(model).refusal is None
+        except UndecidedError:
+            return False
+
+    ranks = [rank for rank in range(1, _HIGHEST_RANK + 1) if takes(_OF_A_SHAPE.format(",".join("2" * rank)))]
+    leaves_edges = takes(_IN_THE_MIDDLE) and not takes(_AT_THE_EDGE)
+    return replace(
+        base,
+        dynamic_shapes=None if takes(_OF_A_SHAPE.format("n,4")) else False,
+        max_rank=ranks[-1] if ranks and ranks[-1] < _HIGHEST_RANK else None,
+        patterns=frozenset(pattern for pattern, graph in _PATTERNS.items() if takes(graph)),
+        edge_quantizers=not leaves_edges,
+        qdq_units=base.qdq_units or leaves_edges,
+    )
+
+
+def thinned(models: Iterable[ModelProto]) -> list[ModelProto]:
+    """Returns an operator's probes in its commonest opset and types, and a few in each other combination.
+
+    A provider compiles each probe that it takes, and ONNX Runtime hides most of an opset's details from it.
+    """
+    groups: dict[str, dict[object, list[ModelProto]]] = defaultdict(lambda: defaultdict(list))
+    for model in models:
+        groups[operator_of(model)][opset_of(model), *sorted(types_in(model))].append(model)
+    kept = []
+    for by_form in groups.values():
+        commonest, *others = sorted(by_form.values(), key=len, reverse=True)
+        kept += spread(commonest, _MOST_OF_THE_USUAL_FORM)
+        kept += [model for group in others for model in spread(group, 2 + len(group) // 8)]
+    return kept
+
+
+def qdq_probes(tried: Iterable[tuple[ModelProto, Observation]]) -> list[ModelProto]:
+    """Returns QDQ groups made from the float probes that were taken, a few for each operator."""
+    forms: dict[str, dict[object, ModelProto]] = defaultdict(dict)
+    for model, observation in tried:
+        use = observation.last
+        if use is None or observation.refusal or not operator_of(model) or use.op_type in QUANTIZERS:
+            continue
+        if (first := use.operand(0)) and first.dtype == "float32" and not first.empty:
+            form = first.rank, *(operand and operand.constant for operand in use.inputs)
+            forms[use.operator].setdefault(form, model)
+    groups = {
+        group.SerializeToString(): group
+        for by_form in forms.values()
+        for model in spread(list(by_form.values()), _MOST_QUANTIZED)
+        for group in _quantized_forms(model)
+    }
+    return list(groups.values())
+
+
+def away_from_the_edge(model: ModelProto) -> ModelProto:
+    """Returns a lone quantizer with an Abs on its float side, and any other probe as it is."""
+    if model.graph.node[0].op_type not in QUANTIZERS:
+        return model
+    edited = deepcopy(model)
+    nodes = edited.graph.node
+    node = nodes[0]
+    node.name = SUBJECT
+    if node.op_type == "QuantizeLinear":
+        outer, node.input[0] = node.input[0], "inner"
+        nodes.insert(0, helper.make_node("Abs", [outer], ["inner"]))
+    else:
+        outer, node.output[0] = node.output[0], "inner"
+        nodes.append(helper.make_node("Abs", ["inner"], [outer]))
+    return edited
+
+
+def _quantized_forms(model: ModelProto) -> Iterator[ModelProto]:
+    for activations, weights in product(_ACTIVATION_TYPES, _WEIGHT_TYPES):
+        if weights is not np.uint16 or activations is np.uint16:
+            yield _quantized(model, activations, weights, per_channel=False)
+            yield _quantized(model, activations, weights, per_channel=weights is np.int8)
+
+
+def _quantized(model: ModelProto, activations: type, weights: type, *, per_channel: bool) -> ModelProto:
+    """Returns the lone node as a QDQ group, whose inputs and outputs are integers. It is loaded, and not run."""
+    edited = deepcopy(model)
+    graph = edited.graph
+    graph.name = "quantized"
+    node = graph.node.pop()
+    node.name = SUBJECT
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    ports = {port.name: port.type.tensor_type for port in (*graph.input, *graph.output)}
+    # ONNX Runtime's own quantizers take 16 bits and an axis at every opset.
+    if all(each.domain != "com.microsoft" for each in edited.opset_import):
+        edited.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+
+    def add_quantizer(
+        op_type: str, source: str, result: str, dtype: type, count: int = 0, axis: int = 1
+    ) -> None:
+        limits, shape = np.iinfo(dtype), [count] if count else []
+        scale = np.full(shape, _SCALE**2 if dtype is np.int32 else _SCALE, np.float32)
+        zero_point = np.full(shape, 0 if limits.min else limits.max // 2 + 1, dtype)
+        names = [f"{result} scale", f"{result} zero"]
+        graph.initializer.extend(map(numpy_helper.from_array, (scale, zero_point), names))
+        graph.node.append(
+            helper.make_node(op_type, [source, *names], [result], domain="com.microsoft", axis=axis)
+        )
+
+    code = helper.np_dtype_to_tensor_dtype(np.dtype(activations))
+    channels = 0
+    for position, name in enumerate(node.input[:1] if node.op_type in _WITH_SETTINGS else node.input):
+        dequantized = f"{name} as float"
+        if name in stored and stored[name].data_type == TensorProto.FLOAT:
+            shape = stored[name].dims
+            is_bias = position == 2 and node.op_type in _WITH_BIAS
+            dtype, axis = (
+                np.int32 if is_bias else weights,
+                0 if is_bias else _CHANNEL_AXES.get(node.op_type, 0),
+            )
+            if position == 1 and per_channel and node.op_type in _CHANNEL_AXES:
+                channels = shape[axis]
+            stored[name].CopyFrom(numpy_helper.from_array(np.ones(shape, dtype), name))
+            count = shape[axis] if channels else 0
+            add_quantizer("DequantizeLinear", name, dequantized, dtype, count, axis % max(len(shape), 1))
+        elif name in ports and ports[name].elem_type == TensorProto.FLOAT:
+            ports[name].elem_type = code
+            add_quantizer("DequantizeLinear", name, dequantized, activations)
+        elif all(each.output[0] != dequantized for each in graph.node):
+            continue
+        node.input[position] = dequantized
+    results = [name for name in node.output if name in ports and ports[name].elem_type == TensorProto.FLOAT]
+    node.output[:] = [f"{name} as float" if name in results else name for name in node.output]
+    graph.node.append(node)
+    for name in results:
+        ports[name].elem_type = code
+        add_quantizer("QuantizeLinear", f"{name} as float", name, activations)
+    return edited

@@ -1,0 +1,94 @@
+"""What `ort-qnn` predicts for the forms that exporters and quantizers write, beside the real provider."""
+
+import pytest
+
+import onnxray
+from onnxray.analysis import analyze
+from onnxray.running.runtimes.base import LoadOptions
+from onnxray.running.session.client import RuntimeProcess
+from tests.support.runtimes import require_runtime
+from tests.targets.models import judge, write
+
+
+def between_products(nodes, stored=""):
+    """The nodes make `b` from `a`. If one falls back, it parts the two MatMuls."""
+    return f"""(float[8,8] x) => (float[8,8] y) <float[1] unused = {{0}}{stored}> {{
+    a = MatMul(x, x)  {nodes}  y = MatMul(b, x) }}"""
+
+
+GELU = ", float root = {1.4142135}, float one = {1}, float half = {0.5}"
+ERF = "d = Div(a, root)  e = Erf(d)  s = Add(e, one)"
+WEIGHTS = f", int8[8,8] w = {{{', '.join(['1'] * 64)}}}, int8 z = {{0}}, float ws = {{0.1}}"
+PRODUCT = "q, s, zero = DynamicQuantizeLinear(a)  i = MatMulInteger(q, w, zero, z)  f = Cast <to = 1> (i)"
+SHAPES = ", int64[6] six = {2, 2, 2, 2, 2, 2}, int64[2] two = {8, 8}"
+TRANSPOSE = "r = Reshape(a, six)  t = Transpose <perm = {}> (r)  b = Reshape(t, two)"
+# Each graph, with its partitions and the operators that stay on the CPU.
+CASES = {
+    "gelu": (between_products(f"{ERF}  m = Mul(a, s)  b = Mul(m, half)", GELU), 1, set()),
+    "gelu, halved first": (between_products(f"{ERF}  m = Mul(a, half)  b = Mul(m, s)", GELU), 1, set()),
+    "gelu by dynamo": (between_products(f"{ERF}  m = Mul(half, s)  b = Mul(a, m)", GELU), 1, set()),
+    "a lone Erf": (between_products("b = Erf(a)"), 2, {"Erf"}),
+    "dynamic quantization": (
+        between_products(f"{PRODUCT}  k = Mul(s, ws)  b = Mul(f, k)", WEIGHTS),
+        1,
+        set(),
+    ),
+    "an integer product without its scale": (
+        between_products(f"{PRODUCT}  b = Mul(f, ws)", WEIGHTS),
+        2,
+        {"DynamicQuantizeLinear", "MatMulInteger"},
+    ),
+    "windows": (between_products(TRANSPOSE.format([0, 1, 3, 2, 4, 5]), SHAPES), 1, set()),
+    "six real axes": (
+        between_products(TRANSPOSE.format([5, 3, 1, 4, 2, 0]), SHAPES),
+        2,
+        {"Reshape", "Transpose"},
+    ),
+    "a QDQ model": (
+        """(float[1,4] x) => (float[1,4] y) <float s = {0.1}, uint8 z = {128}> { q = QuantizeLinear(x, s, z)
+        d = DequantizeLinear(q, s, z)  t = Tanh(d)  r = QuantizeLinear(t, s, z)  y = DequantizeLinear(r, s, z) }""",
+        1,
+        {"QuantizeLinear", "DequantizeLinear"},
+    ),
+    "a shape that ONNX Runtime stores": (
+        """(float[n,4] x) => (float[n,2,2] y) <int64 first = {0}, int64[1] axes = {0}, int64[2] rest = {2, 2}> {
+        s = Shape(x)  g = Gather(s, first)  u = Unsqueeze(g, axes)  c = Concat <axis = 0> (u, rest)
+        y = Reshape(x, c) }""",
+        0,
+        {"Reshape"},
+    ),
+    "a computed shape": (
+        "(float[2,4] x, int64[2] s) => (float[?,?] y) { r = Tanh(x)  y = Reshape(r, s) }",
+        1,
+        {"Reshape"},
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def qnn():
+    require_runtime("qnn")
+    with RuntimeProcess("onnxruntime", provider="QNN") as process:
+        yield process
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_partitions_are_the_real_ones(tmp_path, qnn, case):
+    graph, partitions, on_cpu = CASES[case]
+    path = write(tmp_path, graph)
+    with qnn.load(path, LoadOptions()) as session:
+        placed = session.facts().placed
+    assert len({node.partition for node in placed} - {None}) == partitions
+    assert {node.op_type for node in placed if not node.is_taken} == on_cpu
+
+    result = judge(path, "ort-qnn")
+    nodes = analyze(path).nodes
+    assert (result.verdict, result.partitions) == ("partial" if on_cpu else "runs", partitions)
+    assert {nodes[each].op_type for issue in result.issues for each in issue.node_ids} == on_cpu
+    assert all(issue.advice for issue in result.issues)
+
+
+def test_a_run_gives_the_real_partitions(tmp_path):
+    require_runtime("qnn")
+    run = onnxray.run(write(tmp_path, CASES["a lone Erf"][0]), provider="QNN")
+    assert (run.provider_nodes.partitions, run.provider_nodes.cpu_operators) == (2, {"Erf": 1})
