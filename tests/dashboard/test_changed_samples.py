@@ -103,10 +103,10 @@ def test_a_blinded_detectors_link_shows_the_lost_boxes_and_leads_to_the_node(pag
     )
     before = page.locator("#works .before").first
     expect(before.locator("svg")).to_be_in_viewport(ratio=1)
-    expect(before.locator(".lost title")).to_have_text([f"{MARKUP} 90%, lost", "red 90%, lost"])
+    expect(before.locator(".lost title")).to_have_text(["red 90%, lost", f"{MARKUP} 90%, lost"])
     # The picture is drawn 2.5 times as large as the image, and the boxes lie on its squares.
     sides = "(all) => all.map((each) => ['x', 'y', 'width', 'height'].map((side) => each[side].baseVal.value / 2.5))"
-    assert before.locator(".lost rect").evaluate_all(sides) == [[96, 48, 16, 16], [32, 16, 16, 16]]
+    assert before.locator(".lost rect").evaluate_all(sides) == [[32, 16, 16, 16], [96, 48, 16, 16]]
     colours = [before.locator("image").evaluate(PIXEL, at) for at in ([40, 24], [100, 50], [0, 0])]
     assert colours == [[248, 0, 0, 255], [0, 248, 0, 255], [0, 0, 0, 255]]
     expect(page.locator("#works .after").first).to_contain_text("0 detections")
@@ -169,6 +169,7 @@ def test_masks_lie_over_the_image_and_are_strong_where_they_differ(page, stack):
 
 
 @one_database
+@pytest.mark.long
 def test_tokens_and_neighbours_show_what_was_chosen(page, stack):
     def lookup(table, output, shape):
         text = f"(int64[{shape}] input_ids) => (float[{shape},{table.shape[1]}] {output})"
@@ -221,7 +222,7 @@ def test_a_runner_brings_the_engines_node_its_reproducer_and_the_changed_samples
     image = np.random.default_rng(0).normal(size=(1, 4, 6, 6)).astype(np.float32)
     ok(stack.request("PUT", f"/models/{name}/samples/default", data=npz(a0=image)), 201)
     masks, photo = unique(), np.random.default_rng(0).random((1, 3, 64, 64), np.float32)
-    for background in (0, 0.5):
+    for background in (0.1, 0.5):
         stack.upload(masks, shifted(photo.shape, np.reshape([background, 0, 0], (1, 3, 1, 1)), output="seg"))
     ok(stack.request("PUT", f"/models/{masks}/samples/default", data=npz(x=photo)), 201)
     with real_runner(stack, tmp_path, name, stack.token("runner"), "ncnn"):

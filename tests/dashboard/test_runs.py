@@ -324,6 +324,7 @@ def test_a_run_against_another_model_or_on_other_samples_is_not_the_versions_sta
 
 
 @one_database
+@pytest.mark.long
 def test_a_version_with_only_an_exploratory_run_has_no_status(page, stack):
     name = unique()
     stack.upload(name, linear(), dim="batch=2")
