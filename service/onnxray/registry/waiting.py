@@ -14,8 +14,8 @@ def wait_until(
     start = time.monotonic()
     while not done():
         waited = time.monotonic() - start
-        # Looking less often as time passes adds at most a fiftieth to the wait.
-        interval = min(max(waited / 50, 0.01), 1)
+        # Looking less often as time passes adds at most 4% to the wait.
+        interval = min(max(waited / 25, 0.01), 1)
         if waited >= seconds or pause(min(interval, seconds - waited)):
             return False
     return True

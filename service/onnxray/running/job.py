@@ -178,7 +178,8 @@ class _Job:
             if checked := self._check_all(samples, sizes):
                 parts = (run, self._head, self._session, self._steps, self.measurer, checked)
                 stages = Stages(*parts, self._wanted, seeks_attribute, reproducer)
-                stages.perform(done=() if self._watcher else ("latency",))
+                done: list[Stage] = [] if self._watcher else ["latency"]
+                stages.perform(done)
         except Exception as error:
             self._interruptions.note(error)
             run.outcome = "not_tried"
