@@ -25,6 +25,7 @@ from onnxray.running.runtimes.ports import Ports, read_ports, with_unit_axes
 _NOISE = [
     r"OpenCV\([\d.]+\S*\) \S+:\d+: error: \(-?\d+:[^)]*\)",
     r"in function '.*?'",
+    r"DNN/ONNX: the model '.*?' cannot be loaded by the DNN engine\.",
     r"(?m)(?:^|(?<=error: ))(?:> ?)+",
 ]
 # A layer is called onnx_node!NAME, or onnx_node_output_0!OUTPUT if its node has no name.
@@ -50,7 +51,11 @@ class OpenCv(Backend):
             ports = ports._replace(inputs=[port for port in ports.inputs if port.name not in ports.unread])
         # Left to choose, release 5 may hand the model to ONNX Runtime. 5.0 calls its own engine "new".
         engine = [getattr(dnn, name) for name in ("ENGINE_OPENCV", "ENGINE_NEW") if hasattr(dnn, name)][:1]
-        return _Session(self._library, dnn.readNetFromONNX(path, *engine), ports, options)
+        net = dnn.readNetFromONNX(path, *engine)
+        if engine and net.empty():
+            # Release 5 returns an empty net for a model that it refuses, and says why only when that is used.
+            net.setInput(np.zeros(1, np.float32))
+        return _Session(self._library, net, ports, options)
 
     def explain(self, error: Exception) -> RuntimeFailure:
         text = str(error)[:20_000]
