@@ -9273,6 +9273,10 @@ components:
           type:
           - boolean
           - 'null'
+        why_not_confined:
+          type:
+          - string
+          - 'null'
       required:
       - accuracy
       - against
@@ -9307,6 +9311,7 @@ components:
       - status
       - task
       - values
+      - why_not_confined
       additionalProperties: true
     RunList:
       type: object

@@ -313,6 +313,14 @@ def test_no_model_is_blamed_for_a_bad_option(command, tmp_path, monkeypatch):
     assert result.exit_code == 2 and "could not be started" in result.output
 
 
+def test_a_providers_message_does_not_quote_a_hidden_value():
+    require_runtime("webgpu")
+    process = RuntimeProcess(provider="WebGPU", provider_options={"storageBufferCacheMode": "hunter2"})
+    with process, pytest.raises(RuntimeFailure, match="cache mode: <hidden>") as raised:
+        process.identify()
+    assert "hunter2" not in raised.value.message
+
+
 def test_a_software_driver_is_said_to_be_one(monkeypatch):
     require_runtime("webgpu")
     driver = "/usr/lib/chromium/vk_swiftshader_icd.json"

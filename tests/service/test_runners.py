@@ -73,7 +73,7 @@ def expire_leases(rig, runner):
 
 
 @contextmanager
-def real_runner(rig, folder, name, token, runtime="onnxruntime", url=None):
+def real_runner(rig, folder, name, token, runtime="onnxruntime", url=None, arguments=()):
     """It knows the URL and its token, and none of the service's settings."""
     options = [
         "--url",
@@ -81,6 +81,7 @@ def real_runner(rig, folder, name, token, runtime="onnxruntime", url=None):
         "--name",
         name,
         *engine_arguments(runtime),
+        *arguments,
         "--cache-dir",
         folder / "cache",
     ]
@@ -117,6 +118,39 @@ def test_a_runner_runs_a_cnn_and_no_rule_trusts_an_emulators_time(rig, name, tmp
     assert runtime.get("provider", runtime["name"]).lower().startswith(engine)
     is_emulated = runtime.get("emulated", False)
     assert (verdict["passed"], "the device was emulated" in str(verdict)) == (not is_emulated, is_emulated)
+
+
+@on_sqlite
+def test_a_secret_in_a_providers_option_stays_on_the_runner(rig, name, tmp_path):
+    """The provider starts only if it gets the real value of the cache mode, which is hidden too."""
+    require_runtime("webgpu")
+    rig.upload(name, tiny_cnn()[0].SerializeToString())
+    options = ["api_key=hunter2", "storageBufferCacheMode=simple", "preferredLayout=NCHW"]
+    arguments = [f"--provider-option={option}" for option in options]
+    with real_runner(rig, tmp_path, name, rig.token("runner"), "webgpu", arguments=arguments):
+        run = rig.get(ask_for_run(rig, name, name), wait=120)
+    recorded = {"api_key": "<hidden>", "storageBufferCacheMode": "<hidden>", "preferredLayout": "NCHW"}
+    assert (run["outcome"], run["runtime"]["provider_options"]) == ("ran", recorded)
+    assert "hunter2" not in f"{run} {rig.get(f'/runners/{name}')} {(tmp_path / 'log').read_text()}"
+
+
+@on_sqlite
+def test_a_hidden_option_is_never_stored_and_may_have_changed_at_a_restart(rig, name):
+    runtime = {"name": "onnxruntime", "version": "1", "provider": "X", "provider_options": {"pin": "8642"}}
+    runner = ByHand(rig, runtime)
+    assert rig.get(runner.path)["runtime"]["provider_options"] == {"pin": "<hidden>"}
+    rig.upload(name, tiny_cnn()[0].SerializeToString())
+    ask_for_run(rig, name, runner.name)
+    assert runner.post(runner.claim()).ok
+
+    def reusable_runs():
+        with rig.registry.database.read() as connection:
+            rows = connection.execute(tables.runs.select().where(tables.runs.c.runner == runner.name))
+            return sum(row.key is not None for row in rows)
+
+    assert reusable_runs() == 1
+    ok(runner.register(), 200)
+    assert reusable_runs() == 0
 
 
 @on_sqlite

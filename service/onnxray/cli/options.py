@@ -127,7 +127,12 @@ def runtime_options(command: Callable[..., Any]) -> Callable[..., Any]:
         callback=_read_provider_options,
         help="An option of the provider, such as device_id=1.",
     )
-    return runtime(provider(provider_options(command)))
+    unconfined = click.option(
+        "--unconfined",
+        is_flag=True,
+        help="Give the runtime all your rights, for a driver that needs them. Only for models that you trust.",
+    )
+    return runtime(provider(provider_options(unconfined(command))))
 
 
 def _read_provider_options(
@@ -142,12 +147,6 @@ def _read_provider_options(
             raise click.BadParameter(f"{key} is given twice.")
         options[key] = value
     return options
-
-
-def installed_runtime(runtime: str, provider: str | None, provider_options: dict[str, str]) -> Runtime:
-    """Starts the runtime once, and returns its version and its provider's full name. Raises UsageError."""
-    with RuntimeProcess(runtime, provider=provider, provider_options=provider_options) as process:
-        return identify_or_exit(process)
 
 
 def identify_or_exit(process: RuntimeProcess) -> Runtime:

@@ -70,6 +70,7 @@ def run(
     runtime: str = DEFAULT_RUNTIME,
     provider: str | None = None,
     provider_options: Mapping[str, object] | None = None,
+    unconfined: bool = False,
     reproducer: Path | str | None = None,
     dims: Dims = None,
     shapes: Shapes = None,
@@ -81,7 +82,8 @@ def run(
 
     `samples` holds inputs by name, and perhaps the outputs that they should give; without it, inputs are
     generated. `against` is a model to compare with. A model that fails is a result, and not an exception.
-    If another runtime or provider answers wrongly, a small model that shows it is written to the folder `reproducer`.
+    If another runtime or provider refuses the model, fails on it or answers wrongly, a small model that shows it is
+    written to the folder `reproducer`. `unconfined` gives the runtime all your rights, for a driver that needs them.
     """
     sizes, limits = input_sizes(dims, shapes, values), run_limits(timeout, memory)
     with argument_errors(ValueError):
@@ -89,7 +91,10 @@ def run(
         chosen_task = cast(TaskChoice, one_of(TASK_CHOICES, "task", task)) if task else None
     options = {key: str(value) for key, value in (provider_options or {}).items()}
     # The runtime's process starts while the models are analysed.
-    with Workspace() as workspace, RuntimeProcess(runtime, limits, provider, options) as process:
+    with (
+        Workspace() as workspace,
+        RuntimeProcess(runtime, limits, provider, options, unconfined=unconfined) as process,
+    ):
         if options or not process.is_reference:
             with argument_errors(RuntimeFailure):
                 process.identify()

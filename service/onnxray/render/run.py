@@ -42,6 +42,9 @@ def run_blocks(run: Run, subject: str, profile: Profile | None = None) -> list[B
         return [Title(f"{subject}: its run is {run.status}")]
     runtime = f" on {run.runtime.in_words}" if run.runtime else ""
     blocks: list[Block] = [Title(f"{subject}: {_OUTCOMES[run.outcome]}{runtime}")]
+    if run.confined is False:
+        warning = "The runtime was not confined, so a model could use its user's rights."
+        blocks.append(Paragraph(f"{warning} {run.why_not_confined or ''}".strip()))
     if run.outcome == "not_tried":
         return [*blocks, Paragraph(run.error.message if run.error else "unknown", "Reason")]
     if run.outcome == "ran":
@@ -84,8 +87,6 @@ def _facts(run: Run, profile: Profile | None) -> Iterator[str]:
         yield f"Computed in: {run.precision}"
     yield f"Measured peak memory: {format_bytes(run.peak_memory_bytes)}"
     yield f"MACs: {format_count(run.macs)}"
-    if run.confined is False:
-        yield "The runtime was not confined: it had its user's rights to files and to the network."
     if profile and profile.total_ms:
         slowest = profile.operators[:_LISTED_OPERATORS]
         shares = [f"{each.name} {each.milliseconds / profile.total_ms:.0%}" for each in slowest]

@@ -5,6 +5,7 @@ from typing import Literal, get_args
 
 from onnxray.report.base import Json, Record
 from onnxray.report.findings import Finding, Severity
+from onnxray.report.provider_options import HIDDEN, recorded_options
 
 # Raise it when a stored run or profile would no longer decode as it is.
 RUN_FORMAT_VERSION = 1
@@ -73,7 +74,15 @@ class Runtime(Record, omit_defaults=True):
     provider_version: str | None = None  # Only of a plugin, which has releases of its own.
     # The CPU stands in for the device, so latency and memory say nothing of the device, and no rule uses them.
     emulated: bool = False
-    provider_options: dict[str, str] = {}  # Those that the user gave.
+    # Those that the user gave. A value is "<hidden>" unless it is known to be no secret.
+    provider_options: dict[str, str] = {}
+
+    def __post_init__(self) -> None:
+        self.provider_options = recorded_options(self.provider_options)
+
+    @property
+    def hidden_options(self) -> list[str]:
+        return [key for key, value in self.provider_options.items() if value == HIDDEN]
 
     @property
     def in_words(self) -> str:
@@ -354,6 +363,7 @@ class Run(Record, kw_only=True):
     label_fault: str | None = None  # Why `accuracy` is None though the samples have labels.
     # Whether the runtime's process was kept from the network and from other files. None if it is not known.
     confined: bool | None = None
+    why_not_confined: str | None = None  # A sentence, if `confined` is false.
 
     @property
     def is_emulated(self) -> bool:

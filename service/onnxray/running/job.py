@@ -84,6 +84,7 @@ def run_model(
     runtime: str = DEFAULT_RUNTIME,
     provider: str | None = None,
     provider_options: dict[str, str] | None = None,
+    unconfined: bool = False,
     process: RuntimeProcess | None = None,
     seeks_attribute: bool = True,
     reproducer: Path | None = None,
@@ -112,7 +113,9 @@ def run_model(
             with ExitStack() as stack, np.errstate(all="ignore"):
                 folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxray-", dir=scratch))
                 used = process or stack.enter_context(
-                    RuntimeProcess(runtime, limits, provider, provider_options, Path(folder))
+                    RuntimeProcess(
+                        runtime, limits, provider, provider_options, Path(folder), unconfined=unconfined
+                    )
                 )
                 used.start_early(model.path, against.path if against else None)
                 job = _Job(run, model, against, Path(folder).absolute(), used, watcher)
@@ -200,6 +203,7 @@ class _Job:
         self._steps.finish()
         run.task = self._head.model.task
         run.runtime, run.confined = self._head.process.identity, self._head.process.is_confined
+        run.why_not_confined = self._head.process.why_not_confined
         run.inference_count = sum(session.inference_count for session in self._head.sessions)
         run.findings.sort(key=lambda finding: _SEVERITY_ORDER.index(finding.severity))
 

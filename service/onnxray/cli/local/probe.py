@@ -1,5 +1,6 @@
 """`onnxray probe`: writes a target from a runtime that is installed on this machine."""
 
+import hashlib
 import os
 from pathlib import Path
 from urllib.parse import quote
@@ -16,6 +17,7 @@ from onnxray.probing.runtime import CachedLoader, RuntimeLoader
 from onnxray.probing.seeds import Seed, all_seeds
 from onnxray.probing.target import ProbeError, probe_target
 from onnxray.probing.thrift import PROBES_PER_OPERATOR
+from onnxray.report.provider_options import recorded_options
 from onnxray.running.runtimes.base import RuntimeFailure
 from onnxray.running.session.client import RuntimeProcess
 from onnxray.targets import Target, TargetError, parse_target
@@ -50,6 +52,7 @@ def command(
     runtime: str,
     provider: str | None,
     provider_options: dict[str, str],
+    unconfined: bool,
     output: Path,
     operators: tuple[str, ...],
     url: str | None,
@@ -67,8 +70,13 @@ def command(
     client = None if url is None else _client(url, token, target_id)
     if not os.access(output if output.exists() else output.parent, os.W_OK):
         raise click.BadParameter(printable(f"{output} cannot be written."), param_hint="--output")
-    process = RuntimeProcess(runtime, provider=provider, provider_options=provider_options)
-    target = _probe(process, operators, cache_dir or default_cache("probes"))
+    process = RuntimeProcess(
+        runtime, provider=provider, provider_options=provider_options, unconfined=unconfined
+    )
+    cache_dir = cache_dir or default_cache("probes")
+    if recorded_options(provider_options) != provider_options:  # The cache knows only what is recorded.
+        cache_dir /= hashlib.sha256(repr(sorted(provider_options.items())).encode()).hexdigest()[:16]
+    target = _probe(process, operators, cache_dir)
     definition = as_definition(target)
     output.write_text(one_per_line(definition) + "\n")
     found = f"{plural(len(target.ops), 'operator')} from {plural(target.probes or 0, 'load')}"

@@ -25,7 +25,7 @@ from onnxray.running import RunLimits
     "--reproducer",
     type=click.Path(file_okay=False, path_type=Path),
     metavar="FOLDER",
-    help="If the runtime or provider answers wrongly, write the smallest model that shows it here.",
+    help="If the runtime or provider refuses, fails or answers wrongly, write the smallest model that shows it here.",
 )
 @size_options
 @limit_options("run", RunLimits.seconds)
@@ -38,6 +38,7 @@ def command(
     runtime: str,
     provider: str | None,
     provider_options: dict[str, str],
+    unconfined: bool,
     reproducer: Path | None,
     sizes: InputSizes,
     timeout: int,
@@ -57,6 +58,7 @@ def command(
             runtime=runtime,
             provider=provider,
             provider_options=provider_options,
+            unconfined=unconfined,
             reproducer=reproducer,
             dims=sizes.dims,
             shapes=sizes.shapes,

@@ -20,7 +20,6 @@ from onnxray.cli.runner.connection import Connection, JobLostError, until_answer
 from onnxray.client.errors import RequestError
 from onnxray.leases import renewing
 from onnxray.report.runners import LARGEST_RESULT_BYTES, JobFile, JobOutcome, RunnerJob
-from onnxray.report.runs import Runtime
 from onnxray.running.options import TRIES
 
 _MOST_DOWNLOADS = 3  # Of one file that keeps arriving damaged.
@@ -34,14 +33,11 @@ class _CutShortError(Exception):
 
 
 class JobAttempt:
-    def __init__(
-        self, connection: Connection, cache: FileCache, job: RunnerJob, runtime: Runtime, memory_bytes: int
-    ) -> None:
+    def __init__(self, connection: Connection, cache: FileCache, job: RunnerJob, engine: task.Engine) -> None:
         self._connection = connection
         self._cache = cache
         self._job = job
-        self._runtime = runtime
-        self._memory_bytes = memory_bytes
+        self._engine = engine
         self._lost = threading.Event()
 
     def run(self) -> None:
@@ -109,7 +105,7 @@ class JobAttempt:
 
     def _perform(self, folder: Path) -> JobOutcome:
         paths = {file.sha256: str(self._cache.path(file)) for file in self._job.files}
-        given = task.Task(self._job, paths, self._runtime, self._memory_bytes)
+        given = task.Task(self._job, paths, self._engine)
         (folder / task.TASK_FILE).write_bytes(msgspec.json.encode(given))
         environment = {name: value for name, value in os.environ.items() if not name.startswith("ONNXRAY_")}
         seconds = TRIES * self._job.run_seconds + _ANALYSIS_SECONDS

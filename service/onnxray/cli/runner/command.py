@@ -15,7 +15,7 @@ from onnxray import logs
 from onnxray.cli.options import (
     bytes_option,
     default_cache,
-    installed_runtime,
+    identify_or_exit,
     memory_option,
     read_by,
     runtime_options,
@@ -24,12 +24,13 @@ from onnxray.cli.options import (
 from onnxray.cli.runner.attempt import JobAttempt
 from onnxray.cli.runner.cache import CacheError, FileCache
 from onnxray.cli.runner.connection import Connection, until_answered
+from onnxray.cli.runner.task import Engine
 from onnxray.client.arguments import service_url
 from onnxray.client.errors import RequestError
 from onnxray.client.service import pause_after
 from onnxray.report.runners import RunnerDescription
-from onnxray.report.runs import Runtime
 from onnxray.running.options import this_machine
+from onnxray.running.session.client import RuntimeProcess
 from onnxray.settings import Settings, SettingsError
 from onnxray.text.cleaning import printable
 from onnxray.text.names import LABEL
@@ -68,6 +69,7 @@ def command(
     runtime: str,
     provider: str | None,
     provider_options: dict[str, str],
+    unconfined: bool,
     token: str | None,
     cache_dir: Path | None,
     cache_size: int,
@@ -77,7 +79,9 @@ def command(
 
     It makes only outgoing requests, and outlasts any outage. It exits 1 if the service turns it away.
     """
-    description = RunnerDescription(installed_runtime(runtime, provider, provider_options), this_machine())
+    with RuntimeProcess(runtime, None, provider, provider_options, unconfined=unconfined) as process:
+        engine = Engine(identify_or_exit(process), provider_options, unconfined, memory)
+    description = RunnerDescription(engine.runtime, this_machine())
     connection = Connection(url, name, token)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.default_int_handler)
@@ -87,22 +91,24 @@ def command(
         with closing(FileCache(folder, cache_size)) as cache:
             until_answered(lambda: connection.register(description))
             _log.info("Ready for jobs", extra=logs.fields(name=name, runtime=description.runtime.in_words))
-            _serve(connection, cache, description.runtime, memory)
+            if process.why_not_confined:
+                _log.warning("The runtime is not confined. %s", process.why_not_confined)
+            _serve(connection, cache, engine)
     except KeyboardInterrupt:
         _log.info("Stopped")
     except (RequestError, CacheError, SettingsError, OSError) as error:
         raise click.ClickException(printable(str(error))) from None
 
 
-def _serve(connection: Connection, cache: FileCache, runtime: Runtime, memory_bytes: int) -> NoReturn:
+def _serve(connection: Connection, cache: FileCache, engine: Engine) -> NoReturn:
     while True:
         asked_at = time.monotonic()
         try:
-            offer = until_answered(lambda: connection.claim(runtime))
+            offer = until_answered(lambda: connection.claim(engine.runtime))
             if offer.job:
                 logs.context.set({"run": offer.job.run, "version": offer.job.head.name})
                 _log.info("Took a job")
-                JobAttempt(connection, cache, offer.job, runtime, memory_bytes).run()
+                JobAttempt(connection, cache, offer.job, engine).run()
             elif not offer.ask_again:
                 pause_after(asked_at)
         except RequestError as error:

@@ -26,11 +26,19 @@ TASK_FILE, OUTCOME_FILE = "task.json", "outcome.json"
 _BEST_COMPRESSION = 8
 
 
+class Engine(Record):
+    """How this runner runs models. Only `runtime` is sent to the service."""
+
+    runtime: Runtime
+    provider_options: dict[str, str]  # With the values that `runtime` hides.
+    unconfined: bool
+    memory_bytes: int
+
+
 class Task(Record):
     job: RunnerJob
     paths: dict[str, str]  # Where each file is, by its digest.
-    runtime: Runtime
-    memory_bytes: int
+    engine: Engine
 
 
 def not_tried(reason: str, cause: NotTriedCause) -> JobOutcome:
@@ -61,13 +69,14 @@ def _perform(task: Task, folder: Path) -> JobOutcome:
         samples=Path(task.paths[job.samples.sha256]) if job.samples else None,
         samples_name=job.samples.path if job.samples else None,
         sizes=InputSizes(job.dims, job.shapes, job.values),
-        limits=RunLimits(job.run_seconds, task.memory_bytes),
+        limits=RunLimits(job.run_seconds, task.engine.memory_bytes),
         scratch=folder,
         seeks_attribute=job.seeks_attribute,
         reproducer=reproducer,
-        runtime=task.runtime.name,
-        provider=task.runtime.provider,
-        provider_options=task.runtime.provider_options,
+        runtime=task.engine.runtime.name,
+        provider=task.engine.runtime.provider,
+        provider_options=task.engine.provider_options,
+        unconfined=task.engine.unconfined,
     )
     return JobOutcome(result.run, result.profile, result.changed_samples, _zipped(reproducer))
 

@@ -67,7 +67,8 @@ def register(registry: Registry, access: Access, name: str, description: RunnerD
             _check_count(connection, access)
         connection.execute(sa.update(runners).where(runners.c.id == earlier.id).values(values))
         # A gate runs again what a restart may have mended, and everything if this is now another runtime.
-        is_another = is_new or earlier.runtime != description.runtime
+        # A hidden option may have another value than before.
+        is_another = is_new or earlier.runtime != description.runtime or description.runtime.hidden_options
         stale = runs.c.outcome.is_not(None) if is_another else runs.c.outcome == "not_tried"
         connection.execute(sa.update(runs).where(runs.c.runner == name, stale).values(key=None))
     return is_new

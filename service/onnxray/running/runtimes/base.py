@@ -34,6 +34,13 @@ class RuntimeFailure(Exception):
         self.op_type = op_type  # Of the first of them, where the runtime says.
 
 
+class DriverError(RuntimeFailure):
+    """A provider is installed, but does not start."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, "unsupported")
+
+
 class LoadOptions(NamedTuple):
     threads: int = 1
     # If false, the nodes run as they are written and in their order, so each value can be looked at.

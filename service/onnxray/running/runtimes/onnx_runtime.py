@@ -22,6 +22,7 @@ from onnxray.running.runtimes.base import (
     OUT_OF_MEMORY,
     Backend,
     Cause,
+    DriverError,
     Feed,
     LoadOptions,
     NodeEvent,
@@ -183,7 +184,7 @@ class OnnxRuntime(Backend):
 
     def _provider_failure(self, detail: str) -> RuntimeFailure:
         message = f"{self.provider} could not be started, as when a driver is missing or an option is wrong. {detail}"
-        return RuntimeFailure(message, "unsupported")
+        return DriverError(message)
 
 
 def _tidied(text: str) -> str:

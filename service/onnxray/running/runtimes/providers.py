@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxray.running.runtimes import provider_key
-from onnxray.running.runtimes.base import RuntimeFailure, not_installed
+from onnxray.running.runtimes.base import DriverError, RuntimeFailure, not_installed
 
 CPU = "CPUExecutionProvider"
 _CUDA, _TENSORRT = "CUDAExecutionProvider", "TensorrtExecutionProvider"
@@ -89,10 +89,10 @@ class Provider:
         try:
             self._library.register_execution_provider_library(self.name, plugin.get_library_path())
         except Exception as error:
-            raise RuntimeFailure(f"{self.name} could not be loaded. {error}", "unsupported") from None
+            raise DriverError(f"{self.name} could not be loaded. {error}") from None
         devices = [each for each in self._library.get_ep_devices() if each.ep_name == self.name]
         if not devices:
-            raise RuntimeFailure(f"{self.name} finds no device on this machine.", "unsupported")
+            raise DriverError(f"{self.name} finds no device on this machine.")
         device = min(devices, key=lambda each: ("NPU", "GPU", "CPU").index(each.device.type.name))
         self.plugin_version = device.ep_metadata.get("version")
         return device
@@ -119,9 +119,8 @@ def _has_vulkan_hardware() -> bool:
                 os.environ["VK_ICD_FILENAMES"] = str(driver)
             kinds = _vulkan_device_kinds(_VULKAN_LOADER) or _vulkan_device_kinds(str(folder / _VULKAN_LOADER))
     if not kinds:
-        raise RuntimeFailure(
-            "WebGPU finds no Vulkan device. Install your GPU's Vulkan driver, or Chromium, which has a software one.",
-            "unsupported",
+        raise DriverError(
+            "WebGPU finds no Vulkan device. Install your GPU's Vulkan driver, or Chromium, which has a software one."
         )
     return any(kind != _VULKAN_CPU for kind in kinds)
 

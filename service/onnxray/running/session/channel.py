@@ -30,7 +30,7 @@ class Setup(NamedTuple):
     memory_bytes: int
     models: str  # The folder that it may read.
     scratch: str  # The folder in which it may write.
-    confines: bool
+    unconfined: bool  # Only ever because the user asked.
 
 
 class MessageTooLargeError(Exception):

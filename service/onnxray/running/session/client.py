@@ -19,6 +19,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, Self
 
+from onnxray.report.provider_options import without_hidden_values
 from onnxray.report.runs import Runtime
 from onnxray.running.options import RunLimits
 from onnxray.running.runtimes import DEFAULT_RUNTIME, is_reference
@@ -84,7 +85,7 @@ class RuntimeProcess:
     """One runtime in a process of its own, which dies with the thread that started it.
 
     The process is confined to a folder of its own within `scratch`. A model is linked into it while it is loaded, or
-    copied if it lies on another file system.
+    copied if it lies on another file system. Only `unconfined` lifts that, and no failure does.
     """
 
     def __init__(
@@ -94,6 +95,8 @@ class RuntimeProcess:
         provider: str | None = None,
         provider_options: Mapping[str, str] | None = None,
         scratch: Path | None = None,
+        *,
+        unconfined: bool = False,
     ) -> None:
         self.runtime = runtime
         self.is_reference = is_reference(runtime, provider)
@@ -101,9 +104,10 @@ class RuntimeProcess:
         self.deadline = math.inf  # By `time.monotonic`.
         self.identity: Runtime | None = None  # Known once it has answered.
         self.is_confined: bool | None = None  # Likewise.
+        self.why_not_confined: str | None = None
         self.interruptions = Interruptions()
         self._scratch = scratch
-        self._confines = True
+        self._unconfined = unconfined
         self._provider = provider
         self._provider_options = dict(provider_options or {})
         self._on_cpu: RuntimeProcess | None = None
@@ -295,7 +299,7 @@ class RuntimeProcess:
             self.limits.memory_bytes,
             str(self._models),
             str(self._writable),
-            self._confines,
+            self._unconfined,
         )
         with theirs:
             self._child = subprocess.Popen(
@@ -341,7 +345,7 @@ class RuntimeProcess:
             if status == "done":
                 return result
             message, cause, *blamed = result
-            message = message.replace(f"{self._writable}/", "")
+            message = without_hidden_values(message, self._provider_options).replace(f"{self._writable}/", "")
             for shown, origin in sorted(self._origins.items(), reverse=True):  # Folder 10 before folder 1.
                 message = message.replace(shown, origin)
             raise self._out_of_memory() if cause == "memory" else RuntimeFailure(message, cause, *blamed)
@@ -351,21 +355,17 @@ class RuntimeProcess:
 
     def _receive_greeting(self) -> None:
         status, result = self._channel.receive()
-        if status != "done" and self._provider and not self.is_reference:
-            # A driver may need a socket or a file that we do not know of. No user's model has been loaded yet.
-            self.stop()
-            self._confines = False
-            try:
-                self._start()
-            finally:
-                self._confines = True
-            self._channel.deadline = None if self.deadline == math.inf else self.deadline
-            status, result = self._channel.receive()
         if status != "done":
             self.stop()
-            raise RuntimeFailure(*result)
-        is_confined, version, provider, provider_version, is_emulated = result
-        self.is_confined = is_confined and self.is_confined is not False
+            message = without_hidden_values(result[0], self._provider_options)
+            if self.identity is None:
+                raise RuntimeFailure(message, result[1])
+            failure = MachineError(message)  # It has started before.
+            self.interruptions.note(failure)
+            raise failure
+        why_not_confined, version, provider, provider_version, is_emulated = result
+        self.why_not_confined = self.why_not_confined or why_not_confined
+        self.is_confined = self.why_not_confined is None
         self.identity = Runtime(
             self.runtime, version, provider, provider_version, is_emulated, self._provider_options
         )
@@ -375,8 +375,9 @@ class RuntimeProcess:
         assert self._child is not None
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._child.wait(0.5)
-        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 2000))
-        last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 100_000))
+        log = without_hidden_values(self._log.read().decode(errors="replace"), self._provider_options)
+        last_line = log[-2000:].strip().rpartition("\n")[2]
         code = self._child.returncode
         if code == -signal.SIGKILL:
             return MachineError(

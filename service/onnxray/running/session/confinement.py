@@ -58,28 +58,47 @@ _DENIED_CALLS = {
 _FIRST_X32_CALL = 0x40000000
 _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS = 22, 38
 _CAP_DAC_OVERRIDE = 1 << 1
+# What a kernel answers if it lacks a feature, or a container if it forbids one.
+_NOT_AVAILABLE = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, errno.EPERM, errno.EACCES)
 
 
-def confine(models: Path, scratch: Path, *, has_device: bool, named: Iterable[str] = ()) -> bool:
-    """Returns whether all of it applied. Call it before a thread is started, since it covers only new ones.
+def confine(models: Path, scratch: Path, *, has_device: bool, named: Iterable[str] = ()) -> str | None:
+    """Returns None if all of it applied, or else what this machine lacks. Any other failure raises OSError.
 
     The process may then read `models`, its libraries and facts about the machine, and write only in `scratch`. `named`
-    holds the values of a provider's options: it may write in a folder that is one, and read beside a file that is.
+    holds the values of a provider's options: it may write in a folder that is one, and read a file that is, with the
+    libraries beside it. Call it before a thread is started, since it covers only new ones.
     """
     if sys.platform != "linux" or platform.machine() not in _ARCHITECTURES or sys.maxsize < 2**32:
-        return False
+        return "That needs 64-bit Linux on an x86 or Arm processor."
     rules = [(str(models), _READ), (str(scratch), _WRITE), (os.devnull, _WRITE)]
     rules += [(path, _READ | _EXECUTE) for path in (*_matching(_LIBRARIES), *_chosen_libraries(), *_python())]
     rules += [(path, _READ) for path in _SYSTEM_FACTS]
     if has_device:
         rules += [(path, _READ | _WRITE_FILE | _TRUNCATE | _IOCTL) for path in _matching(_ACCELERATORS)]
     for path in filter(os.path.isabs, named):
-        rules.append((path, _WRITE) if os.path.isdir(path) else (os.path.dirname(path), _READ))
+        if os.path.isdir(path):
+            rules.append((path, _WRITE))
+        elif os.path.isfile(path):
+            rules += [(str(file), _READ) for file in (path, *Path(path).parent.glob("lib*.so*"))]
     libc = ctypes.CDLL(None, use_errno=True)
-    if libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))):
-        return False
+    if not _is_available(libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))):
+        return "This kernel or container does not let a process give up its privileges."
     # Each is worth having without the others.
-    return all([_limit_files(libc, rules), _drop_capabilities(libc), _deny_calls(libc)])
+    applied = {
+        "Landlock (Linux 5.13 or later), which limits its files": _limit_files(libc, rules),
+        "capset, which drops root's rights": _drop_capabilities(libc),
+        "seccomp, which keeps it from the network": _deny_calls(libc),
+    }
+    lacking = [feature for feature, has_applied in applied.items() if not has_applied]
+    return f"This kernel or container does not allow {', nor '.join(lacking)}." if lacking else None
+
+
+def _is_available(result: int) -> bool:
+    """Returns whether a system call succeeded. Raises OSError if it failed for a reason that may pass."""
+    if result < 0 and (code := ctypes.get_errno()) not in _NOT_AVAILABLE:
+        raise OSError(code, f"The process could not be confined: {os.strerror(code)}")
+    return result >= 0
 
 
 def _matching(patterns: list[str]) -> list[str]:
@@ -114,12 +133,12 @@ def _limit_files(libc: ctypes.CDLL, rules: list[tuple[str, int]]) -> bool:
         return int(libc.syscall(*words))
 
     abi = call(_CREATE_RULESET, None, 0, 1)
-    if abi < 1:
+    if not _is_available(abi):
         return False
     handled = (1 << _RIGHT_COUNTS.get(abi, 16)) - 1
     request = struct.pack("QQQ", handled, 0, _SIGNAL_SCOPE if abi >= _SCOPES_ABI else 0)
     ruleset = call(_CREATE_RULESET, request, len(request), 0)
-    if ruleset < 0:
+    if not _is_available(ruleset):
         return False
     for path, rights in rules:
         try:
@@ -130,7 +149,7 @@ def _limit_files(libc: ctypes.CDLL, rules: list[tuple[str, int]]) -> bool:
         call(_ADD_RULE, ruleset, 1, struct.pack("=Qi", allowed, descriptor), 0)
         if not path.startswith("/proc/"):  # There a rule is lost if the kernel forgets the file.
             os.close(descriptor)
-    has_applied = call(_RESTRICT_SELF, ruleset, 0) == 0
+    has_applied = _is_available(call(_RESTRICT_SELF, ruleset, 0))
     os.close(ruleset)
     return has_applied
 
@@ -138,10 +157,10 @@ def _limit_files(libc: ctypes.CDLL, rules: list[tuple[str, int]]) -> bool:
 def _drop_capabilities(libc: ctypes.CDLL) -> bool:
     """Root keeps only its right to open other users' files, which Landlock bounds."""
     header, held = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
-    if libc.capget(header, held):
+    if not _is_available(libc.capget(header, held)):
         return False
     kept = held[0] & _CAP_DAC_OVERRIDE
-    return not libc.capset(header, (ctypes.c_uint32 * 6)(kept, kept))
+    return _is_available(libc.capset(header, (ctypes.c_uint32 * 6)(kept, kept)))
 
 
 def _deny_calls(libc: ctypes.CDLL) -> bool:
@@ -158,4 +177,6 @@ def _deny_calls(libc: ctypes.CDLL) -> bool:
     program.append(allow)
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in program))
     request = struct.pack("HP", len(program), ctypes.addressof(code))
-    return not libc.prctl(_PR_SET_SECCOMP, ctypes.c_ulong(2), request, ctypes.c_ulong(0), ctypes.c_ulong(0))
+    return _is_available(
+        libc.prctl(_PR_SET_SECCOMP, ctypes.c_ulong(2), request, ctypes.c_ulong(0), ctypes.c_ulong(0))
+    )

@@ -20,6 +20,7 @@ from onnxray.lifetime import end_with_parent
 from onnxray.running.runtimes import open_backend
 from onnxray.running.runtimes.base import (
     Backend,
+    DriverError,
     Feed,
     LoadOptions,
     NodeEvent,
@@ -29,6 +30,12 @@ from onnxray.running.runtimes.base import (
 )
 from onnxray.running.session.channel import Channel, Setup
 from onnxray.running.session.confinement import confine
+
+_UNCONFINED_ON_REQUEST = "It was started with --unconfined."
+_DRIVER_HINT = (
+    "If its driver needs a socket or a file that confinement denies, --unconfined starts it with all your rights, "
+    "which is safe only for models that you trust."
+)
 
 
 class _Host:
@@ -111,23 +118,34 @@ def main(setup: Setup) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")  # If the machine runs out, this goes first.
     gc.disable()  # A collection would land in a timed inference.
     channel = Channel(socket.socket(fileno=setup.descriptor))
-    is_confined = setup.confines and confine(
-        Path(setup.models),
-        Path(setup.scratch),
-        has_device=bool(setup.provider),
-        named=setup.provider_options.values(),
+    why_not_confined = (
+        _UNCONFINED_ON_REQUEST
+        if setup.unconfined
+        else confine(
+            Path(setup.models),
+            Path(setup.scratch),
+            has_device=bool(setup.provider),
+            named=setup.provider_options.values(),
+        )
     )
     try:
         backend = open_backend(setup.runtime, setup.provider, setup.provider_options)
     except RuntimeFailure as failure:
-        channel.send(["failed", [failure.message, failure.cause]])
+        hint = _DRIVER_HINT if isinstance(failure, DriverError) and not setup.unconfined else ""
+        channel.send(["failed", [f"{failure.message} {hint}".strip(), failure.cause]])
         return
     _limit_memory(setup.memory_bytes)
     host = _Host(backend)
     channel.send(
         [
             "done",
-            [is_confined, backend.version, backend.provider, backend.provider_version, backend.is_emulated],
+            [
+                why_not_confined,
+                backend.version,
+                backend.provider,
+                backend.provider_version,
+                backend.is_emulated,
+            ],
         ]
     )
     with contextlib.suppress(EOFError):
