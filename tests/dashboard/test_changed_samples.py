@@ -111,7 +111,7 @@ def test_a_blinded_detectors_link_shows_the_lost_boxes_and_leads_to_the_node(pag
     assert colours == [[248, 0, 0, 255], [0, 248, 0, 255], [0, 0, 0, 255]]
     expect(page.locator("#works .after").first).to_contain_text("0 detections")
 
-    page.get_by_role("link", name="See more changed samples").click()
+    page.get_by_role("link", name="See what changed").click()
     expect(page.locator("#against-changed figcaption .name")).to_have_text(["two.npz", "one.npz"])
     expect(page.locator("#against .part")).to_contain_text([re.compile(r"\[:, 0:4\]\s+0%"), "constant"])
     assert page.locator("[data-planted]").count() == 0

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 import sqlalchemy as sa
@@ -37,7 +37,7 @@ def current_by_label(connection: sa.Connection, of_versions: Condition) -> dict[
     """
     alike = runs.c.version_id, runs.c.request, runs.c.outcome
     query = sa.select(*alike, sa.func.min(runs.c.id).label("oldest"), sa.func.max(runs.c.id).label("newest"))
-    rows: dict[int, list[Row]] = defaultdict(list)
+    rows: dict[int, list[Any]] = defaultdict(list)
     for row in connection.execute(query.join_from(runs, versions).where(of_versions).group_by(*alike)):
         rows[row.version_id].append(row)
     named = sa.select(versions, models.c.name.label("model")).join(models)

@@ -77,7 +77,7 @@ def _in_unit_range(pixels: Array) -> Array:
     if low >= 0 and high <= 255:
         return pixels if high <= 1 + _SLACK else pixels / 255
     if low >= -1 - _SLACK and high <= 1 + _SLACK:
-        return (pixels + 1) / 2
+        return np.asarray((pixels + 1) / 2)
     if pixels.shape[2] == 3:
         restored = pixels * _IMAGENET_SPREAD + _IMAGENET_MEAN
         if restored.min() >= -_SLACK and restored.max() <= 1 + _SLACK:
