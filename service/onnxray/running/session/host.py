@@ -4,6 +4,7 @@ It holds sessions and answers calls. To start quickly, it imports only numpy and
 """
 
 import contextlib
+import ctypes
 import gc
 import json
 import os
@@ -37,6 +38,9 @@ _DRIVER_HINT = (
     "which is safe only for models that you trust."
 )
 
+_TRIMS_ABOVE_BYTES = 256 << 20  # Below that, keeping freed memory for the next load is worth more.
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it.
+
 
 class _Host:
     """Each public method is a call that `client.RemoteSession` makes."""
@@ -50,7 +54,9 @@ class _Host:
     def load(self, key: int, path: str, options: list[Any]) -> float:
         start = time.perf_counter()
         self._sessions[key] = self._backend.load(path, LoadOptions(*options))
-        return time.perf_counter() - start
+        seconds = time.perf_counter() - start
+        _release_freed_memory()
+        return seconds
 
     def run(self, key: int, feed: Feed) -> tuple[Feed, float]:
         start = time.perf_counter()
@@ -90,6 +96,13 @@ class _Host:
     def close(self, key: int) -> None:
         self._prepared.pop(key, None)
         del self._sessions[key]
+        _release_freed_memory()
+
+
+def _release_freed_memory() -> None:
+    """A load frees as much as the model weighs, which would stay resident beside the next model."""
+    if _malloc_trim and (_memory("VmRSS") or 0) > _TRIMS_ABOVE_BYTES:
+        _malloc_trim(0)
 
 
 def _memory(field: str) -> int | None:
