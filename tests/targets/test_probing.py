@@ -149,7 +149,7 @@ def test_a_mistake_is_named_before_anything_is_probed(tmp_path, arguments, words
     assert not (tmp_path / "ours.json").exists()
 
 
-@pytest.mark.parametrize("name", ["openvino", "tract", "mnn"])
+@pytest.mark.parametrize("name", ["openvino", "tract", "mnn", "ncnn", "opencv-4"])
 def test_a_probed_target_reads_back_as_a_definition(name):
     stored = builtin_targets()[name]
     read = parse_target(one_per_line(as_definition(stored)), "ours")
@@ -188,3 +188,13 @@ def test_a_slice_of_the_held_out_models(tmp_path, unseen, name, most_misses):
     assert 0 < sum(result.error is None for result in results) < len(results)
     assert len([result for result in results if result.falsely_blocked]) <= 1
     assert len([result for result in results if not result.agrees]) <= most_misses
+
+
+def test_thrift_gives_up_on_an_operator_that_never_loads_and_still_finds_limits(tmp_path, seeds):
+    runtimes, chosen = {None: Picky(), 30: Picky()}, of(seeds, "Sin", "Cos")
+    for most, runtime in runtimes.items():
+        loader = CachedLoader(runtime, tmp_path / str(most))
+        target = probe_target(BLANK, chosen, loader, lambda *_: None, blames_types=False, per_operator=most)
+        assert list(target.ops) == ["ai.onnx::Cos"]
+        assert target.failures["ai.onnx::Cos"][0].types == {"T": {"float64"}}
+    assert runtimes[30].loads < runtimes[None].loads
