@@ -18,17 +18,18 @@ from onnxray.running.runtimes.base import Feed
 T = TypeVar("T", bound=Hashable)
 
 RUINOUS = 1e9  # The harm of a failure, a NaN or another shape.
-_MAGNIFICATIONS = [2 ** (step / 2) for step in range(21)]
+_MAGNIFICATIONS = [2 ** (step / 2) for step in range(-8, 21)]
 _TELLING_COUNT, _TELLING_SHARE = 20, 0.25  # Either is enough lost decisions to estimate from.
+_TYPICAL_SHARE = 0.5  # For ranking on two samples, where a smaller share would be that of one close call.
 _LEAST_ALLOWED_LOSS = 0.01  # The estimate is never 0, so even a goal of 100% must allow some.
 _SMALL_SHARE = 0.04  # Of all the harm that is left. A group with less is not halved.
 
 
-def likely_loss(model: Model, answers: list[AnswerPair]) -> float:
+def likely_loss(model: Model, answers: list[AnswerPair], share: float = _TELLING_SHARE) -> float:
     """Estimates the share of decisions that would be lost on many inputs like these. It is 0 if there are none.
 
     A few samples seldom hold a close call, so counting says little. Losses grow about in step with the error.
-    So the error is magnified, in both directions, until enough decisions are lost, and that share is scaled back.
+    So the error is magnified, in both directions, until this `share` is lost, and the loss is scaled back.
     """
 
     @cache
@@ -45,9 +46,14 @@ def likely_loss(model: Model, answers: list[AnswerPair]) -> float:
 
     def is_telling(factor: float) -> bool:
         lost, total = count(factor)
-        return lost >= min(_TELLING_COUNT, _TELLING_SHARE * total)
+        return lost >= min(_TELLING_COUNT, share * total)
 
-    index = 0 if is_telling(1) else bisect.bisect_left(_MAGNIFICATIONS[:-1], True, lo=1, key=is_telling)
+    index = _MAGNIFICATIONS.index(1)
+    lost, total = count(1.0)
+    if not is_telling(1.0):
+        index = bisect.bisect_left(_MAGNIFICATIONS[:-1], True, lo=index + 1, key=is_telling)
+    elif lost > share * total:  # It is shrunk instead, or all large errors would look alike.
+        index = bisect.bisect_left(_MAGNIFICATIONS, True, hi=index, key=is_telling)
     lost, total = count(_MAGNIFICATIONS[index])
     return lost / total / _MAGNIFICATIONS[index] if total else 0.0
 
@@ -73,11 +79,12 @@ def harm_of(reference: Original, goal: Goal, answers: list[AnswerPair]) -> float
         ]
         # The cosine allows half of the largest error.
         harm += min(2 * max(errors, default=0) / goal.max_error, math.sqrt(RUINOUS)) ** 2 / len(answers)
-    room = min(
-        allowed_loss(goal),
-        max(goal.max_accuracy_drop, _LEAST_ALLOWED_LOSS) if goal.max_accuracy_drop is not None else math.inf,
-    )
-    return harm + (likely_loss(reference.staged.model, answers) / room) ** 2 if room < math.inf else harm
+    room = allowed_loss(goal)
+    if goal.max_accuracy_drop is not None:
+        room = min(room, max(goal.max_accuracy_drop, _LEAST_ALLOWED_LOSS))
+    if room < math.inf:
+        harm += (likely_loss(reference.staged.model, answers, _TYPICAL_SHARE) / room) ** 2
+    return harm
 
 
 def share_out(

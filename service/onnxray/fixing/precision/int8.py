@@ -29,7 +29,10 @@ _STORED = "Stored the weights of {} in int8 by channel. They still compute in fl
 _CHANGES: dict[Form, str] = {
     "static": "Quantized {} to int8 in the QDQ format, calibrated on the samples.",
     "dynamic": "Quantized {} to int8 by channel. Each quantizes its input by row as it runs.",
-    "blocks": f"Quantized {{}} to 8 bits in blocks of {BLOCK_SIZE}, as MatMulNBits, which needs ONNX Runtime 1.22.",
+    "blocks": (
+        f"Quantized {{}} to 8 bits in blocks of {BLOCK_SIZE}, as MatMulNBits. That needs ONNX Runtime 1.22, "
+        "and speeds up one token at a time, not a long prompt."
+    ),
     "stored": _STORED,
     "dequantized": _STORED,
 }

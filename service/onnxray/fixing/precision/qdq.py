@@ -69,7 +69,8 @@ class Qdq:
 
         `rounding_only` leaves out those that keep their input's scale, and so add no error.
         """
-        quantized, found = set(), []
+        quantized: set[str] = set()
+        found = []
         for name, site in self._sites.items():
             if name in chosen if site.has_weights else quantized.issuperset(site.inputs):
                 quantized.add(site.result)

@@ -48,7 +48,7 @@ class Switchboard(ExitStack):
         followers: dict[str, list[Form]] = {name: ["static"] for name in self._followers(static)}
         for node in draft.nodes():
             name = name_of(node)
-            for form in forms.get(name) or followers.get(name, ()):
+            for form in forms.get(name) or followers.get(name, []):
                 node = self._add_switch(node, name, form)
         self._input.shape = ir.Shape([len(self._switches)])
         self._staged = stage(draft, folder)

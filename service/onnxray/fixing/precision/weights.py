@@ -1,6 +1,6 @@
 """Find the weights that int8 applies to, and round them."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -63,8 +63,8 @@ class QuantizedWeights:
 
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
-        self._rounded: dict[Hashable, tuple[ir.TensorProtocol, Array]] = {}
-        self._initializers: dict[tuple[ir.Value, Hashable], ir.Value] = {}
+        self._rounded: dict[object, tuple[ir.TensorProtocol, Array]] = {}
+        self._initializers: dict[tuple[ir.Value, object], ir.Value] = {}
 
     def by_channel(
         self,
@@ -103,7 +103,7 @@ class QuantizedWeights:
         return self._once(weight, BLOCK_SIZE, rounded)
 
     def _once(
-        self, weight: WeightOperand, settings: Hashable, rounded: Callable[[Array], tuple[Array, Array]]
+        self, weight: WeightOperand, settings: object, rounded: Callable[[Array], tuple[Array, Array]]
     ) -> tuple[ir.Value, Array]:
         key = weight.value.name, weight.axis, settings
         if key not in self._rounded:
