@@ -91,6 +91,10 @@ def qdq_probes(tried: Iterable[tuple[ModelProto, Observation]]) -> list[ModelPro
         if (first := use.operand(0)) and first.dtype == "float32" and not first.empty:
             form = first.rank, *(operand and operand.constant for operand in use.inputs)
             forms[use.operator].setdefault(form, model)
+            if use.op_type in _WITH_BIAS and (bias := use.operand(2)) and bias.rank == 1:
+                forms[f"{use.operator} with a usual bias"].setdefault(
+                    (form, use.attributes.get("transB")), model
+                )
     groups = {
         group.SerializeToString(): group
         for by_form in forms.values()
@@ -101,19 +105,24 @@ def qdq_probes(tried: Iterable[tuple[ModelProto, Observation]]) -> list[ModelPro
 
 
 def away_from_the_edge(model: ModelProto) -> ModelProto:
-    """Returns a lone quantizer with an Abs on its float side, and any other probe as it is."""
-    if model.graph.node[0].op_type not in QUANTIZERS:
+    """Returns a lone quantizer or Cast to int64 with a neighbour, as a real graph has it. Others stay as they are."""
+    op_type, result = model.graph.node[0].op_type, model.graph.output[0].type.tensor_type.elem_type
+    if op_type not in QUANTIZERS and (op_type, result) != ("Cast", TensorProto.INT64):
         return model
     edited = deepcopy(model)
     nodes = edited.graph.node
     node = nodes[0]
     node.name = SUBJECT
-    if node.op_type == "QuantizeLinear":
+    if op_type == "QuantizeLinear":
         outer, node.input[0] = node.input[0], "inner"
         nodes.insert(0, helper.make_node("Abs", [outer], ["inner"]))
-    else:
-        outer, node.output[0] = node.output[0], "inner"
+        return edited
+    outer, node.output[0] = node.output[0], "inner"
+    if edited.graph.input:
         nodes.append(helper.make_node("Abs", ["inner"], [outer]))
+    else:  # It dequantizes a weight.
+        edited.graph.input.append(helper.make_tensor_value_info("data", result, [1]))
+        nodes.append(helper.make_node("Add", ["inner", "data"], [outer]))
     return edited
 
 

@@ -133,6 +133,26 @@ OWN_SEEDS: list[str | tuple[int, str]] = [
     # A linear layer, with and without its bias.
     "(float[2,4] x, float[3,4] w, float[3] b) => (float[2,3] y) { y = Gemm <transB = 1> (x, w, b) }",
     "(float[2,4] x, float[3,4] w) => (float[2,3] y) { y = Gemm <transB = 1> (x, w) }",
+    # The node tests have these opsets and modes only with awkward sizes, which are the real cause of wrong answers.
+    *(
+        (
+            opset,
+            f"""({dtype}[1,2,4,4] x) => ({dtype}[1,2,2,2] y) {{
+            y = AveragePool <kernel_shape = [2, 2], strides = [2, 2], dilations = [1, 1]> (x) }}""",
+        )
+        for opset, dtype in ((19, "float"), (22, "float16"))
+    ),
+    *(
+        f"""(float[1,2,4,4] x) => (float[1,2,8,8] y) <{stored}> {{
+        y = Resize <coordinate_transformation_mode = {modes}> (x, "", {sizes}) }}"""
+        for modes, stored, sizes in (
+            ('"pytorch_half_pixel", mode = "linear"', "float[4] s = {1, 1, 2, 2}", "s"),
+            ('"asymmetric", nearest_mode = "floor"', "int64[4] s = {1, 2, 8, 8}", '"", s'),
+        )
+    ),
+    "(bool[2,3] x) => (int64[2,3] y) { y = Cast <to = 7> (x) }",
+    "(bool[1,1,2,3] x) => (bool[1,1,2,3] y) { y = Not(x) }",
+    "(float[2,4] x, float[4,3] w, float[3] b) => (float[2,3] y) { y = Gemm(x, w, b) }",  # As GPT-2 has it.
 ]
 
 

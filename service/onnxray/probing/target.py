@@ -180,6 +180,12 @@ def _learnt(base: Target, observations: Sequence[Observation], blaming: Sequence
     if target.folds_constants:  # That a node was folded says nothing of the runtime's own layer for it.
         observations = [each._replace(uses=_unfolded_uses(each)) for each in observations]
         blaming = [each for each in blaming if each.last and each.last.folds == "never"]
+    if target.fallback:
+        # A delegate never sees a node that vanishes, and may fail on a partition just for its having no input.
+        observations = [
+            each._replace(uses=[use for use in each.uses if use.vanishes == "never"]) for each in observations
+        ]
+        blaming = [each for each in blaming if each.input_types]
     # If none of an operator's probes works, those that seem taken were more likely refused by ONNX Runtime itself.
     working = {use.operator for each in observations if each.refusal is None for use in each.uses}
     taken = (use for each in observations if each.is_taken for use in each.uses)
@@ -220,10 +226,15 @@ def _fatal_failures(
 ) -> dict[str, list[Entry]]:
     """Returns the failures that tell which of the nodes that a delegate takes then fail to compile or run."""
     working = _by_operator(use for each in observations if each.refusal is None for use in each.uses)
-    # A partition with no input may fail for that alone, and a real model has none.
-    fatal = (each for each in blaming if each.is_taken and each.refusal is not None and each.input_types)
+    # With its first input stored, the partition may have none: QNN ignores a Reshape's second, for one.
+    fatal = (each for each in blaming if each.is_taken and each.refusal is not None and _reads_data(each))
     failing = _by_operator(each.last for each in fatal if each.last and each.last.operator in working)
     return _told_apart(working, failing, fatal=True)
+
+
+def _reads_data(observation: Observation) -> bool:
+    first = observation.last.operand(0) if observation.last else None
+    return first is not None and first.constant == "never"
 
 
 def _told_apart(

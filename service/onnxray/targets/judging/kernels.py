@@ -19,7 +19,9 @@ _NO_KERNEL = ("operator", "opset", "dtype")
 
 def by_own_kernel(use: OperatorUse, target: Target) -> Entry | Unsupported:
     """Returns the target's entry that supports the use as it stands, or the refusal."""
-    if use.pattern in target.patterns:
+    if (
+        use.pattern in target.patterns and use.pattern != "rank6_transpose"
+    ):  # That lifts only the limit on ranks.
         return general_refusal(use, target) or _IN_A_PATTERN
     failure = known_failure(use, target) if use.operator in target.failures else None
     if failure and failure.miss > Miss.UNDECIDED and not failure.is_taken:
@@ -83,7 +85,7 @@ def on_delegate(
     refusals = [part for part in parts if isinstance(part, Unsupported)]
     worst = max(refusals, key=lambda refusal: refusal.miss, default=None)
     if worst is None:
-        return _EXPANDED
+        return outcome if target.probes else _EXPANDED  # The probes were expanded too.
     return worst if worst.miss <= outcome.miss else outcome
 
 
