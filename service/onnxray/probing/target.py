@@ -185,7 +185,7 @@ def _learnt(base: Target, observations: Sequence[Observation], blaming: Sequence
         observations = [
             each._replace(uses=[use for use in each.uses if use.vanishes == "never"]) for each in observations
         ]
-        blaming = [each for each in blaming if each.input_types]
+        blaming = [each for each in blaming if each.input_types and not _is_too_old(each)]
     # If none of an operator's probes works, those that seem taken were more likely refused by ONNX Runtime itself.
     working = {use.operator for each in observations if each.refusal is None for use in each.uses}
     taken = (use for each in observations if each.is_taken for use in each.uses)
@@ -230,6 +230,11 @@ def _fatal_failures(
     fatal = (each for each in blaming if each.is_taken and each.refusal is not None and _reads_data(each))
     failing = _by_operator(each.last for each in fatal if each.last and each.last.operator in working)
     return _told_apart(working, failing, fatal=True)
+
+
+def _is_too_old(observation: Observation) -> bool:
+    """No rule tells opset 1 from 7 within one revision, so the node would get the blame for the opset."""
+    return any(use.is_standard and (use.opset or 0) < OLDEST_OPSET for use in observation.uses)
 
 
 def _reads_data(observation: Observation) -> bool:
