@@ -14,6 +14,7 @@ from click.testing import CliRunner
 from onnxray.cli.main import cli
 from onnxray.running import RUNTIMES, RuntimeProcess, open_model
 from onnxray.running.checks.outputs import fallback_finding, provider_nodes
+from onnxray.running.compare.reference import ReferenceCheck
 from onnxray.running.runtimes import open_backend
 from onnxray.running.runtimes.base import PlacedNode, RuntimeFailure
 from onnxray.running.runtimes.ports import with_unit_axes
@@ -156,6 +157,27 @@ def test_a_wrong_answer_is_caught(run_of, process, monkeypatch, gain, severity):
     assert alarms(run).get("runtime_mismatch") == (None if process.is_reference else severity)
     if np.isfinite(gain) and not process.is_reference:
         assert run.reference.relative_error == pytest.approx(gain - 1, abs=0.003)
+
+
+@pytest.mark.parametrize("process", ["tract"], indirect=True)
+def test_an_answer_worse_than_zeros_is_an_error_however_noisy_the_model(run_of, process, monkeypatch):
+    """The int8 MiniLM moves by 14% with ONNX Runtime's optimisations, and MNN's answer to it is 132% off."""
+    run_really = RemoteSession.run
+
+    def run_wrongly(session, feed):
+        gain = np.float32(-0.32 if session._process is process else 1)
+        return {name: item * gain for name, item in run_really(session, feed).items()}
+
+    monkeypatch.setattr(RemoteSession, "run", run_wrongly)
+    monkeypatch.setattr(ReferenceCheck, "_noise", {"y": 0.14})
+    run = run_of(model("(float[4,8] x) => (float[4,8] y) { y = Neg(x) }"))
+    assert alarms(run) == {"runtime_mismatch": "error"}
+
+
+@pytest.mark.parametrize("process", ["qnn"], indirect=True)
+def test_qnn_says_that_it_needs_fixed_shapes(run_of, process):
+    run = run_of(model("(float[N,8] x) => (float[N,8] y) { y = Neg(x) }"))
+    assert run.provider_nodes.taken == 0 and "fix --dim" in finding(run, "provider_fallback").advice
 
 
 @pytest.mark.parametrize("process", ["tract", "mnn"], indirect=True)

@@ -11,6 +11,7 @@ from onnxray.running.dataflow import Dataflow
 from onnxray.running.findings import bounded, run_finding
 from onnxray.running.items import arrays_in, is_float, type_name
 from onnxray.running.node_names import NodeNames, node_in_words, node_place
+from onnxray.running.runtimes import provider_key
 from onnxray.running.runtimes.base import Feed, Item, PlacedNode
 from onnxray.running.session.staging import StagedModel
 from onnxray.text.units import format_shape, plural
@@ -103,9 +104,13 @@ def fallback_finding(provider: str, nodes: ProviderNodes, model: StagedModel) ->
     places = [node_place(model.report.node(node_id)) for node_id in nodes.cpu_node_ids]
     if not nodes.taken:
         message = f"{provider} took none of the {plural(nodes.total, 'node')}, so every figure is the CPU's."
-        return run_finding(
-            "provider_fallback", message, "See this provider's target for the reasons.", places
-        )
+        advice = "See this provider's target for the reasons."
+        sizes = [size for port in model.report.summary.inputs for size in port.shape or ()]
+        if provider_key(provider) == "qnn" and not all(isinstance(size, int) for size in sizes):
+            advice = (
+                "It takes only fixed shapes. Fix the inputs' sizes with `onnxray fix --dim` or `--shape`."
+            )
+        return run_finding("provider_fallback", message, advice, places)
     commonest = list(nodes.cpu_operators.items())[:_LISTED_OPERATORS]
     listed = ", ".join(f"{count:,} {op_type}" for op_type, count in commonest)
     message = (

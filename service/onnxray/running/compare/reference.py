@@ -212,7 +212,8 @@ class ReferenceCheck:
         if output.mismatch:
             return True
         tolerance = self._tolerance(output.name)
-        gross = max(min(_GROSS_FACTOR * tolerance, 0.5), 2 * tolerance)
+        # However noisy the model, an answer that is further off than zeros would be is no rounding.
+        gross = min(max(min(_GROSS_FACTOR * tolerance, 0.5), 2 * tolerance), 1)
         return self._is_float(output) and (output.relative_error or 0) > gross
 
     def _mismatch_finding(
