@@ -3056,9 +3056,10 @@ paths:
           $ref: '#/components/responses/Busy'
         '503':
           $ref: '#/components/responses/Unavailable'
-      summary: Download the smallest model and input that show an engine's wrong answer
-      description: A zip archive of what `onnxray run --reproducer` writes. Only a run with a `runtime_mismatch`
-        can have one.
+      summary: Download the smallest model and input that show an engine's wrong answer, refusal or failure
+      description: 'A zip archive of what `onnxray run --reproducer` writes. Only a run on another engine than
+
+        ONNX Runtime''s CPU can have one.'
       tags:
       - runs
       operationId: get_reproducer

@@ -1,6 +1,8 @@
 """Wrong answers that the engines really give: the node is named, and the reproducer shows it without onnxray."""
 
 import json
+import re
+import signal
 import subprocess
 import sys
 
@@ -82,6 +84,60 @@ def test_the_node_is_named_and_the_reproducer_shows_it(runtime, case, nodes, tmp
     assert shown.returncode == 1 and "WRONG" in shown.stdout, shown.stderr
 
 
+# A layer norm, of which MNN's converter reports that it fuses it, and two operators that few engines have.
+UNSUPPORTED = {
+    "fault": """m = ReduceMean<axes=[-1]>(a6)  d = Sub(a6, m)  q = Pow(d, two)  v = ReduceMean<axes=[-1]>(q)
+        e = Add(v, tiny)  s = Sqrt(e)  n = Div(d, s)  g = Mul(n, gain)  h = Add(g, bias)
+        [culprit] i = Det(h)  j = Unsqueeze(i, axes)  k = Add(h, j)  [later] l = Bernoulli(k)  b0 = Add(k, l)""",
+    "two": np.float32(2),
+    "tiny": np.float32(1e-5),
+    "gain": (6,),
+    "bias": (6,),
+    "axes": ints(2, 3),
+}
+
+
+@pytest.mark.parametrize(
+    "runtime",
+    [
+        "mnn",
+        "opencv",
+        *(pytest.param(each, marks=pytest.mark.long) for each in ("openvino", "tract", "ncnn")),
+    ],
+)
+def test_a_refusal_has_a_reproducer_of_its_node(runtime, tmp_path):
+    is_opencv_5 = require_runtime(runtime).startswith("5.") and runtime == "opencv"
+    op_type, name = ("Bernoulli", "later") if runtime == "mnn" or is_opencv_5 else ("Det", "culprit")
+    run = onnxray.run(network(**UNSUPPORTED), runtime=runtime, reproducer=tmp_path)
+    found = finding(run, "does_not_load")
+    assert run.outcome == "refused" and f'{op_type} node "{name}"' in found.message
+    assert "reproduce.py" in found.advice and not re.search("bizCode|FuseLayerNorm", found.message)
+    assert [node.name for node in onnx.load(tmp_path / "model.onnx").graph.node] == [name]
+    if op_type == "Det":
+        given, expected = (np.load(tmp_path / file)["arr_0"] for file in ("inputs.npz", "expected.npz"))
+        np.testing.assert_allclose(expected, np.linalg.det(given), rtol=1e-3, atol=1e-3)
+    shown = run_script(tmp_path)
+    assert shown.returncode == 1 and op_type in shown.stdout + shown.stderr
+
+
+@pytest.mark.long
+def test_a_crash_in_an_inference_has_a_reproducer_too(tmp_path):
+    require_runtime("mnn")
+    text = """(float[1,4,6,6] x) => (float[1,4,4,4] y) {
+        a = Tanh(x)  [culprit] b = MaxPool<kernel_shape=[2,2], dilations=[2,2]>(a)  y = Neg(b) }"""
+    run = onnxray.run(model(text), runtime="mnn", reproducer=tmp_path)
+    assert (run.outcome, run.error.node_id) == ("failed", 1) and "crashed" in run.error.message
+    assert [node.name for node in onnx.load(tmp_path / "model.onnx").graph.node] == ["culprit"]
+    assert run_script(tmp_path).returncode == -signal.SIGFPE
+
+
+def test_a_refusal_of_the_file_blames_no_node_and_has_no_reproducer(tmp_path):
+    require_runtime("ncnn")
+    onnx.save(network(**ADD), tmp_path / "m.onnx", save_as_external_data=True, size_threshold=64)
+    run = onnxray.run(tmp_path / "m.onnx", runtime="ncnn", reproducer=tmp_path / "report")
+    assert (run.outcome, run.error.node_id, list((tmp_path / "report").iterdir())) == ("refused", None, [])
+
+
 def test_a_node_that_only_magnifies_the_error_is_not_blamed_first():
     """The Add is about 0.3% off, and the logarithm of a number so near to 1 is mostly that error."""
     require_runtime("mnn")
@@ -157,7 +213,9 @@ def test_a_refusal_of_an_inputs_shape_blames_no_node_and_gives_the_cure(unknown,
     proto = model(text, low=np.float32(0))
     for port in (*proto.graph.input, *proto.graph.output):
         port.type.tensor_type.shape.dim[0].CopyFrom(onnx.TensorShapeProto.Dimension(**unknown))
-    run = onnxray.run(proto, runtime="tract")
+    run = onnxray.run(proto, runtime="tract", reproducer=tmp_path / "report")
+    assert len(onnx.load(tmp_path / "report/model.onnx").graph.node) == 1
+    assert "TractError" in run_script(tmp_path / "report").stderr
     found = finding(run, "does_not_load")
     assert run.error.node_id is None and 'at the input "x"' in found.message and "Clip" not in found.message
     assert "`onnxray fix --shape x=1,3,8,8`" in found.advice

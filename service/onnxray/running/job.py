@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Collection
 from contextlib import ExitStack
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -28,6 +29,7 @@ from onnxray.running.checks.expected import expected_finding, name_first_suspect
 from onnxray.running.checks.non_finite import NumberJudge
 from onnxray.running.compare.changed_samples import ChangedRow, describe_changes
 from onnxray.running.compare.decisions import LabelCounter
+from onnxray.running.compare.engine_fault import narrow_failure
 from onnxray.running.compare.outputs import OutputComparer, dead_output_finding
 from onnxray.running.compare.reference import CpuReference, ReferenceCheck, WrongAnswer
 from onnxray.running.compare.versions import (
@@ -41,7 +43,7 @@ from onnxray.running.dataflow import Dataflow
 from onnxray.running.findings import MORE_TIME, as_sentence, bounded, run_finding
 from onnxray.running.float16 import load_rounded, needs_rounding
 from onnxray.running.inputs.given import UnfitInputError
-from onnxray.running.inputs.trials import InputSource, attempt
+from onnxray.running.inputs.trials import InputSource, Trial, attempt
 from onnxray.running.inputs.variations import Variations
 from onnxray.running.measuring import Measurer
 from onnxray.running.observing import Observations
@@ -96,7 +98,7 @@ def run_model(
     laid out in a temporary folder within `scratch`. A caller can pass a `process` that it started early, or
     one for many models that it trusts. Its runtime and limits then apply, and its peak memory covers them all.
     Turn `seeks_attribute` off if the expected outputs belong to other weights, so that no edit could give them.
-    If another engine answers wrongly, a small model that shows it is written to the folder `reproducer`.
+    If another engine refuses, fails or answers wrongly, a small model that shows it goes to the folder `reproducer`.
     With a `watcher`, the checks come first, and then only the stages that it wants. It is shown no try that a
     crash or the machine has spoiled.
 
@@ -178,7 +180,7 @@ class _Job:
     ) -> None:
         run = self._run
         try:
-            if checked := self._check_all(samples, sizes):
+            if checked := self._check_all(samples, sizes, reproducer):
                 parts = (run, self._head, self._session, self._steps, self.measurer, checked)
                 stages = Stages(*parts, self._wanted, seeks_attribute, reproducer)
                 done: list[Stage] = [] if self._watcher else ["latency"]
@@ -225,13 +227,13 @@ class _Job:
         is_unsupported = isinstance(error, RuntimeFailure | MemoryError) and not self._interruptions.timeouts
         return "unsupported" if is_unsupported else "setup"
 
-    def _check_all(self, samples: Path | None, sizes: InputSizes) -> Checked | None:
+    def _check_all(self, samples: Path | None, sizes: InputSizes, reproducer: Path | None) -> Checked | None:
         """Makes every check that can find an error. Returns None if the model did not run."""
         run, seen = self._run, self._seen
         base_inputs = self._base.staged.report.summary.inputs if self._base else []
         source = InputSource(self._head, self._flow, samples, sizes, base_inputs)
         run.findings += [run_finding("samples_converted", note) for note in source.notes[:20]]
-        session = self._load()
+        session = self._load(source, reproducer)
         if session is None:
             return None
         self._session = SharedSession(self._head, session, LoadOptions(thread_count()))
@@ -242,7 +244,7 @@ class _Job:
         source.describe(run, seen.ran[0] if seen.ran else seen.failed[0].trial)
         if not seen.ran:
             session.close()
-            run.error = self._report_failure().as_error()
+            run.error = self._report_failure(reproducer, narrows=True).as_error()
             run.outcome = "failed"
             return None
 
@@ -298,7 +300,7 @@ class _Job:
         is_spoiled = self._interruptions.crashes or self.machine_fault()
         return pending if is_spoiled else self._watcher(self._run, pending)
 
-    def _load(self) -> RemoteSession | None:
+    def _load(self, source: InputSource, reproducer: Path | None) -> RemoteSession | None:
         options = LoadOptions(thread_count(), profile=self.measurer.profiles_first_session)
         try:
             await_session = self._head.begin_load(options, self._head.process)
@@ -315,14 +317,32 @@ class _Job:
         if self._reference and fault.node and failures.needs_custom_library(self._head, fault):
             operator = f"{fault.node.domain}::{fault.node.op_type}"
             raise RuntimeFailure(f"It needs a library with the custom operator {operator}.", "unsupported")
-        self._run.outcome, self._run.error = "refused", fault.as_error()
         runtime = self._head.process.identify().in_words
         loading_shapes = failures.shapes_that_load(self._head) if self._reference else {}
+        if self._reference and not fault.is_of_file and (reproducer or not fault.input):
+            with self._steps.optional("The refusal was not narrowed down"):
+                if trial := self._trial_on_cpu(self._reference, source):
+                    fault = narrow_failure(self._head, self._flow, fault, trial, reproducer)
+                elif reproducer:
+                    fault = replace(
+                        fault, advice="There is no reproducer, since ONNX Runtime does not run it either."
+                    )
+        self._run.outcome, self._run.error = "refused", fault.as_error()
         self._run.findings.append(failures.refusal_finding(fault, runtime, loading_shapes))
         if not self._reference:
             with self._steps.optional("It was not loaded without optimisations"):
                 self._add(consistency.optimizer_refusal_finding(self._head))
         return None
+
+    def _trial_on_cpu(self, reference: CpuReference, source: InputSource) -> Trial | None:
+        """Returns inputs on which ONNX Runtime runs the model."""
+        try:
+            attempts = source.attempts(reference.session())
+            return next((tried.trial for tried in attempts if tried.failure is None), None)
+        except (RuntimeFailure, NotComparableError):
+            return None
+        finally:
+            reference.close()
 
     def _add(self, finding: Finding | None) -> None:
         if finding:
@@ -419,7 +439,7 @@ class _Job:
             if finding := judge.overflow_finding(self._seen.ran):
                 self._run.findings.append(finding)
 
-    def _report_failure(self) -> failures.Fault:
+    def _report_failure(self, reproducer: Path | None = None, *, narrows: bool = False) -> failures.Fault:
         """Adds a finding on the first trial that failed. Raises its failure if only a limit was to blame."""
         failed = [(tried.trial, tried.failure) for tried in self._seen.failed if tried.failure]
         trial, failure = next((pair for pair in failed if pair[1].cause == "model"), failed[0])
@@ -427,6 +447,10 @@ class _Job:
             raise failure
         fault = failures.read_failure(self._head, failure)
         base = next((each.name for each in self._bases if each.try_run(trial.feed) is not None), None)
+        if narrows and self._reference and self._reference.try_run(trial.feed) is not None:
+            with self._steps.optional("The failure was not narrowed down"):
+                self._reference.close()
+                fault = narrow_failure(self._head, self._flow, fault, trial, reproducer)
         has_samples = self._run.samples is not None
         self._run.findings.append(
             failures.failure_finding(fault, trial, self._head.report, has_samples, base)

@@ -1,4 +1,4 @@
-"""Write a model that an engine gets wrong, its inputs, the right outputs, and a script that needs no onnxray."""
+"""Write a model that an engine refuses or gets wrong, its inputs and outputs, and a script that needs no onnxray."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +8,7 @@ import onnx
 from onnx import ModelProto, TensorProto
 
 from onnxray.modelfile.editing import all_nodes, all_tensors, external_entries
+from onnxray.report.provider_options import HIDDEN
 from onnxray.report.runs import Runtime
 from onnxray.running.runtimes import provider_key
 from onnxray.running.runtimes.base import Feed
@@ -74,20 +75,19 @@ def _inference(runtime: Runtime) -> str:
         return _INFERENCES[runtime.name]
     plugin = PLUGINS.get(provider_key(runtime.provider)) if runtime.provider_version else None
     start = _PLUGIN if plugin else _BUILT_IN_PROVIDER
-    defaults = ""
+    options = {key: value for key, value in runtime.provider_options.items() if value != HIDDEN}
+    defaults = _HIDDEN_OPTIONS.format(keys=runtime.hidden_options) if runtime.hidden_options else ""
     if provider_key(runtime.provider) == "qnn":
         given = runtime.provider_options.keys()
         if not given & {"backend_path", "backend_type"}:
-            defaults = _QNN_PLUGIN_BACKEND if plugin else 'options["backend_type"] = "htp"\n'
+            defaults += _QNN_PLUGIN_BACKEND if plugin else 'options["backend_type"] = "htp"\n'
         if runtime.emulated and not given & {"soc_model", "htp_arch"}:
             defaults += f'options["soc_model"] = "{EMULATED_SOC}"\n'
-    return start.format(
-        plugin=plugin, name=runtime.provider, options=runtime.provider_options, defaults=defaults
-    )
+    return start.format(plugin=plugin, name=runtime.provider, options=options, defaults=defaults)
 
 
 _SCRIPT = '''\
-"""Runs model.onnx, and exits 1 if its outputs are not those of ONNX Runtime on the CPU."""
+"""Runs model.onnx, and fails unless its outputs are those of ONNX Runtime on the CPU."""
 
 import os
 import sys
@@ -147,6 +147,10 @@ settings.add_provider_for_devices([device], options)
 answers = onnxruntime.InferenceSession("model.onnx", settings, enable_fallback=0).run(list(expected), inputs)
 """
 
+_HIDDEN_OPTIONS = """\
+print("The values of these options are not recorded. Give them as arguments, KEY=VALUE:", {keys!r})
+options.update(argument.split("=", 1) for argument in sys.argv[1:] if "=" in argument)
+"""
 _QNN_PLUGIN_BACKEND = 'options["backend_path"] = plugin.get_qnn_htp_path()\n'
 
 _INFERENCES = {
@@ -177,6 +181,8 @@ import _tools  # The converter behind the command mnnconvert, which reports usag
 import MNN
 
 _tools.mnnconvert(["mnnconvert", "-f", "ONNX", "--modelFile", "model.onnx", "--MNNModel", "model.mnn"])
+if not os.path.exists("model.mnn"):
+    sys.exit("REFUSED: the converter wrote no model")
 net = MNN.nn.load_module_from_file("model.mnn", [], [], precision_mode=MNN.expr.PrecisionMode.High)
 info, values = net.get_info(), []
 for name, port in zip(info["inputNames"], info["inputs"]):
@@ -199,14 +205,16 @@ import ncnn
 pnnx = Path(find_spec("pnnx").origin).with_name("pnnx")  # Importing the package would need PyTorch.
 shapes = [f"{list(x.shape)}{x.dtype.kind}{x.itemsize * 8}".replace(" ", "") for x in inputs.values()]
 dynamic = [f"inputshape={','.join(shapes)}"] if HAS_DYNAMIC_INPUTS else []
-subprocess.run([pnnx, "model.onnx", "fp16=0", *dynamic], check=True, capture_output=True)
+done = subprocess.run([pnnx, "model.onnx", "fp16=0", *dynamic], capture_output=True)
+if done.returncode or not Path("model_ncnn.py").exists():
+    sys.exit(f"{done.stderr.decode(errors='replace')}REFUSED: pnnx ended with the code {done.returncode}")
 # ncnn holds the batch axis apart, and only pnnx's example says which that is. 233 stands for none.
 found = re.findall(r"\b((?:in|out)\d+)\.numpy\((?:\), )?batch_index=(\d+)", Path("model_ncnn.py").read_text())
 axes = {name: int(axis) for name, axis in found}
 net = ncnn.Net()
 net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False
-net.load_param("model.ncnn.param")
-net.load_model("model.ncnn.bin")
+if net.load_param("model.ncnn.param") or net.load_model("model.ncnn.bin"):
+    sys.exit("REFUSED: ncnn does not load what pnnx wrote")
 with net.create_extractor() as extractor:
     for index, x in enumerate(inputs.values()):
         x = np.atleast_1d(x.astype(np.int32 if x.dtype.kind == "i" else np.float32))

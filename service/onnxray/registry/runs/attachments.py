@@ -39,7 +39,7 @@ def reproducer(registry: Registry, run: Run) -> bytes:
     if archive is None:
         raise NotFound(
             "reproducer_not_found",
-            f"Run {run.id} has no reproducer. One is kept for an engine's wrong answer, if it is at most "
+            f"Run {run.id} has no reproducer. One is kept for an engine's wrong answer or refusal, if it is at most "
             f"{format_bytes(LARGEST_REPRODUCER_BYTES)}, for as long as the samples and the version's files are.",
         )
     return archive

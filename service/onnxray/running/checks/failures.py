@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnxray.analysis.tracing.binding import bind_inputs
 from onnxray.modelfile.editing import set_nodes
@@ -30,6 +30,8 @@ class Fault:
     message: str
     node: Node | None
     input: str | None = None  # The model's input that a refusal blames, if it blames no node.
+    is_of_file: bool = False  # The runtime refuses it even with no nodes, so no cut says more.
+    advice: str = ""  # On reporting it to the engine's makers.
 
     def as_error(self) -> RunError:
         return RunError(bounded(self.message), self.node.id if self.node else None)
@@ -46,7 +48,18 @@ def read_failure(model: StagedModel, failure: RuntimeFailure) -> Fault:
     message = model.names.without_given(failure.message)
     for folder in (model.folder.resolve(), model.folder):
         message = re.sub(rf"{re.escape(str(folder))}/?", "", message)
-    return Fault(message.replace("onnxray-model.onnx", "the model"), next(filter(None, found), None))
+    return Fault(
+        re.sub(r"onnxray-(model|edited)\.onnx", "the model", message), next(filter(None, found), None)
+    )
+
+
+def repeats(message: str, complaint: str) -> bool:
+    """Returns whether a runtime says of a cut only what it said of the whole, where it may have listed more.
+
+    Numbers do not count, since they are sizes and positions.
+    """
+    words, allowed = (set(re.findall(r"[^\W\d]+", text)) for text in (message, complaint))
+    return words <= allowed
 
 
 def locate_refusal(model: StagedModel, failure: RuntimeFailure) -> Fault:
@@ -59,8 +72,10 @@ def locate_refusal(model: StagedModel, failure: RuntimeFailure) -> Fault:
         if port.name in failure.names:  # Bisecting would blame the first node that reads it.
             return Fault(fault.message, None, port.name)
     try:
-        if not _is_refused(model, len(node_ids), failure) or _is_refused(model, 0, failure):
+        if not _is_refused(model, len(node_ids), failure):
             return fault
+        if _is_refused(model, 0, failure):
+            return replace(fault, is_of_file=True)
         first = Bisection().first(len(node_ids) - 1, lambda last: _is_refused(model, last + 1, failure))
     except (RuntimeFailure, OSError, UnicodeError):
         return fault
@@ -81,7 +96,9 @@ def _is_refused(model: StagedModel, node_count: int, original: RuntimeFailure) -
     except RuntimeFailure as failure:
         if failure.cause != "model":
             raise
-        return failure.message == original.message
+        said, complaint = (read_failure(model, each).message for each in (failure, original))
+        # Other engines list every operator that they lack, of which a beginning has only some.
+        return said == complaint if model.process.is_reference or not node_count else repeats(said, complaint)
     return False
 
 
@@ -136,7 +153,7 @@ def refusal_finding(fault: Fault, runtime: str, loading_shapes: Mapping[str, lis
     return run_finding(
         "does_not_load",
         f"{runtime} does not load the model{_joined(fault)}",
-        advice,
+        f"{advice} {fault.advice}".strip(),
         [node_place(fault.node)] if fault.node else [],
     )
 
@@ -155,7 +172,7 @@ def failure_finding(
     return run_finding(
         "fails_to_run",
         f"On {inputs_in_words(trial, has_samples)}, the model fails{fault.in_words()}{ran}",
-        advice,
+        f"{advice} {fault.advice}".strip(),
         [node_place(fault.node)] if fault.node else [],
         "error" if has_samples or base or is_proven else "warning",
     )

@@ -5,8 +5,9 @@ its start, where ONNX Runtime's values are fed in. Only a cut that was seen to a
 """
 
 from collections import defaultdict
+from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +17,13 @@ from onnxray.modelfile.editing import keep_only
 from onnxray.report.graph import Node
 from onnxray.report.runs import Comparison, OutputComparison, Suspect
 from onnxray.running.checks.consistency import NOISE_FACTOR, worst_first
+from onnxray.running.checks.failures import Fault, read_failure, repeats
 from onnxray.running.compare.outputs import OutputComparer
 from onnxray.running.compare.reference import WrongAnswer, is_beyond_tolerance
 from onnxray.running.dataflow import Dataflow
-from onnxray.running.findings import MORE_TIME, bounded
+from onnxray.running.findings import MORE_TIME, bounded, run_finding
+from onnxray.running.inputs.trials import Trial
+from onnxray.running.inputs.variations import Variations
 from onnxray.running.items import is_float
 from onnxray.running.node_names import node_in_words, node_label, node_place
 from onnxray.running.reproducer import SCRIPT_NAME, Example, write_reproducer
@@ -34,14 +38,14 @@ _MOST_SUSPECTS = 5
 _SLIGHT = 0.1  # Of the tolerance.
 _NUDGE, _COARSE_NUDGE = 1e-5, 1e-2  # About what a whole model's rounding adds, in float32 and in less.
 _NUDGE_COUNT = 4
+_TOLERANCE_ONCE_MENDED = 0.1  # For the script of a refusal, on a release of the engine that takes the model.
 
 
 def blame_engine(
     comparison: Comparison, model: StagedModel, flow: Dataflow, wrong: WrongAnswer, reproducer: Path | None
 ) -> str | None:
     """Names the nodes in the comparison and the finding, and writes the reproducer. If it names none, returns why."""
-    seconds = model.process.seconds_left() / 2
-    search = FaultSearch(model, flow, wrong, seconds if reproducer else min(seconds, _LONGEST_SEARCH_SECONDS))
+    search = FaultSearch(model, flow, wrong, _search_seconds(model, reproducer))
     nodes, reason = [], None
     try:
         nodes = search.find_nodes()
@@ -64,12 +68,49 @@ def blame_engine(
         finding.advice += " Writing that part with other operators may avoid the difference."
     if reproducer:
         write_reproducer(reproducer, model, search.smallest.example, wrong.tolerance)
-    finding.advice += (
-        f" For a bug report, the reproducer's {SCRIPT_NAME} shows the fault."
-        if reproducer
-        else " For a bug report, `onnxray run --reproducer FOLDER` writes a small model that shows the fault."
-    )
+    finding.advice += f" {_reporting_advice(reproducer)}"
     return reason
+
+
+def narrow_failure(
+    model: StagedModel, flow: Dataflow, fault: Fault, trial: Trial, reproducer: Path | None
+) -> Fault:
+    """Finds the smallest cut that the engine still refuses or fails on, and writes the reproducer.
+
+    ONNX Runtime runs the model on `trial`. The node that an engine names may be one that it has fused or renamed,
+    so the result keeps it only if the cut does.
+    """
+    outputs = [port.name for port in model.report.summary.outputs]
+    padding = Variations(flow, [trial], (), model.report.summary.macs).padding
+    wrong = WrongAnswer(run_finding("fails_to_run", fault.message), trial, outputs, 0, padding)
+    seconds = _search_seconds(model, reproducer)
+    search = FaultSearch(model, flow, wrong, seconds, seeks_failure=True, complaint=fault.message)
+    with suppress(SearchTimeError):
+        nodes = search.find_nodes(fault.node)
+        is_inner = fault.node is not None and fault.node.graph != 0  # Cuts go only through the main graph.
+        if nodes and not fault.input and not is_inner and fault.node not in nodes:
+            fault = replace(fault, node=nodes[0])
+    if search.smallest is None:
+        return replace(
+            fault,
+            advice="No reproducer could be made: no cut of the graph was seen to fail so."
+            if reproducer
+            else "",
+        )
+    if reproducer:
+        write_reproducer(reproducer, model, search.smallest.example, _TOLERANCE_ONCE_MENDED)
+    return replace(fault, advice=_reporting_advice(reproducer))
+
+
+def _search_seconds(model: StagedModel, reproducer: Path | None) -> float:
+    seconds = model.process.seconds_left() / 2
+    return seconds if reproducer else min(seconds, _LONGEST_SEARCH_SECONDS)
+
+
+def _reporting_advice(reproducer: Path | None) -> str:
+    if reproducer:
+        return f"For a bug report, the reproducer's {SCRIPT_NAME} shows the fault."
+    return "For a bug report, `onnxray run --reproducer FOLDER` writes a small model that shows the fault."
 
 
 def _in_words(nodes: list[Node]) -> str:
@@ -92,7 +133,10 @@ class _Outcome:
 
 
 class FaultSearch:
-    """With `seeks_failure` it looks for the smallest cut to which the engine gives no answer at all."""
+    """With `seeks_failure` it looks for the smallest cut to which the engine gives no answer at all.
+
+    If `complaint` is what the engine said of the whole model, a cut counts only if it says the same of that.
+    """
 
     def __init__(
         self,
@@ -102,7 +146,9 @@ class FaultSearch:
         seconds: float,
         *,
         seeks_failure: bool = False,
+        complaint: str | None = None,
     ) -> None:
+        self._complaint = complaint
         self._seeks_failure = seeks_failure
         self._model = model
         self._flow = flow
@@ -112,10 +158,12 @@ class FaultSearch:
         self._values = {value.name: value for node in flow.main_producers.values() for value in node.outputs}
         self.smallest: _Outcome | None = None  # Of the cuts that answer wrongly.
 
-    def find_nodes(self) -> list[Node]:
+    def find_nodes(self, guess: Node | None = None) -> list[Node]:
         """Returns the nodes of the smallest cut, the likeliest first. Raises SearchTimeError."""
         whole = self._model.editable()
         keep_only(whole.graph, self._wrong.outputs)
+        if guess and self._is_wrong_alone(whole, guess):
+            return [guess]
         # More engines take a cut with fixed shapes, but a fault may lie in the handling of dynamic ones.
         if not self._keep_if_wrong(deepcopy(whole), self._wrong.trial.feed):
             self._fixes_shapes = False
@@ -159,6 +207,16 @@ class FaultSearch:
         computing = GraphCutter(graph).computing or range(len(graph.node))
         names = [next(filter(None, graph.node[index].output)) for index in computing]
         return [self._flow.main_producers[name] for name in names]
+
+    def _is_wrong_alone(self, whole: ModelProto, node: Node) -> bool:
+        names, feed = {value.name for value in node.outputs if value.name}, self._wrong.trial.feed
+        computing = GraphCutter(whole.graph).computing
+        at = next((index for index in computing if names.intersection(whole.graph.node[index].output)), None)
+        if at is None:
+            return False
+        entering = {} if at == computing[0] else self._on_cpu(_part(whole, range(at)), feed)
+        piece = _part(whole, range(at, at + 1))
+        return entering is not None and bool(self._keep_if_wrong(piece, feed | entering))
 
     def _cut_end(self) -> None:
         example = self._example
@@ -239,19 +297,25 @@ class FaultSearch:
         )
         answer = _answer(self._model, piece, options, feed)
         example = Example(piece, feed, expected)
-        if not self._seeks_failure:
-            return None if answer is None else _Outcome(example, self._differing(answer, expected, tolerance))
-        if answer is not None:
-            return _Outcome(example, [])
-        # Many engines refuse a cut merely for handing over a size or a mask.
-        ports = {
-            port.name for port in (*self._model.report.summary.inputs, *self._model.report.summary.outputs)
-        }
-        if not all(name in ports or is_float(array) for name, array in (feed | expected).items()):
+        if not isinstance(answer, RuntimeFailure):
+            return _Outcome(
+                example, [] if self._seeks_failure else self._differing(answer, expected, tolerance)
+            )
+        if not self._seeks_failure or not self._is_the_failure(answer, feed | expected):
             return None
         comparer = OutputComparer(self._model.model)
         comparer.fail(next(reversed(expected)), "missing", "no answer")
         return _Outcome(example, comparer.result().outputs)
+
+    def _is_the_failure(self, failure: RuntimeFailure, ports: Feed) -> bool:
+        """Many engines refuse a cut merely for handing over a size or a mask."""
+        if self._complaint is not None:
+            return failure.cause == "model" and repeats(
+                read_failure(self._model, failure).message, self._complaint
+            )
+        summary = self._model.report.summary
+        own = {port.name for port in (*summary.inputs, *summary.outputs)}
+        return all(name in own or is_float(array) for name, array in ports.items())
 
     def _differing(self, answer: Feed, expected: Feed, tolerance: float) -> list[OutputComparison]:
         comparer = OutputComparer(self._model.model, self._wrong.padding)
@@ -265,7 +329,8 @@ class FaultSearch:
 
     def _on_cpu(self, piece: ModelProto, values: Feed) -> Feed | None:
         feed = {port.name: values[port.name] for port in piece.graph.input if port.name in values}
-        return _answer(self._model.on_cpu, piece, LoadOptions(thread_count(), optimise=False), feed)
+        answer = _answer(self._model.on_cpu, piece, LoadOptions(thread_count(), optimise=False), feed)
+        return None if isinstance(answer, RuntimeFailure) else answer
 
     def _declare_inputs(self, piece: ModelProto, values: Feed) -> Feed:
         """Gives the piece's inputs their types, makes constants of those that fold, and returns the others' values."""
@@ -307,8 +372,7 @@ def _part(proto: ModelProto, nodes: range) -> ModelProto:
     return piece
 
 
-def _answer(model: StagedModel, piece: ModelProto, options: LoadOptions, feed: Feed) -> Feed | None:
-    """Returns None if the runtime does not take the piece."""
+def _answer(model: StagedModel, piece: ModelProto, options: LoadOptions, feed: Feed) -> Feed | RuntimeFailure:
     try:
         with model.load_edited(piece, options) as session:
             return session.run(feed)
@@ -317,6 +381,6 @@ def _answer(model: StagedModel, piece: ModelProto, options: LoadOptions, feed: F
     except CrashError as crash:
         # A crash on a piece of our making is no reason to try the whole run again.
         model.process.interruptions.crashes.remove(crash)
-    except RuntimeFailure:
-        pass
-    return None
+        return crash
+    except RuntimeFailure as failure:
+        return failure

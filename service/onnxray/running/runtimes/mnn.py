@@ -32,6 +32,7 @@ from onnxray.running.runtimes.base import (
 
 _PROGRESS = re.compile(
     r"The device supports|Start to |ONNX Model (ir|opset) version|(in|out)putTensors|Converted |CPU Group"
+    r"|Don't has bizCode|Fuse[\w -]* as |FuseTransformerC4: use"
 )
 _BLAMED = re.compile(r"(?:Compute Shape Error for|[Ee]rror for op|op name is|\bname[=:]) ?(\S+)")
 _NUMPY_TYPES = {"float": np.float32, "int": np.int32, "uint8": np.uint8, "int8": np.int8}

@@ -144,9 +144,10 @@ def get_profile(model: str, ref: str, run: str) -> Response:
 
 @routes.operation(f"GET {VERSION}/runs/<run>/reproducer", DOWNLOAD, errors=(409, 429))
 def get_reproducer(model: str, ref: str, run: str) -> Response:
-    """Download the smallest model and input that show an engine's wrong answer
+    """Download the smallest model and input that show an engine's wrong answer, refusal or failure
 
-    A zip archive of what `onnxray run --reproducer` writes. Only a run with a `runtime_mismatch` can have one.
+    A zip archive of what `onnxray run --reproducer` writes. Only a run on another engine than
+    ONNX Runtime's CPU can have one.
     """
     found = VersionRuns(current_catalog(), model, ref).get(run)
     archive = attachments.reproducer(current_registry(), found)
