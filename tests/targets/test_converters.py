@@ -10,7 +10,8 @@ from tests.targets.models import blamed, judge, write
 IMAGE = "(float[1,6,5,5] x) => (float[1,4,5,5] y)"
 CHANNELS = f"{IMAGE} <int64[4] i = {{5, 0, 1, 2}}> {{ y = Gather <axis = 1> (x, i) }}"
 SLICES = f"""{IMAGE} <int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[1] three = {{3}}, int64[1] five = {{5}},
-int64[1] six = {{6}}> {{ a = Slice(x, five, six, one)  b = Slice(x, zero, three, one)  y = Concat <axis = 1> (a, b) }}"""
+int64[1] six = {{6}}> {{ a = Slice(x, five, six, one)  b = Slice(x, zero, three, one)
+y = Concat <axis = 1> (a, b) }}"""
 FLATTENED = """(float[n,4,2] x) => (y) <int64[1] zero = {0}, int64[1] rest = {-1}> {
 s = Shape(x)  n = Gather(s, zero)  sizes = Concat <axis = 0> (n, rest)  y = Reshape(x, sizes) }"""
 COUNTED = "(float[4] x) => (y) { n = Size(x)  f = Cast <to = 1> (n)  y = Mul(x, f) }"
@@ -50,3 +51,19 @@ def test_a_type_may_be_refused_only_where_it_is_stored(tmp_path):
     assert judge(write(tmp_path, given), target).verdict == "runs"
     result = judge(write(tmp_path, stored), target)
     assert result.verdict == "blocked" and '"mask"' in result.issues[0].reason
+
+
+MEAN = "(float{} x) => (y) <int64[{}] axes = {{{}}}> {{ y = ReduceMean(x, axes) }}"
+
+
+@pytest.mark.parametrize(
+    ("graph", "verdict"),
+    [
+        ("(float[1,4] x) => (y) { same = Identity(x)  y = Relu(same) }", "runs"),
+        # From opset 18 pnnx gets one axis wrong and several right, and a report does not count them.
+        (MEAN.format([1, 5, 8], 1, "-1"), "blocked"),
+        (MEAN.format([1, 8, 6, 6], 2, "2, 3"), "unknown"),
+    ],
+)
+def test_ncnn_is_not_blocked_by_what_only_a_lone_probe_showed(tmp_path, graph, verdict):
+    assert judge(write(tmp_path, graph, opset=18), "ncnn").verdict == verdict

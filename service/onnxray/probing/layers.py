@@ -112,4 +112,6 @@ LAYER_SEEDS = [
     _layer(
         _FEATURES, "Gemm <alpha = 1.0, beta = 1.0, transB = 1> (x, w, b)", more=", float[3,8] w, float[3] b"
     ),
+    # A lone Identity leaves a converter no layer at all.
+    f"({_FEATURES} x) => (y) {{ same = Identity(x)  y = Relu(same) }}",
 ]
