@@ -19,6 +19,7 @@ from onnxray.probing.thrift import Thrift, likeliest_first
 from onnxray.report.compatibility import OperatorUse
 from onnxray.targets.catalog import builtin_targets
 from onnxray.targets.judging.kernels import by_own_kernel, general_refusal
+from onnxray.targets.judging.rules import best_entry
 from onnxray.targets.spec import Entry, Target
 
 _SIMPLEST = "g (float[1,4,2,2] x) => (float[1,4,2,2] y) { y = Add(x, x) }"
@@ -205,6 +206,10 @@ def _learnt(base: Target, observations: Sequence[Observation], blaming: Sequence
     struck = {operator for operator, entries in failures.items() if entries == (Entry(),)}
     kept = {operator: entries for operator, entries in base.ops.items() if operator not in struck}
     ops = kept | dict.fromkeys(loaded, (Entry(),))
+    if target.fallback:  # A limit from the provider's source stays until a probe refutes it.
+        for operator in kept.keys() & loaded.keys():
+            if all(isinstance(best_entry(use, kept[operator], target), Entry) for use in loaded[operator]):
+                ops[operator] = kept[operator]
     return replace(target, ops=dict(sorted(ops.items())), failures=dict(sorted(failures.items())))
 
 
