@@ -4,7 +4,7 @@ import pytest
 
 import onnxray
 from onnxray.analysis import analyze
-from onnxray.running.runtimes.base import LoadOptions
+from onnxray.running.runtimes.base import LoadOptions, RuntimeFailure
 from onnxray.running.session.client import RuntimeProcess
 from tests.support.runtimes import require_runtime
 from tests.targets.models import judge, write
@@ -44,6 +44,7 @@ CASES = {
         2,
         {"Reshape", "Transpose"},
     ),
+    "a scaled Gemm": (between_products("b = Gemm <alpha = 0.5> (a, x)"), 2, {"Gemm"}),
     "a QDQ model": (
         """(float[1,4] x) => (float[1,4] y) <float s = {0.1}, uint8 z = {128}> { q = QuantizeLinear(x, s, z)
         d = DequantizeLinear(q, s, z)  t = Tanh(d)  r = QuantizeLinear(t, s, z)  y = DequantizeLinear(r, s, z) }""",
@@ -92,3 +93,13 @@ def test_a_run_gives_the_real_partitions(tmp_path):
     require_runtime("qnn")
     run = onnxray.run(write(tmp_path, CASES["a lone Erf"][0]), provider="QNN")
     assert (run.provider_nodes.partitions, run.provider_nodes.cpu_operators) == (2, {"Erf": 1})
+
+
+def test_a_node_that_is_taken_and_does_not_compile_blocks_the_model(tmp_path, qnn):
+    graph = "(double[1,1,4,4] x) => (double[1,1,3,3] y) { y = MaxPool <kernel_shape = [2, 2]> (x) }"
+    path = write(tmp_path, graph)
+    with pytest.raises(RuntimeFailure):
+        qnn.load(path, LoadOptions())
+    result = judge(path, "ort-qnn")
+    assert (result.verdict, result.issues[0].effect) == ("blocked", "blocks")
+    assert "fails to compile or run for float64" in result.issues[0].reason

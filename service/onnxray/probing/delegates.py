@@ -14,6 +14,7 @@ from onnxray.probing.probes import operator_of, spread
 from onnxray.probing.runtime import SUBJECT, CachedLoader, Observation, UndecidedError
 from onnxray.probing.thrift import types_in
 from onnxray.report.compatibility import QUANTIZERS, Pattern
+from onnxray.running.runtimes.base import Array
 from onnxray.targets.spec import Target
 
 _QUANTIZING = """(float[1,4] x) => (float[1,4] y) <float s = {{0.1}}, uint8 z = {{128}}> {{
@@ -151,7 +152,7 @@ def _quantized(model: ModelProto, activations: type, weights: type, *, per_chann
     ) -> None:
         limits, shape = np.iinfo(dtype), [count] if count else []
         scale = np.full(shape, _SCALE**2 if dtype is np.int32 else _SCALE, np.float32)
-        zero_point = np.full(shape, 0 if limits.min else limits.max // 2 + 1, dtype)
+        zero_point: Array = np.full(shape, 0 if limits.min else limits.max // 2 + 1, dtype)
         names = [f"{result} scale", f"{result} zero"]
         graph.initializer.extend(map(numpy_helper.from_array, (scale, zero_point), names))
         graph.node.append(

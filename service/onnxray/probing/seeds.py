@@ -153,6 +153,9 @@ OWN_SEEDS: list[str | tuple[int, str]] = [
     "(bool[2,3] x) => (int64[2,3] y) { y = Cast <to = 7> (x) }",
     "(bool[1,1,2,3] x) => (bool[1,1,2,3] y) { y = Not(x) }",
     "(float[2,4] x, float[4,3] w, float[3] b) => (float[2,3] y) { y = Gemm(x, w, b) }",  # As GPT-2 has it.
+    # PyTorch sets nearest_mode on a bilinear Resize too.
+    """(float[1,2,4,4] x) => (float[1,2,8,8] y) <int64[4] s = {1, 2, 8, 8}> { y = Resize <mode = "linear",
+    coordinate_transformation_mode = "half_pixel", nearest_mode = "floor"> (x, "", "", s) }""",
 ]
 
 
@@ -309,10 +312,10 @@ def _own() -> Iterator[Seed]:
     for number, graph in enumerate(CONTRIB_SEEDS):
         yield _parsed(f"contrib_{number}", '"": 17, "com.microsoft": 1', graph)
     for number, graph in enumerate(LAYER_SEEDS):
-        seed = _parsed(f"layer_{number}", '"": 17', graph)
-        model = shape_inference.infer_shapes(seed.model)
+        layer = _parsed(f"layer_{number}", '"": 17', graph)
+        model = shape_inference.infer_shapes(layer.model)
         del model.graph.value_info[:]
-        yield seed._replace(model=model)
+        yield layer._replace(model=model)
 
 
 def _parsed(name: str, opsets: str, graph: str) -> Seed:
@@ -325,8 +328,8 @@ def _parsed(name: str, opsets: str, graph: str) -> Seed:
         dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
         # Equal elements would hide a wrong axis. Scalars and wide integers are scales, lengths and positions.
         if array.size > 1 and dtype.kind == "f":
-            array = random.uniform(0.1, 1, array.shape)
+            array = np.asarray(random.uniform(0.1, 1, array.shape))
         elif array.size > 1 and dtype.kind in "iu" and dtype.itemsize == 1:
-            array = random.integers(1, 8, array.shape)
+            array = np.asarray(random.integers(1, 8, array.shape))
         values[port.name] = numpy_helper.from_array(array.astype(dtype))
     return Seed(name, model, values)
