@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.fixing_cleaning import onnxslim_program
 from benchmarks.harness import HOME, RELEASE, ROOT, Row, environment, model_path, release_folder, scratch
 from onnxray.gate import STARTER_POLICY
 from tests.support.servers import eventually
@@ -264,11 +265,27 @@ def _suspects(proof: str, *options: str) -> Iterator[Sides]:
 
 
 @contextmanager
+def _cleaning() -> Iterator[Sides]:
+    """onnxslim runs with its defaults, so it does not compare the result with the original."""
+    onnxslim = onnxslim_program()
+    subprocess.run([onnxslim, "--help"], env=_VARIABLES, check=True, capture_output=True)
+
+    def sides(case: Case) -> tuple[Turn, Turn]:
+        ours, theirs = (
+            [_onnxray(), "fix", case.model, "-o", "clean.onnx"],
+            [onnxslim, case.model, "slim.onnx"],
+        )
+        return partial(_perform, case, [ours], "Verified"), partial(_perform, case, [theirs], "Elapsed Time")
+
+    yield sides
+
+
+@contextmanager
 def _quantizing() -> Iterator[Sides]:
     def sides(case: Case) -> tuple[Turn, Turn]:
         arguments = ["fix", case.model, "-o", "int8.onnx", "--int8", "--min-cosine", "0.99"]
         ours, theirs = (
-            partial(_perform, case, [[program, *arguments]], "int8.onnx")
+            partial(_perform, case, [[program, *arguments]], "Verified")
             for program in (_onnxray(), _earlier_onnxray())
         )
         return ours, theirs
@@ -277,6 +294,7 @@ def _quantizing() -> Iterator[Sides]:
 
 
 _CONTESTS = {
+    "clean": Contest("The verified clean-up", "onnxslim, unverified", _cleaning, 1.5),
     "int8": Contest("`fix --int8 --min-cosine 0.99`", f"commit {RELEASE}", _quantizing, 2),
     "check": Contest("`check` with a rule on outputs", "Polygraphy", _check, 1 / 2),
     "push": Contest("`push` with the starter policy", f"commit {RELEASE}", _push, 2),

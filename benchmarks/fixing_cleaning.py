@@ -1,7 +1,6 @@
-"""The clean-up beside onnxslim's, and its memory on a model of more than 2 GB."""
+"""The size of the clean-up's result beside onnxslim's, and its memory on a model of more than 2 GB."""
 
 import contextlib
-import resource
 import subprocess
 import time
 from collections.abc import Iterator
@@ -21,19 +20,22 @@ def rows() -> Iterator[Row]:
     yield from _beside_onnxslim()
 
 
+def onnxslim_program() -> Path:
+    return environment("onnxslim", "onnxslim==0.1.98", "onnxruntime").with_name("onnxslim")
+
+
 def _beside_onnxslim() -> Iterator[Row]:
-    onnxslim = environment("onnxslim", "onnxslim==0.1.98", "onnxruntime").with_name("onnxslim")
     for name in MODELS:
         model = model_path(name)
         with scratch() as folder:
             ours, theirs = folder / "ours.onnx", folder / "theirs.onnx"
-            our_seconds = _cpu_seconds(fix_command(model, ours))
-            their_seconds = _cpu_seconds([onnxslim, model, theirs])
+            for command in (fix_command(model, ours), [onnxslim_program(), model, theirs]):
+                subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
             our_size, their_size = ours.stat().st_size, theirs.stat().st_size
         yield Row(
             f"Clean {name}, {model.stat().st_size / 1e6:.2f} MB",
-            f"{our_size / 1e6:.2f} MB, {our_seconds:.1f} s",
-            f"{their_size / 1e6:.2f} MB, {their_seconds:.1f} s",
+            f"{our_size / 1e6:.2f} MB",
+            f"{their_size / 1e6:.2f} MB",
             f"size {our_size / their_size - 1:+.2%}",
             "at most +1%",
             our_size <= 1.01 * their_size,
@@ -53,14 +55,6 @@ def _in_little_memory() -> Row:
         "under a quarter",
         resident < size / 4,
     )
-
-
-def _cpu_seconds(command: list[str | Path]) -> float:
-    """Counts the command and the processes that it starts. Unlike wall time, it holds on a busy machine."""
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
 def _peak_memory(command: list[str | Path]) -> tuple[int, int]:

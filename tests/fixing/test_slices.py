@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxray.fixing.verify import reference, slices
+from onnxray.fixing.verify import loading, slices
 from onnxray.running import open_model
 from onnxray.running.session.staging import StagedModel
 from tests.fixing.models import assert_same, parsed, run, unseen_inputs
@@ -23,7 +23,7 @@ WITH_A_SEQUENCE = """(float[n,32] x) => (float[n,32] y) <int64 i = {0}> {
 @pytest.fixture(autouse=True)
 def one_weight_to_a_slice(monkeypatch):
     monkeypatch.setattr(slices, "_SLICE_BYTES", WEIGHT_BYTES + 8)
-    monkeypatch.setattr(reference, "_LARGE_MODEL_BYTES", 0)
+    monkeypatch.setattr(loading, "_LARGE_MODEL_BYTES", 0)
 
 
 def saved(graph, folder):

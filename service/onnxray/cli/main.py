@@ -1,10 +1,13 @@
 """The entry point. A subcommand is imported only when it runs, so `push` and `web` never load onnx."""
 
+import gc
+import sys
 from pkgutil import resolve_name
 
 import click
 
 from onnxray import __version__
+from onnxray.garbage import without_garbage_collection
 
 # Each subcommand's place in this package, and its line in --help, which so has to import none of them.
 _COMMANDS = {
@@ -52,4 +55,11 @@ def cli() -> None:
 
 
 def main() -> None:
-    cli(prog_name="onnxray")
+    """What is imported lives to the end, and the exit frees everything, so the collector is spared both."""
+    with without_garbage_collection():
+        cli.get_command(click.Context(cli), "".join(sys.argv[1:2]))
+        gc.freeze()
+    try:
+        cli(prog_name="onnxray")
+    finally:
+        gc.freeze()

@@ -4,7 +4,8 @@ import dataclasses
 import shlex
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from copy import deepcopy
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -14,6 +15,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from onnxray.analysis.tracing.binding import bind_inputs
+from onnxray.fixing import DEFAULT_LIMITS
 from onnxray.fixing.cleanup.steps import (
     clean,
     declare_outputs,
@@ -26,7 +28,7 @@ from onnxray.fixing.cleanup.steps import (
 from onnxray.fixing.draft.model import Draft
 from onnxray.fixing.errors import CannotFixError, EngineFaultError, OptionsError
 from onnxray.fixing.output import check_destination, deliver
-from onnxray.fixing.precision.scheme import choose_scheme
+from onnxray.fixing.precision.scheme import Scheme, choose_scheme
 from onnxray.fixing.precision.search import lower_to_float16, lower_to_int8, raise_opset_for_precision
 from onnxray.fixing.progress import report_progress
 from onnxray.fixing.repair import Repair, expecting_samples, repair, verify_repair
@@ -34,7 +36,8 @@ from onnxray.fixing.targeting.step import TargetStep
 from onnxray.fixing.verify.checks import check_is_sound, figures_of, time_both, verify
 from onnxray.fixing.verify.drawbacks import drawbacks_of
 from onnxray.fixing.verify.goals import goal_for
-from onnxray.fixing.verify.reference import Original, explain, fitting_samples
+from onnxray.fixing.verify.inputs import fitting_samples
+from onnxray.fixing.verify.reference import Original
 from onnxray.report import ModelError
 from onnxray.report.fixes import Drawback, Fix, FixOptions, Obstacle, check_options, why_samples_are_needed
 from onnxray.report.input_sizes import InputSizes, format_settings
@@ -46,8 +49,6 @@ from onnxray.running.job import explain_unexpected
 from onnxray.running.runtimes.base import RuntimeFailure
 from onnxray.running.session.staging import StagedModel
 from onnxray.targets import Target, check_targets
-
-DEFAULT_LIMITS: RunLimits = RunLimits(seconds=1800)
 
 
 @dataclass(frozen=True)
@@ -181,20 +182,41 @@ class _Job:
 
     def _perform(self, name: str, stack: ExitStack) -> Model:
         options, target, cases, expecting = self.fix.options, self._target, self._cases, self._expecting
-        sizes = given_sizes(self._model.report, options)
         check_is_sound(self._model.report)
         repaired = self._repair(expecting) if options.repair else Repair(self._model)
         self._model = dataclasses.replace(repaired.model, task=options.task or repaired.model.task)
         int8 = choose_scheme(options, self._model.report, target, bool(cases)) if options.int8 else None
         self.fix.int8_mode = int8.mode if int8 else None
+        report_progress("Running the original")
+        chosen = replace(options, int8_mode=self.fix.int8_mode)
+        reference = Original(self._model, cases, chosen, self._scratch, self._process, self._write_mended)
+        stack.enter_context(closing(reference))
         draft = self.draft = Draft(self._model, self._scratch, self._process)
         repaired.log(draft.changes)
         mend_declarations(draft)
-        report_progress("Running the original")
-        reference = self._reference(draft, cases)
-        draft.dims = reference.trials[0].sizes.dims
-        self.fix.notes += reference.notes
+        draft.dims = self._working_dims(reference)
+        first_note = len(self.fix.notes)
+        try:
+            result = self._edit_and_verify(draft, reference, int8, name, stack)
+        except Exception:
+            self.fix.notes[first_note:first_note] = reference.notes  # If the original failed, that is raised.
+            raise
+        self.fix.notes[first_note:first_note] = reference.notes
+        return result
 
+    def _working_dims(self, reference: Original) -> Mapping[str, int]:
+        """Returns sizes at which the model works, without waiting for its run if others are as good."""
+        report, options = self._model.report, self.fix.options
+        has_faults = any(finding.severity == "error" for finding in report.findings)
+        if not reference.runs_apart or has_faults or self._target or options.dims or options.shapes:
+            return reference.trials[0].sizes.dims
+        return self._cases[0].sizes.dims if self._cases else report.summary.dims
+
+    def _edit_and_verify(
+        self, draft: Draft, reference: Original, int8: Scheme | None, name: str, stack: ExitStack
+    ) -> Model:
+        options, target, cases = self.fix.options, self._target, self._cases
+        sizes = given_sizes(self._model.report, options)
         report_progress("Cleaning up")
         freeze_initializers(draft, bool(target or sizes.dims or options.float16 or options.int8))
         if sizes.dims or options.shapes:
@@ -251,34 +273,11 @@ class _Job:
             self.fix.notes.append("It already gave the expected outputs, so nothing was repaired.")
         return repaired
 
-    def _reference(self, draft: Draft, cases: list[Trial]) -> Original:
-        """If a runtime refuses the original for what it declares, the same nodes under mended declarations serve."""
-        options = replace(self.fix.options, int8_mode=self.fix.int8_mode)
-        original = Original(self._model, self._scratch / "original", self._process)
-        try:
-            original.record(cases, options)
-            return original
-        except RuntimeFailure as failure:
-            what = "The original could not be loaded, so no result can be verified"
-            refusal = CannotFixError(explain(what, original.staged, failure))
-            if failure.cause != "model":
-                raise refusal from None
-        plain = Original(self._model, self._scratch / "unoptimised", self._process, optimise=False)
-        with suppress(RuntimeFailure):
-            plain.record(cases, options)
-            plain.notes.append(
-                "The original loads only without ONNX Runtime's optimisations, and was run so."
-            )
-            return plain
-        mended = Original(draft.write(self._scratch / "mended.onnx"), self._scratch / "mended", self._process)
-        try:
-            mended.record(cases, options)
-        except RuntimeFailure:
-            raise refusal from None
-        mended.notes.append(
-            "The original does not load. The result was compared with its nodes under mended names and declarations."
-        )
-        return mended
+    def _write_mended(self, folder: Path) -> Model:
+        folder.mkdir()
+        draft = Draft(self._model, folder, self._process)
+        mend_declarations(draft)
+        return draft.write(folder / "mended.onnx")
 
 
 def _obstacles(error: Exception) -> list[Obstacle]:

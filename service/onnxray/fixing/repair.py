@@ -15,7 +15,8 @@ from onnx import ModelProto
 from onnxray.analysis import analyze_files
 from onnxray.fixing.draft.model import MOST_LISTED_NAMES, ChangeLog
 from onnxray.fixing.errors import CannotFixError
-from onnxray.fixing.verify.reference import explain, generated_attempts
+from onnxray.fixing.verify.inputs import generated_attempts
+from onnxray.fixing.verify.recording import explain
 from onnxray.modelfile.writing import write_model
 from onnxray.report.fixes import FixOptions, Obstacle
 from onnxray.report.runs import Comparison

@@ -1,11 +1,13 @@
 """`onnxray.fix`: write a fixed and verified copy of a model."""
 
 import os
+import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import cast
 
-from onnxray.fixing import OptionsError, fix_model
-from onnxray.fixing.job import DEFAULT_LIMITS
+from onnxray import fixing, running
+from onnxray.fixing import DEFAULT_LIMITS, OptionsError
 from onnxray.library.errors import ArgumentError, FailedError, argument_errors
 from onnxray.library.results import Shown
 from onnxray.library.sources import (
@@ -22,7 +24,7 @@ from onnxray.render.fix import fix_blocks, qualifiers
 from onnxray.report import fixes
 from onnxray.report.fixes import INT8_MODES, FixOptions, Int8Mode, check_options
 from onnxray.report.runs import TASK_CHOICES, TaskChoice
-from onnxray.running import open_model
+from onnxray.running import RuntimeProcess
 from onnxray.samples import SamplesError
 from onnxray.targets import load_target
 from onnxray.text.blocks import Block
@@ -89,20 +91,24 @@ def fix(
         options.task = cast(TaskChoice, one_of(TASK_CHOICES, "task", task)) if task else None
         check_options(options)
         chosen = None if target is None else load_target(os.fspath(target))
-    with Workspace() as workspace:
+    with Workspace() as workspace, ExitStack() as stack:
         file, samples_path = workspace.model(model), workspace.samples(samples)
         _check_output(output, [file.path, samples_path, Path(target) if target else None])
+        # The runtimes start while the steps are imported and the model is analysed.
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix=".onnxray-", dir=output.parent))
+        process = stack.enter_context(RuntimeProcess(limits=limits, scratch=Path(scratch)))
+        process.start_early(file.path, file.path)
         with file.reading():
-            opened = open_model(file.path, workspace.new_folder())
+            opened = running.open_model(file.path, workspace.new_folder())
         with argument_errors(OptionsError, SamplesError):
-            result = fix_model(
+            result = fixing.fix_model(
                 opened,
                 options,
                 output.parent,
                 name=output.name,
                 target=chosen,
                 samples=samples_path,
-                limits=limits,
+                process=process,
             )
     written = " and ".join(clean_text(str(path)) for path in (output, *result.data.values()))
     return Fix.of(result.fix, name=opened.name, written=written)

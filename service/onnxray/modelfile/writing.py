@@ -5,7 +5,7 @@ a marker stands for from the file that has them.
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,11 +19,17 @@ _Part = bytes | Piece
 _Payloads = Sequence[Sequence[Piece]]
 
 
-def write_model(encoded: bytes, payloads: _Payloads, weights: Path, path: Path) -> None:
-    """Writes the encoded ModelProto. `payloads` says where in the file `weights` each marker's bytes lie."""
-    with weights.open("rb") as source, path.open("wb") as file:
+def write_model(
+    encoded: bytes, payloads: _Payloads, weights: Path | Mapping[Piece, Path], path: Path
+) -> None:
+    """Writes the encoded ModelProto. `payloads` says where in `weights` each marker's bytes lie."""
+    with path.open("wb") as file:
         for part in _restored("model", encoded, payloads):
-            file.writelines([part] if isinstance(part, bytes) else read_span(source, part.start, part.end))
+            if isinstance(part, bytes):
+                file.write(part)
+                continue
+            with (weights if isinstance(weights, Path) else weights[part]).open("rb", buffering=0) as source:
+                file.writelines(read_span(source, part.start, part.end))
 
 
 def read_span(file: BinaryIO, start: int, end: int) -> Iterator[bytes]:

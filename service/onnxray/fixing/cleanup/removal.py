@@ -120,7 +120,7 @@ def lift_constants(draft: Draft) -> list[str]:
         if result.is_graph_output():
             continue
         if attribute.name == "value":
-            tensor = attribute.as_tensor()
+            tensor = attribute.value  # `as_tensor` checks a protocol, which takes 0.1 ms.
         elif dtype in ("int64", "float32"):
             tensor = draft.weights.tensor(np.array(attribute.value, DTYPES[dtype].numpy))
         else:

@@ -218,16 +218,19 @@ def write_files(proto: ModelProto, weights: Weights, path: Path, *, external: bo
         path.write_bytes(proto.SerializeToString())
         return {}
     data = path.with_name(data_file_name(path.name))
-    pieces = _gather(large, weights, data)
-    if external or proto.ByteSize() + pieces[-1].end > _LARGEST_SINGLE_FILE:
-        for tensor, piece in zip(large, pieces, strict=True):
+    entries = list(map(external_entries, large))
+    if external or proto.ByteSize() + sum(int(each["length"]) for each in entries) > _LARGEST_SINGLE_FILE:
+        for tensor, piece in zip(large, _gather(large, weights, data), strict=True):
             refer_to(tensor, location=data.name, offset=piece.start, length=piece.end - piece.start)
         path.write_bytes(proto.SerializeToString())
         return {data.name: data}
     for index, tensor in enumerate(large):
         refer_to(tensor, **{PAYLOAD_KEY: index})
-    write_model(proto.SerializeToString(), [[piece] for piece in pieces], data, path)
-    data.unlink()
+    spans = [
+        (weights.files[each["location"]], int(each.get("offset", 0)), int(each["length"])) for each in entries
+    ]
+    sources = {Piece(RAW_DATA, start, start + length): source for source, start, length in spans}
+    write_model(proto.SerializeToString(), [[piece] for piece in sources], sources, path)
     return {}
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
+import xxhash
 from onnx import ModelProto
 
 from onnxray.analysis import analyze_files
@@ -98,6 +99,7 @@ class Draft:
         self._names: set[str] = set()
         self._suffixes: Counter[str] = Counter()
         self._nameless: set[str] = set()
+        self._analysed: tuple[object, Report] | None = None  # The latest report, and the state that it is of.
         proto, packed = read_model(original, self.weights)
         self.changes.add("packed", "Stored {} as raw bytes, not in a typed field.", "tensor", packed)
         self._ports = PortDescriptions(proto.graph)
@@ -208,8 +210,13 @@ class Draft:
             raise OutOfTimeError(message, "unsupported")
         path = self._folder / "draft.onnx"
         proto = self.proto()
-        path.write_bytes(proto.SerializeToString())
-        return DraftAnalysis(self._report(path, self.weights.files), proto, self.nodes())
+        encoded = proto.SerializeToString()
+        state = xxhash.xxh3_128_digest(encoded), self._dims_in_use()
+        if self._analysed is None or self._analysed[0] != state:
+            self._analysed = None  # Frees the report before the next is made.
+            path.write_bytes(encoded)
+            self._analysed = state, self._report(path, self.weights.files)
+        return DraftAnalysis(self._analysed[1], proto, self.nodes())
 
     def proto(self) -> ModelProto:
         """Returns the draft with references in place of its large weights."""

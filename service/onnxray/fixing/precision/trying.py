@@ -12,7 +12,8 @@ from onnxray.fixing.draft.model import Draft
 from onnxray.fixing.errors import CannotFixError
 from onnxray.fixing.verify.branches import unreached_values
 from onnxray.fixing.verify.goals import Shortfall
-from onnxray.fixing.verify.reference import Original, explain
+from onnxray.fixing.verify.recording import explain
+from onnxray.fixing.verify.reference import Original
 from onnxray.modelfile.editing import all_tensors
 from onnxray.report import Report
 from onnxray.report.compatibility import Effect

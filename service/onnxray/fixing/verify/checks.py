@@ -4,7 +4,8 @@ from onnxray.fixing.draft.model import MOST_LISTED_NAMES, Draft
 from onnxray.fixing.errors import CannotFixError
 from onnxray.fixing.progress import report_progress
 from onnxray.fixing.verify.goals import check_is_measured, goal_for
-from onnxray.fixing.verify.reference import Original, explain
+from onnxray.fixing.verify.recording import explain
+from onnxray.fixing.verify.reference import Original
 from onnxray.report import Report
 from onnxray.report.compatibility import Compatibility
 from onnxray.report.findings import Finding
@@ -50,7 +51,7 @@ def blocking_obstacles(draft: Draft, report: Report, entry: Compatibility) -> li
 def verify(fix: Fix, draft: Draft, result: Model, reference: Original) -> None:
     """Fills in the answer's figures. Raises CannotFixError unless the written result meets every goal."""
     report, original = result.report, draft.original.report
-    _check_analysis(report, reference.staged.report)
+    _check_analysis(report, reference)
     report_progress("Comparing the result with the original")
     with draft.scratch() as folder:
         staged = StagedModel(result, folder, draft.process)
@@ -90,6 +91,12 @@ def verify(fix: Fix, draft: Draft, result: Model, reference: Original) -> None:
 
 def time_both(fix: Fix, draft: Draft, result: Model, reference: Original) -> None:
     assert fix.before is not None and fix.after is not None
+    if reference.is_same_program:
+        fix.notes.append(
+            "ONNX Runtime optimises both to the same graph with the same weights, so there they answer alike on "
+            "every input and take equally long."
+        )
+        return
     report_progress("Timing both")
     with draft.scratch() as folder:
         try:
@@ -99,11 +106,10 @@ def time_both(fix: Fix, draft: Draft, result: Model, reference: Original) -> Non
             fix.notes.append(f"Latency was not measured. {failure.message}")
 
 
-def _check_analysis(report: Report, original: Report) -> None:
+def _check_analysis(report: Report, reference: Original) -> None:
     """The result may keep a fault of the original, such as a NaN in a weight, and may not add one."""
-    had = {finding.code for finding in original.findings}
-    for finding in report.findings:
-        if finding.severity == "error" and finding.code not in had:
+    for finding in (each for each in report.findings if each.severity == "error"):
+        if all(had.code != finding.code for had in reference.staged.report.findings):
             raise CannotFixError(Obstacle(f"The result would have a new fault. {finding.message}"))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from onnxray.report.fixes import Drawback, Fix
 
-_SLOWER = 1.1
+SLOWER = 1.1
 _NOTICEABLE_MS = 0.05  # Below it, two timings of one tiny model differ as much.
 _SMALLER = 0.95
 
@@ -14,7 +14,7 @@ def drawbacks_of(fix: Fix) -> Iterator[Drawback]:
     before, after, options = fix.before, fix.after, fix.options
     assert before is not None and after is not None
     old, new = before.latency_ms, after.latency_ms
-    if old and new and new > max(_SLOWER * old, old + _NOTICEABLE_MS):
+    if old and new and new > max(SLOWER * old, old + _NOTICEABLE_MS):
         yield Drawback("slower", f"it takes {new / old:.2f} times as long on ONNX Runtime's CPU")
     is_lowered, is_smaller = options.float16 or options.int8, after.file_bytes < before.file_bytes
     is_clean_up = not (is_lowered or fix.target or options.dims or options.shapes or options.repair)

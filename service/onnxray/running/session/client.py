@@ -313,6 +313,12 @@ class RuntimeProcess:
             )
         self._has_answered = False
 
+    def interrupt(self) -> None:
+        """Makes the calls of another thread fail at once. Stop the process when that thread is done."""
+        self.deadline, self.interruptions = -math.inf, Interruptions()
+        if child := self._child:
+            child.kill()
+
     def stop(self) -> None:
         """Ends the process and its sessions. The next load starts another."""
         if self._child is not None:
