@@ -50,8 +50,7 @@ def cases(task: str) -> Iterator[Case]:
         while True:
             images = [crop for photo in photos for crop in crops(photo, generator)]
             for image in generator.permutation(np.float32(images)):
-                mask = {"pixel_mask": np.ones((1, 64, 64), np.int64)} if task == "detections" else {}
-                yield {"pixel_values": image[None], **mask}
+                yield {"pixel_values": image[None]}
     elif task == "text":
         extractor = transformers.Wav2Vec2FeatureExtractor.from_pretrained(SPEECH)
         for phrase in dict.fromkeys(" ".join(line.split()[:3]) for line in lines):

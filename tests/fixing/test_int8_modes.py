@@ -171,7 +171,9 @@ def test_a_wide_node_that_hurts_gives_up_its_arithmetic_and_keeps_small_weights(
     """One input is a hundred times the others, and no weight reads it."""
     gain, weights = np.float32([100] + [1] * 63), normal(64, 512)
     weights[0] = 0
-    graph = "(float[n,64] x) => (float[n,512] y) { a = MatMul(x, w)  b = Mul(a, gain)  [loud] y = MatMul(b, v) }"
+    graph = (
+        "(float[n,64] x) => (float[n,512] y) { a = MatMul(x, w)  b = Mul(a, gain)  [loud] y = MatMul(b, v) }"
+    )
     model = parsed(graph, w=normal(64, 64), gain=gain, v=weights)
     result = fix(model, int8=True, min_cosine=0.999)
     assert kept(result) == ["loud"], reasons(result)
