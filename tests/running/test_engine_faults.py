@@ -14,6 +14,7 @@ from onnx.reference import ReferenceEvaluator
 
 import onnxray
 from onnxray.cli.main import cli
+from onnxray.running import RuntimeProcess
 from onnxray.running.compare import engine_fault
 from onnxray.running.reproducer import Example, write_reproducer
 from onnxray.running.session.slicing import Bisection
@@ -171,6 +172,18 @@ def test_a_script_passes_where_the_engine_is_right(engine, stored, tmp_path):
         write_reproducer(tmp_path / "report", staged, example, 0.05)
     shown = run_script(tmp_path / "report")
     assert shown.returncode == 0 and "y should be (1, 5)" in shown.stdout, shown.stderr
+
+
+def test_a_script_asks_for_a_hidden_option(stored, tmp_path):
+    """Every build has Azure's provider, which takes no standard operator and calls nobody for one."""
+    proto, case = tiny_cnn()
+    with RuntimeProcess(provider="Azure", provider_options={"api_key": "hunter2"}) as process:
+        staged = StagedModel(stored(proto), tmp_path / "staged", process)
+        example = Example(staged.editable(), {"x": case["x"]}, {"y": case["y"]})
+        write_reproducer(tmp_path / "report", staged, example, 0.05)
+    assert "hunter2" not in (tmp_path / "report/reproduce.py").read_text()
+    shown = run_script(tmp_path / "report")
+    assert shown.returncode == 0 and "KEY=VALUE: ['api_key']" in shown.stdout, shown.stderr
 
 
 def test_nothing_is_cut_or_written_if_the_answers_agree(tmp_path, monkeypatch):
