@@ -30,7 +30,7 @@ class FixOptions(Record, kw_only=True):
 
 
 class FixChange(Record):
-    code: str  # docs/fixing.md lists the codes.
+    code: str  # Such as "folded", "rewritten" or "kept_in_float".
     message: str
     count: int  # How many nodes, tensors or dimensions it concerns.
     approximates: bool = False  # It moves the outputs by more than rounding does.
