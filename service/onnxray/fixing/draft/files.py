@@ -68,10 +68,15 @@ class Weights:
         """Reads the whole tensor into memory."""
         if not isinstance(tensor, ir.ExternalTensor):
             return np.asarray(tensor.numpy())
-        content = b"".join(self.chunks(str(tensor.location), tensor.offset or 0, tensor.nbytes))
+        path = self.files[str(tensor.location)]
+        content = np.fromfile(path, np.uint8, tensor.nbytes, offset=tensor.offset or 0)
+        if len(content) != tensor.nbytes:
+            raise OSError(0, "A file of the model became shorter while it was being read")
         if tensor.dtype.bitwidth >= 8:
-            return np.frombuffer(content, tensor.dtype.numpy()).reshape(tensor.shape.numpy())
-        packed = TensorProto(data_type=tensor.dtype.value, dims=tensor.shape.numpy(), raw_data=content)
+            return content.view(tensor.dtype.numpy()).reshape(tensor.shape.numpy())
+        packed = TensorProto(
+            data_type=tensor.dtype.value, dims=tensor.shape.numpy(), raw_data=content.tobytes()
+        )
         return ir.serde.TensorProtoTensor(packed).numpy()
 
     def chunks(self, location: str, offset: int, length: int) -> Iterator[bytes]:

@@ -13,6 +13,7 @@ from onnxray.report.size import LEAST_QUANTIZED_ELEMENTS, WEIGHT_SLOTS, is_quant
 from onnxray.report.structure import LARGEST_UNSATURATED_WEIGHT
 
 BLOCK_SIZE = 32
+_ELEMENTS_AT_A_TIME = 1 << 16
 
 
 class Grid(NamedTuple):
@@ -118,12 +119,19 @@ class QuantizedWeights:
 
 
 def _scales(array: Array, axes: tuple[int, ...], grid: Grid) -> Array:
-    scales = (np.abs(array).max(axes, keepdims=True) / grid.steps).astype(np.float32)
+    largest = np.maximum(array.max(axes, keepdims=True), -array.min(axes, keepdims=True))
+    scales = (largest / grid.steps).astype(np.float32)
     return np.where(scales > 0, scales, scales.max() or np.float32(1))  # A channel of zeros still needs one.
 
 
 def _integers(array: Array, scales: Array, grid: Grid) -> Array:
-    steps = array / scales
-    np.rint(steps, out=steps).clip(-grid.steps, grid.steps, out=steps)
-    steps += grid.zero_point
-    return np.asarray(steps.astype(grid.dtype))
+    """Rounds a few rows at a time, which stay in the processor's cache."""
+    integers, scales = np.empty(array.shape, grid.dtype), np.broadcast_to(scales, array.shape)
+    count = max(_ELEMENTS_AT_A_TIME * len(array) // max(array.size, 1), 1)
+    for start in range(0, len(array), count):
+        rows = slice(start, start + count)
+        steps = array[rows] / scales[rows]
+        np.rint(steps, out=steps).clip(-grid.steps, grid.steps, out=steps)
+        steps += grid.zero_point
+        integers[rows] = steps
+    return integers

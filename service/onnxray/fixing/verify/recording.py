@@ -1,5 +1,6 @@
 """Run the original on the usual inputs and on probes, and keep its outputs."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -59,13 +60,12 @@ class Recording:
         self._fixed = bind_inputs(inputs, options.dims, options.shapes).without_assumptions()
         self._record(samples, options)
 
-    def probes(self) -> list[tuple[Probe, Feed]]:
-        """Returns each probe with the original's outputs. If they were deferred, the first call runs them."""
+    def probes(self) -> Iterator[tuple[Probe, Feed]]:
+        """Yields each probe with the original's outputs. If they were deferred, it runs them."""
+        yield from self._probes
         if self._defers_probes:
             with self._open() as session:
-                self._record_probes(session)
-            self._defers_probes = False
-        return self._probes
+                yield from self._run_probes(session)
 
     def _open(self) -> AbstractContextManager[Runnable]:
         return self._loader.open(self.staged, optimise=self._optimise)
@@ -100,7 +100,7 @@ class Recording:
             self.padding = self._varied.padding if is_lowered else None
             self.program = self._loader.program
             if not (self._defers_probes or self._loader.is_large):
-                self._record_probes(session)
+                self._probes += self._run_probes(session)
         if self._flow.random_nodes:  # A candidate starts with fresh generators, so the original must too.
             with self._open() as session:
                 self.outputs = [session.run(trial.feed) for trial in self.trials]
@@ -140,8 +140,8 @@ class Recording:
                 return [(Probe("other flags", "sizes", each.trial), each.outputs)]
         return []
 
-    def _record_probes(self, session: Runnable) -> None:
-        """Keeps the probes to which the original gives finite answers."""
+    def _run_probes(self, session: Runnable) -> Iterator[tuple[Probe, Feed]]:
+        """Yields the probes to which the original gives finite answers."""
         for alternatives in probes_for(self._flow, self._varied, self.trials[0], self._fixed.dims):
             for probe in alternatives:
                 if not session.is_open:
@@ -150,7 +150,7 @@ class Recording:
                     continue
                 if (outputs := attempt(session, probe.trial).outputs) is not None:
                     if is_finite(outputs):
-                        self._probes.append((probe, outputs))
+                        yield probe, outputs
                     break
 
     def _check_empty_outputs(self, options: FixOptions) -> None:

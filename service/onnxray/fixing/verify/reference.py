@@ -1,6 +1,6 @@
 """The original as a reference: how far a candidate's outputs lie from its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxray.fixing.errors import CannotFixError
+from onnxray.fixing.verify.ahead import Ahead
 from onnxray.fixing.verify.goals import Goal, Shortfall
 from onnxray.fixing.verify.loading import Loader
 from onnxray.fixing.verify.probes import (
@@ -86,10 +87,11 @@ class Original:
         record = partial(self._record, model, samples, options, folder, mend)
         self._thread = ThreadPoolExecutor(1, initializer=partial(np.seterr, all="ignore"))
         self._await_recording: Callable[[], Recording] = cache(record)
-        self._await_probes: Callable[[], list[tuple[Probe, Feed]]] = lambda: self._recording.probes()
+        self._probes: list[tuple[Probe, Feed]] | None = None
+        self._probes_ahead: Ahead[tuple[Probe, Feed]] | None = None
         if self._second:
             self._await_recording = self._thread.submit(record).result
-            self._await_probes = self._thread.submit(self._await_probes).result
+            self._probes_ahead = Ahead(self._run_probes(), self._thread)
 
     def close(self) -> None:
         if self._second:
@@ -168,7 +170,7 @@ class Original:
         judgement = Judgement(comparer.result(), answers=answers)
         if miss := goal.miss(judgement.comparison):
             judgement.misses.append(miss._replace(trial=comparer.worst_trial or self.trials[0]))
-        for probe, expected in self._await_probes() if with_probes else ():
+        for probe, expected in (self._probes_ahead or self._await_probes()) if with_probes else ():
             if session.is_open and not (to_first_miss and judgement.misses):
                 self._judge_probe(judgement, goal, probe, attempt(session, probe.trial), expected)
         return judgement
@@ -208,6 +210,14 @@ class Original:
     @property
     def _recording(self) -> Recording:
         return self._await_recording()
+
+    def _await_probes(self) -> list[tuple[Probe, Feed]]:
+        if self._probes is None:
+            self._probes = list(self._probes_ahead or self._run_probes())
+        return self._probes
+
+    def _run_probes(self) -> Iterator[tuple[Probe, Feed]]:
+        yield from self._recording.probes()
 
     def _record(
         self,

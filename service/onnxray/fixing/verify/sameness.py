@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import xxhash
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, TensorProto, numpy_helper
 
 from onnxray.modelfile.editing import all_graphs, external_entries
 from onnxray.modelfile.writing import read_span
@@ -64,6 +64,8 @@ def _weight(tensor: TensorProto, data: BinaryIO) -> bytes:
         start = int(entries.get("offset", 0))
         for chunk in read_span(data, start, start + int(entries["length"])):
             digest.update(chunk)
+    elif not tensor.HasField("raw_data") and tensor.data_type != TensorProto.STRING:
+        tensor = numpy_helper.from_array(numpy_helper.to_array(tensor))
     rest = TensorProto()
     rest.CopyFrom(tensor)
     for field in ("name", "doc_string", "metadata_props", "external_data", "data_location"):

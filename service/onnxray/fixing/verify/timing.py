@@ -46,7 +46,7 @@ def _median_times(sides: list[Side], feed: Feed) -> list[float]:
         for turn in range(1, _MOST_TURNS + 1):
             for session, own_times in zip(sessions, times, strict=True):
                 own_times.append(session.cpu_time(1))
-            if turn >= _FEWEST_TURNS and (time.monotonic() > end or is_settled(times[0], times[-1])):
+            if is_settled(times[0], times[-1]) or (turn >= _FEWEST_TURNS and time.monotonic() > end):
                 break
     return [round(1000 * statistics.median(each), 4) for each in times]
 
@@ -54,4 +54,4 @@ def _median_times(sides: list[Side], feed: Feed) -> list[float]:
 def is_settled(before: list[float], after: list[float]) -> bool:
     """Returns whether any two of these times would give the same answer to "is it slower?"."""
     is_clear = max(after) <= SLOWER * min(before) or min(after) > SLOWER * max(before)
-    return is_clear and sum(before) >= _LEAST_SECONDS
+    return is_clear and len(before) > 1 and sum(before) >= _LEAST_SECONDS
