@@ -179,6 +179,7 @@ g (float[n, 8, 4, 4] x) => (float[n, 128] y) <int64[1] rest = {-1}, float low = 
     flat = Reshape(summed, flat_shape)
     y = Softmax(flat)
 }"""
+_WARMING_ROUNDS = 10  # Python 3.11 specialises a function's bytecode only after eight calls.
 
 
 def warm_up() -> None:
@@ -196,4 +197,5 @@ def warm_up() -> None:
     with tempfile.TemporaryDirectory(prefix="onnxray-") as folder:
         path = Path(folder, "model.onnx")
         path.write_bytes(model.SerializeToString())
-        run_analysis(path, read_skeleton(path), {}, InputSizes(), Limits())
+        for _ in range(_WARMING_ROUNDS):
+            run_analysis(path, read_skeleton(path), {}, InputSizes(), Limits())
