@@ -5,7 +5,14 @@ from importlib import import_module
 from pathlib import Path
 
 _FOLDER = Path(__file__).parent
-_SPEED = ["analysis", "diff", "commands", *sorted(path.stem for path in _FOLDER.glob("service_*.py"))]
+_SPEED = [
+    "analysis",
+    "analysis_memory",
+    "diff",
+    "commands",
+    "scaling",
+    *sorted(path.stem for path in _FOLDER.glob("service_*.py")),
+]
 _VERDICTS = {True: "yes", False: "**no**", None: ""}
 
 

@@ -1,4 +1,4 @@
-"""The speed and memory of a complete analysis, beside onnx-tool's load, shape inference and profile."""
+"""The speed of a complete analysis, beside onnx-tool's load, shape inference and profile."""
 
 import gzip
 import json
@@ -9,9 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.harness import ROOT, Row, model_path, onnx_tool_command, peak_rss, scratch
-from benchmarks.synthetic import heavy_model
-from onnxray.text.units import format_bytes
+from benchmarks.harness import ROOT, Row, model_path, onnx_tool_command, scratch
 
 _EXPORTERS = ("script", "dynamo")
 _VISION, _LANGUAGE = ("resnet50", "mobilenetv2", "vit", "swin"), ("gpt2", "llama")
@@ -27,17 +25,13 @@ _OUR_SERVER = (
 _PEER_WARM_UP = ROOT / "tests" / "analysis" / "exports" / "tiny_cnn-script.onnx.gz"
 _ROUNDS = 9
 _MEAN_GOAL = 4
-_MOST_MEMORY = 250e6
+_MODEL_GOAL = 2
 
 # From a model and its sizes to the seconds that it took, or to the name of the error that it gave.
 Timer = Callable[[Path, dict[str, int]], float | str]
 
 
 def rows() -> list[Row]:
-    return _speed() + _memory()
-
-
-def _speed() -> list[Row]:
     found, ratios = [], []
     with scratch() as folder:
         small = folder / "small.onnx"
@@ -87,17 +81,11 @@ def _model_row(name: str, ours: float, theirs: float | str) -> Row:
     if isinstance(theirs, str):
         return Row(what, our_time, f"onnx-tool fails with {theirs}", "", "", None)
     result = f"{theirs / ours:.2f} times as fast"
-    return Row(what, our_time, f"onnx-tool {theirs * 1e3:.0f} ms", result, "not slower", ours <= theirs)
-
-
-def _memory() -> list[Row]:
-    found = []
-    for gigabytes, external in ((1.5, False), (10, True)):
-        with scratch() as folder:
-            path = heavy_model(folder / "model.onnx", gigabytes, external=external)
-            ours = peak_rss([sys.executable, "-m", "onnxray.cli", "analyze", path])
-            # At twice the file, the larger one would not fit in an ordinary machine.
-            theirs = "" if external else f"onnx-tool {format_bytes(peak_rss(onnx_tool_command(path)))}"
-        what = f"Peak memory, {gigabytes} GB {'of external data' if external else 'inline'}"
-        found.append(Row(what, format_bytes(ours), theirs, "", "250 MB", ours <= _MOST_MEMORY))
-    return found
+    return Row(
+        what,
+        our_time,
+        f"onnx-tool {theirs * 1e3:.0f} ms",
+        result,
+        f"{_MODEL_GOAL} times",
+        theirs >= _MODEL_GOAL * ours,
+    )

@@ -1,15 +1,11 @@
 """The size of the clean-up's result beside onnxslim's, and its memory on a model of more than 2 GB."""
 
-import contextlib
 import subprocess
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 from benchmarks.fixing import fix_command
-from benchmarks.harness import Row, environment, model_path, scratch
+from benchmarks.harness import Row, environment, model_path, peak_memory, scratch
 from benchmarks.synthetic import heavy_model
 
 MODELS = ["minilm", "minilm-int8", "piper-ljspeech", "swin-script", "resnet50-script"]
@@ -46,7 +42,7 @@ def _in_little_memory() -> Row:
     with scratch() as folder:
         model = heavy_model(folder / "heavy.onnx", 2.5, external=True)
         size = model.with_suffix(".data").stat().st_size
-        own, resident = _peak_memory(fix_command(model, folder / "fixed.onnx"))
+        own, resident = peak_memory(fix_command(model, folder / "fixed.onnx"))
     return Row(
         f"Clean and verify {size / 1e9:.1f} GB",
         f"{resident / 1e6:.0f} MB resident",
@@ -55,18 +51,3 @@ def _in_little_memory() -> Row:
         "under a quarter",
         resident < size / 4,
     )
-
-
-def _peak_memory(command: list[str | Path]) -> tuple[int, int]:
-    """Returns the most that the command and its children held together, without and with mapped files."""
-    own = resident = 0
-    with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                memory = [each.memory_info() for each in (process, *process.children(recursive=True))]
-                own = max(own, sum(each.rss - each.shared for each in memory))
-                resident = max(resident, sum(each.rss for each in memory))
-            time.sleep(0.02)
-        if process.returncode:
-            raise subprocess.CalledProcessError(process.returncode, command)
-    return own, resident

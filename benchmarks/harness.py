@@ -2,6 +2,7 @@
 
 import io
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -9,9 +10,11 @@ import tarfile
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 from tests.support.real_models import REAL_MODELS, real_model
 
@@ -37,6 +40,18 @@ def timed(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def cpu_seconds(action: Callable[[], object], *, with_own: bool = True) -> float:
+    """The CPU time of the processes that the action starts and waits for, and perhaps of this one."""
+
+    def used() -> float:
+        children = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return children.ru_utime + children.ru_stime + (time.process_time() if with_own else 0)
+
+    before = used()
+    action()
+    return used() - before
+
+
 def median_seconds(action: Callable[[], object], runs: int = 5) -> float:
     return statistics.median(timed(action) for _ in range(runs))
 
@@ -56,6 +71,21 @@ def peak_rss(command: Sequence[str | Path]) -> int:
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
     return int(subprocess.check_output([sys.executable, "-c", between, *command])) * 1024
+
+
+def peak_memory(command: Sequence[str | Path]) -> tuple[int, int]:
+    """Returns the most that the command and its children held together, without and with mapped files."""
+    own = resident = 0
+    with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                memory = [each.memory_info() for each in (process, *process.children(recursive=True))]
+                own = max(own, sum(each.rss - each.shared for each in memory))
+                resident = max(resident, sum(each.rss for each in memory))
+            time.sleep(0.02)
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, command)
+    return own, resident
 
 
 def environment(name: str, *requirements: str) -> Path:
