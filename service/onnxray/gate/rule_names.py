@@ -1,6 +1,7 @@
 """The names of rules. Verdicts and acceptances store them as text, which only `RuleName` writes and reads."""
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from onnxray.compare.figures import FIGURES
@@ -63,6 +64,7 @@ class RuleName(NamedTuple):
         return self._replace(subject=_AGAINST.sub(lambda _: address, self.subject))
 
     @classmethod
+    @lru_cache(maxsize=4096)  # A bundle's verdict asks for each rule's name once for each part.
     def parse(cls, text: str) -> "RuleName":
         """Reads a name that was stored or typed. Text that is no rule's name comes back whole, as the section."""
         for part in (r"(?P<part>[\w.-]+):", ""):

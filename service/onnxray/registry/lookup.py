@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 import msgspec
 import sqlalchemy as sa
 
 from onnxray.db.tables import aliases, jobs, models, release_parts, release_verdicts, search_terms, versions
-from onnxray.gate import Verdict
 from onnxray.gate.bundles.checking import BundleVerdict
 from onnxray.registry import search
 from onnxray.registry.errors import deleted
@@ -20,6 +20,7 @@ from onnxray.registry.records import AnalysisStatus, Failure, Version
 from onnxray.report.document import check_format
 from onnxray.report.structure import Summary
 
+_ITS_ANALYSIS = (jobs.c.version_id == versions.c.id) & (jobs.c.kind == ANALYSIS)
 _LACKS_DATA = sa.exists().where(
     search_terms.c.term == search.hash_term("finding", "missing_external_data"),
     search_terms.c.version_id == versions.c.id,
@@ -32,39 +33,48 @@ def load_versions(connection: sa.Connection, ids: Sequence[int]) -> list[Version
     aliased = sa.select(aliases.c.version_id, aliases.c.name).where(aliases.c.version_id.in_(ids))
     for version_id, name in connection.execute(aliased):
         names[version_id].append(name)
-    its_analysis = (jobs.c.version_id == versions.c.id) & (jobs.c.kind == ANALYSIS)
     rows = connection.execute(
         sa.select(versions, models.c.name, jobs.c.id.label("job_id"), jobs.c.lease_until)
         .add_columns(_LACKS_DATA.label("lacks_data"))
-        .select_from(versions.join(models).outerjoin(jobs, its_analysis))
+        .select_from(versions.join(models).outerjoin(jobs, _ITS_ANALYSIS))
         .where(versions.c.id.in_(ids))
         .order_by(versions.c.id.desc())
     ).all()
     found = [_version(row, sorted(names[row.id])) for row in rows]
-    in_bundles = verdicts_as_parts(connection, ids)
+    in_bundles = _passed_as_parts(connection, ids)
     for row, version in zip(rows, found, strict=True):
         if row.id in in_bundles and version.verdict != "failed":
-            version.verdict = "passed" if in_bundles[row.id].passed else "failed"
+            version.verdict = "passed" if in_bundles[row.id] else "failed"
         if version.derived_from and is_newer(connection, version.derived_from, version.created_at):
             version.derived_from = None
     return found
 
 
-def verdicts_as_parts(connection: sa.Connection, ids: Sequence[int]) -> dict[int, Verdict]:
+def analysis_statuses(connection: sa.Connection, ids: sa.Select[Any]) -> list[AnalysisStatus]:
+    query = sa.select(versions.c.outcome, jobs.c.id.label("job_id"), jobs.c.lease_until)
+    query = query.select_from(versions.outerjoin(jobs, _ITS_ANALYSIS)).where(versions.c.id.in_(ids))
+    return [_status(row) for row in connection.execute(query)]
+
+
+def _passed_as_parts(connection: sa.Connection, ids: Sequence[int]) -> dict[int, bool]:
     """Returns what its release's recorded verdict says of each of these versions that is a part, and has rules."""
     query = sa.select(release_parts.c.version_id, release_parts.c.name, release_parts.c.release_id)
     parts = connection.execute(query.where(release_parts.c.version_id.in_(ids))).all()
     if not parts:
         return {}
-    query = sa.select(release_verdicts.c.version_id, release_verdicts.c.verdict)
-    stored = connection.execute(
-        query.where(release_verdicts.c.version_id.in_({each.release_id for each in parts}))
-    )
-    whole = {row.version_id: msgspec.convert(row.verdict, BundleVerdict) for row in stored}
-    own = {
-        each.version_id: whole[each.release_id].about(each.name) for each in parts if each.release_id in whole
+    stored = sa.select(release_verdicts.c.version_id, sa.type_coerce(release_verdicts.c.verdict, sa.Text))
+    stored = stored.where(release_verdicts.c.version_id.in_({each.release_id for each in parts}))
+    passed = {release_id: _passed_by_part(text) for release_id, text in connection.execute(stored)}
+    return {
+        each.version_id: passed[each.release_id][each.name]
+        for each in parts
+        if each.name in passed.get(each.release_id, ())
     }
-    return {version_id: verdict for version_id, verdict in own.items() if verdict.results}
+
+
+@lru_cache(maxsize=128)  # A page of parts, or of one part's history, would decode hundreds of whole verdicts.
+def _passed_by_part(verdict: str) -> dict[str, bool]:
+    return msgspec.json.decode(verdict, type=BundleVerdict).passed_by_part()
 
 
 def is_newer(connection: sa.Connection, address: str, than: datetime) -> bool:
@@ -94,12 +104,16 @@ def _summary(row: Row) -> Summary | None:
     return msgspec.json.decode(row.summary, type=Summary)
 
 
-def _version(row: Row, alias_names: list[str]) -> Version:
+def _status(row: Row) -> AnalysisStatus:
     status: AnalysisStatus = row.outcome if row.job_id is None else "running" if row.lease_until else "queued"
+    return status
+
+
+def _version(row: Row, alias_names: list[str]) -> Version:
     return Version(
         model=row.name,
         version=row.label,
-        status=status,
+        status=_status(row),
         error=Failure(row.error_code, row.error_message) if row.error_code else None,
         summary=_summary(row),
         finding_counts=row.finding_counts,

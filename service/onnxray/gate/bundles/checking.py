@@ -38,6 +38,14 @@ class BundleVerdict(Verdict):
             text for text, part in zip(self.measurements, self.measured_parts, strict=True) if part in parts
         ]
 
+    def passed_by_part(self) -> dict[str, bool]:
+        """Leaves out the parts that have no rules."""
+        results = defaultdict(list)
+        for result in self.results:
+            if part := result.name.part:
+                results[part].append(result)
+        return {part: passes(own) for part, own in results.items()}
+
     def about(self, part: str) -> Verdict:
         """Returns what the verdict says of one part. A rule on the whole, such as a total, fails no part."""
         results = [result for result in self.results if result.name.part == part]

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from onnxray.report.findings import Finding, Place
 from onnxray.report.graph import Port
@@ -24,16 +25,13 @@ _PRECISION = re.compile(r"b?f(p|loat)?(4|8|16)|u?int(4|8|16)|q\d+(f\d+)?|bnb4|ha
 _MISFIT_ADVICE = "Export these parts from one checkpoint, with the same settings."
 _LISTED = 2
 
+_Precision = frozenset[str]  # The words in a part's name that say one, such as "fp16". Empty for float32.
 
-@dataclass(frozen=True)
-class _PartPort:
+
+class _PartPort(NamedTuple):
     part: str
     port: Port
-
-    @property
-    def precision(self) -> frozenset[str]:
-        """The words in its part's name that say a precision, such as "fp16". Empty for float32."""
-        return frozenset(filter(_PRECISION.fullmatch, re.split(r"[._-]", self.part.lower())))
+    precision: _Precision
 
     def __str__(self) -> str:
         return f'"{self.port.name}" of {self.part} ({self.port.dtype} {format_shape(self.port.shape)})'
@@ -49,15 +47,16 @@ def check_fit(parts: Mapping[str, Summary]) -> Fit:
     outputs: dict[str, list[_PartPort]] = defaultdict(list)
     inputs: dict[str, list[_PartPort]] = defaultdict(list)
     for part, summary in parts.items():
+        precision = frozenset(filter(_PRECISION.fullmatch, re.split(r"[._-]", part.lower())))
         taken = {port.name for port in summary.inputs}
         for port in summary.inputs:
-            inputs[port.name].append(_PartPort(part, port))
+            inputs[port.name].append(_PartPort(part, port, precision))
         for port in summary.outputs:
             names = {port.name, _PRESENT.sub(_PAST, port.name)}
             # A part that takes its own cache back feeds itself, and the others that take it are its variants.
             if names.isdisjoint(taken):
                 for name in names:
-                    outputs[name].append(_PartPort(part, port))
+                    outputs[name].append(_PartPort(part, port, precision))
     linked = [name for name in inputs if name in outputs and name not in _AMBIGUOUS_NAMES]
     pairs = [pair for name in linked for pair in _misfits(outputs[name], inputs[name])]
     sentences = [f"The output {output} does not fit the input {consumer}." for output, consumer in pairs]
@@ -66,30 +65,37 @@ def check_fit(parts: Mapping[str, Summary]) -> Fit:
 
 def _misfits(outputs: list[_PartPort], inputs: list[_PartPort]) -> Iterator[tuple[_PartPort, _PartPort]]:
     """Yields an output and an input for each port that fits no counterpart, in shape and then in type."""
+    outputs_of, inputs_of = _by_precision(outputs), _by_precision(inputs)
     for consumer in inputs:
-        producers = _of_same_precision(consumer, outputs) or outputs
+        producers = outputs_of[consumer.precision] or outputs
         if not any(_shapes_fit(producer.port, consumer.port) for producer in producers):
             yield producers[0], consumer
     for producer in outputs:
-        consumers = _of_same_precision(producer, inputs) or inputs
+        consumers = inputs_of[producer.precision] or inputs
         if not any(_shapes_fit(producer.port, consumer.port) for consumer in consumers):
             yield producer, consumers[0]
+    # All of one precision count together, since a name need not show that a part is a variant.
+    clashing = {each for each, consumers in inputs_of.items() if _types_clash(outputs_of[each], consumers)}
     for consumer in inputs:
-        producers = _of_same_precision(consumer, outputs)
-        given = {producer.port.dtype for producer in producers}
-        # All of one precision count together, since a name need not show that a part is a variant.
-        taken = {each.port.dtype for each in _of_same_precision(consumer, inputs)}
-        if producers and None not in given | taken and given.isdisjoint(taken):
-            yield producers[0], consumer
+        if consumer.precision in clashing:
+            yield outputs_of[consumer.precision][0], consumer
 
 
-def _of_same_precision(port: _PartPort, others: list[_PartPort]) -> list[_PartPort]:
-    return [other for other in others if other.precision == port.precision]
+def _types_clash(producers: list[_PartPort], consumers: list[_PartPort]) -> bool:
+    given, taken = ({each.port.dtype for each in ports} for ports in (producers, consumers))
+    return bool(given) and None not in given | taken and given.isdisjoint(taken)
+
+
+def _by_precision(ports: list[_PartPort]) -> defaultdict[_Precision, list[_PartPort]]:
+    groups = defaultdict(list)
+    for port in ports:
+        groups[port.precision].append(port)
+    return groups
 
 
 def _shapes_fit(output: Port, consumer: Port) -> bool:
     """Only a rank, or a size that is fixed on both sides, can disagree."""
-    if output.shape is None or consumer.shape is None:
+    if output.shape is None or consumer.shape is None or output.shape == consumer.shape:
         return True
     if len(output.shape) != len(consumer.shape):
         return False

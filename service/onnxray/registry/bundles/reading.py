@@ -1,8 +1,9 @@
 """Reads bundles and their releases, as far as the caller's token lets it."""
 
 import time
+from collections.abc import Callable, Iterable
 from datetime import datetime
-from typing import cast
+from typing import TypeVar, cast
 
 import msgspec
 import sqlalchemy as sa
@@ -16,11 +17,13 @@ from onnxray.registry.catalog import Catalog, search_owners
 from onnxray.registry.errors import Conflict
 from onnxray.registry.history import aliases
 from onnxray.registry.history.kinds import BUNDLES, MODELS
-from onnxray.registry.lookup import Row, load_versions, pushed_fields
+from onnxray.registry.lookup import Row, analysis_statuses, load_versions, pushed_fields
 from onnxray.registry.records import AnalysisStatus, Page, Pushed, Version, Window
 from onnxray.registry.reports.diffs import StoredDiff
 from onnxray.report.base import Record
 from onnxray.report.findings import Finding
+
+T = TypeVar("T")
 
 
 class BundlePart(Version):
@@ -43,6 +46,19 @@ class Release(Pushed):
     @property
     def subject(self) -> str:
         return f"{self.bundle}@{self.version}"
+
+    @property
+    def pending(self) -> bool:
+        return self.status in ("queued", "running")
+
+
+class ReleaseOutline(Pushed):
+    """A release as a row of a table shows it, for which no part's summary is read."""
+
+    version: str
+    status: AnalysisStatus
+    part_count: int
+    file_bytes: int
 
     @property
     def pending(self) -> bool:
@@ -73,6 +89,22 @@ def get_bundle(catalog: Catalog, name: str) -> Bundle:
 
 def list_releases(catalog: Catalog, name: str, window: Window, branch: str | None) -> Page[Release]:
     """Newest first."""
+    return _list(catalog, name, window, branch, lambda connection, row: load_release(connection, name, row))
+
+
+def list_outlines(catalog: Catalog, name: str, window: Window, branch: str | None) -> Page[ReleaseOutline]:
+    """Newest first."""
+    return _list(catalog, name, window, branch, _outline)
+
+
+def get_outline(catalog: Catalog, name: str, ref: str) -> ReleaseOutline:
+    with catalog.registry.database.read() as connection:
+        return _outline(connection, BUNDLES.locate(connection, catalog.access, name, ref))
+
+
+def _list(
+    catalog: Catalog, name: str, window: Window, branch: str | None, load: Callable[[sa.Connection, Row], T]
+) -> Page[T]:
     with catalog.registry.database.read() as connection:
         bundle = BUNDLES.find_owner(connection, catalog.access, name)
         query = sa.select(releases).where(releases.c.bundle_id == bundle.id)
@@ -83,7 +115,7 @@ def list_releases(catalog: Catalog, name: str, window: Window, branch: str | Non
         total = connection.execute(sa.select(sa.func.count()).select_from(query.subquery())).scalar_one()
         query = query.order_by(releases.c.id.desc()).limit(window.limit).offset(window.offset)
         rows = connection.execute(query).all()
-        return Page([load_release(connection, name, row) for row in rows], total, window.following(total))
+        return Page([load(connection, row) for row in rows], total, window.following(total))
 
 
 def get_release(catalog: Catalog, name: str, ref: str) -> Release:
@@ -140,10 +172,22 @@ def load_release(connection: sa.Connection, name: str, row: Row) -> Release:
     return Release(
         bundle=name,
         version=row.label,
-        status=_status(parts),
+        status=_status(part.status for part in parts),
         parts=parts,
         file_bytes=row.file_bytes,
         findings=contents.misfit_findings() + contents.size_findings() if contents else None,
+        **pushed_fields(row, [alias.name for alias in aliases.pointing_at(connection, BUNDLES, row)]),
+    )
+
+
+def _outline(connection: sa.Connection, row: Row) -> ReleaseOutline:
+    parts = sa.select(release_parts.c.version_id).where(release_parts.c.release_id == row.id)
+    statuses = analysis_statuses(connection, parts)
+    return ReleaseOutline(
+        version=row.label,
+        status=_status(statuses),
+        part_count=len(statuses),
+        file_bytes=row.file_bytes,
         **pushed_fields(row, [alias.name for alias in aliases.pointing_at(connection, BUNDLES, row)]),
     )
 
@@ -181,8 +225,8 @@ def _parts(connection: sa.Connection, name: str, release: Row) -> list[BundlePar
     return sorted(parts, key=lambda part: part.part)
 
 
-def _status(parts: list[BundlePart]) -> AnalysisStatus:
-    statuses = {part.status for part in parts}
+def _status(of_parts: Iterable[AnalysisStatus]) -> AnalysisStatus:
+    statuses = set(of_parts)
     if "failed" in statuses:
         return "failed"
     return statuses.pop() if len(statuses) == 1 else "running"
