@@ -2972,7 +2972,9 @@ paths:
         '503':
           $ref: '#/components/responses/Unavailable'
       summary: Cancel a run that has not ended
-      description: It ends as `not_tried`, so a rule that needs it fails until the version is pushed again.
+      description: 'It ends as `not_tried`, so a rule that needs it fails until the version is pushed again.
+
+        If its checks have ended, it keeps them, and lacks only the later measurements.'
       tags:
       - runs
       operationId: cancel_run
@@ -9105,6 +9107,8 @@ components:
           enum:
           - checks
           - comparison
+          - measurements
+          - self_checks
         message:
           type: string
         advice:

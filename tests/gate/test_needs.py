@@ -14,11 +14,12 @@ EXPLAINING = {"self_checks", "suspects", "searches"}
 SLOWDOWN = {"ratio", "latency_causes"}
 
 
-def so_far(error=0.0, latency=None, ratio=None, findings=()):
+def so_far(error=0.0, latency=None, ratio=None, findings=(), busy=False, outputs=1):
     run = compared_run(
         [output(cosine=1.0, error=error, agreement=1.0)], findings=[finding(*each) for each in findings]
     )
-    run.latency_ms = latency and Latency(*latency, load=1)
+    run.latency_ms = latency and Latency(*latency, load=1, machine_busy=busy)
+    run.outputs *= outputs
     run.against.latency_ratio = ratio and Ratio(*ratio)
     return run
 
@@ -28,6 +29,9 @@ def so_far(error=0.0, latency=None, ratio=None, findings=()):
     [
         (STARTER_POLICY, so_far(), set()),
         (STARTER_POLICY, so_far(error=0.5), {"self_checks"}),
+        (STARTER_POLICY, so_far(outputs=2), {"self_checks"}),
+        ("run: {against: other}", so_far(), {"self_checks"}),
+        ("run: {latency: {max: 10}}", so_far(latency=(20, 21), busy=True), {"latency", "profile"}),
         (STARTER_POLICY, so_far(findings=[("dead_output", "error")]), EXPLAINING),
         (STARTER_POLICY, so_far(findings=[("differs_from_expected", "warning")]), EXPLAINING),
         ("forbid: [{severity: warning, level: warn}]", so_far(), {"self_checks"}),

@@ -23,6 +23,7 @@ FAILED = Run(outcome="failed", samples="default", findings=[finding("fails_to_ru
 FAILED_ON_GENERATED = Run(outcome="failed", findings=[finding("fails_to_run", "warning")])
 NOT_TRIED = Run(outcome="not_tried", error=RunError("It needs 90 GB."))
 PARTLY_COMPARED = Gap("comparison", "Only 3 of 9 were compared.")
+NO_SELF_CHECKS = Gap("self_checks", "Another batch was not tried.")
 LOWERED_NAN = finding("non_finite_output", "warning")
 
 
@@ -217,6 +218,10 @@ def test_rules_keep_their_names_when_entries_move(judge):
         ("{severity: error}", sound_run(gaps=[PARTLY_COMPARED], findings=[LOWERED_NAN]), "failed"),
         ("non_finite_output", sound_run(gaps=[Gap("checks", "Only 3 cases ran.")]), "failed"),
         ("does_not_load", sound_run(gaps=[Gap("checks", "Only 3 cases ran.")]), "passed"),
+        ("{severity: error}", sound_run(gaps=[NO_SELF_CHECKS]), "passed"),
+        ("non_finite_output", sound_run(gaps=[NO_SELF_CHECKS]), "passed"),
+        ("{severity: warning}", sound_run(gaps=[NO_SELF_CHECKS]), "failed"),
+        ("batch_dependent", sound_run(gaps=[NO_SELF_CHECKS]), "failed"),
         ("{severity: warning}", REFUSED, "failed"),
     ],
 )

@@ -10,6 +10,7 @@ from tests.support.servers import eventually
 from tests.support.stack import ok, refused, unique
 
 OUTPUTS = "run: {outputs: {max_relative_error: 1%}}"
+MIXING = "(float[batch,8] x) => (float[batch,8] y) { m = ReduceMean<axes=[0]>(x) y = Sub(x, m) }"
 
 
 @contextmanager
@@ -60,10 +61,31 @@ def test_a_run_so_far_hides_a_base_that_the_token_may_not_see(service_with_runs,
 
 def test_an_early_verdict_lists_a_new_warning(service_with_runs, name):
     rig = service_with_runs
-    mixing = "(float[batch,8] x) => (float[batch,8] y) { m = ReduceMean<axes=[0]>(x) y = Sub(x, m) }"
     with holding_latency(rig):
-        rig.upload(name, parsed(mixing))
+        rig.upload(name, parsed(MIXING))
         verdict = ok(check(rig, name, "run: {}", wait=120), 200)
         so_far = rig.get(f"/models/{name}/versions/1/runs/latest")
     for each in (verdict, so_far):
         assert [finding["code"] for finding in each["findings"]] == ["batch_dependent"]
+
+
+def test_a_push_right_behind_another_waits_for_no_measurement_and_repeats_no_warning(service_with_runs, name):
+    rig = service_with_runs
+    with holding_latency(rig):
+        for codes in (["batch_dependent"], []):
+            rig.upload(name, parsed(MIXING))
+            verdict = ok(check(rig, name, "forbid: [batch_dependent]", wait=120), 200)
+            assert [finding["code"] for finding in verdict["findings"]] == codes
+    assert all(latest_run(rig, name, version)["latency_ms"] for version in "12")
+
+
+def test_a_run_that_is_cancelled_after_its_verdict_keeps_its_checks(service_with_runs, name):
+    rig = service_with_runs
+    with holding_latency(rig):
+        rig.upload(name, linear())
+        assert ok(check(rig, name, "run: {}", wait=120), 200)["passed"]
+        ok(rig.request("DELETE", f"/models/{name}/versions/1/runs/latest"), 204)
+    run = latest_run(rig, name)
+    assert (run["outcome"], [each["code"] for each in run["findings"]]) == ("ran", ["cut_short"])
+    assert ok(check(rig, name, "run: {}"), 200)["passed"]
+    assert not ok(check(rig, name, "run: {latency: {max: 1000}}"), 200)["passed"]

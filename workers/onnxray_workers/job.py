@@ -1,6 +1,7 @@
 """Carries one job of any kind from its claim to its stored result."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -20,6 +21,8 @@ from onnxray.storage import MissingFileError, StorageError
 from onnxray.storage.base import disk_errors
 from onnxray_workers.child import Cancelled, Child, Crash, internal_error
 from onnxray_workers.kind import KINDS, Context
+
+_SECONDS_BETWEEN_LOOKS = 0.15
 
 _log = logging.getLogger(__name__)
 
@@ -42,6 +45,7 @@ class _Attempt:
         self._must_stop = must_stop
         self._lost = threading.Event()
         self._start = time.monotonic()
+        self._next_look = math.inf  # For a gate that waits behind this job, once that has sent progress.
 
     def run(self) -> None:
         registry, claim = self._registry, self._claim
@@ -80,15 +84,22 @@ class _Attempt:
             child = Child(self._kind, task, self._registry.settings)  # Forks, so no other thread may run.
             sender.close()
             with self._renewing():
-                result = child.result(
-                    lambda: self._lost.is_set() or self._must_stop(), progress, self._store_progress
-                )
+                result = child.result(self._must_give_up, progress, self._store_progress)
                 if isinstance(result, Failure | Crash | Cancelled):
                     return result
                 return holding.enter_context(self._kind.put_files(self._registry, result))
 
+    def _must_give_up(self) -> bool:
+        if time.monotonic() > self._next_look:
+            self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+            with suppress(*OUTAGES):
+                if queue.give_way_at_once(self._registry, self._claim):
+                    return True
+        return self._lost.is_set() or self._must_stop()
+
     def _store_progress(self, sent: bytes) -> None:
         claim = self._claim
+        self._next_look = min(self._next_look, time.monotonic())
         with suppress(*OUTAGES):  # Then a verdict waits for the result.
             queue.store_progress(
                 self._registry, claim, lambda each: self._kind.store_progress(each, claim, sent)

@@ -4,9 +4,8 @@ from onnxray.gate.evidence import PlannedRun
 from onnxray.gate.policy import Forbidden, LatencyLimits, RunRule
 from onnxray.gate.rules import measurements
 from onnxray.report.runs import RUN_FINDING_SEVERITIES, Run
-from onnxray.report.stages import STAGES, Stage
+from onnxray.report.stages import FOUND_BY_SELF_CHECKS, STAGES, Stage
 
-_FOUND_BY_SELF_CHECKS = ("batch_dependent", "optimizer_mismatch")
 _EXPLAINING: set[Stage] = {"self_checks", "suspects", "searches"}
 
 
@@ -18,18 +17,25 @@ def needed_stages(planned: PlannedRun, run: Run) -> set[Stage]:
     has_error = any(RUN_FINDING_SEVERITIES[finding.code] == "error" for finding in run.findings)
     if has_error or broken - {"latency", "peak_memory"}:
         stages |= _EXPLAINING
-    # A verdict lists the warnings that are new, and a model that answers like its base has none of these.
-    if run.against is None or any(output.has_moved for output in run.against.outputs):
+    # A verdict lists the warnings that are new, and a model that answers like its baseline has none of these.
+    if planned.against or not _answers_like_base(run):
         stages.add("self_checks")
     if "latency" in broken:
         stages |= {"ratio", "latency_causes"}
     return stages | _undecided_timings(rule.latency or LatencyLimits(), run)
 
 
+def _answers_like_base(run: Run) -> bool:
+    if run.against is None:
+        return False
+    has_new_output = len(run.outputs) > len(run.against.outputs)
+    return not has_new_output and not any(output.has_moved for output in run.against.outputs)
+
+
 def _able_to_find(forbidden: Forbidden) -> tuple[Stage, ...]:
     if forbidden.severity == "info" or forbidden.code == "cut_short":
         return STAGES
-    if forbidden.severity == "warning" or forbidden.code in _FOUND_BY_SELF_CHECKS:
+    if forbidden.severity == "warning" or forbidden.code in FOUND_BY_SELF_CHECKS:
         return ("self_checks",)
     return ()
 
@@ -50,6 +56,10 @@ def _undecided_timings(limits: LatencyLimits, run: Run) -> set[Stage]:
     stages: set[Stage] = set()
     if limits.max is not None and (run.latency_ms is None or run.latency_ms.p90 > limits.max):
         stages.add("latency")
+        if run.latency_ms and run.latency_ms.machine_busy:
+            stages.add(
+                "profile"
+            )  # It begins by timing again, and a quiet figure can fail where a busy one warns.
     if limits.max_increase is not None and run.against is not None:
         ratio = run.against.latency_ratio
         if ratio is None or ratio.high > measurements.largest_ratio(limits.max_increase):

@@ -7,7 +7,7 @@ from onnxray.registry.errors import Conflict
 from onnxray.registry.fixes import FinishedFix, VersionFixes, fix_job, store_fix
 from onnxray.registry.jobs import queue
 from onnxray.registry.jobs.records import Job
-from onnxray.registry.runs import requests, results
+from onnxray.registry.runs import progress, requests, results
 from onnxray.registry.runs.version_runs import VersionRuns
 from onnxray.report.fixes import Fix, Obstacle
 
@@ -20,7 +20,7 @@ def cancel_run(catalog: Catalog, model: str, ref: str, run_ref: str) -> None:
     cancelled = results.PackedRun.not_tried(_message(catalog, "run"), "setup")
     with catalog.registry.write() as connection:
         _take_away(connection, requests.run_job(run_id, version_id))
-        results.store_run(connection, run_id, cancelled)
+        progress.end_run(connection, run_id, cancelled)
 
 
 def cancel_fix(catalog: Catalog, model: str, ref: str, fix_ref: str) -> None:

@@ -163,9 +163,13 @@ class _ServiceExecutor:
         if run.runner == LOCAL_RUNNER and self._registry.settings.run == "off":
             return self._stored(run) or Missing(Why.GAP, version_runs.RUNS_ARE_OFF, by_nature=True)
         run_id = self._find_or_start(run)
-        if isinstance(run_id, int) and self._may_start_runs and self._catalog.access.allows("write"):
-            queue.mark_awaited(self._registry, requests.run_job(run_id, self._version.id))
+        if isinstance(run_id, int):
+            self._mark(run_id, awaited=True)
         return run_id
+
+    def _mark(self, run_id: int, *, awaited: bool) -> None:
+        if self._may_start_runs and self._catalog.access.allows("write"):
+            queue.mark_awaited(self._registry, requests.run_job(run_id, self._version.id), awaited=awaited)
 
     def _stored(self, run: PlannedRun) -> int | None:
         """Returns the id of such a run that was made before runs were switched off."""
@@ -248,8 +252,11 @@ class _ServiceExecutor:
             so_far = progress.load(connection, run_id)
         if run.status == "ended":
             return run
-        if so_far and needed_stages(planned, so_far.run).isdisjoint(so_far.pending):
-            return so_far.run
+        if so_far:
+            has_enough = needed_stages(planned, so_far.run).isdisjoint(so_far.pending)
+            self._mark(run_id, awaited=not has_enough)  # Another gate may have marked it otherwise.
+            if has_enough:
+                return so_far.run
         if absence and absence.is_too_long:
             return Missing(Why.MACHINE_FAULT, absence.message)
         if absence:

@@ -24,7 +24,9 @@ Outcome = Literal["ran", "refused", "failed", "not_tried"]
 # did not serve, or onnxray itself failed.
 NotTriedCause = Literal["machine", "unsupported", "setup"]
 # "checks": not all inputs were run or checked, so a finding may be missing. "comparison": `against` covers only some.
-GapKind = Literal["checks", "comparison"]
+# "self_checks": the model was not compared with itself, so only the warnings of that stage may be missing.
+# "measurements": it was stopped after all of those, so only figures and causes are missing.
+GapKind = Literal["checks", "comparison", "self_checks", "measurements"]
 
 # Every code that a run can raise, with its gravest severity. docs/runs.md says what each one means.
 RUN_FINDING_SEVERITIES: dict[str, Severity] = {

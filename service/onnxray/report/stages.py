@@ -9,6 +9,7 @@ from onnxray.report.runs import Run
 # optimisations, which can only warn. "searches" are those for a wrong attribute and for an engine's fault.
 Stage = Literal["self_checks", "latency", "ratio", "suspects", "latency_causes", "profile", "searches"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
+FOUND_BY_SELF_CHECKS = ("batch_dependent", "optimizer_mismatch")
 
 # Is shown a run whose checks have ended and the stages that have not, and returns the stages that it still wants.
 # While "latency" or "ratio" is pending, the run may hold a first figure for it, from fewer timings.

@@ -71,13 +71,13 @@ class Stages:
     def _check_against_itself(self) -> None:
         head, checked = self.head, self.checked
         flow, random = checked.seen.flow, checked.seen.random
-        with self.steps.needed("Another batch was not tried"):
+        with self.steps.needed("Another batch was not tried", "self_checks"):
             self._add(
                 consistency.batch_finding(head, flow, self.session.opened(), checked.variations, random)
             )
         self.session.close()
         if head.process.is_reference:
-            with self.steps.needed("The model was not run without optimisations"):
+            with self.steps.needed("The model was not run without optimisations", "self_checks"):
                 self._add(
                     consistency.optimizer_finding(head, flow, checked.first, checked.first_outputs, random)
                 )

@@ -69,7 +69,8 @@ class Steps:
     def finish(self) -> None:
         """Makes a gap of whatever was cut short outside any step."""
         self._account(0, "checks")
-        if self._run.outcome != "not_tried" and not self._run.gaps:
+        has_gap = any(gap.kind != "self_checks" for gap in self._run.gaps or ())
+        if self._run.outcome != "not_tried" and not has_gap:
             self._report_caught_timeout("Not every check was made", 0)
             self._account(0, "checks")
 

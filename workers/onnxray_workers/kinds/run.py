@@ -62,7 +62,7 @@ def store(registry: Registry, connection: sa.Connection, claim: Claim, result: P
     """A failure of the job is ours, and so says nothing about the model."""
     if isinstance(result, Failure):
         result = PackedRun.not_tried(result.message, "machine" if result.is_of_machine else "setup")
-    results.store_run(connection, int(claim.job.key), result)
+    progress.end_run(connection, int(claim.job.key), result)
 
 
 def store_progress(connection: sa.Connection, claim: Claim, sent: bytes) -> None:

@@ -30,6 +30,7 @@ from onnxray.gate.verdict import Breach, Cause
 from onnxray.report import Report
 from onnxray.report.findings import Finding, Severity
 from onnxray.report.runs import RUN_FINDING_SEVERITIES, Run
+from onnxray.report.stages import FOUND_BY_SELF_CHECKS
 from onnxray.text.units import plural
 
 _SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
@@ -82,7 +83,9 @@ def _absent_from(run: Run | Missing, code: str | None) -> Outcome:
     if missing := why_missing(run):
         return unchecked("").quoting([why_not_run(missing)]).adding("So this cannot be checked.")
     assert isinstance(run, Run)
-    gaps = [] if code == "does_not_load" else gaps_in_findings(run)
+    gaps = (
+        [] if code == "does_not_load" else gaps_in_findings(run, of_self_checks=code in FOUND_BY_SELF_CHECKS)
+    )
     lowered = [finding for finding in run.findings if is_inconclusive(finding)]
     for finding in lowered:
         if finding.code == code:
@@ -97,18 +100,20 @@ def _severity(severity: Severity, case: Candidate) -> Outcome:
     severities = _SEVERITIES[: _SEVERITIES.index(severity) + 1]
     found = [each for each in (*case.report.findings, *_run_findings(case)) if each.severity in severities]
     if not found:
-        return _worst_over_runs(case, lambda run: _nothing_found(run, " or ".join(severities)))
+        return _worst_over_runs(case, lambda run: _nothing_found(run, severities))
     return _found(sorted(found, key=lambda finding: _SEVERITIES.index(finding.severity)))
 
 
-def _nothing_found(run: Run | Missing, severities: str) -> Outcome:
+def _nothing_found(run: Run | Missing, severities: Sequence[Severity]) -> Outcome:
     """Judges a run with no finding of these severities: whether it looked everywhere."""
+    sought = " or ".join(severities)
     if missing := why_missing(run):
-        said = f"The analysis found no {severities}."
+        said = f"The analysis found no {sought}."
         outcome = doubtful(said) if missing.by_nature else unchecked(said)
         return outcome.quoting([why_not_run(missing)])
     assert isinstance(run, Run)
-    return despite_gaps(holds(f"No {severities} was found."), gaps_in_findings(run))
+    gaps = gaps_in_findings(run, of_self_checks="warning" in severities)
+    return despite_gaps(holds(f"No {sought} was found."), gaps)
 
 
 def _run_findings(case: Candidate) -> list[Finding]:

@@ -42,8 +42,7 @@ def judge(case: Candidate) -> Iterator[Judged]:
             elif isinstance(run, Run) and run.outcome == "ran":
                 outcome = limit.judge(run, bound)
                 if limit.key != "latency":  # Only that is measured on one case alone.
-                    gaps = [gap for gap in gaps_of(run) if gap.kind == "checks" or limit.compares]
-                    outcome = despite_gaps(outcome, gaps)
+                    outcome = despite_gaps(outcome, _gaps_in_checks(run, or_comparison=limit.compares))
             else:
                 outcome = _without_measurement(runs, reported_above=section.level in (None, rule.level))
             name = RuleName("run", subject, f"{limit.key}.{limit.bound}")
@@ -103,13 +102,18 @@ def _despite_expected(runs: Outcome, run: Run | Missing) -> Outcome:
     return outcome.quoting([differs[0].message])
 
 
-def gaps_in_findings(run: Run) -> list[Gap]:
+def gaps_in_findings(run: Run, *, of_self_checks: bool = False) -> list[Gap]:
     """Returns the gaps for which the run may lack a finding, or hold an error as only a warning.
 
     An error is lowered unless the baseline does well on the same inputs, so the baseline must have been tried.
     """
-    has_lowered = any(map(is_inconclusive, run.findings))
-    return [gap for gap in gaps_of(run) if gap.kind == "checks" or has_lowered]
+    gaps = _gaps_in_checks(run, or_comparison=any(map(is_inconclusive, run.findings)))
+    return gaps + [gap for gap in gaps_of(run) if of_self_checks and gap.kind == "self_checks"]
+
+
+def _gaps_in_checks(run: Run, *, or_comparison: bool) -> list[Gap]:
+    kinds = ("checks", "comparison") if or_comparison else ("checks",)
+    return [gap for gap in gaps_of(run) if gap.kind in kinds]
 
 
 def despite_gaps(outcome: Outcome, gaps: Sequence[Gap]) -> Outcome:

@@ -5,7 +5,8 @@ up for dead can wake at any time and change nothing.
 
 Models take turns. Whenever one of a model's jobs starts or ends, its other jobs in that queue go to the back, so
 a backlog of one model delays another model's job by one running job at most. A bundle's parts share one turn.
-A run that a gate awaits goes before all that no gate does, and a long one of those gives way to it.
+A run that a gate awaits goes before all that no gate does. One of those gives way to it if it is long, or at once
+if its checks have ended.
 """
 
 import logging
@@ -30,6 +31,7 @@ _QUEUED = jobs.c.lease_until.is_(None)
 _FOR_WORKERS = jobs.c.runner.is_(None)
 _AWAITED = jobs.c.awaited.is_(True)
 _MOST_INTERRUPTIONS = 3  # So that a long run ends, however many gates come.
+_TIME_FOR_AN_IDLE_WORKER = timedelta(seconds=0.2)
 _LONGEST_LAST = sa.case({"runs": 1, "fixes": 2}, value=jobs.c.queue, else_=0)
 _SHARES = 50  # A model may always queue this fraction of the limit, however full others have made the queue.
 _CLAIM_TRIES, _CLAIM_PAUSE_SECONDS = 100, 0.01
@@ -122,14 +124,14 @@ def wait_for(registry: Registry, job: Job, waiter: Waiter, seconds: float) -> bo
     return waiter(has_ended, seconds)
 
 
-def mark_awaited(registry: Registry, job: Job) -> None:
-    """Notes that a gate waits for the job. It writes nothing if the job has ended, so a full disk is no obstacle."""
-    unmarked = _same_work(job) & ~_AWAITED
+def mark_awaited(registry: Registry, job: Job, *, awaited: bool = True) -> None:
+    """Notes whether a gate waits for the job. It writes nothing if the job has ended, so a full disk is no obstacle."""
+    unmarked = _same_work(job) & (~_AWAITED if awaited else _AWAITED)
     with registry.database.read() as connection:
         if connection.scalar(sa.select(jobs.c.id).where(unmarked)) is None:
             return
     with registry.database.write() as connection:
-        _update(connection, unmarked, awaited=True)
+        _update(connection, unmarked, awaited=awaited)
 
 
 def claim_next(registry: Registry, queues: Collection[Queue]) -> Claim | None:
@@ -164,10 +166,22 @@ def held_by_runner(registry: Registry, runner: str, job_id: int, attempt: int) -
 
 def renew(registry: Registry, claim: Claim) -> bool:
     """Extends the lease. Returns false if the job is no longer this worker's."""
+    long = _lease(registry) / 3
     with registry.write() as connection:
-        if _gives_way(registry, connection, claim):
+        time = now(connection)
+        is_in_the_way = time - claim.claimed_at >= long and _is_in_the_way(connection, claim, long / 2)
+        if is_in_the_way and _give_way(connection, claim):
             return False
-        return _update(connection, _held(claim), lease_until=now(connection) + _lease(registry))
+        return _update(connection, _held(claim), lease_until=time + _lease(registry))
+
+
+def give_way_at_once(registry: Registry, claim: Claim) -> bool:
+    """Queues the job again, and returns true, if it keeps a gate waiting and no gate awaits the rest of it."""
+    with registry.database.read() as connection:
+        if not _is_in_the_way(connection, claim, _TIME_FOR_AN_IDLE_WORKER):
+            return False
+    with registry.write() as connection:
+        return _give_way(connection, claim)
 
 
 def hand_back(registry: Registry, claim: Claim, delay: float = 0) -> None:
@@ -262,14 +276,16 @@ def _claim_first(registry: Registry, which: sa.ColumnElement[bool]) -> Claim | N
         return claim
 
 
-def _gives_way(registry: Registry, connection: sa.Connection, claim: Claim) -> bool:
-    """Queues a long job again if no gate awaits it, and no other worker has taken one that a gate does."""
-    time, short = now(connection), _lease(registry) / 3
-    if claim.job.runner or claim.attempt > _MOST_INTERRUPTIONS or time - claim.claimed_at < short:
+def _is_in_the_way(connection: sa.Connection, claim: Claim, patience: timedelta) -> bool:
+    """Whether no gate awaits this job, and no other worker has taken, within that time, one that a gate does."""
+    if claim.job.runner or claim.attempt > _MOST_INTERRUPTIONS:
         return False
-    due = _QUEUED, _FOR_WORKERS, jobs.c.queue == claim.job.queue, jobs.c.available_at < time - short / 2
-    if connection.scalar(sa.select(jobs.c.id).where(_AWAITED, *due).limit(1)) is None:
-        return False
+    due = _QUEUED, _FOR_WORKERS, jobs.c.queue == claim.job.queue
+    waiting = sa.exists().where(_AWAITED, *due, jobs.c.available_at < now(connection) - patience)
+    return bool(connection.scalar(sa.select(waiting & sa.exists().where(_held(claim), ~_AWAITED))))
+
+
+def _give_way(connection: sa.Connection, claim: Claim) -> bool:
     if gave_way := _update(connection, _held(claim) & ~_AWAITED, lease_until=None):
         announce_after_commit(connection, claim.job.queue)
     return gave_way

@@ -11,7 +11,8 @@ import sqlalchemy as sa
 from onnxray.db.tables import runs
 from onnxray.registry.runs import results
 from onnxray.registry.runs.headline import current_of_version
-from onnxray.report.runs import Run
+from onnxray.report.findings import Finding
+from onnxray.report.runs import Gap, Run, RunError
 from onnxray.report.stages import Stage
 
 
@@ -53,3 +54,24 @@ def load(connection: sa.Connection, run_id: int) -> RunSoFar | None:
     """Returns None until the run's checks have ended, and once the run has."""
     stored = connection.scalar(sa.select(runs.c.result).where(runs.c.id == run_id, runs.c.outcome.is_(None)))
     return None if stored is None else _decode(stored)
+
+
+def end_run(connection: sa.Connection, run_id: int, packed: results.PackedRun) -> None:
+    """Stores the result. A run that was stopped after its checks keeps them, since a verdict may rest on them."""
+    error = packed.run.error
+    if error and error.cause == "setup" and (so_far := load(connection, run_id)):
+        packed = results.PackedRun(_cut_short(*so_far, error))
+    results.store_run(connection, run_id, packed)
+
+
+def _cut_short(run: Run, pending: list[Stage], error: RunError) -> Run:
+    message = f"Not every stage was done. {error.message}"
+    run.findings.append(Finding("cut_short", "info", message, error.advice, 1, []))
+    gap = Gap("self_checks" if "self_checks" in pending else "measurements", message, error.advice)
+    run.gaps = [*(run.gaps or ()), gap]
+    # A first figure is too rough to judge every limit by.
+    if "latency" in pending:
+        run.latency_ms = None
+    if "ratio" in pending and run.against and not run.against.same_files:
+        run.against.latency_ratio = None
+    return run

@@ -147,9 +147,9 @@ def newest_run_id(connection: sa.Connection, version_id: int) -> int | None:
 
 
 def headline_run(connection: sa.Connection, version_id: int) -> Run | None:
-    """Returns the built-in runner's ended headline. Trying a model on some device thus changes no verdict."""
+    """Returns the built-in runner's headline, ended or not. Trying a model on some device thus changes no verdict."""
     for run in current_of_version(connection, version_id):
-        if run.outcome and not (run.departure or run.request.scenario or run.request.remote_runner):
+        if not (run.departure or run.request.scenario or run.request.remote_runner):
             return load_run(connection, run.id)
     return None
 

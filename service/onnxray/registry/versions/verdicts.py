@@ -90,8 +90,10 @@ def check_version(
     base = found.version
     with catalog.registry.database.read() as connection:
         version = MODELS.by_id(connection, version_id)
+    gathered = evidence.gather(catalog, version, base, policy, wait)
+    with catalog.registry.database.read() as connection:  # The baseline's run may have gone on meanwhile.
         facts = None if base is None else _facts(connection, version, base)
-    question = Question(policy, facts, found.none_yet, evidence.gather(catalog, version, base, policy, wait))
+    question = Question(policy, facts, found.none_yet, gathered)
     result = VERDICT.obtain(catalog.registry, catalog.waiter, question, version.id, base.id if base else None)
     return result.decode("verdict", Verdict)
 

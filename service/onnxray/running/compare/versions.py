@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxray.report import Report
 from onnxray.report.findings import Finding
-from onnxray.report.graph import Port
+from onnxray.report.graph import Node, Port
 from onnxray.report.runs import (
     NOTICEABLE_ERROR,
     Comparison,
@@ -202,11 +202,14 @@ def same_files_comparison(name: str, outputs: list[RunOutput]) -> VersionCompari
 def comparing_threads(*reports: Report) -> int:
     """Returns how many threads both models get. Several would race where a scatter's indices repeat."""
     nodes = (node for report in reports for node in (*report.nodes, *report.function_nodes))
-    may_race = any(
-        node.op_type.startswith("Scatter") and any(each.constant == "never" for each in node.inputs[1:2])
-        for node in nodes
+    return 1 if any(map(_may_repeat_indices, nodes)) else thread_count()
+
+
+def _may_repeat_indices(node: Node) -> bool:
+    return node.op_type.startswith("Scatter") and (
+        node.attributes.get("reduction", "none") != "none"
+        or any(each.constant == "never" for each in node.inputs[1:2])
     )
-    return 1 if may_race else thread_count()
 
 
 class VersionComparer:

@@ -132,6 +132,7 @@ def cancel_run(model: str, ref: str, run: str) -> None:
     """Cancel a run that has not ended
 
     It ends as `not_tried`, so a rule that needs it fails until the version is pushed again.
+    If its checks have ended, it keeps them, and lacks only the later measurements.
     """
     cancelling.cancel_run(current_catalog(), model, ref, run)
 
