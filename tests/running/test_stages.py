@@ -53,3 +53,15 @@ def test_a_base_in_a_second_process(run_of, monkeypatch, loads):
     else:
         assert run.outcome == "ran" and "base.onnx could not be loaded" in run.not_compared
     assert set(psutil.Process().children()) == before
+
+
+@pytest.mark.parametrize(("megabytes", "fits"), [(400, False), (1200, True)])
+def test_two_processes_share_the_limit_on_memory(run_of, monkeypatch, megabytes, fits):
+    monkeypatch.setattr(client, "_SIZES_LOADED_APART", range(10**6))
+    # Each model keeps 240 MB for the value `all`.
+    text = """(float[1] x) => (float[1] y) <int64[1] size = {60000000}> {
+        row = Mul(x, w) all = Expand(row, size) y = ReduceMax(all) }"""
+    head, base = (model(text, w=np.float32([n])) for n in (3, 2))
+    run = run_of(head, base, limits=RunLimits(memory_bytes=megabytes * 10**6), watcher=lambda *_: ())
+    assert run.outcome == "ran"
+    assert run.against if fits else "more memory than the limit" in run.not_compared

@@ -31,6 +31,7 @@ from onnxray.running.runtimes.base import (
     RuntimeFailure,
     SessionFacts,
 )
+from onnxray.running.session import memory
 from onnxray.running.session.channel import Channel, MessageTooLargeError, Setup
 from onnxray.text.units import format_bytes
 
@@ -112,6 +113,7 @@ class RuntimeProcess:
         self._provider_options = dict(provider_options or {})
         self._on_cpu: RuntimeProcess | None = None
         self._second: RuntimeProcess | None = None
+        self._shares_memory_with: RuntimeProcess | None = None
         self._keys = itertools.count()
         self._open_keys: set[int] = set()
         self._origins: dict[
@@ -129,12 +131,16 @@ class RuntimeProcess:
             process.stop()
 
     def second(self, model_bytes: int) -> "RuntimeProcess | None":
-        """Starts and returns a process like this one, if a model of that size is best loaded there meanwhile."""
+        """Starts and returns a process like this one, if a model of that size is best loaded there meanwhile.
+
+        The two share one limit on memory: each call may take what the other process does not hold when it begins.
+        """
         has_room = 8 * model_bytes < self.limits.memory_bytes
         if not (self.is_reference and model_bytes in _SIZES_LOADED_APART and has_room):
             return None
         second = self._second = self._second or RuntimeProcess(limits=self.limits, scratch=self._scratch)
         second.deadline, second.interruptions = self.deadline, self.interruptions
+        self._shares_memory_with, second._shares_memory_with = second, self
         second.start_early()
         return second
 
@@ -337,6 +343,8 @@ class RuntimeProcess:
             if not self._has_answered:
                 self._receive_greeting()
             if request is not None:
+                if self._child and (other := self._shares_memory_with):
+                    memory.reserve(self._child.pid, other._held_bytes())
                 self._channel.send(request)
             if not awaits_reply:
                 return None
@@ -358,6 +366,11 @@ class RuntimeProcess:
         self.stop()
         self.interruptions.note(failure)
         raise failure
+
+    def _held_bytes(self) -> int:
+        if self._child is None or not self._has_answered:
+            return 0
+        return memory.held_bytes(self._child.pid, self.limits.memory_bytes)
 
     def _receive_greeting(self) -> None:
         status, result = self._channel.receive()

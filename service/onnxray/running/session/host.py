@@ -4,7 +4,6 @@ It holds sessions and answers calls. To start quickly, it imports only numpy and
 """
 
 import contextlib
-import ctypes
 import gc
 import json
 import os
@@ -29,6 +28,7 @@ from onnxray.running.runtimes.base import (
     Session,
     SessionFacts,
 )
+from onnxray.running.session import memory
 from onnxray.running.session.channel import Channel, Setup
 from onnxray.running.session.confinement import confine
 
@@ -38,9 +38,6 @@ _DRIVER_HINT = (
     "which is safe only for models that you trust."
 )
 
-_TRIMS_ABOVE_BYTES = 256 << 20  # Below that, keeping freed memory for the next load is worth more.
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it.
-
 
 class _Host:
     """Each public method is a call that `client.RemoteSession` makes."""
@@ -49,13 +46,13 @@ class _Host:
         self._backend = backend
         self._sessions: dict[int, Session] = {}
         self._prepared: dict[int, Callable[[], object]] = {}
-        self._idle_bytes = _memory("VmRSS")
+        self._idle_bytes = memory.figure("VmRSS")
 
     def load(self, key: int, path: str, options: list[Any]) -> float:
         start = time.perf_counter()
         self._sessions[key] = self._backend.load(path, LoadOptions(*options))
         seconds = time.perf_counter() - start
-        _release_freed_memory()
+        memory.release_freed()
         return seconds
 
     def run(self, key: int, feed: Feed) -> tuple[Feed, float]:
@@ -90,38 +87,13 @@ class _Host:
         return self._backend.clock() - start
 
     def peak_memory(self, key: int) -> int | None:
-        peak = _memory("VmHWM")
+        peak = memory.figure("VmHWM")
         return None if peak is None or self._idle_bytes is None else max(peak - self._idle_bytes, 0)
 
     def close(self, key: int) -> None:
         self._prepared.pop(key, None)
         del self._sessions[key]
-        _release_freed_memory()
-
-
-def _release_freed_memory() -> None:
-    """A load frees as much as the model weighs, which would stay resident beside the next model."""
-    if _malloc_trim and (_memory("VmRSS") or 0) > _TRIMS_ABOVE_BYTES:
-        _malloc_trim(0)
-
-
-def _memory(field: str) -> int | None:
-    """Returns a figure of this process in bytes, or None where there is no /proc."""
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/status").read_text().splitlines():
-            if line.startswith(f"{field}:"):
-                return int(line.split()[1]) * 1024
-    return None
-
-
-def _limit_memory(memory_bytes: int) -> None:
-    """The limit is on top of what the interpreter and the runtime's library have taken."""
-    _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
-    limit = memory_bytes + (_memory("VmData") or 0)
-    if ceiling != resource.RLIM_INFINITY:
-        limit = min(limit, ceiling)
-    with contextlib.suppress(ValueError):  # macOS has no such limit.
-        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+        memory.release_freed()
 
 
 def main(setup: Setup) -> None:
@@ -147,7 +119,7 @@ def main(setup: Setup) -> None:
         hint = _DRIVER_HINT if isinstance(failure, DriverError) and not setup.unconfined else ""
         channel.send(["failed", [f"{failure.message} {hint}".strip(), failure.cause]])
         return
-    _limit_memory(setup.memory_bytes)
+    memory.set_limit(setup.memory_bytes)
     host = _Host(backend)
     channel.send(
         [
