@@ -6,6 +6,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from onnxray.gate import Baseline, check, parse_policy
 from tests.compare.reports import report_of
+from tests.support.builders import external, graph, model, value
 
 
 def network(stride=2, width=4, size=16, pool=True, extra=(), seed=0, activation="LeakyRelu", alpha=0.1):
@@ -113,6 +114,17 @@ def test_with_no_baseline_the_largest_parts_are_named(base):
     ]
     first = causes("limits: {file_bytes: 1}", base)[0]
     assert (first.weight, first.amount) == ("layer2.weight", 64 * 64 * 4)
+
+
+@pytest.mark.parametrize("metric, amount", [("parameter_count", 100), ("weight_bytes", 400)])
+def test_a_weight_whose_data_is_missing_is_still_the_largest_part(metric, amount):
+    ones = [numpy_helper.from_array(np.float32([each]), f"c{each}") for each in range(30)]
+    total = helper.make_node("Sum", ["x", "w", *(each.name for each in ones)], ["y"])
+    stored = [*ones, external("w", [100], location="absent.bin")]
+    report = report_of(model(graph([total], [value("x", [100])], [value("y", [100])], stored)))
+    first, second, *_ = causes(f"limits: {{{metric}: 1}}", report)
+    assert (first.weight, first.amount) == ("w", amount)
+    assert second.message.endswith(("(1 parameter)", "(4 B)"))
 
 
 def test_a_target_and_an_operator_name_their_nodes():

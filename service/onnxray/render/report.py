@@ -101,7 +101,7 @@ def _size(report: Report) -> Iterator[Block]:
                 each.name,
                 each.dtype or "unknown",
                 format_shape(each.shape),
-                format_bytes(each.bytes),
+                format_bytes(each.bytes or each.memory_bytes or 0),
                 each.module,
             ]
             for each in size.largest[:5]

@@ -23,6 +23,7 @@ class LargeTensor(Record):
     bytes: int  # On disk.
     module: str
     op_type: str | None
+    memory_bytes: int | None = None  # Known also if its data is missing. None in reports of 0.2.0.
 
 
 class Saving(Record):

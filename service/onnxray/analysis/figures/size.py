@@ -61,9 +61,19 @@ def measure_size(
     by_category["graph"] = file_bytes - sum(by_category.values())
     largest = [
         LargeTensor(
-            each.id, each.name, each.dtype, each.shape, each.disk_bytes, each.module, _op_type(each, nodes)
+            each.id,
+            each.name,
+            each.dtype,
+            each.shape,
+            each.disk_bytes,
+            each.module,
+            _op_type(each, nodes),
+            each.bytes,
         )
-        for each in heapq.nlargest(_LARGEST, tensors, key=lambda tensor: (tensor.disk_bytes, tensor.bytes))
+        # A weight whose data is missing takes no room on disk, and is no smaller for that.
+        for each in heapq.nlargest(
+            _LARGEST, tensors, key=lambda each: (each.disk_bytes or each.bytes, each.bytes)
+        )
     ]
     return Size(
         file_bytes=file_bytes,

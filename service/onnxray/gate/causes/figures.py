@@ -97,20 +97,23 @@ def _layout(weight: Weight | LargeTensor) -> str:
 
 
 def parts_of_file(report: Report) -> Iterator[Cause]:
-    yield from weights_by_bytes(report)
+    yield from _largest_weights(report, lambda tensor: tensor.bytes)
     for category, size in report.size.by_category.items():
         if category != "weights":
             yield model_cause("Outside the weights", category.replace("_", " "), size)
 
 
 def weights_by_bytes(report: Report) -> Iterator[Cause]:
-    for tensor in report.size.largest:
-        yield weight_cause(tensor.name, None, tensor.module, _layout(tensor), tensor.bytes)
+    return _largest_weights(report, lambda tensor: tensor.memory_bytes or tensor.bytes)
 
 
 def weights_by_parameters(report: Report) -> Iterator[Cause]:
+    return _largest_weights(report, lambda tensor: math.prod(tensor.shape))
+
+
+def _largest_weights(report: Report, size: Callable[[LargeTensor], int]) -> Iterator[Cause]:
     for tensor in report.size.largest:
-        yield weight_cause(tensor.name, None, tensor.module, _layout(tensor), math.prod(tensor.shape))
+        yield weight_cause(tensor.name, None, tensor.module, _layout(tensor), size(tensor))
 
 
 def operators_by_count(report: Report) -> Iterator[Cause]:
@@ -181,7 +184,9 @@ def _ranked(causes: Iterable[Cause], figure: Figure, direction: int, sign: str) 
     """Returns the causes that move the figure furthest in this direction, with their amounts in words."""
     moving = [cause for cause in causes if (cause.amount or 0) * direction > 0]
     moving.sort(key=lambda cause: -(cause.amount or 0) * direction)
-    noun = {"macs": " MACs", "parameter_count": " parameters"}.get(figure.name, "")
+    noun = {"macs": " MAC", "parameter_count": " parameter"}.get(figure.name, "")
     for cause in moving[:MOST_CAUSES]:
-        cause.message += f" ({sign}{figure.show(int(abs(cause.amount or 0)))}{noun})"
+        amount = int(abs(cause.amount or 0))
+        unit = f"{noun}s" if noun and amount != 1 else noun
+        cause.message += f" ({sign}{figure.show(amount)}{unit})"
     return moving[:MOST_CAUSES]
