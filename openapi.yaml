@@ -1697,7 +1697,7 @@ paths:
         required: false
       - in: query
         name: format
-        description: CSV gives the next page in a Link header.
+        description: CSV gives all versions, or with `limit` or `scenario` a page and a Link header for the next.
         schema:
           type: string
           default: json
@@ -7800,10 +7800,15 @@ components:
           type:
           - string
           - 'null'
+        memory_bytes:
+          type:
+          - integer
+          - 'null'
       required:
       - bytes
       - dtype
       - id
+      - memory_bytes
       - module
       - name
       - op_type

@@ -5,6 +5,7 @@ import pytest
 
 from onnxray.registry import Access, Catalog, search
 from onnxray.registry.records import Window
+from onnxray.registry.runs.history import whole_history
 from tests.service.samples import damaged, dense, digest, tarred, with_data
 from tests.support.servers import eventually
 from tests.support.stack import ok, refused, unique
@@ -145,6 +146,13 @@ def test_figures_over_time(family):
         "batch=1",
     )
     assert client.request("GET", response.links["next"]["url"]).text.splitlines()[1].startswith("1,")
+
+
+def test_the_whole_history_goes_past_its_first_page(service, name):
+    for _ in range(3):
+        service.upload(name, dense())
+    whole = whole_history(Catalog(service.registry, Access()), name, search.VersionQuery(), Window(2))
+    assert ([each.version for each in whole.items], whole.next) == (["3", "2", "1"], None)
 
 
 def test_csv_holds_no_formula(service, name):

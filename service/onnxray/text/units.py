@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+SMALLEST_PERCENT = 0.01
+
 
 def format_bytes(count: float | None) -> str:
     """Decimal units, as in "90.4 MB"."""
@@ -18,8 +20,8 @@ def format_count(count: float | None) -> str:
 def format_percent(share: float) -> str:
     """Writes the size of a share as a percentage, without ever rounding it to nothing."""
     percent = abs(share) * 100
-    if 0 < percent < 0.01:
-        return "under 0.01%"
+    if 0 < percent < SMALLEST_PERCENT:
+        return f"under {SMALLEST_PERCENT}%"
     if percent >= 100:
         return f"{percent:,.0f}%"
     return f"{percent:.3g}%" if percent >= 1 else f"{percent:.2g}%"

@@ -3,8 +3,9 @@
 import msgspec
 
 from onnxray.registry.catalog import Catalog
-from onnxray.registry.records import HistoryPoint, Page
+from onnxray.registry.records import HistoryPoint, Page, Window
 from onnxray.registry.runs.current import current_runs
+from onnxray.registry.search import VersionQuery
 from onnxray.report.runs import Outcome, Run
 
 
@@ -36,6 +37,17 @@ def with_runs(
         entry = HistoryEntry(**msgspec.structs.asdict(point))
         entries.append(_measured(entry, run) if run else entry)
     return Page(entries, page.total, page.next, page.total_complete)
+
+
+def whole_history(catalog: Catalog, model: str, query: VersionQuery, first: Window) -> Page[HistoryEntry]:
+    """Returns this page and all that follow it as one."""
+    entries: list[HistoryEntry] = []
+    window: Window | None = first
+    while window:
+        page = with_runs(catalog, model, catalog.history(model, query, window), None)
+        entries += page.items
+        window = page.next
+    return Page(entries, len(entries), None)
 
 
 def _measured(entry: HistoryEntry, run: Run) -> HistoryEntry:

@@ -6,10 +6,10 @@ from datetime import datetime
 from typing import Any
 
 import msgspec
-from flask import Response
+from flask import Response, request
 
 from onnxray.registry.records import Page, Window
-from onnxray.registry.runs.history import HistoryEntry, with_runs
+from onnxray.registry.runs.history import HistoryEntry, whole_history, with_runs
 from onnxray.registry.scenarios.version_scenarios import scenario_history
 from onnxray.registry.search import VersionQuery
 from onnxray.registry.versions import edits
@@ -58,6 +58,8 @@ def get_history(search: tuple[Window, tuple[dict[str, Any], VersionQuery]], mode
     One entry for each version that has a report, newest first, with its verdict and what its headline run measured.
     """
     window, (options, query) = search
+    if options["format"] == "csv" and options["scenario"] is None and not request.args.get("limit"):
+        return _as_csv(whole_history(current_catalog(), model, query, window), model)
     if options["scenario"] is None:
         page = current_catalog().history(model, query, window)
     else:

@@ -199,7 +199,11 @@ class VersionSearch(Paged):
 
 
 class HistorySearch(VersionSearch):
-    format = choice(("json", "csv"), "CSV gives the next page in a Link header.", load_default="json")
+    format = choice(
+        ("json", "csv"),
+        "CSV gives all versions, or with `limit` or `scenario` a page and a Link header for the next.",
+        load_default="json",
+    )
     scenario = Text("Give the figures at this scenario's sizes. They are null where a version has none.")
     wait = wait_field("Seconds to hold the answer for a scenario's figures that are being computed.")
 

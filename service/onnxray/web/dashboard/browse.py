@@ -116,7 +116,6 @@ def _model_row(model: Model) -> ModelRow:
 
 
 _CHART_VERSIONS = 100
-_CSV_ROWS = 1000  # The most that the API gives at once.
 
 
 @pages.get("/models/<model>")
@@ -133,8 +132,7 @@ def model_page(model: str) -> str:
     }
     return render_template(
         "model.html",
-        csv_url=url_for("models.get_history", model=model, format="csv", limit=_CSV_ROWS, **filters),
-        csv_rows=_CSV_ROWS,
+        csv_url=url_for("models.get_history", model=model, format="csv", **filters),
         is_filtered=bool(filters),
         model=catalog.model(model),
         page=listed,

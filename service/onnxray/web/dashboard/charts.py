@@ -11,7 +11,7 @@ from onnxray.compare.records import FigureChange
 from onnxray.registry.records import Version
 from onnxray.report.runs import LOCAL_RUNNER, Comparison, Run
 from onnxray.report.structure import Summary
-from onnxray.text.units import format_milliseconds, format_share
+from onnxray.text.units import SMALLEST_PERCENT, format_milliseconds, format_share
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Delta:
     share: str = ""
     partial: bool = False  # A side is a lower bound.
     note: str = ""
+    signed_share: str = ""  # Empty for a change too small to write as a percentage.
 
 
 def delta_of(figure: Figure, change: FigureChange) -> Delta:
@@ -32,7 +33,9 @@ def delta_of(figure: Figure, change: FigureChange) -> Delta:
     if moved is None:
         return Delta("same", "no change", partial=not change.complete)
     direction, sign = ("up", "+") if change.delta > 0 else ("down", "−")
-    return Delta(direction, sign + moved.amount, moved.share, not change.complete)
+    is_tiny = abs(change.delta) < (change.base or 0) * SMALLEST_PERCENT / 100
+    signed_share = sign + moved.share if moved.share and not is_tiny else ""
+    return Delta(direction, sign + moved.amount, moved.share, not change.complete, signed_share=signed_share)
 
 
 def delta_between(figure: Figure, base: Summary, head: Summary) -> Delta:
