@@ -1,6 +1,7 @@
 """What the tests of actions share."""
 
 import io
+import re
 
 import numpy as np
 
@@ -29,6 +30,14 @@ def come_back_to(page):
     """As on returning to its tab, which spares the wait until the page looks for changes by itself."""
     page.wait_for_function("() => document.onvisibilitychange")
     page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+
+def failed_builds_link(stack, *arguments):
+    """Pushes a version that fails its gate, and returns the one address that the build's log shows."""
+    pushed = stack.run("push", *arguments, ONNXRAY_URL=stack.url, ONNXRAY_TOKEN=stack.token("write"))
+    assert pushed.returncode == 1, pushed.stderr
+    [link] = set(re.findall(rf"{re.escape(stack.url)}/models/[^\s)]+", pushed.stdout + pushed.stderr))
+    return link
 
 
 def npz(**shapes):

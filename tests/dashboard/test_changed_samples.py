@@ -15,8 +15,9 @@ from playwright.sync_api import expect
 from onnxray.db import tables
 from onnxray.registry import Registry
 from onnxray.registry.versions import files
+from onnxray.running.compare.pictures import image_picture
 from onnxray.settings import Settings
-from tests.dashboard.acting import fits_its_window
+from tests.dashboard.acting import failed_builds_link, fits_its_window
 from tests.dashboard.conftest import one_database
 from tests.dashboard.test_hostile_names import MARKUP
 from tests.dashboard.test_runs import PHONE, run_again, tile
@@ -88,15 +89,11 @@ def test_a_blinded_detectors_link_shows_the_lost_boxes_and_leads_to_the_node(pag
     (tmp_path / "blind.onnx").write_bytes(detector(2))  # Scores of 0.9 round to 0.
     photos = {"one.npz": squares((0, 0, 0)), "two.npz": squares((0, 32, 16), (1, 96, 48))}
     (tmp_path / "photos.zip").write_bytes(zipped(photos))
-    pushed = stack.run(
-        *("push", tmp_path / "blind.onnx", "--model", name, "--samples", tmp_path / "photos.zip"),
-        ONNXRAY_URL=stack.url,
-        ONNXRAY_TOKEN=stack.token("write"),
+    page.goto(
+        failed_builds_link(
+            stack, tmp_path / "blind.onnx", "--model", name, "--samples", tmp_path / "photos.zip"
+        )
     )
-    assert pushed.returncode == 1, pushed.stderr
-    [link] = set(re.findall(rf"{re.escape(stack.url)}/models/[^\s)]+", pushed.stdout + pushed.stderr))
-
-    page.goto(link)
     expect(page.locator("#works.bad h2")).to_contain_text("keeps 0 of 3 detections")
     expect(page.locator("#works .tiles > div").first).to_contain_text(
         re.compile(r"Detections kept.*0 of 3", re.DOTALL)
@@ -245,17 +242,25 @@ def test_a_runner_brings_the_engines_node_its_reproducer_and_the_changed_samples
 
 
 @one_database
-@pytest.mark.parametrize("count, status", [(6, 204), (7, 422)])
-def test_a_runner_may_post_only_a_few_changed_samples(stack, count, status):
+def test_a_runner_may_post_only_a_few_changed_samples_with_small_pictures(stack):
     name, runner = unique(), ByHand(stack)
     stack.upload(name, shifted((1, 3), 0))
     ask_for_run(stack, name, runner.name)
-    sample = {"name": "a", "changed": 1, "total": 1, "before": {}, "after": {}}
-    body = {
-        "run": {"runtime": runner.runtime, "outcome": "ran"},
-        "changed_samples": {"expected": [sample] * count},
-    }
-    assert runner.on(runner.claim(), "PUT", "result", json=body).status_code == status
+    job = runner.claim()
+
+    def post(png, count=1):
+        picture = {"png": base64.b64encode(png).decode(), "width": 8, "height": 8}
+        sample = {"name": "a", "changed": 1, "total": 1, "before": {}, "after": {}, "picture": picture}
+        run = {"runtime": runner.runtime, "outcome": "ran"}
+        return runner.on(
+            job, "PUT", "result", json={"run": run, "changed_samples": {"expected": [sample] * count}}
+        )
+
+    small, larger = (image_picture(np.zeros((side, side, 3))).png for side in (8, 9))
+    refused(post(small, count=7), 422, "invalid_body")
+    for png in (larger, b"<svg/>", small + bytes(2000)):
+        assert "a picture is" in refused(post(png), 422, "invalid_body")
+    ok(post(small, count=6), 204)
 
 
 @one_database

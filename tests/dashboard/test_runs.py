@@ -9,6 +9,7 @@ from onnx.helper import make_node
 from onnxruntime.quantization import quantize_dynamic
 from playwright.sync_api import expect
 
+from tests.dashboard.acting import failed_builds_link
 from tests.dashboard.conftest import one_database
 from tests.dashboard.samples import classifier
 from tests.dashboard.test_hostile_names import CLOSING, MARKUP
@@ -51,13 +52,7 @@ def test_a_failed_int8_builds_link_leads_to_the_node_to_blame(page, stack, tmp_p
     quantize_dynamic(layers(), int8, reduce_range=True)  # Some processors saturate on the full range.
     with_scale_times(int8, "w1_scale", 3)
     policy.write_text("run: {outputs: {max_relative_error: 10%}}")
-    pushed = stack.run(
-        *("push", int8, "--model", name, "--policy", policy),
-        ONNXRAY_URL=stack.url,
-        ONNXRAY_TOKEN=stack.token("write"),
-    )
-    assert pushed.returncode == 1, pushed.stderr
-    [link] = set(re.findall(rf"{re.escape(stack.url)}/models/[^\s)]+", pushed.stdout + pushed.stderr))
+    link = failed_builds_link(stack, int8, "--model", name, "--policy", policy)
 
     page.goto(link)
     works = page.locator("main > :first-child")

@@ -1,5 +1,6 @@
 """The samples whose decisions changed, with both models' answers. They are kept apart from the run, and bounded."""
 
+import struct
 from typing import Annotated
 
 from msgspec import Meta
@@ -10,6 +11,8 @@ MOST_SAMPLES = 6  # For each comparison.
 MOST_BOXES = 30  # For each answer.
 MOST_SYMBOLS = 300  # Of a line of text.
 LONGEST_SIDE = 256  # Of a picture, in pixels.
+PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_PNG_OVERHEAD_BYTES = 1024
 
 _Side = Annotated[int, Meta(ge=1, le=LONGEST_SIDE)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
@@ -20,6 +23,14 @@ class Picture(Record):
     png: bytes
     width: _Side
     height: _Side
+
+    def __post_init__(self) -> None:
+        """A runner's picture is not trusted, and a browser allocates what the PNG's own header says."""
+        header = PNG_SIGNATURE + struct.pack(">I4sII", 13, b"IHDR", self.width, self.height)
+        if not self.png.startswith(header):
+            raise ValueError(f"a picture is no PNG of {self.width} by {self.height} pixels")
+        if len(self.png) > _PNG_OVERHEAD_BYTES + 4 * self.width * self.height:
+            raise ValueError("a picture is larger than its pixels")
 
 
 class ScoredLabel(Record):

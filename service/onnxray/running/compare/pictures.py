@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 
-from onnxray.report.changed_samples import LONGEST_SIDE, Picture
+from onnxray.report.changed_samples import LONGEST_SIDE, PNG_SIGNATURE, Picture
 from onnxray.running.items import is_float
 from onnxray.running.runtimes.base import Array, Feed
 
@@ -97,4 +97,4 @@ def _encode(pixels: Array) -> Picture:
     framed = (
         struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks
     )
-    return Picture(b"\x89PNG\r\n\x1a\n" + b"".join(framed), width, height)
+    return Picture(PNG_SIGNATURE + b"".join(framed), width, height)
