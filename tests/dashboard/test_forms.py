@@ -61,6 +61,14 @@ def test_other_sizes_keep_the_given_shapes_and_values(page, stack):
     run = stack.get(f"/models/{name}/versions/1/runs/latest", wait=120)
     assert (run["input_shapes"], run["values"]) == ({"x": [3, 6], "any": [4, 5], "flag": []}, {"flag": True})
 
+    # The API keeps them too.
+    for body, x, other in (
+        ({"dims": {"length": 2}}, [3, 2], [4, 5]),
+        ({"shapes": {"any": [7]}}, [3, 0], [7]),
+    ):
+        run = ok(stack.request("POST", f"/models/{name}/versions/1/runs?wait=120", json=body), 201)
+        assert run["input_shapes"] == {"x": x, "any": other, "flag": []}
+
 
 @pytest.mark.parametrize(
     "body",

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Collection, Sequence
+from itertools import count, takewhile
 
 from onnxray.report.graph import Port
+from onnxray.report.structure import Summary
 
 _BATCH_NAME = re.compile(r"batch|^(n|b|bs)$", re.IGNORECASE)
 _SEQUENCE_NAME = re.compile(r"seq|len|time|frame|token|sample|past|cache|^t$", re.IGNORECASE)
@@ -22,6 +24,23 @@ def axes_of(port: Port, dims: Collection[str]) -> list[str]:
         for axis, size in enumerate(port.shape or ())
     ]
     return [name if name in dims else "" for name in names]
+
+
+def dims_of_input(port: Port, dims: Collection[str]) -> set[str]:
+    """Returns those of `dims` that are sizes of the input's axes, whether or not it declares its rank."""
+    if port.shape is not None:
+        return set(axes_of(port, dims)) - {""}
+    return set(takewhile(lambda name: name in dims, (f"{port.name}[{axis}]" for axis in count())))
+
+
+def given_dims(summary: Summary) -> dict[str, int]:
+    """Returns the sizes that an analysis was given. A name such as "past + length" follows from its terms."""
+    worked_out = {*summary.assumed_dims, *summary.implied_dims}
+    return {
+        name: size
+        for name, size in summary.dims.items()
+        if name not in worked_out and not {"+", "*"} & set(name)
+    }
 
 
 def is_named_as_batch(name: str) -> bool:

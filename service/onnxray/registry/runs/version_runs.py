@@ -22,6 +22,7 @@ from onnxray.registry.runners import roster
 from onnxray.registry.runs import headline, requests, results, sample_sets
 from onnxray.registry.scenarios.version_scenarios import run_inputs
 from onnxray.report.base import Json
+from onnxray.report.dimensions import dims_of_input, given_dims
 from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import LOCAL_RUNNER, Profile, Run, TaskChoice
 from onnxray.report.structure import Summary
@@ -176,7 +177,7 @@ class VersionRuns:
             if request.samples is not None:
                 samples = sample_sets.require_set(connection, version.model_id, request.samples)
                 sample_sets.check_fits(samples, interface, self.version.subject)
-            request.sizes = options.sizes or request.sizes
+            request.sizes = _changed_sizes(request.sizes, options.sizes, interface)
             request.values = request.values | options.values
             return requests.start_run(connection, version.id, request)
 
@@ -195,6 +196,21 @@ class VersionRuns:
                 f"{self.version.subject} has no run {ref[:200]!r}. POST to its runs to start one.",
             )
         return found
+
+
+def _changed_sizes(own: InputSizes, asked: InputSizes, interface: Summary) -> InputSizes:
+    """Returns the version's own sizes with those that a run asks for in their place."""
+    if asked.dims.items() <= own.dims.items() and asked.shapes.items() <= own.shapes.items():
+        return own
+    ports = {port.name: port for port in interface.inputs}
+    # The version's shapes go on as dimensions, which other inputs can share. Only a shape can give a rank.
+    shapes = {
+        name: shape for name, shape in own.shapes.items() if name in ports and ports[name].shape is None
+    }
+    shapes |= asked.shapes
+    settled = {dim for name in shapes for dim in dims_of_input(ports[name], interface.dims)}
+    dims = {name: size for name, size in given_dims(interface).items() if name not in settled}
+    return InputSizes(dims | asked.dims, shapes)
 
 
 def _usual_base(connection: sa.Connection, version: lookup.Row) -> lookup.Row | None:

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from onnxray.analysis.tracing.binding import bind_inputs
 from onnxray.modelfile.editing import set_nodes
 from onnxray.report import Report
+from onnxray.report.dimensions import given_dims
 from onnxray.report.findings import Finding
 from onnxray.report.graph import Node
 from onnxray.report.input_sizes import InputSizes, format_settings
 from onnxray.report.runs import RunError
 from onnxray.running.findings import as_sentence, bounded, run_finding
-from onnxray.running.inputs.given import given_dims
 from onnxray.running.inputs.trials import Trial
 from onnxray.running.node_names import node_in_words, node_place
 from onnxray.running.runtimes.base import BUILT_IN_DOMAINS, LoadOptions, RuntimeFailure

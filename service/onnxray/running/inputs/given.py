@@ -7,7 +7,6 @@ import numpy as np
 
 from onnxray.report.base import Json
 from onnxray.report.graph import Port
-from onnxray.report.structure import Summary
 from onnxray.running.runtimes.base import Array
 from onnxray.text.suggestions import suggestion
 from onnxray.text.units import format_shape
@@ -15,16 +14,6 @@ from onnxray.text.units import format_shape
 
 class UnfitInputError(ValueError):
     """No value can be made for an input, or the given one does not fit it."""
-
-
-def given_dims(summary: Summary) -> dict[str, int]:
-    """Returns the sizes that an analysis was given. A name such as "past + length" follows from its terms."""
-    worked_out = {*summary.assumed_dims, *summary.implied_dims}
-    return {
-        name: size
-        for name, size in summary.dims.items()
-        if name not in worked_out and not {"+", "*"} & set(name)
-    }
 
 
 def check_values(inputs: list[Port], values: Mapping[str, Json]) -> None:

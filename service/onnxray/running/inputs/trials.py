@@ -12,13 +12,14 @@ import numpy as np
 from onnxray.analysis.reading.attributes import plain_elements
 from onnxray.analysis.tracing.binding import bind_inputs
 from onnxray.report.base import Json
+from onnxray.report.dimensions import given_dims
 from onnxray.report.graph import MAX_LISTED_ELEMENTS, Port
 from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import Run
 from onnxray.report.structure import Summary
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.inputs.generating import InputGenerator, Style
-from onnxray.running.inputs.given import check_values, given_dims, given_value
+from onnxray.running.inputs.given import check_values, given_value
 from onnxray.running.inputs.sizes import SizeLadder
 from onnxray.running.runtimes.base import Array, Feed, RuntimeFailure
 from onnxray.running.session.client import CrashError, RemoteSession

@@ -13,6 +13,7 @@ from onnxray.registry.runs import sample_sets
 from onnxray.registry.runs.requests import DEFAULT_SAMPLES, RunRequest
 from onnxray.registry.runs.version_runs import VersionRuns
 from onnxray.registry.scenarios import version_scenarios
+from onnxray.report.dimensions import dims_of_input
 from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import LOCAL_RUNNER
 from onnxray.report.structure import Summary
@@ -79,13 +80,12 @@ def editable_sizes(summary: Summary, given: InputSizes) -> InputSizes:
 
     A dimension that a shape or a list of values settles gets no field, since the two could disagree.
     """
-    shapes, settled = {}, set[object]()
+    shapes, settled = {}, set[str]()
     for port in summary.inputs:
         if port.name in given.shapes:
             shapes[port.name] = given.shapes[port.name]
         if port.name in shapes or isinstance(summary.values.get(port.name), list):
-            axes = port.shape or shapes.get(port.name, [])
-            settled.update(port.shape or (), (f"{port.name}[{axis}]" for axis in range(len(axes))))
+            settled |= dims_of_input(port, summary.dims)
     dims = {name: size for name, size in summary.dims.items() if name in given.dims or name not in settled}
     return InputSizes(dims, shapes, summary.values)
 
