@@ -100,6 +100,7 @@ class ReferenceCheck:
         run.reference = self._measure(self._head, LoadOptions(thread_count()), run)
         if self._failure:
             run.findings.append(self._failure)
+        _clear_declarations(run.findings, run.reference)
         differing = self._beyond_tolerance(run.reference.outputs, lambda _: self._rounding)
         if differing:
             differing = self._beyond_tolerance(differing, self._tolerance)
@@ -229,6 +230,16 @@ class ReferenceCheck:
             [Place(output.name) for output in differing],
             "error" if any(map(self._is_gross, differing)) else "warning",
         )
+
+
+def _clear_declarations(findings: list[Finding], reference: Comparison) -> None:
+    """Removes the finding that blames an output's declaration, where it is the engine that gives another shape."""
+    misshapen = {output.name for output in reference.outputs if output.mismatch == "shape"}
+    findings[:] = [
+        each
+        for each in findings
+        if each.code != "output_mismatch" or not {place.name for place in each.places} <= misshapen
+    ]
 
 
 def _precision_finding(runtime: str, precision: str | None, differing: list[OutputComparison]) -> Finding:
