@@ -79,8 +79,10 @@ def test_time_is_the_profiles_and_a_node_that_did_not_run_has_none(page, stack, 
     (row,) = [row for row in profile["nodes"] if row["node"] == "/block.0/MatMul"]
     page.goto(f"models/{name}/versions/3/graph?node=0&colour=time&run={first}")
     expect(page.locator(".legend summary")).to_have_text(f"Measured time in run {first} on local")
+    # The profiler counts whole microseconds, so a quick node can take none.
+    shown = f"{row['milliseconds']:.3g} ms" if row["milliseconds"] >= 0.001 else "under 0.001 ms"
     for place in (".box.chosen", ".details .measured"):
-        expect(page.locator(place)).to_contain_text(f"{row['milliseconds']:.3g} ms")
+        expect(page.locator(place)).to_contain_text(shown)
     # The runtime removes an Identity.
     expect(page.get_by_role("button", name="/block.0/Identity")).to_have_class(UNMEASURED)
     page.get_by_label("Colour by").select_option("error")

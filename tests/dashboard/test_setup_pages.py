@@ -1,6 +1,7 @@
 """The pages of what all models share: targets, runners and webhooks."""
 
 import json
+import threading
 from datetime import timedelta
 
 import pytest
@@ -153,7 +154,11 @@ def test_a_webhook_shows_its_secret_once_and_lists_its_deliveries(admin, stack, 
     dialog.get_by_role("button", name="Make a new secret").click()
     second = take_secret()
     admin.get_by_role("link", name="All", exact=True).click()
+    page_is_shown = threading.Event()
+    receiver.answers[name].append(lambda handler: page_is_shown.wait(60) and handler.wfile.write(answer(204)))
     confirm(admin.locator("#deliveries"), "Send again")
+    expect(admin.locator("#deliveries .badge")).not_to_contain_text("delivered")
+    page_is_shown.set()
     expect(admin.locator("#deliveries .badge")).to_contain_text("delivered")
     for secret, request in zip((first, second), receiver.received[name], strict=True):
         assert secret.verify(request.body, request.headers) == json.loads(request.body)

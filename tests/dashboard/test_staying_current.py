@@ -1,11 +1,14 @@
 """An open page follows the service, and keeps what a person has done to it."""
 
+import re
+
 from playwright.sync_api import expect
 
 from tests.dashboard.acting import REFUSALS, come_back_to, open_dialog, refusal
 from tests.dashboard.conftest import one_database
 from tests.dashboard.samples import POLICY
 from tests.service.samples import dense
+from tests.service.test_sharing import held
 from tests.support.browser import signed_in
 from tests.support.stack import ok, unique
 
@@ -63,3 +66,13 @@ def test_an_open_dialog_outlasts_its_version(browser, stack):
         page.keyboard.press("Escape")
         come_back_to(page)
         expect(page.get_by_role("main")).to_contain_text("There is no model")
+
+
+def test_the_list_of_fixes_shows_one_end(page, stack):
+    name = unique()
+    stack.upload(name, dense())
+    with held(stack, "fixes"):
+        ok(stack.request("POST", f"/models/{name}/versions/1/fixes", json={}), 202)
+        page.goto(f"models/{name}/versions/1/fixes")
+        expect(page.locator("#fixes .badge")).to_have_text(re.compile("queued|running"))
+    expect(page.locator("#fixes .badge").first).to_have_text(re.compile(r"^\W*fixed"))

@@ -68,9 +68,9 @@ class Rig(Stack):
         assert self.count(tables.jobs) == 0
         assert self.count(tables.versions) == self.metric("onnxray_jobs_total") == len(self.accepted)
 
-    def count(self, table):
+    def count(self, table, *conditions):
         with self.registry.database.read() as connection:
-            return connection.scalar(sa.select(sa.func.count()).select_from(table))
+            return connection.scalar(sa.select(sa.func.count()).select_from(table).where(*conditions))
 
     def metric(self, name, **labels):
         """The sum of its samples that have these labels."""

@@ -26,7 +26,9 @@ def rig(request, tmp_path_factory):
 @contextmanager
 def held(rig, queue):
     """Inside, no job of this queue gets past its start."""
-    eventually(lambda: not rig.count(tables.jobs))
+    # A runner's job may wait for ever, and a delivery for its next attempt.
+    own = tables.jobs.c.runner.is_(None), tables.jobs.c.queue != "deliveries"
+    eventually(lambda: not rig.count(tables.jobs, *own))
     (rig.folder / f"hold-{queue}").touch()
     try:
         yield
