@@ -73,6 +73,7 @@ def test_the_node_is_named_and_the_reproducer_shows_it(runtime, case, nodes, tmp
     assert [each["node"] for each in run["reference"]["suspects"]] == nodes
     [found] = [each for each in run["findings"] if each["code"] == "runtime_mismatch"]
     assert 'node "culprit"' in found["message"] and "reproduce.py" in found["advice"]
+    assert "output_mismatch" not in [each["code"] for each in run["findings"]]  # The declaration is right.
 
     small = onnx.load(folder / "model.onnx")
     onnx.checker.check_model(small)
