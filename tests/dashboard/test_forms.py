@@ -75,6 +75,7 @@ def test_other_sizes_keep_the_given_shapes_and_values(page, stack):
     [
         {"samples": "default", "dims": {"batch": 2}},
         {"samples": "default", "generated": True},
+        {"samples": "default", "scenario": "any"},
         {"dims": {"bach": 2}},
     ],
 )

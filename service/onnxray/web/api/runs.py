@@ -75,9 +75,9 @@ class RunRequest(ma.Schema):
     @ma.post_load
     def _options(self, given: dict[str, Any], **_: Any) -> RunOptions:
         sizes = take_sizes(given)
-        if given["scenario"] is not None and (sizes or given.get("values")):
+        if given["scenario"] is not None and (sizes or given.get("values") or given["samples"] is not None):
             raise ma.ValidationError(
-                "It has sizes of its own, so give no dims, shapes or values.", "scenario"
+                "It has sizes of its own, so give no samples, dims, shapes or values.", "scenario"
             )
         if given["samples"] is not None and (sizes or given["generated"]):
             raise ma.ValidationError(
