@@ -25,16 +25,17 @@ python:  # With the keywords that the manual passes.
 commands:
   analyze: [--dim, --json, --shape, --target, --value]
   diff: [--all, --dim, --format, --shape, --value]
-  run: [--against, --dim, --json, --memory, --provider, --provider-option, --reproducer, --runtime, --samples, --shape, --task, --timeout, --value]
+  run: [--against, --dim, --json, --memory, --provider, --provider-option, --reproducer, --runtime, --samples, --shape, --task, --timeout, --unconfined, --value]
   check: [--accept, --against, --baseline, --dim, --json, --junit, --markdown, --memory, --policy,
     --samples, --shape, --target, --task, --timeout, --value]
-  fix: [--dim, --float16, --int8, --json, --max-accuracy-drop, --memory, --min-cosine, --min-kept, --repair, --samples, --shape, --target, --timeout, -o]
-  probe: [--cache-dir, --id, --operator, --provider, --provider-option, --runtime, --url, -o]
+  fix: [--dim, --float16, --int8, --int8-mode, --json, --max-accuracy-drop, --memory, --min-cosine, --min-kept, --output,
+    --repair, --samples, --shape, --target, --task, --timeout, -o]
+  probe: [--cache-dir, --id, --operator, --provider, --provider-option, --runtime, --unconfined, --url, -o]
   push: [--accept, --base-branch, --branch, --build-url, --bundle, --comment, --commit, --dim, --json,
     --junit, --markdown, --model, --policy, --pull-request, --retries, --samples, --shape, --tag, --timeout,
     --token, --url, --value, --version]
   accept: [--bundle, --retries, --token, --url]
-  runner: [--cache-dir, --cache-size, --memory, --name, --provider, --provider-option, --runtime, --token, --url]
+  runner: [--cache-dir, --cache-size, --memory, --name, --provider, --provider-option, --runtime, --token, --unconfined, --url]
   serve: [--data-dir, --host, --port]
   token create: [--data-dir, --models, --scope]
   token list: []
@@ -101,6 +102,7 @@ routes:  # Under /api/v1.
   /models/{model}/versions/{ref}/runs: [GET, POST]
   /models/{model}/versions/{ref}/runs/{run}: [DELETE, GET]
   /models/{model}/versions/{ref}/runs/{run}/profile: [GET]
+  /models/{model}/versions/{ref}/runs/{run}/reproducer: [GET]
   /models/{model}/versions/{ref}/scenarios: [GET]
   /models/{model}/versions/{ref}/size: [GET]
   /models/{model}/versions/{ref}/structure: [GET]
