@@ -213,7 +213,8 @@ def test_a_terminal_shows_progress(environment, name):
 
 
 def test_push_does_not_load_the_engine():
-    probe = "import sys, onnxray.cli.client_commands; print(*{'onnx', 'numpy', 'flask', 'rich'} & sys.modules.keys())"
+    heavy = {"onnx", "numpy", "flask", "rich", "msgspec"}
+    probe = f"import sys, onnxray.cli.client_commands; print(*{heavy} & sys.modules.keys())"
     assert (
         subprocess.run([sys.executable, "-c", probe], capture_output=True, check=True).stdout.strip() == b""
     )
