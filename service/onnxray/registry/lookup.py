@@ -104,7 +104,7 @@ def _summary(row: Row) -> Summary | None:
     return msgspec.json.decode(row.summary, type=Summary)
 
 
-def _status(row: Row) -> AnalysisStatus:
+def _status(row: Any) -> AnalysisStatus:
     status: AnalysisStatus = row.outcome if row.job_id is None else "running" if row.lease_until else "queued"
     return status
 

@@ -13,7 +13,7 @@ from onnxray.compare.figures import FIGURES
 from onnxray.gate import STARTER_POLICY
 from onnxray.gate.bundles.changes import BundleDiff
 from onnxray.registry.bundles import reading
-from onnxray.registry.bundles.reading import Bundle, Release
+from onnxray.registry.bundles.reading import Bundle, Release, ReleaseOutline
 from onnxray.registry.bundles.verdicts import ReleaseGate
 from onnxray.registry.errors import Conflict, Invalid, NotFound
 from onnxray.registry.history import policies
@@ -156,7 +156,7 @@ def _policy_editor(history: History, name: str, starter: str) -> dict[str, objec
 # The list of bundles, a bundle's history, and one of its versions.
 
 
-_RELEASE_ROWS = "20"  # Each row reads all the parts of a release.
+_RELEASE_ROWS = "20"
 _BUNDLE_STARTER_POLICY = f"""{STARTER_POLICY}
 # The rules above apply to each part. These are for all parts together.
 total:
@@ -179,7 +179,7 @@ def bundle_page(bundle: str) -> str:
     return render_template(
         "bundles/history.html",
         bundle=reading.get_bundle(catalog, bundle),
-        page=reading.list_releases(catalog, bundle, window, filters.get("branch", "").strip()),
+        page=reading.list_outlines(catalog, bundle, window, filters.get("branch", "").strip()),
         window=window,
         **_policy_editor(BUNDLES, bundle, _BUNDLE_STARTER_POLICY),
     )
@@ -199,9 +199,9 @@ def release_page(bundle: str, ref: str) -> str:
     )
 
 
-def _latest_release(bundle: Bundle) -> Release | None:
+def _latest_release(bundle: Bundle) -> ReleaseOutline | None:
     with suppress(NotFound):  # It may have been deleted since the list was read.
-        return reading.get_release(current_catalog(), bundle.name, bundle.latest) if bundle.latest else None
+        return reading.get_outline(current_catalog(), bundle.name, bundle.latest) if bundle.latest else None
     return None
 
 
