@@ -27,7 +27,7 @@ _RUN_POLICY = {"run": {"outputs": {"min_cosine": 0.9}}}
 _POLICY = "baseline: auto\nlimits: {file_bytes: {max_increase: 10%}}\nforbid: [breaking_change]\n"
 
 _RELEASE, _VERSION = "/bundles/b{0}/versions/2", "/models/n{0}/versions/2"
-_OF_VERSION = ("", "/changes", "/size", "/modules", "/nodes", "/weights", "/compatibility", "/runs", "/fixes")
+_OF_VERSION = "", "/changes", "/size", "/modules", "/nodes", "/weights", "/compatibility"
 
 Costs = dict[str, float]  # CPU seconds, by the work's name.
 
@@ -148,6 +148,28 @@ def _service(folder: Path) -> Iterator[Row]:
         yield from _growth(sizes, *costs, _MOST_PAGE_SECONDS)
 
 
+def _results(folder: Path) -> Iterator[Row]:
+    """The routes and pages of a run against a baseline, and of a fix."""
+    costs = []
+    with Stack(folder, run="on", sweep_seconds=30) as stack:
+        for size in (1, 10):
+            for gain in (1, 1.1):
+                stack.upload(
+                    f"n{size}", chain_model(folder / "chain.onnx", 200 * size, gain=gain), run="false"
+                )
+            version, ids = _VERSION.format(size), {}
+            for kind, body in (("runs", {"against": f"n{size}@1"}), ("fixes", {})):
+                ended = stack.request("POST", f"{version}/{kind}?wait=300", json=body, timeout=310)
+                ids[kind] = ok(ended, 201)["id"]
+            run, fix = (f"{_VERSION}/{kind}/{number}" for kind, number in ids.items())
+            pages = [_VERSION, f"{_VERSION}/runs", run, f"{_VERSION}/graph/measurements", fix]
+            routes = [f"/api/v1{path}" for path in (run, f"{run}/profile", fix)]
+            costs.append(_page_costs(stack, size, pages + routes))
+    small, large = costs
+    same_names = dict(zip(large, small.values(), strict=True))  # The ids differ.
+    yield from _growth("2,000 nodes", same_names, large, _MOST_PAGE_SECONDS)
+
+
 def _page_costs(stack: Stack, size: int, paths: Sequence[str]) -> Costs:
     def fetch(path: str, count: int) -> None:
         for _ in range(count):
@@ -175,6 +197,7 @@ _PARTS: Mapping[str, Callable[[Path], Iterator[Row]]] = {
     "nodes": _nodes,
     "weights": _weights,
     "service": _service,
+    "results": _results,
 }
 
 if __name__ == "__main__":
