@@ -1,6 +1,6 @@
 """Read a draft from a model's files and write it back, with its large weights left on disk."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +36,9 @@ class Weights:
         self._new.touch()
         self.files: dict[str, Path] = {}  # By the location that tensors name.
         self.sparse_forms: dict[tuple[str, str], bytes] = {}  # By the location and offset of the dense form.
+        self.conversions: dict[
+            Hashable, ir.TensorProtocol
+        ] = {}  # To another type, by the span and that type.
 
     def location(self, path: Path) -> str:
         """Returns the name under which tensors refer to a file."""

@@ -92,8 +92,9 @@ class Retyper:
             return self._copies[value, dtype]
         graph, tensor, producer = graph_of(value), stored_tensor(value), value.producer()
         if tensor is not None:
-            array = converted(self._draft.weights.array(tensor), dtype)
-            copy = self._draft.new_constant(graph, array, f"{value.name}_{dtype}")
+            name = self._draft.unique_name(f"{value.name}_{dtype}")
+            copy = ir.Value(name=name, const_value=self._converted(tensor, dtype))
+            graph.register_initializer(copy)
         else:
             cast = self._draft.new_node(reader, "Cast", [value], {"to": DTYPES[dtype].code})
             if producer is None:
@@ -104,6 +105,16 @@ class Retyper:
         self._copies[value, dtype] = copy
         return copy
 
+    def _converted(self, tensor: ir.TensorProtocol, dtype: str) -> ir.TensorProtocol:
+        """A large weight is converted and written once, however many rounds a search takes."""
+        weights = self._draft.weights
+        if not isinstance(tensor, ir.ExternalTensor):
+            return weights.tensor(converted(weights.array(tensor), dtype))
+        key = str(tensor.location), tensor.offset, tensor.dtype, tensor.shape.numpy(), dtype
+        if key not in weights.conversions:
+            weights.conversions[key] = weights.tensor(converted(weights.array(tensor), dtype))
+        return weights.conversions[key]
+
 
 def converted(array: Array, dtype: str) -> Array:
     """Returns the array in a narrower type, in which "as large as possible" keeps that meaning."""
@@ -111,8 +122,8 @@ def converted(array: Array, dtype: str) -> Array:
     if numpy_type.kind == "i" and array.dtype.kind == "i" and numpy_type.itemsize < array.itemsize:
         array = array.clip(np.iinfo(numpy_type).min, np.iinfo(numpy_type).max)
     elif dtype == "float16":
-        is_too_large = np.isfinite(array) & (np.abs(array) > np.finfo(np.float16).max)
-        array = np.where(is_too_large, np.sign(array) * _FLOAT16_MASK, array)
+        if (is_too_large := np.abs(array) > np.finfo(np.float16).max).any():
+            array = np.where(is_too_large & np.isfinite(array), np.sign(array) * _FLOAT16_MASK, array)
         if array.size == 1 and 0 < abs(array.item()) < _SMALLEST_FLOAT16:  # An epsilon must not become 0.
             array = np.sign(array) * _SMALLEST_FLOAT16
     return np.asarray(array).astype(numpy_type)

@@ -148,8 +148,8 @@ class Float16Search:
         watched = self._convert(kept)
         with self._draft.scratch() as folder:
             staged = stage(self._draft, folder)
-            with explaining_failures(self._draft, staged, "float16"):
-                judgement = self._reference.judge(staged, self._goal)
+            with explaining_failures(self._draft, staged, "float16"), self._reference.open(staged) as session:
+                judgement = self._reference.judge_session(session, self._goal, to_first_miss=errors is None)
             if not judgement.misses:
                 return None
             if errors is not None:
