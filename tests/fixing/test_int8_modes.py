@@ -179,3 +179,42 @@ def test_a_wide_node_that_hurts_gives_up_its_arithmetic_and_keeps_small_weights(
     assert kept(result) == ["loud"], reasons(result)
     assert result.fix.after.file_bytes < 0.3 * result.fix.before.file_bytes
     assert cosine(model, result, {"x": normal(4, 64)}) > 0.999
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(1, "float16"), (1e6, "float32")])
+def test_weights_that_int8_harms_go_to_float16_if_they_fit(fix, normal, size, dtype):
+    """A row that meets only zeros is a thousand times the others, which int8 then rounds away."""
+    gain, weights = np.float32([0] + [1] * 63), size * normal(64, 64)
+    weights[0] = 1000 * size
+    graph = (
+        "(float[n,64] x) => (float[n,512] y) { a = Mul(x, gain)  [loud] b = MatMul(a, w)  y = MatMul(b, v) }"
+    )
+    model = parsed(graph, w=weights, gain=gain, v=normal(64, 512))
+    result = fix(model, int8=True)
+    assert kept(result) == ["loud"], reasons(result)
+    stored = map(onnx.numpy_helper.to_array, onnx.load(result.path).graph.initializer)
+    assert [each.dtype for each in stored if each.shape == (64, 64)] == [dtype]
+    assert cosine(model, result, {"x": normal(4, 64)}) > 0.999
+
+
+def test_a_tied_table_is_stored_once_and_each_block_spans_its_own_range(fix, normal):
+    """Every block lies between 0 and its own size, so a value is off by at most half of a 255th of that."""
+    graph = """(int64[b,n] ids, float[b,m,64] past) => (float[b,n,64] e, float[b,k,100] y) {
+        e = Gather(table, ids)  all = Concat<axis=1>(past, e)  tied = Transpose(table)  y = MatMul(all, tied) }"""
+    sizes = np.repeat(np.float32([1, 2, -4, 0]), 16)
+    table = sizes * (normal(100, 64) % 1)
+    result = fix(parsed(graph, table=table), int8=True)
+    assert result.path, reasons(result)
+    assert sum(np.prod(each.dims) == table.size for each in onnx.load(result.path).graph.initializer) == 1
+    ids = np.arange(-50, 50).reshape(2, 50)
+    rows, _ = run(result.path, {"ids": ids, "past": normal(2, 1, 64)})
+    assert (np.abs(rows - table[ids]) <= np.abs(sizes) / 509).all()
+
+
+@pytest.mark.parametrize(("tokens", "spared"), [(1000, ["values"]), (100, [])])
+def test_a_product_that_writes_the_cache_stays_in_float_if_it_is_small(fix, normal, tokens, spared):
+    graph = """(int64[1,n] ids, float[1,32,m] past) => (float[1,32,k] present) {
+        e = Gather(table, ids)  [values] v = MatMul(e, w)  t = Transpose<perm=[0,2,1]>(v)
+        present = Concat<axis=2>(past, t) }"""
+    result = fix(parsed(graph, table=normal(tokens, 64), w=normal(64, 32)), int8=True)
+    assert result.path and kept(result) == spared, reasons(result)

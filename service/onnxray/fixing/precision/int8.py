@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
+from onnxray.analysis.reading.dtypes import Array
 from onnxray.fixing.draft.graphs import graph_of, name_of, remove_node, take_over
 from onnxray.fixing.draft.model import Draft
 from onnxray.fixing.precision.qdq import FIRST_OPSET_WITH_CHANNEL_SCALES, Qdq, dequantized
@@ -20,7 +21,7 @@ from onnxray.fixing.precision.weights import (
     weight_of,
 )
 
-Form = Literal["static", "dynamic", "blocks", "stored", "dequantized"]
+Form = Literal["static", "dynamic", "blocks", "table", "stored", "dequantized", "float16"]
 Plan = Mapping[str, Form]  # By a node's name. The others stay in float.
 # These save size and time. The others save only size, and add far less error.
 COMPUTING_IN_INTEGERS: tuple[Form, ...] = ("static", "dynamic", "blocks")
@@ -33,8 +34,10 @@ _CHANGES: dict[Form, str] = {
         f"Quantized {{}} to 8 bits in blocks of {BLOCK_SIZE}, as MatMulNBits. That needs ONNX Runtime 1.22, "
         "and speeds up one token at a time, not a long prompt."
     ),
+    "table": f"Stored the tables of {{}} in 8 bits, in blocks of {BLOCK_SIZE}.",
     "stored": _STORED,
     "dequantized": _STORED,
+    "float16": "Stored the weights of {} in float16, as int8 harms the outputs. They still compute in float32.",
 }
 _TABLES = "Stored the tables of {} in int8, with a scale for each row."
 _FIRST_OPSET_WITH_AXES_AS_INPUT = 18
@@ -54,8 +57,14 @@ class Int8:
     def forms(self, node: ir.Node) -> list[Form]:
         """Returns the forms that the node can take, the preferred first."""
         forms: list[Form] = ["static"] if self.qdq.is_calibrated(name_of(node)) else []
-        if weight_of(node) is None:
+        if (weight := weight_of(node)) is None:
             return forms
+        if (
+            node.op_type == "Gather"
+            and self._scheme.has_blocks
+            and weight.tensor.shape.numpy()[1] % BLOCK_SIZE == 0
+        ):
+            forms.append("table")
         if _is_plain_product(node) and self._scheme.has_blocks:
             forms.append("blocks")
         if _is_plain_product(node) and self._scheme.has_dynamic_products:
@@ -65,6 +74,11 @@ class Int8:
             forms.append("dequantized")
         return forms
 
+    def can_store_in_float16(self, node: ir.Node) -> bool:
+        """That is the last resort before float32, for weights that int8 harms."""
+        weight = weight_of(node)
+        return weight is not None and self._weights.fits_float16(weight)
+
     def convert(self, plan: Plan) -> None:
         followers = self.qdq.followers({name for name, form in plan.items() if form == "static"})
         following, log = set(followers), self._draft.changes.add
@@ -72,8 +86,11 @@ class Int8:
             if (name := name_of(node)) in following:
                 self.convert_node(node, name, "static")
             elif form := plan.get(name):
-                text = _TABLES if node.op_type == "Gather" else _CHANGES[form]
-                log("int8", text, f"{node.op_type} node", [name], approximates=True)
+                if form == "float16":
+                    log("kept_in_float", _CHANGES[form], "node", [name], approximates=True)
+                else:
+                    text = _TABLES if node.op_type == "Gather" and form != "table" else _CHANGES[form]
+                    log("int8", text, f"{node.op_type} node", [name], approximates=True)
                 self.convert_node(node, name, form)
         log("int8", "Quantized {} between those.", "node", followers, approximates=True)
 
@@ -85,8 +102,14 @@ class Int8:
         assert weight is not None
         if form == "blocks":
             return self._finish(node, self._with_bias(node, self._multiply_in_blocks(node, weight)))
+        if form == "table":
+            return self._finish(node, self._gather_blocks(node, weight))
         if form == "dynamic":
             return self._finish(node, self._with_bias(node, self._multiply(node, weight)))
+        if form == "float16":
+            return node.replace_input_with(
+                weight.slot, self._as_float(node, self._weights.in_float16(weight))
+            )
         integers, scales = self._weights.by_channel(weight, SIGNED)
         if form == "dequantized":
             restored = dequantized(self._draft, node, integers, scales, weight.axis)
@@ -98,13 +121,29 @@ class Int8:
             restored = self._add(node, "Mul", self._as_float(node, integers), self._constant(node, scales))
         return node.replace_input_with(weight.slot, restored)
 
+    def _gather_blocks(self, node: ir.Node, weight: WeightOperand) -> ir.Value:
+        """A head that is tied to the table has the same three tensors, which are merged later."""
+        integers, scales, zero_points = self._weights.in_blocks(weight)
+        indices, by_block = node.inputs[1], self._constant(node, np.array([*scales.shape, 1], np.int64))
+
+        def rows_of(array: Array) -> ir.Value:
+            return self._add(
+                node, "Gather", self._add(node, "Reshape", self._constant(node, array), by_block), indices
+            )
+
+        steps = self._as_float(node, self._add(node, "Gather", integers, indices))
+        centred = self._add(node, "Sub", steps, self._as_float(node, rows_of(zero_points)))
+        width = self._constant(node, np.array(weight.tensor.shape.numpy()[1:], np.int64))
+        shape = self._add(node, "Concat", self._add(node, "Shape", indices), width, axis=0)
+        return self._add(node, "Reshape", self._add(node, "Mul", centred, rows_of(scales)), shape)
+
     def _multiply_in_blocks(self, node: ir.Node, weight: WeightOperand) -> ir.Value:
-        integers, scales = self._weights.in_blocks(weight)
+        integers, scales, zero_points = self._weights.in_blocks(weight)
         shape = weight.tensor.shape.numpy()
         product = self._draft.new_node(
             node,
             "MatMulNBits",
-            [node.inputs[0], integers, self._constant(node, scales)],
+            [node.inputs[0], integers, self._constant(node, scales), self._constant(node, zero_points)],
             {
                 "K": shape[1 - weight.axis],
                 "N": shape[weight.axis],

@@ -1,11 +1,11 @@
 """Convert everything to int8, and then take back what does the most harm for the size and time that it saves.
 
-A node first stops computing in integers, which costs time and no size. Only then do its weights return to float.
+A node first stops computing in integers, which costs time and no size. Then its weights go to float16,
+which is nearly exact at half of the size, and only then to float32.
 """
 
 import bisect
 import itertools
-from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from onnxray.fixing.draft.facts import DraftAnalysis
 from onnxray.fixing.draft.graphs import name_of
 from onnxray.fixing.draft.model import Draft
 from onnxray.fixing.errors import CannotFixError
+from onnxray.fixing.precision.caches import without_cached_values
 from onnxray.fixing.precision.harm import RUINOUS, allowed_loss, harm_of, likely_loss, share_out
 from onnxray.fixing.precision.int8 import COMPUTING_IN_INTEGERS, Form, Int8, Plan
 from onnxray.fixing.precision.qdq import values_to_calibrate
@@ -45,8 +46,11 @@ _FEWEST_BLAMED_TRIALS, _MOST_BLAMED_TRIALS = 2, 3
 _MOST_HALVINGS, _MOST_HALVINGS_WITH_LOADS = 20, 6  # A random or sliced model is loaded for each run.
 _SIZE_OVER_TIME = 4  # A share of the size counts this many times as much as the same share of the time.
 _HARM_LEFT_BY_A_STEP = 0.7
-# The share of the weights that may stay in float only to make the goal likely on other inputs too.
-_MOST_SPENT_ON_MARGIN = 0.25
+# What a node gives up, in this order.
+_ARITHMETIC, _INT8_WEIGHTS, _FLOAT16_WEIGHTS = _RUNGS = range(3)
+_FLOAT16_SAVING = 2 / 3  # Of the bytes that int8 saves.
+# The share of the saved bytes that may be given back only to make the goal likely on other inputs too.
+_MOST_SPENT_ON_MARGIN = 1 - _FLOAT16_SAVING
 _KEPT_ARITHMETIC = (
     "Kept the arithmetic of {} in float32, with int8 weights, as the outputs would otherwise miss the goal."
 )
@@ -56,7 +60,7 @@ class _Retreat(NamedTuple):
     """One thing that a node can give up."""
 
     node: str
-    of_weights: bool  # Or else only of its integer arithmetic.
+    rung: int
 
 
 class Int8Search:
@@ -80,6 +84,8 @@ class Int8Search:
         if not nodes:
             raise CannotFixError(_nothing_to_convert(draft))
         nodes = only_reached(draft, nodes, in_float, reference, "int8")
+        if scheme.has_blocks:
+            nodes = without_cached_values(draft, nodes)
         self._forms = {name_of(node): self._int8.forms(node) for node in nodes}
         macs = {node.name: node.macs or 0 for node in facts.report.nodes}
         self._time_shares = _shares({name: macs.get(clean_text(name), 0) for name in self._forms})
@@ -88,17 +94,17 @@ class Int8Search:
         )
         self._start = draft.snapshot()
         self._is_converted = False
-        self._preferred: Plan = {}  # The best form of each node,
-        self._gentle: Plan = {}  # and the best that computes in float.
+        self._preferred: Plan = {}  # The best form of each node.
+        self._rungs: list[Plan] = []  # For each rung, the nodes that have a form on it.
 
     def run(self, path: Path) -> Model:
         """Leaves the draft converted as far as the goal allows, and writes it. Raises CannotFixError."""
-        self._preferred = self._accepted_forms(without=())
+        self._preferred = self._accepted(self._forms)
         self._note_refusals()
         result, judgement = self._write_and_judge(self._preferred, path)
         if not judgement.misses and self._has_margin(judgement):
             return result
-        self._gentle = self._accepted_forms(without=COMPUTING_IN_INTEGERS)
+        self._rungs = self._find_rungs()
         plans, step, ranked = self._search(judgement)
         if step == 0:
             self._convert(self._preferred)
@@ -109,14 +115,26 @@ class Int8Search:
             result, judgement = self._write_and_judge(plans[index], path)
             if not judgement.misses:
                 return result
-        raise out_of_reach(self._draft, ranked, len(ranked) - len(plans[last]), "int8", judgement.misses[0])
+        raise out_of_reach(self._draft, ranked, len(ranked) - 1, "int8", judgement.misses[0])
+
+    def _find_rungs(self) -> list[Plan]:
+        integers = {name: form for name, form in self._preferred.items() if form in COMPUTING_IN_INTEGERS}
+        stored = {
+            name: [form for form in self._forms[name] if form not in COMPUTING_IN_INTEGERS]
+            for name, preferred in self._preferred.items()
+            if preferred != "blocks"  # A scale for each channel would be coarser.
+        }
+        self._restore()
+        halved: dict[str, list[Form]] = {
+            name_of(node): ["float16"]
+            for node in self._draft.nodes()
+            if name_of(node) in self._preferred and self._int8.can_store_in_float16(node)
+        }
+        return [integers, self._accepted(stored), self._accepted(halved)]
 
     def _search(self, first: Judgement) -> tuple[list[Plan], int, list[str]]:
         """Returns ever gentler plans, the index of the first that seems to do, and the nodes, the worst first."""
-        forms = {
-            name: list(dict.fromkeys([form, self._gentle.get(name, form)]))
-            for name, form in self._preferred.items()
-        }
+        forms = {name: [rung[name] for rung in self._rungs if name in rung] for name in self._preferred}
         self._restore()
         report_progress("Measuring the harm of each node in int8")
         with (
@@ -125,16 +143,20 @@ class Int8Search:
         ):
             harms = self._measure_harms(board, first)
             retreats = sorted(
-                harms, key=lambda each: (-harms[each] / self._cost(each), each.of_weights, self._cost(each))
+                harms, key=lambda each: (-harms[each] / self._cost(each), each.rung, self._cost(each))
             )
             plans = self._plans(retreats, harms)
-            affordable = sum(self._float_share(plan) <= _MOST_SPENT_ON_MARGIN for plan in plans) - 1
+            affordable = sum(self._given_back(plan) <= _MOST_SPENT_ON_MARGIN for plan in plans) - 1
             rounds = itertools.count(2)
+            # Probes are dear, and gentler plans seldom miss on one that the first passed.
+            with_probes = any(
+                not any(miss.trial is trial for trial in self._reference.trials) for miss in first.misses
+            )
 
             def will_do(index: int) -> bool:
                 report_progress(f"Trying int8 with {self._describe(plans[index])}, round {next(rounds)}")
                 judgement = self._reference.judge_session(
-                    board.set_to(plans[index]), self._goal, to_first_miss=True
+                    board.set_to(plans[index]), self._goal, with_probes=with_probes, to_first_miss=True
                 )
                 return not judgement.misses and (index >= affordable or self._has_margin(judgement))
 
@@ -158,14 +180,17 @@ class Int8Search:
             if each.is_sample and not any(each is one for one in trials)
         )
         trials += itertools.islice(others, max(_FEWEST_BLAMED_TRIALS - len(trials), 0))
-        bases = {True: _outputs(board, {}, trials), False: _outputs(board, self._gentle, trials)}
+        # Integer arithmetic is measured against the same int8 weights, so that their harm counts only once.
+        backgrounds: list[Plan] = [self._rungs[_INT8_WEIGHTS], {}, {}]
+        in_float = _outputs(board, {}, trials)
+        bases = [_outputs(board, plan, trials) if plan else in_float for plan in backgrounds]
 
         def measure(group: list[_Retreat]) -> float:
-            of_weights = group[0].of_weights
-            plan = {each.node: (self._gentle if of_weights else self._preferred)[each.node] for each in group}
-            outputs = _outputs(board, plan if of_weights else {**self._gentle, **plan}, trials)
+            rung = group[0].rung
+            plan = {each.node: self._rungs[rung][each.node] for each in group}
+            outputs = _outputs(board, {**backgrounds[rung], **plan}, trials)
             answers = [
-                AnswerPair(*each) for each in zip(trials, outputs, bases[of_weights], strict=True) if each[2]
+                AnswerPair(*each) for each in zip(trials, outputs, bases[rung], strict=True) if each[2]
             ]
             is_broken = not all(answer.new for answer in answers)
             return RUINOUS if is_broken else harm_of(self._reference, self._goal, answers)
@@ -173,61 +198,64 @@ class Int8Search:
         is_slow = self._reference.is_random or self._reference.is_large
         halvings = iter(range(_MOST_HALVINGS_WITH_LOADS if is_slow else _MOST_HALVINGS))
         reserve = self._draft.process.seconds_left() / 2
-        groups = [
-            [
-                _Retreat(name, False)
-                for name, form in self._preferred.items()
-                if form in COMPUTING_IN_INTEGERS
-            ],
-            [_Retreat(name, True) for name in self._gentle],
-        ]
         return share_out(
-            groups,
+            [[_Retreat(name, rung) for name in self._rungs[rung]] for rung in _RUNGS],
             measure,
             lambda: next(halvings, None) is not None and self._draft.process.seconds_left() > reserve,
         )
 
+    def _form_after(self, retreat: _Retreat) -> Form | None:
+        name = retreat.node
+        return next((rung[name] for rung in self._rungs[retreat.rung + 1 :] if name in rung), None)
+
     def _cost(self, retreat: _Retreat) -> float:
         name = retreat.node
-        time = self._time_shares[name] if self._preferred[name] in COMPUTING_IN_INTEGERS else 0
-        is_smaller = not retreat.of_weights and name in self._gentle
-        return time + (0 if is_smaller else _SIZE_OVER_TIME * self._size_shares[name]) or 1e-9
+        time = self._time_shares[name] if name in self._rungs[_ARITHMETIC] else 0
+        size = self._size_shares[name] * _share_given_back(self._form_after(retreat))
+        return time + _SIZE_OVER_TIME * size or 1e-9
 
     def _plans(self, retreats: list[_Retreat], harms: dict[_Retreat, float]) -> list[Plan]:
         """Returns plans that each leave clearly less harm than the one before. The last has one node in int8."""
         plan, left = dict(self._preferred), dict(harms)
         plans: list[Plan] = [dict(plan)]
+        in_int8 = set(plan)
         bound = _HARM_LEFT_BY_A_STEP * sum(left.values())
         for retreat in retreats:
-            name = retreat.node
-            if name in plan and name in self._gentle and not retreat.of_weights:
-                plan[name] = self._gentle[name]
-            elif len(plan) > 1:
-                plan.pop(name, None)
-                left.pop(_Retreat(name, True), None)
-            left.pop(_Retreat(name, False), None)
-            if (harm := sum(left.values())) <= bound and plan != plans[-1]:
+            name, form = retreat.node, self._form_after(retreat)
+            leaves_int8 = form in ("float16", None)
+            if retreat not in left or (leaves_int8 and in_int8 == {name}):
+                continue
+            if leaves_int8:
+                in_int8.discard(name)
+            if form:
+                plan[name] = form
+            else:
+                del plan[name]
+            for rung in range(retreat.rung + 1):
+                left.pop(_Retreat(name, rung), None)
+            if (harm := sum(left.values())) <= bound:
                 plans.append(dict(plan))
                 bound = _HARM_LEFT_BY_A_STEP * harm
         return plans if plan == plans[-1] else [*plans, plan]
 
-    def _float_share(self, plan: Plan) -> float:
-        return sum(self._size_shares[name] for name in self._preferred if name not in plan)
+    def _given_back(self, plan: Plan) -> float:
+        return sum(self._size_shares[name] * _share_given_back(plan.get(name)) for name in self._preferred)
 
     def _describe(self, plan: Plan) -> str:
         integers = sum(form in COMPUTING_IN_INTEGERS for form in plan.values())
         count = len(self._preferred)
-        return f"{integers:,} of {plural(count, 'node')} in integers and {count - len(plan):,} with float weights"
+        floats = count - sum(form != "float16" for form in plan.values())
+        return f"{integers:,} of {plural(count, 'node')} in integers and {floats:,} with float weights"
 
-    def _accepted_forms(self, without: Collection[Form]) -> Plan:
-        """Returns each node's first form that the target neither refuses nor moves off its accelerator."""
+    def _accepted(self, forms: dict[str, list[Form]]) -> Plan:
+        """Returns each node's first form that the target neither refuses nor moves off its accelerator.
+
+        It removes those before it from `forms`.
+        """
         target = self._scheme.target
         in_float = self._refused(self._in_float) if target else set()
         while True:
-            left = {
-                name: [form for form in forms if form not in without] for name, forms in self._forms.items()
-            }
-            plan = {name: forms[0] for name, forms in left.items() if forms}
+            plan = {name: left[0] for name, left in forms.items() if left}
             if not target or not plan:
                 return plan
             self._convert(plan, as_a_trial=True)
@@ -236,7 +264,7 @@ class Int8Search:
             if not refused:
                 return plan
             for name in refused:
-                self._forms[name].remove(plan[name])
+                forms[name].remove(plan[name])
 
     def _refused(self, report: Report) -> set[tuple[int | str, str]]:
         """At the edge of an accelerator's part, it is usual for QuantizeLinear to run on the CPU."""
@@ -282,7 +310,9 @@ class Int8Search:
         self._int8.convert(plan)
         if not as_a_trial:
             log = self._draft.changes.add
-            changed = [name for name, form in self._preferred.items() if plan.get(name) != form]
+            changed = [
+                name for name, form in self._preferred.items() if plan.get(name) not in (form, "float16")
+            ]
             log("kept_in_float", _KEPT_ARITHMETIC, "node", [name for name in changed if name in plan])
             log("kept_in_float", KEPT_FOR_THE_GOAL, "node", [name for name in changed if name not in plan])
         tidy(self._draft)
@@ -301,6 +331,11 @@ def _outputs(board: Switchboard, plan: Plan, trials: list[Trial]) -> list[Feed]:
     """The outputs of a trial that fails are empty."""
     session = board.set_to(plan)
     return [attempt(session, trial).outputs or {} for trial in trials]
+
+
+def _share_given_back(form: Form | None) -> float:
+    """Of the bytes that int8 saves. With no form, a node stays in float32."""
+    return 1 if form is None else 1 - _FLOAT16_SAVING if form == "float16" else 0
 
 
 def _shares(amounts: dict[str, int]) -> dict[str, float]:

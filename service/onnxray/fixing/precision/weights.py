@@ -12,8 +12,9 @@ from onnxray.fixing.draft.model import Draft
 from onnxray.report.size import LEAST_QUANTIZED_ELEMENTS, WEIGHT_SLOTS, is_quantizable
 from onnxray.report.structure import LARGEST_UNSATURATED_WEIGHT
 
-BLOCK_SIZE = 32
+BLOCK_SIZE = 16  # MatMulNBits rounds its input in the same blocks, so the smallest size gains twice.
 _ELEMENTS_AT_A_TIME = 1 << 16
+_UINT8_STEPS = 255
 
 
 class Grid(NamedTuple):
@@ -59,8 +60,16 @@ def weight_of(node: ir.Node, least_elements: int = LEAST_QUANTIZED_ELEMENTS) -> 
     return WeightOperand(slot, value, 1 if by_column else 0)
 
 
+class Blocks(NamedTuple):
+    """A matrix as MatMulNBits takes it."""
+
+    integers: ir.Value  # [channels, blocks, BLOCK_SIZE]
+    scales: Array  # [channels, blocks]
+    zero_points: Array
+
+
 class QuantizedWeights:
-    """Rounds weights symmetrically. Each is rounded once, however often the draft is restored."""
+    """Rounds weights. Each is rounded once, however often the draft is restored."""
 
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
@@ -91,17 +100,25 @@ class QuantizedWeights:
         least = None if least_scales is None else least_scales.tobytes()
         return self._once(weight, (grid, transposed, one_scale, least), rounded)
 
-    def in_blocks(self, weight: WeightOperand) -> tuple[ir.Value, Array]:
-        """Returns a matrix as MatMulNBits takes it, [columns, blocks, BLOCK_SIZE], and each block's scale."""
+    def in_blocks(self, weight: WeightOperand) -> Blocks:
+        """Each block's integers span its own range, which includes 0."""
 
         def rounded(array: Array) -> tuple[Array, Array]:
-            columns = array.T if weight.axis else array
-            padded = np.pad(columns, [(0, 0), (0, -columns.shape[1] % BLOCK_SIZE)])
-            blocks = padded.reshape(len(columns), -1, BLOCK_SIZE)
-            scales = _scales(blocks, (2,), UNSIGNED)
-            return _integers(blocks, scales, UNSIGNED), scales[..., 0]
+            channels = array.T if weight.axis else array
+            count = max(_ELEMENTS_AT_A_TIME // channels.shape[1], 1)
+            parts = [_blocks(channels[start : start + count]) for start in range(0, len(channels), count)]
+            integers, scales, zero_points = map(np.concatenate, zip(*parts, strict=True))
+            return integers, np.stack([scales, zero_points])
 
-        return self._once(weight, BLOCK_SIZE, rounded)
+        integers, (scales, zero_points) = self._once(weight, BLOCK_SIZE, rounded)
+        return Blocks(integers, scales, zero_points.astype(np.uint8))
+
+    def fits_float16(self, weight: WeightOperand) -> bool:
+        array = self._draft.weights.array(weight.tensor)
+        return bool(max(array.max(), -array.min()) <= np.finfo(np.float16).max)
+
+    def in_float16(self, weight: WeightOperand) -> ir.Value:
+        return self._once(weight, np.float16, lambda array: (array.astype(np.float16), np.ones(())))[0]
 
     def _once(
         self, weight: WeightOperand, settings: object, rounded: Callable[[Array], tuple[Array, Array]]
@@ -112,7 +129,10 @@ class QuantizedWeights:
             self._rounded[key] = self._draft.weights.tensor(np.ascontiguousarray(integers)), scales
         tensor, scales = self._rounded[key]
         if (weight.value, key) not in self._initializers:
-            value = ir.Value(name=self._draft.unique_name(f"{weight.value.name}_int8"), const_value=tensor)
+            suffix = "float16" if tensor.dtype == ir.DataType.FLOAT16 else "int8"
+            value = ir.Value(
+                name=self._draft.unique_name(f"{weight.value.name}_{suffix}"), const_value=tensor
+            )
             graph_of(weight.value).register_initializer(value)
             self._initializers[weight.value, key] = value
         return self._initializers[weight.value, key], scales
@@ -122,6 +142,18 @@ def _scales(array: Array, axes: tuple[int, ...], grid: Grid) -> Array:
     largest = np.maximum(array.max(axes, keepdims=True), -array.min(axes, keepdims=True))
     scales = (largest / grid.steps).astype(np.float32)
     return np.where(scales > 0, scales, scales.max() or np.float32(1))  # A channel of zeros still needs one.
+
+
+def _blocks(channels: Array) -> tuple[Array, Array, Array]:
+    """Returns integers, scales and zero points."""
+    padded = np.pad(channels, [(0, 0), (0, -channels.shape[1] % BLOCK_SIZE)])
+    # numpy is slow along a short last axis, so the blocks' elements come first meanwhile.
+    blocks = np.ascontiguousarray(padded.reshape(len(channels), -1, BLOCK_SIZE).transpose(2, 0, 1))
+    low, high = blocks.min(0, initial=0), blocks.max(0, initial=0)
+    scales = np.maximum((high - low) / _UINT8_STEPS, np.finfo(np.float32).tiny)
+    zero_points = np.rint(-low / scales)
+    steps = (np.rint(blocks / scales) + zero_points).clip(0, _UINT8_STEPS)
+    return steps.astype(np.uint8).transpose(1, 2, 0), scales, zero_points
 
 
 def _integers(array: Array, scales: Array, grid: Grid) -> Array:
