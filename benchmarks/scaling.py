@@ -162,7 +162,7 @@ def _results(folder: Path) -> Iterator[Row]:
                 ended = stack.request("POST", f"{version}/{kind}?wait=300", json=body, timeout=310)
                 ids[kind] = ok(ended, 201)["id"]
             run, fix = (f"{_VERSION}/{kind}/{number}" for kind, number in ids.items())
-            pages = [_VERSION, f"{_VERSION}/runs", run, f"{_VERSION}/graph/measurements", fix]
+            pages = [_VERSION, f"{_VERSION}/runs", run, fix]
             routes = [f"/api/v1{path}" for path in (run, f"{run}/profile", fix)]
             costs.append(_page_costs(stack, size, pages + routes))
     small, large = costs
