@@ -49,11 +49,10 @@ class _Host:
         self._idle_bytes = memory.figure("VmRSS")
 
     def load(self, key: int, path: str, options: list[Any]) -> float:
-        start = time.perf_counter()
-        self._sessions[key] = self._backend.load(path, LoadOptions(*options))
-        seconds = time.perf_counter() - start
-        memory.release_freed()
-        return seconds
+        with memory.releasing_freed():
+            start = time.perf_counter()
+            self._sessions[key] = self._backend.load(path, LoadOptions(*options))
+            return time.perf_counter() - start
 
     def run(self, key: int, feed: Feed) -> tuple[Feed, float]:
         start = time.perf_counter()

@@ -4,10 +4,14 @@ import contextlib
 import ctypes
 import resource
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 _TRIMS_ABOVE_BYTES = 256 << 20  # Below that, keeping freed memory for the next load is worth more.
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it.
+_LIBC = ctypes.CDLL(None)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MAPPED_IN_A_LOAD_BYTES = 1 << 20
+_USUALLY_MAPPED_BYTES = 32 << 20  # To which glibc raises the threshold by itself, until one is set.
 
 
 def figure(field: str, pid: int | str = "self") -> int | None:
@@ -19,10 +23,28 @@ def figure(field: str, pid: int | str = "self") -> int | None:
     return None
 
 
-def release_freed() -> None:
-    """A load frees as much as the model weighs, which would stay resident beside the next model."""
-    if _malloc_trim and (figure("VmRSS") or 0) > _TRIMS_ABOVE_BYTES:
-        _malloc_trim(0)
+@contextlib.contextmanager
+def releasing_freed() -> Iterator[None]:
+    """A load frees as much as the model weighs, which would stay resident beside another model.
+
+    If one is loaded already, large blocks are mapped one by one, so that each goes back as soon as it is freed.
+    """
+    is_tight = _is_large()
+    if is_tight:
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, _MAPPED_IN_A_LOAD_BYTES)
+    try:
+        yield
+    finally:
+        if is_tight:
+            _LIBC.mallopt(_M_MMAP_THRESHOLD, _USUALLY_MAPPED_BYTES)
+            _LIBC.mallopt(_M_TRIM_THRESHOLD, 2 * _USUALLY_MAPPED_BYTES)
+        if _is_large():
+            _LIBC.malloc_trim(0)
+
+
+def _is_large() -> bool:
+    """Only glibc can give memory back."""
+    return hasattr(_LIBC, "malloc_trim") and (figure("VmRSS") or 0) > _TRIMS_ABOVE_BYTES
 
 
 def set_limit(memory_bytes: int) -> None:
