@@ -79,7 +79,10 @@ def _commands(folder: Path) -> Iterator[Row]:
     for name, (base, head) in pairs.items():
         fix = ("fix", head, "-o", folder / base.with_suffix(".fixed.onnx").name)
         for words in (("analyze", head), ("diff", base, head), ("check", head), ("run", head), fix):
-            command = partial(subprocess.run, [*ONNXRAY, *words], check=True, stdout=subprocess.DEVNULL)
+            must_exit_0 = words[0] != "diff"  # It exits 1 if the models differ.
+            command = partial(
+                subprocess.run, [*ONNXRAY, *words], check=must_exit_0, stdout=subprocess.DEVNULL
+            )
             yield Row(f"`onnxray {words[0]}`, {name}", f"{cpu_seconds(command):.2f} s", "", "", "", None)
 
 
