@@ -38,8 +38,12 @@ def releasing_freed() -> Iterator[None]:
         if is_tight:
             _LIBC.mallopt(_M_MMAP_THRESHOLD, _USUALLY_MAPPED_BYTES)
             _LIBC.mallopt(_M_TRIM_THRESHOLD, 2 * _USUALLY_MAPPED_BYTES)
-        if _is_large():
-            _LIBC.malloc_trim(0)
+        release_freed()
+
+
+def release_freed() -> None:
+    if _is_large():
+        _LIBC.malloc_trim(0)
 
 
 def _is_large() -> bool:
