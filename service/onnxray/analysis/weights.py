@@ -1,9 +1,8 @@
 """One streaming pass over every stored tensor, for its hash, statistics and sample, and the duplicates among them."""
 
 import math
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
@@ -15,7 +14,7 @@ from onnx import AttributeProto
 
 from onnxray.analysis.reading.attributes import NonFinite, finite
 from onnxray.analysis.reading.dtypes import Array, aligned_empty
-from onnxray.analysis.reading.payloads import CHUNK_BYTES, PayloadReader, Stored, UnreadableError
+from onnxray.analysis.reading.payloads import PayloadReader, Stored, UnreadableError
 from onnxray.report.graph import Statistics, StoredTensor
 from onnxray.report.size import with_originals
 
@@ -31,13 +30,6 @@ _STRING_WORK = 256
 _SAMPLE_FRACTIONS = np.sort(np.arange(1, SAMPLE_SIZE + 1) * (math.sqrt(5) - 1) / 2 % 1)
 _MODULUS = 1 << 64
 _LONGEST_SIDE = 1 << 22
-# Two threads share large float32 tensors. Each library call takes a batch of chunks, since after calls of a few
-# microseconds the threads would mostly wait for the GIL.
-_CHUNK_FLOATS = CHUNK_BYTES // 4
-_BATCH_BYTES = 8 * CHUNK_BYTES
-_LEAST_SHARED_BYTES = 16 << 20
-
-_Sums = tuple[float, float]  # Of some values, and of their squares.
 
 
 class RunningStatistics:
@@ -55,24 +47,6 @@ class RunningStatistics:
         else:
             for start in range(0, len(chunk), _BLOCK):
                 self.add(chunk[start : start + _BLOCK])
-
-    def add_batch(self, batch: Array) -> None:
-        """Gives, to the last bit, what adding each chunk of these float32 values would."""
-        whole = len(batch) - len(batch) % _CHUNK_FLOATS
-        chunks = batch[:whole].reshape(-1, _CHUNK_FLOATS)
-        rows = np.arange(len(chunks))
-        lows, highs = chunks[rows, chunks.argmin(1)].tolist(), chunks[rows, chunks.argmax(1)].tolist()
-        if all(map(math.isfinite, lows + highs)):
-            self.elements += whole
-            self.zeros += int(np.count_nonzero(chunks == _ZERO))
-            sums = np.vecdot(chunks, _ONES[:_CHUNK_FLOATS]).tolist(), np.vecdot(chunks, chunks).tolist()
-            for chunk, low, high, total, squares in zip(chunks, lows, highs, *sums, strict=True):
-                self._merge(chunk, low, high, (total, squares))
-        else:
-            for chunk in chunks:
-                self._add(chunk)
-        if whole < len(batch):
-            self._add(batch[whole:])
 
     def result(self) -> Statistics | None:
         if not self.elements:
@@ -108,11 +82,8 @@ class RunningStatistics:
             low, high = float(values.min()), float(values.max())
         if low <= 0 <= high:
             self.zeros += int(np.count_nonzero(values == _ZERO))
-        self._merge(values, low, high)
-
-    def _merge(self, values: Array, low: float, high: float, sums: _Sums | None = None) -> None:
         self.low, self.high = min(self.low, low), max(self.high, high)
-        mean, deviations = (low, 0.0) if low == high else _moments(values, max(-low, high), sums)
+        mean, deviations = (low, 0.0) if low == high else _moments(values, max(-low, high))
         # Chan's formula for merging two sets' moments.
         count, shift = self.finite + len(values), mean - self.mean
         self.squared_deviations += deviations
@@ -146,21 +117,16 @@ def as_floats(values: Array) -> Array:
     return values.astype(np.float32 if values.itemsize <= 2 else np.float64)
 
 
-def _sums(values: Array) -> _Sums:
-    return float(values.dot(_ONES[: len(values)])), float(values.dot(values))
-
-
-def _moments(values: Array, magnitude: float, sums: _Sums | None) -> tuple[float, float]:
+def _moments(values: Array, magnitude: float) -> tuple[float, float]:
     """The mean, and the sum of squared deviations from it."""
     count = len(values)
     if values.itemsize == 4 and 1e-12 < magnitude < 1e12:
-        total, squares = sums or _sums(values)
-        mean = total / count
+        mean, squares = float(values.dot(_ONES[:count])) / count, float(values.dot(values))
         # Far from zero the subtraction would cancel most of float32's digits, so centre the values first.
         if mean * mean * count > squares / 2:
             centre = np.float32(mean)
-            total, squares = _sums(values - centre)
-            mean = total / count
+            values = values - centre
+            mean, squares = float(values.dot(_ONES[:count])) / count, float(values.dot(values))
             return float(centre) + mean, max(0.0, squares - mean * mean * count)
         return mean, squares - mean * mean * count
     wide = values.astype(np.float64)
@@ -194,33 +160,10 @@ def scan_weights(tensors: Sequence[Stored], reader: PayloadReader) -> None:
                 continue
             densifiable -= work
         readable.append(stored)
-    large = [stored for stored in readable if _can_be_batched(stored)]
-    if sum(stored.record.bytes for stored in large) < _LEAST_SHARED_BYTES:
-        _scan_each(readable, reader)
-        return
-    _scan_each([stored for stored in readable if not _can_be_batched(stored)], reader)
-    waiting = iter(sorted(large, key=lambda stored: -stored.elements))
-    with ThreadPoolExecutor(1) as pool:
-        try:
-            helper = pool.submit(_scan_in_batches, waiting)
-            _scan_in_batches(waiting)
-        finally:
-            deque(waiting, maxlen=0)  # After an error or Ctrl-C, the helper finds nothing more to do.
-        helper.result()
+    _scan_each(readable, reader)
 
 
-def _can_be_batched(stored: Stored) -> bool:
-    values = stored.values
-    is_large = stored.record.dtype == "float32" and values.elements >= _CHUNK_FLOATS and not stored.indices
-    return is_large and len(values.pieces) == 1 and not values.pieces[0].framed
-
-
-def _scan_in_batches(tensors: Iterator[Stored]) -> None:
-    with PayloadReader(_BATCH_BYTES) as reader:
-        _scan_each(tensors, reader, batched=True)
-
-
-def _scan_each(tensors: Iterable[Stored], reader: PayloadReader, *, batched: bool = False) -> None:
+def _scan_each(tensors: Iterable[Stored], reader: PayloadReader) -> None:
     # Exports repeat a few small constants by the thousand.
     seen: dict[tuple[str | None, int, bytes], Scanned] = {}
     with np.errstate(all="ignore"):
@@ -230,9 +173,7 @@ def _scan_each(tensors: Iterable[Stored], reader: PayloadReader, *, batched: boo
             if values.path is None and values.encoding == "raw" and values.elements and not stored.indices:
                 key = (record.dtype, values.elements, values.proto.raw_data)
             try:
-                scan = (key and seen.get(key)) or scan_chunks(
-                    stored.chunks(reader), stored.elements, batched=batched
-                )
+                scan = (key and seen.get(key)) or scan_chunks(stored.chunks(reader), stored.elements)
             except UnreadableError as error:
                 stored.problem = str(error)
                 continue
@@ -243,10 +184,9 @@ def _scan_each(tensors: Iterable[Stored], reader: PayloadReader, *, batched: boo
             stored.non_finite = scan.non_finite
 
 
-def scan_chunks(chunks: Iterable[Array], elements: int, *, batched: bool = False) -> Scanned:
+def scan_chunks(chunks: Iterable[Array], elements: int) -> Scanned:
     digest = xxhash.xxh3_128()
     statistics = RunningStatistics()
-    add = statistics.add_batch if batched else statistics.add
     positions = _sample_positions(elements)
     samples = []
     string_bytes = start = taken = 0
@@ -257,7 +197,7 @@ def scan_chunks(chunks: Iterable[Array], elements: int, *, batched: bool = False
                 string_bytes += len(text)
             continue
         digest.update(chunk.view(np.uint8).data)
-        add(chunk)
+        statistics.add(chunk)
         end = start + len(chunk)
         if len(chunk) == elements:
             samples.append(as_floats(chunk.take(positions)))

@@ -60,8 +60,8 @@ class Payload(Struct, gc=False):
 class PayloadReader:
     """Reads through one reused buffer, so a chunk is valid only until the next one."""
 
-    def __init__(self, chunk_bytes: int = CHUNK_BYTES) -> None:
-        self._buffer = aligned_empty(chunk_bytes)
+    def __init__(self) -> None:
+        self._buffer = aligned_empty(CHUNK_BYTES)
         self._path: Path | None = None
         self._descriptor = -1
 
@@ -136,8 +136,8 @@ class PayloadReader:
             raise UnreadableError("its data is damaged")
 
     def _blocks(self, path: Path, piece: Piece) -> Iterator[Array]:
-        for start in range(piece.start, piece.end, len(self._buffer)):
-            block = self._buffer[: piece.end - start]
+        for start in range(piece.start, piece.end, CHUNK_BYTES):
+            block = self._buffer[: min(CHUNK_BYTES, piece.end - start)]
             if os.preadv(self._open(path), [block.data], start) != len(block):
                 raise OSError(f"{path} became shorter while it was being read")
             yield block
