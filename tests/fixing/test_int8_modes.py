@@ -211,10 +211,14 @@ def test_a_tied_table_is_stored_once_and_each_block_spans_its_own_range(fix, nor
     assert (np.abs(rows - table[ids]) <= np.abs(sizes) / 509).all()
 
 
-@pytest.mark.parametrize(("tokens", "spared"), [(1000, ["values"]), (100, [])])
-def test_a_product_that_writes_the_cache_stays_in_float_if_it_is_small(fix, normal, tokens, spared):
-    graph = """(int64[1,n] ids, float[1,32,m] past) => (float[1,32,k] present) {
-        e = Gather(table, ids)  [values] v = MatMul(e, w)  t = Transpose<perm=[0,2,1]>(v)
-        present = Concat<axis=2>(past, t) }"""
-    result = fix(parsed(graph, table=normal(tokens, 64), w=normal(64, 32)), int8=True)
+@pytest.mark.parametrize(("tokens", "spared"), [(100, []), (500, ["values"]), (900, ["values", "last"])])
+def test_a_decoder_spares_its_values_and_then_its_last_products_within_a_share(fix, normal, tokens, spared):
+    """4% of the weights are 758, 2,806 and 4,854, and each of the three small products has 2,048."""
+    graph = """(int64[1,n] ids, float[1,32,m] past) => (float[1,32,k] present, float[1,n,t] y) {
+        e = Gather(table, ids)  [values] v = MatMul(e, w)  turned = Transpose<perm=[0,2,1]>(v)
+        present = Concat<axis=2>(past, turned)
+        a = MatMul(e, down)  [last] b = MatMul(a, up)  y = MatMul(b, head) }"""
+    small = {"w": normal(64, 32), "down": normal(64, 32), "up": normal(32, 64)}
+    model = parsed(graph, table=normal(tokens, 64), head=normal(64, tokens), **small)
+    result = fix(model, int8=True)
     assert result.path and kept(result) == spared, reasons(result)

@@ -62,8 +62,24 @@ def allowed_loss(goal: Goal) -> float:
     return max(1 - goal.min_kept, _LEAST_ALLOWED_LOSS) if goal.min_kept else math.inf
 
 
-def harm_of(reference: Original, goal: Goal, answers: list[AnswerPair]) -> float:
+def weight_of_errors(reference: Original, goal: Goal, answers: list[AnswerPair]) -> float:
+    """Returns how much an output's error should count, given what it does to the decisions of many samples.
+
+    The decisions of two samples can miss an error by luck. So weighted, it cannot pass for harmless.
+    """
+    of_errors = _harm_to_outputs(reference, goal, answers)
+    return 1 + _harm_to_decisions(reference, goal, answers) / of_errors if of_errors else 1
+
+
+def harm_of(reference: Original, goal: Goal, answers: list[AnswerPair], error_weight: float) -> float:
     """Returns how much of the goal's room the error takes up. It is a square, so that nodes' harms add up."""
+    of_errors = _harm_to_outputs(reference, goal, answers)
+    if of_errors >= RUINOUS:
+        return RUINOUS
+    return error_weight * of_errors + _harm_to_decisions(reference, goal, answers)
+
+
+def _harm_to_outputs(reference: Original, goal: Goal, answers: list[AnswerPair]) -> float:
     harm = 0.0
     for trial, new, old in answers:
         comparer = reference.comparer()
@@ -79,12 +95,16 @@ def harm_of(reference: Original, goal: Goal, answers: list[AnswerPair]) -> float
         ]
         # The cosine allows half of the largest error.
         harm += min(2 * max(errors, default=0) / goal.max_error, math.sqrt(RUINOUS)) ** 2 / len(answers)
+    return harm
+
+
+def _harm_to_decisions(reference: Original, goal: Goal, answers: list[AnswerPair]) -> float:
     room = allowed_loss(goal)
     if goal.max_accuracy_drop is not None:
         room = min(room, max(goal.max_accuracy_drop, _LEAST_ALLOWED_LOSS))
-    if room < math.inf:
-        harm += (likely_loss(reference.staged.model, answers, _TYPICAL_SHARE) / room) ** 2
-    return harm
+    return (
+        (likely_loss(reference.staged.model, answers, _TYPICAL_SHARE) / room) ** 2 if room < math.inf else 0
+    )
 
 
 def share_out(

@@ -14,12 +14,19 @@ from onnxray.fixing.draft.facts import DraftAnalysis
 from onnxray.fixing.draft.graphs import name_of
 from onnxray.fixing.draft.model import Draft
 from onnxray.fixing.errors import CannotFixError
-from onnxray.fixing.precision.caches import without_cached_values
-from onnxray.fixing.precision.harm import RUINOUS, allowed_loss, harm_of, likely_loss, share_out
+from onnxray.fixing.precision.harm import (
+    RUINOUS,
+    allowed_loss,
+    harm_of,
+    likely_loss,
+    share_out,
+    weight_of_errors,
+)
 from onnxray.fixing.precision.int8 import COMPUTING_IN_INTEGERS, Form, Int8, Plan
 from onnxray.fixing.precision.qdq import values_to_calibrate
 from onnxray.fixing.precision.ranges import measure_ranges
 from onnxray.fixing.precision.scheme import Scheme
+from onnxray.fixing.precision.sparing import without_sensitive_products
 from onnxray.fixing.precision.switchboard import Switchboard
 from onnxray.fixing.precision.trying import (
     KEPT_FOR_THE_GOAL,
@@ -85,7 +92,7 @@ class Int8Search:
             raise CannotFixError(_nothing_to_convert(draft))
         nodes = only_reached(draft, nodes, in_float, reference, "int8")
         if scheme.has_blocks:
-            nodes = without_cached_values(draft, nodes)
+            nodes = without_sensitive_products(draft, nodes)
         self._forms = {name_of(node): self._int8.forms(node) for node in nodes}
         macs = {node.name: node.macs or 0 for node in facts.report.nodes}
         self._time_shares = _shares({name: macs.get(clean_text(name), 0) for name in self._forms})
@@ -180,6 +187,7 @@ class Int8Search:
             if each.is_sample and not any(each is one for one in trials)
         )
         trials += itertools.islice(others, max(_FEWEST_BLAMED_TRIALS - len(trials), 0))
+        error_weight = weight_of_errors(self._reference, self._goal, judgement.answers)
         # Integer arithmetic is measured against the same int8 weights, so that their harm counts only once.
         backgrounds: list[Plan] = [self._rungs[_INT8_WEIGHTS], {}, {}]
         in_float = _outputs(board, {}, trials)
@@ -193,7 +201,7 @@ class Int8Search:
                 AnswerPair(*each) for each in zip(trials, outputs, bases[rung], strict=True) if each[2]
             ]
             is_broken = not all(answer.new for answer in answers)
-            return RUINOUS if is_broken else harm_of(self._reference, self._goal, answers)
+            return RUINOUS if is_broken else harm_of(self._reference, self._goal, answers, error_weight)
 
         is_slow = self._reference.is_random or self._reference.is_large
         halvings = iter(range(_MOST_HALVINGS_WITH_LOADS if is_slow else _MOST_HALVINGS))
