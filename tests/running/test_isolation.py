@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from onnxray.analysis import analyze_files
-from onnxray.running import Model, RunLimits, RuntimeProcess
+from onnxray.running import Model, RunLimits, RuntimeProcess, open_model
 from onnxray.running.runtimes.base import LoadOptions
 from onnxray.running.session.staging import StagedModel
 from tests.running.models import alarms, ints, layer_weight, layers, model
@@ -124,6 +124,24 @@ def test_a_location_may_pass_through_a_folder(run_of, tmp_path):
     (tmp_path / "w.bin").write_bytes(np.float32([1, 2]).tobytes())
     run = run_of(proto, samples={"x": np.float32([1, 1]), "y": np.float32([2, 3])})
     assert run.expected.relative_error == 0
+
+
+@pytest.mark.parametrize("in_constants", [False, True])
+def test_a_subgraph_may_have_external_data(run_of, tmp_path, in_constants):
+    proto = model("""(float[2,32] x, bool flag) => (float[2,32] y) { y = If(flag) <
+        then_branch = a () => (float[2,32] t) { t = MatMul(x, w) },
+        else_branch = b () => (float[2,32] e) { e = Neg(x) }> }""")
+    x, w, branch = noise("x", 2, 32), noise("w", 32, 32), proto.graph.node[0].attribute[0].g
+    tensor = onnx.numpy_helper.from_array(w, "w")
+    if in_constants:
+        branch.node.insert(0, onnx.helper.make_node("Constant", [], ["w"], value=tensor))
+    else:
+        branch.initializer.append(tensor)
+    onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=True, convert_attribute=True)
+    run = run_of(
+        open_model(tmp_path / "m.onnx", tmp_path), samples={"x": x, "flag": np.array(True), "y": x @ w}
+    )
+    assert run.expected.relative_error < 1e-5
 
 
 def test_missing_files_are_not_tried(run_of, by_hash, tmp_path):

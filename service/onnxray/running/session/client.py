@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, Self
@@ -198,14 +198,17 @@ class RuntimeProcess:
             self.interruptions.note(failure)
             raise failure
 
-    def load(self, path: Path, options: LoadOptions, *, with_folder: bool = False) -> "RemoteSession":
-        """The runtime sees only this file or, `with_folder`, all that its folder holds."""
-        return self.begin_load(path, options, with_folder=with_folder)()
+    def load(self, path: Path, options: LoadOptions) -> "RemoteSession":
+        """The runtime sees only this file."""
+        return self.begin_load(path, options)()
 
     def begin_load(
-        self, path: Path, options: LoadOptions, *, with_folder: bool = False
+        self, path: Path, options: LoadOptions, *, with_folder: bool = False, copied: Collection[Path] = ()
     ) -> Callable[[], "RemoteSession"]:
-        """Returns a function that waits for the session. Until it is called, the process may only be stopped."""
+        """Returns a function that waits for the session. Until it is called, the process may only be stopped.
+
+        `with_folder` shows the runtime all that the file's folder holds: as links, but for the `copied` files.
+        """
         self.check_time()
         if self._child is None:
             with self.noting_machine_faults():
@@ -239,6 +242,8 @@ class RuntimeProcess:
                     target = shown / source.relative_to(path.parent)
                     if source.is_dir():  # A data file's location may pass through an empty one.
                         target.mkdir(parents=True, exist_ok=True)
+                    elif source in copied:
+                        self._copy(source, target)
                     else:
                         self.link_or_copy(source, target)
                 written.mkdir()
@@ -254,10 +259,14 @@ class RuntimeProcess:
         try:
             os.link(source.resolve(), target)
         except OSError:
-            with source.open("rb") as original, target.open("xb") as copy:
-                while chunk := original.read(CHUNK_BYTES):
-                    self.check_time()
-                    copy.write(chunk)
+            self._copy(source, target)
+
+    def _copy(self, source: Path, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with source.open("rb") as original, target.open("xb") as copy:
+            while chunk := original.read(CHUNK_BYTES):
+                self.check_time()
+                copy.write(chunk)
 
     @contextlib.contextmanager
     def noting_machine_faults(self) -> Iterator[None]:

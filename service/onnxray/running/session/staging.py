@@ -7,7 +7,7 @@ from pathlib import Path
 from onnx import GraphProto, ModelProto
 
 from onnxray.analysis.reading.payloads import RAW_DATA
-from onnxray.modelfile.editing import external_entries, refer_to, set_nodes
+from onnxray.modelfile.editing import all_nodes, all_tensors, external_entries, refer_to, set_nodes, subgraphs
 from onnxray.modelfile.locations import match_locations, normalise_location
 from onnxray.modelfile.skeleton import PAYLOAD_KEY, Skeleton, read_skeleton
 from onnxray.modelfile.writing import write_model
@@ -64,7 +64,7 @@ class StagedModel:
         inputs = [port.name for port in self.report.summary.inputs]
         outputs = [(port.name, port.dtype) for port in self.report.summary.outputs]
         options = options._replace(inputs=inputs, outputs=outputs, input_shapes=self._input_shapes)
-        await_session = process.begin_load(self._path, options, with_folder=True)
+        await_session = process.begin_load(self._path, options, with_folder=True, copied=self._copied)
 
         def finish() -> RemoteSession:
             self.sessions.append(await_session())
@@ -80,9 +80,23 @@ class StagedModel:
             refers = self.process.is_reference and not (options.optimise or options.optimised_path)
             self.write(self._with_weights_in_place(proto) if refers else proto, path)
             options = options._replace(input_shapes=options.input_shapes or self._input_shapes)
-            return self.process.load(path, options, with_folder=True)
+            copied = self._files_of_subgraphs(proto) if self._copied else ()
+            return self.process.begin_load(path, options, with_folder=True, copied=copied)()
         finally:
             path.unlink(missing_ok=True)
+
+    @cached_property
+    def _copied(self) -> set[Path]:
+        """ONNX's checker, which sees only subgraphs' tensors, refuses a data file that has a second hard link."""
+        if not self.model.data or len(self.report.graphs) == 1:
+            return set()
+        return self._files_of_subgraphs(ModelProto.FromString(self.skeleton.encoded))
+
+    def _files_of_subgraphs(self, proto: ModelProto) -> set[Path]:
+        graphs = [graph for node in all_nodes(proto) for graph in subgraphs(node)]
+        tensors = (tensor for graph in graphs for tensor in all_tensors(ModelProto(graph=graph)))
+        locations = {normalise_location(external_entries(each).get("location", "")) for each in tensors}
+        return {self.folder / location for location in locations if location} & set(self.folder.rglob("*"))
 
     def _with_weights_in_place(self, edited: ModelProto) -> ModelProto:
         """Returns a copy whose large weights are external data in the model's own file, which spares writing them."""
