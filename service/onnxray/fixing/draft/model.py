@@ -174,7 +174,7 @@ class Draft:
     def constant_for(self, node: ir.Node, array: Array) -> ir.Value:
         """Returns a new initializer for the node, named after it.
 
-        A large one goes in the main graph, since ONNX Runtime refuses a subgraph's data in a linked file.
+        A large one goes in the main graph, since a subgraph's data is copied for each load.
         """
         graph = self.model.graph if array.nbytes > LARGEST_HELD_BYTES else graph_of(node)
         return self.new_constant(graph, array, f"{node.name}_constant")

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import onnx_ir as ir
-from onnx import TensorProto
 
 from onnxray.fixing.draft.graphs import name_of
 from onnxray.fixing.draft.model import Draft
@@ -14,7 +13,6 @@ from onnxray.fixing.verify.branches import unreached_values
 from onnxray.fixing.verify.goals import Shortfall
 from onnxray.fixing.verify.recording import explain
 from onnxray.fixing.verify.reference import Original
-from onnxray.modelfile.editing import all_tensors
 from onnxray.report import Report
 from onnxray.report.compatibility import Effect
 from onnxray.report.graph import Node
@@ -28,13 +26,9 @@ KEPT_FOR_THE_GOAL = "Kept {} in float32, as the outputs would otherwise miss the
 
 def stage(draft: Draft, folder: Path, report: Report | None = None) -> StagedModel:
     """Returns the draft ready to run, with its weights left where they lie. `report` saves analysing it again."""
-    path, proto = folder / "draft.onnx", draft.proto()
-    large = sum(tensor.data_location == TensorProto.EXTERNAL for tensor in all_tensors(proto))
-    if large > sum(tensor.data_location == TensorProto.EXTERNAL for tensor in proto.graph.initializer):
-        model = draft.write(path)  # ONNX Runtime refuses a subgraph's data in a linked file.
-    else:
-        path.write_bytes(proto.SerializeToString())
-        model = Model(path, dict(draft.weights.files), report or draft.analyse().report, "the draft")
+    path = folder / "draft.onnx"
+    path.write_bytes(draft.proto().SerializeToString())
+    model = Model(path, dict(draft.weights.files), report or draft.analyse().report, "the draft")
     return StagedModel(model, folder / "staged", draft.process)
 
 
