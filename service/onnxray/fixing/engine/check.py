@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from onnxray.fixing.verify.probes import outputs_with_ties
+import numpy as np
+
+from onnxray.fixing.verify.goals import float_outputs
+from onnxray.fixing.verify.probes import Probe, mean_magnitude, outputs_with_ties
 from onnxray.report.graph import Node
 from onnxray.report.runs import OutputComparison, Run, Runtime
 from onnxray.running import RUNTIMES, Model, RuntimeProcess
@@ -14,14 +17,15 @@ from onnxray.running.checks.consistency import FLOAT16_ROUNDING, describe_worst
 from onnxray.running.checks.failures import read_failure
 from onnxray.running.checks.outputs import provider_nodes
 from onnxray.running.compare.engine_fault import FaultSearch
+from onnxray.running.compare.outputs import OutputComparer
 from onnxray.running.compare.reference import CpuReference, ReferenceCheck, WrongAnswer, is_beyond_tolerance
-from onnxray.running.compare.varied import is_coarse
+from onnxray.running.compare.varied import has_data_dependent_shapes, is_coarse
 from onnxray.running.dataflow import Dataflow
 from onnxray.running.findings import MORE_TIME, as_sentence, bounded, run_finding
-from onnxray.running.inputs.trials import Trial
+from onnxray.running.inputs.trials import Trial, attempt
 from onnxray.running.inputs.variations import Variations
-from onnxray.running.items import is_finite
-from onnxray.running.runtimes.base import LoadOptions, RuntimeFailure
+from onnxray.running.items import is_finite, is_float
+from onnxray.running.runtimes.base import Feed, LoadOptions, RuntimeFailure
 from onnxray.running.session.client import MachineError, OutOfTimeError
 from onnxray.running.session.slicing import SearchTimeError
 from onnxray.running.session.staging import StagedModel
@@ -43,6 +47,7 @@ _PROVIDERS: dict[str, tuple[str, dict[str, str]]] = {
 _MOST_TRIALS = 16
 _SEARCH_SECONDS = 120
 _MOST_EXCUSED_ERROR = 0.1
+_NUDGE = 1e-6  # Of an input's usual size.
 _OTHER_KERNELS_FACTOR = 3  # Two int8 engines round apart by about as much as each does from float.
 
 
@@ -116,7 +121,9 @@ class Engine:
         """Whether it is the ONNX Runtime that every fix is verified on."""
         return self.process is self.cpu
 
-    def try_model(self, model: Model, folder: Path, trials: list[Trial], int8_error: float | None) -> Trying:
+    def try_model(
+        self, model: Model, folder: Path, trials: list[Trial], probes: list[Probe], int8_error: float | None
+    ) -> Trying:
         """`int8_error` is what the fix's own quantization costs on the CPU. Raises NoEngineError."""
         staged = StagedModel(model, folder / "engine", self.process)
         staged.on_cpu = StagedModel(model, folder / "cpu", self.cpu)
@@ -124,7 +131,7 @@ class Engine:
         # An emulator can be too slow for a model, which must not cost the fix its result.
         self.process.deadline = self.cpu.deadline - self.cpu.seconds_left() / 2
         try:
-            return _Try(self.identity, staged, reference, _most_varied(trials), int8_error).perform()
+            return _Try(self.identity, staged, reference, _most_varied(trials), int8_error).perform(probes)
         except OutOfTimeError:
             raise NoEngineError(f"{self.identity.in_words} ran out of time. {MORE_TIME}") from None
         except MachineError:
@@ -151,12 +158,17 @@ class _Check(ReferenceCheck):
             return super()._rounding
         return min(super()._rounding, max(FLOAT16_ROUNDING, _OTHER_KERNELS_FACTOR * self.int8_error))
 
+    @property
+    def gross_error(self) -> float:
+        """The relative error that no noise should excuse."""
+        return max(self._rounding, _MOST_EXCUSED_ERROR)
+
     def far_outputs(self, run: Run) -> list[OutputComparison]:
-        """Returns the outputs that differ by more than any noise should excuse."""
-        tolerance = max(self._rounding, _MOST_EXCUSED_ERROR)
         outputs = [output for output in run.reference.outputs if not output.random] if run.reference else []
         return [
-            output for output in outputs if is_beyond_tolerance(output, self._is_float(output), tolerance)
+            output
+            for output in outputs
+            if is_beyond_tolerance(output, self._is_float(output), self.gross_error)
         ]
 
 
@@ -171,6 +183,7 @@ class _Try:
     ) -> None:
         self._engine = engine
         self._model = model
+        self._reference = reference
         self._flow = Dataflow(model.report)
         self._run = Run(outcome="ran", runtime=engine)
         # Engines differ on what follows a NaN, which generated inputs can cause and real ones do not.
@@ -179,7 +192,7 @@ class _Try:
         self._check = _Check(model, reference, self._flow, self._trials, self._variations)
         self._check.int8_error = int8_error
 
-    def perform(self) -> Trying:
+    def perform(self, probes: list[Probe]) -> Trying:
         """Raises RuntimeFailure only for what the model is not to blame for."""
         run, trial, does = self._run, self._trials[0], "refuses the result"
         try:
@@ -214,7 +227,64 @@ class _Try:
                 f"{self._engine.in_words} runs it, but ONNX Runtime's own optimisations move the output "
                 f'"{far[0].name}" too far to tell whether the engine is right.'
             )
-        return Trying(run, notes=[finding.message for finding in run.findings])
+        return Trying(run, self._fault_on_probes(probes), [finding.message for finding in run.findings])
+
+    def _fault_on_probes(self, probes: list[Probe]) -> EngineFault | None:
+        """Unusual values magnify rounding, so only a gross error that no tie explains counts, in float32."""
+        if not probes:
+            return None
+        with self._model.load(LoadOptions(thread_count(), full_precision=True)) as session:
+            if session.facts().precision == "float16":
+                return None
+            answers = [(probe, attempt(session, probe.trial)) for probe in probes if session.is_open]
+        for probe, tried in answers:
+            expected = self._reference.try_run(probe.trial.feed)
+            if expected is None or not is_finite(expected):
+                continue
+            if tried.failure and tried.failure.cause == "model":
+                return self._failure(f"fails to run the result on {probe.what}", tried.failure, probe.trial)
+            if not tried.outputs or not (far := self._gross_outputs(probe.trial, tried.outputs, expected)):
+                continue
+            if not any(output.mismatch for output in far) and self._is_unstable(probe.trial, expected):
+                continue
+            reason = (
+                f"{self._engine.in_words} answers otherwise than ONNX Runtime on {probe.what}: "
+                f"{describe_worst(far)}."
+            )
+            finding, names = run_finding("runtime_mismatch", reason), [output.name for output in far]
+            wrong = WrongAnswer(
+                finding, probe.trial, names, self._check.gross_error, self._variations.padding
+            )
+            search, nodes = self._search(wrong, seeks_failure=False)
+            if not (search.smallest and search.is_tie(is_coarse(self._model.report))):
+                return EngineFault(bounded(reason), nodes, True)
+        return None
+
+    def _is_unstable(self, trial: Trial, expected: Feed) -> bool:
+        """Returns whether the model itself magnifies a trace of noise there, as a normalised zero does."""
+        feed, usual, generator = dict(trial.feed), self._trials[0].feed, np.random.default_rng(0)
+        for name, item in trial.feed.items():
+            if isinstance(item, np.ndarray) and is_float(item):
+                noise = _NUDGE * mean_magnitude(usual[name]) * generator.uniform(size=item.shape)
+                feed[name] = np.asarray(item + noise, item.dtype)
+        moved = self._reference.try_run(feed)
+        return moved is not None and is_finite(moved) and bool(self._gross_outputs(trial, moved, expected))
+
+    def _gross_outputs(self, trial: Trial, answer: Feed, expected: Feed) -> list[OutputComparison]:
+        """An error must also be large beside the output's usual size, since these answers may be nearly zero."""
+        comparer = OutputComparer(self._model.model, self._variations.padding)
+        comparer.add(trial, answer, expected)
+        judged = float_outputs(self._model.report) - outputs_with_ties(self._flow)
+        usual, share = self._reference.run(self._trials[0].feed), self._check.gross_error
+
+        def is_gross(output: OutputComparison) -> bool:
+            if output.mismatch:
+                return not (output.mismatch == "shape" and has_data_dependent_shapes(self._model.report))
+            floor = share * mean_magnitude(usual[output.name])
+            return (output.relative_error or 0) > share and (output.max_error or 0) > floor
+
+        outputs = comparer.result(self._flow.random_outputs).outputs
+        return [each for each in outputs if each.name in judged and not each.random and is_gross(each)]
 
     def _failure(self, does: str, failure: RuntimeFailure, trial: Trial) -> EngineFault:
         fault = read_failure(self._model, failure)

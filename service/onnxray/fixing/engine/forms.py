@@ -43,6 +43,8 @@ def forms_of(use: OperatorUse) -> Iterator[tuple[object, Form]]:
     for operators, text, restate in _RESTATEMENTS:
         if op_type in operators.split():
             yield restate, partial(Rewriter.restate, restate=restate, text=text)
+    if "float16" in use.types.values() and op_type != "Cast":
+        yield "float32", partial(Rewriter.compute_in, old="float16", new="float32")
     for rewrite in (*REWRITES.get(op_type, ()), *_rewrites(op_type)):
         if rewrite.replacement and rewrite.applies(use) and not (rewrite.approximates or rewrite.is_costly):
             yield rewrite.needs, partial(Rewriter.apply, rewrite=rewrite)
@@ -92,6 +94,22 @@ def _every_output(form: OlderForm) -> None:
             )
 
 
+def _never_constant(form: OlderForm) -> None:
+    """MNN divides by the input's range. This parts one element of each row from the others, by a rounding error."""
+    node, draft, rank = form.node, form.draft, form.rank()
+    if not rank or (width := form.size(rank - 1) or 0) < 2:
+        return
+    first = np.eye(1, width, dtype=np.float32)[0]
+
+    def add_nodes() -> None:
+        scaled = draft.add_before(node, "Mul", node.inputs[0], draft.constant_for(node, 1 - first * 1e-6))
+        node.replace_input_with(
+            0, draft.add_before(node, "Add", scaled, draft.constant_for(node, first * 1e-30))
+        )
+
+    form.further_edits.append(add_nodes)
+
+
 _PADS = "Wrote out the pads of {}."
 _RESTATEMENTS: list[tuple[str, str, Restate]] = [
     ("Add And Equal Max Min Mul Or Sum Xor", "Swapped the operands of {}.", _swapped_operands),
@@ -101,6 +119,7 @@ _RESTATEMENTS: list[tuple[str, str, Restate]] = [
     ("AveragePool Conv LpPool MaxPool", _PADS, _explicit_pads),
     ("AveragePool LpPool MaxPool", _PADS, revisions.windows_in_the_padding),
     ("GRU LSTM RNN", "Named the unused outputs of {}.", _every_output),
+    ("DynamicQuantizeLinear", "Kept the range of {} above 0.", _never_constant),
     ("ConvTranspose", _PADS, revisions.derived_padding),
 ]
 
@@ -127,6 +146,8 @@ def _rewrites(op_type: str) -> Iterator[Rewrite]:
     elif op_type in revisions.REDUCTIONS.split():
         yield Rewrite((op_type, "Reshape"), "", always, partial(_keeping_axes, op_type=op_type))
     elif op_type in ("Add", "Div", "Max", "Min", "Mul", "Pow", "Sub"):
+        if op_type == "Pow":
+            yield of("Sign Abs Sub Add Pow Mul", _power_without_zeros)
         yield of(f"Reshape {op_type}", partial(_as_rows, op_type=op_type))
 
 
@@ -227,6 +248,15 @@ def _truncated_remainder(site: Site) -> Tensor:
     require(site.setting("fmod"))
     remainder = site.op("Mod", *(site.op("Abs", each) for each in site.inputs), fmod=1)
     return site.op("Mul", remainder, site.op("Sign", site.inputs[0]))
+
+
+def _power_without_zeros(site: Site) -> Tensor:
+    """An engine that computes exp(y log x) has no answer for a base of 0, so that becomes 1 meanwhile."""
+    base, exponent = site.inputs
+    require(exponent.is_finite and min(exponent.numbers(), default=0) > 0)
+    is_nonzero = site.op("Abs", site.op("Sign", base))
+    power = site.op("Pow", site.op("Add", base, site.op("Sub", 1, is_nonzero)), exponent)
+    return site.op("Mul", power, is_nonzero)
 
 
 def _shrink(site: Site) -> Tensor:

@@ -15,6 +15,7 @@ from onnxray.fixing.progress import report_progress
 from onnxray.fixing.targeting.opsets import fold_leftovers
 from onnxray.fixing.targeting.rewriting import RewriteLog, Rewriter
 from onnxray.fixing.verify.branches import unreached_values
+from onnxray.fixing.verify.probes import Probe
 from onnxray.running import Model
 from onnxray.running.compare.versions import NotComparableError
 from onnxray.running.findings import MORE_TIME, bounded
@@ -39,6 +40,7 @@ class EngineSearch:
         engine: Engine,
         target: Target,
         trials: list[Trial],
+        probes: list[Probe],
         int8_error: float | None = None,
     ) -> None:
         self.notes: list[str] = []  # One for each fault that another form has ended.
@@ -46,6 +48,7 @@ class EngineSearch:
         self._engine = engine
         self._target = target
         self._trials = trials
+        self._probes = probes
         self._int8_error = int8_error
         self._rounds = 0
         self._unreached: set[str] = set()
@@ -140,7 +143,7 @@ class EngineSearch:
         report_progress(f"Running it on {self._engine.identity.in_words}, round {self._rounds}")
         with self._draft.scratch() as folder:
             model = written or self._draft.write(folder / "trial.onnx")
-            return self._engine.try_model(model, folder, self._trials, self._int8_error)
+            return self._engine.try_model(model, folder, self._trials, self._probes, self._int8_error)
 
     def _find_unreached(self) -> set[str]:
         if not self._draft.has_subgraphs:

@@ -261,16 +261,21 @@ class Rewriter:
             return False
         for old in dict.fromkeys(filter(None, use.types.values())):
             for new in CASTS_OF_A_FIX.get(old, ()):
-                slots = self._retyper.slots(node, old, new)
-                if slots and self._takes_in(use, old, new):
-                    self._retyper.retype(node, slots, old, new)
-                    self._descend(node, _RETYPED, [node])
-                    text = f"Made {{}} compute in {new} instead of {old}."
-                    if (old, new) == ("int64", "int32"):
-                        text += " Their values must stay below 2^31."
-                    self._draft.changes.add("retyped", text, "node", [name_of(node)], old == "float64")
+                if self._takes_in(use, old, new) and self.compute_in(node, old, new):
                     return True
         return False
+
+    def compute_in(self, node: ir.Node, old: str, new: str) -> bool:
+        """Returns whether the node now computes in the new type, between casts."""
+        if self._use(node) is None or not (slots := self._retyper.slots(node, old, new)):
+            return False
+        self._retyper.retype(node, slots, old, new)
+        self._descend(node, _RETYPED, [node])
+        text = f"Made {{}} compute in {new} instead of {old}."
+        if (old, new) == ("int64", "int32"):
+            text += " Their values must stay below 2^31."
+        self._draft.changes.add("retyped", text, "node", [name_of(node)], old == "float64")
+        return True
 
     def _use(self, node: ir.Node) -> OperatorUse | None:
         """Returns None for a node that may not be changed."""

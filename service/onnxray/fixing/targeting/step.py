@@ -89,7 +89,12 @@ class TargetStep:
 
     def _search(self, written: Model | None, int8_error: float | None) -> None:
         assert self._engine is not None
-        search = EngineSearch(self._draft, self._engine, self._target, self._reference.trials, int8_error)
+        reference = self._reference
+        # The engine's own variations of size do not seek the branches that these take.
+        trials = reference.trials_with("sizes") if self._draft.has_subgraphs else reference.trials
+        search = EngineSearch(
+            self._draft, self._engine, self._target, trials, reference.probes("values"), int8_error
+        )
         tried = search.run(written)
         self._run = tried.run
         self._fix.notes += search.notes + tried.notes

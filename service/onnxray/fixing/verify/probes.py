@@ -17,8 +17,8 @@ from onnxray.running.dataflow import Dataflow
 from onnxray.running.inputs.roles import input_roles
 from onnxray.running.inputs.trials import Trial
 from onnxray.running.inputs.variations import Variations
-from onnxray.running.items import is_float
-from onnxray.running.runtimes.base import Array, Feed
+from onnxray.running.items import arrays_in, is_float
+from onnxray.running.runtimes.base import Array, Feed, Item
 
 # Only exact changes are tried on "huge" values, since every lower precision has a limit somewhere.
 ProbeKind = Literal["sizes", "values", "huge", "empty"]
@@ -69,6 +69,11 @@ def outputs_with_ties(flow: Dataflow) -> set[str]:
     )
 
 
+def mean_magnitude(output: Item) -> float:
+    floats = [each for each in arrays_in(output) if is_float(each) and each.size]
+    return max((float(np.abs(each).mean(dtype=np.float64)) for each in floats), default=1)
+
+
 def _other_values(flow: Dataflow, first: Trial, is_real: bool) -> Iterator[Probe]:
     roles = input_roles(flow)
     data = {
@@ -80,23 +85,46 @@ def _other_values(flow: Dataflow, first: Trial, is_real: bool) -> Iterator[Probe
     sizes = [item.size for item in first.feed.values() if isinstance(item, np.ndarray)]
     if max(sizes, default=0) > _LARGEST_SETTING:
         data = {name: item for name, item in data.items() if item.ndim > 1 or item.size > _LARGEST_SETTING}
-    if not data:
-        return
+    ports = {value.name: value for value in flow.report.graphs[0].inputs}
 
     def probe(what: str, kind: ProbeKind, arrays: dict[str, Array]) -> Probe:
-        typed = {name: np.asarray(array).astype(data[name].dtype) for name, array in arrays.items()}
+        typed = {name: _like(array, first.feed[name]) for name, array in arrays.items()}
         return Probe(what, kind, replace(first, feed=first.feed | typed))
 
     large = {name: item * _LARGE for name, item in data.items()}
-    yield probe("large values", "values", large)
-    yield probe("tiny values", "values", {name: item * _TINY for name, item in data.items()})
-    yield probe("zeros", "values", {name: np.zeros_like(item) for name, item in data.items()})
-    yield probe("huge values", "huge", {name: item * _HUGE for name, item in data.items()})
-    if not is_real:
-        ports = {value.name: value for value in flow.report.graphs[0].inputs}
-        raw = {name: _before_normalising(flow, ports[name], item) for name, item in large.items()}
-        if any(np.abs(raw[name]).max() > 2 * np.abs(item).max() for name, item in large.items()):
-            yield probe("values at the scale of the model's constants", "values", raw)
+    if data:
+        yield probe("large values", "values", large)
+        yield probe("tiny values", "values", {name: item * _TINY for name, item in data.items()})
+        yield probe("zeros", "values", {name: np.zeros_like(item) for name, item in data.items()})
+        yield probe("huge values", "huge", {name: item * _HUGE for name, item in data.items()})
+    if is_real:
+        return
+    # Integers that the model at once turns into floats are amounts too, such as sound or a count of seconds.
+    amounts = {
+        name: np.minimum(np.abs(item), 1) * float(_LARGE)
+        for name, item in first.feed.items()
+        if isinstance(item, np.ndarray) and item.dtype.kind in "iu" and item.dtype.itemsize > 1 and item.size
+        if roles[name].meaning == "data" and name in ports and _is_read_as_float(flow, ports[name])
+    }
+    raw = {name: _before_normalising(flow, ports[name], item) for name, item in (large | amounts).items()}
+    grown = [
+        name for name, item in (large | amounts).items() if np.abs(raw[name]).max() > 2 * np.abs(item).max()
+    ]
+    if grown:
+        scaled = {name: raw[name] for name in raw if name in large or name in grown}
+        yield probe("values at the scale of the model's constants", "values", scaled)
+
+
+def _like(numbers: Array, model: Item) -> Array:
+    dtype = np.asarray(model).dtype
+    if dtype.kind in "iu":
+        numbers = np.clip(numbers, np.iinfo(dtype).min, min(np.iinfo(dtype).max, 2**53))
+    return np.asarray(numbers).astype(dtype)
+
+
+def _is_read_as_float(flow: Dataflow, value: Value) -> bool:
+    readers = [node for node, _ in flow.readers(value) if node.op_type not in ("Shape", "Size")]
+    return all(node.op_type == "Cast" and "float" in (node.outputs[0].dtype or "") for node in readers)
 
 
 def _before_normalising(flow: Dataflow, value: Value, normalised: Array) -> Array:

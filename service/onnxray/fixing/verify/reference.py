@@ -18,6 +18,7 @@ from onnxray.fixing.verify.probes import (
     Probe,
     ProbeKind,
     has_branches,
+    mean_magnitude,
     outputs_with_ties,
 )
 from onnxray.fixing.verify.recording import Recording, explain
@@ -31,7 +32,6 @@ from onnxray.running.dataflow import Dataflow
 from onnxray.running.findings import as_sentence, bounded
 from onnxray.running.float16 import computes_in_float16
 from onnxray.running.inputs.trials import Attempt, Runnable, Trial, attempt
-from onnxray.running.items import arrays_in, is_float
 from onnxray.running.runtimes.base import Feed, RuntimeFailure
 from onnxray.running.session.staging import StagedModel
 
@@ -121,7 +121,10 @@ class Original:
 
     def trials_with(self, *kinds: ProbeKind) -> list[Trial]:
         """Returns the usual trials, and those of the probes of these kinds."""
-        return [*self.trials, *(probe.trial for probe, _ in self._await_probes() if probe.kind in kinds)]
+        return [*self.trials, *(probe.trial for probe in self.probes(*kinds))]
+
+    def probes(self, *kinds: ProbeKind) -> list[Probe]:
+        return [probe for probe, _ in self._await_probes() if probe.kind in kinds]
 
     def open(self, candidate: StagedModel, rounded: bool = True) -> AbstractContextManager[Runnable]:
         """Returns a session that serves until the next is opened."""
@@ -302,11 +305,6 @@ class Original:
             return is_strict
         if is_tied and not has_branches(self.staged.report):  # In a branch, it may be the only evidence.
             return False
-        floats = [
-            each
-            for each in arrays_in(self._recording.outputs[0][output.name])
-            if is_float(each) and each.size
-        ]
-        size = max((float(np.abs(each).mean(dtype=np.float64)) for each in floats), default=1)
+        size = mean_magnitude(self._recording.outputs[0][output.name])
         stands_out = output.relative_error > _NOISE_FACTOR * (usual.relative_error or 0)
         return stands_out and (output.max_error or 0) > _NEGLIGIBLE_SHARE * min(1, size)
