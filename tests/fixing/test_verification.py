@@ -216,14 +216,15 @@ def test_a_fix_for_a_target_says_that_a_branch_never_ran(fix, normal):
     assert not any("never ran" in note for note in fix(model).fix.notes)
 
 
-@pytest.mark.parametrize("as_rows", [False, True])
-def test_int8_is_judged_on_samples_that_calibration_did_not_see(fix, normal, samples, as_rows):
-    """The samples that are set aside are ten times larger than the others, so their range is clipped."""
+@pytest.mark.parametrize(("as_rows", "scales"), [(False, (1, 10)), (True, (1, 10)), (False, (10, 10))])
+def test_int8_is_judged_on_samples_that_calibration_did_not_see(fix, normal, samples, as_rows, scales):
+    """Where the samples that are set aside are ten times larger than the others, their range would be clipped."""
     model = parsed("(float[batch,64] x) => (float[batch,64] y) { y = MatMul(x, w) }", w=normal(64, 64))
-    rows = [normal(1, 64, scale=scale) for scale in (1, 10) * 4]
+    rows = [normal(1, 64, scale=scale) for scale in scales * 4]
     feeds = [{"x": np.vstack(rows)}] if as_rows else [{"x": row} for row in rows]
     result = fix(model, int8=True, int8_mode="static", samples=samples(feeds))
-    assert "QuantizeLinear" not in operators(result.path)
+    is_calibrated = "QuantizeLinear" in operators(result.path)
+    assert is_calibrated == (scales[0] == scales[1]) == (not kept(result))
     assert error(model, result, {"x": normal(1, 64, scale=10)}) < 0.05
 
 
@@ -275,3 +276,23 @@ def test_a_fix_takes_the_task_that_it_is_told(fix, close_calls):
     model, folder = close_calls
     result = fix(model, int8=True, int8_mode="static", samples=folder, task="none")
     assert result.path and not kept(result) and result.fix.comparison.decisions is None
+
+
+def test_a_sum_over_a_loops_trips_stays_in_float32(fix, normal):
+    """Generated inputs make one trip, and in float16 a sum stops growing at 2,048 times its term."""
+    graph = """(float[1,64] x, int64 trips) => (float[1,64] y) <bool go = {1}> { h = MatMul(x, w)  s = Sigmoid(h)
+        y = Loop(trips, go, s) <body = step (int64 i, bool on, float[1,64] old) => (bool more, float[1,64] new) {
+            more = Identity(on)  [total] new = Add(old, s) }> }"""
+    model = parsed(graph, w=normal(64, 64, scale=0.1))
+    result = fix(model, float16=True)
+    assert error(model, result, {"x": normal(1, 64), "trips": np.array(3000)}, in_float16=True) < 0.01
+    assert kept(result) == {"total"} and is_halved(result)
+
+
+def test_an_integer_input_is_tried_at_the_scale_of_the_models_constants(fix, normal):
+    graph = """(float[1,64] x, int64[1,1] seconds) => (float[1,64] y) <float day = {50000}> {
+        amount = Cast<to=1>(seconds)  days = Div(amount, day)  h = MatMul(x, w)  y = Add(h, days) }"""
+    model = parsed(graph, w=normal(64, 64, scale=0.1))
+    result = fix(model, float16=True)
+    assert error(model, result, {"x": normal(1, 64), "seconds": np.array([[70000]])}, in_float16=True) < 0.01
+    assert is_halved(result)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from onnxray.fixing.draft.facts import DraftAnalysis
-from onnxray.fixing.draft.graphs import is_standard, name_of
+from onnxray.fixing.draft.graphs import is_standard, name_of, subgraphs
 from onnxray.fixing.draft.model import Draft
 from onnxray.fixing.draft.retyping import Retyper
 from onnxray.fixing.precision.ranges import Ranges
@@ -17,6 +17,7 @@ _ARITHMETIC = tuple(
 )
 _EXACT_ON_COUNTS = (*(set(_ARITHMETIC) - {"Einsum", "MatMul"}), "Ceil", "Floor", "Mod", "Round")
 _LARGEST_EXACT_COUNT = 2048
+_CARRYING = "Add Div Identity Mul Reshape Squeeze Sub Sum Unsqueeze Where".split()
 _MASK = 1e9  # A number beyond this stands for "never", and is clipped.
 # These count or accumulate, which 11 bits are too few for.
 _KEPT_OPERATORS = ("Cast", "CumSum", "Range", "NonMaxSuppression")
@@ -47,6 +48,24 @@ def angle_nodes(nodes: list[ir.Node], facts: DraftAnalysis) -> set[ir.Node]:
     return found
 
 
+def _accumulating_nodes(nodes: list[ir.Node]) -> set[ir.Node]:
+    """Returns the arithmetic that takes a loop's state to its next trip. A few trips would not show its drift."""
+    found: set[ir.Node] = set()
+    loops = [node for node in nodes if is_standard(node, "Loop", "Scan")]
+    for body in (graph for loop in loops for graph in subgraphs(loop)):
+        carrying, carried = set[ir.Node](), set(body.inputs)
+        for node in body:
+            if is_standard(node, *_CARRYING) and not carried.isdisjoint(node.inputs):
+                carrying.add(node)
+                carried.update(node.outputs)
+        for node in reversed(body):
+            if node in carrying and (
+                node.outputs[0].is_graph_output() or not found.isdisjoint(node.successors())
+            ):
+                found.add(node)
+    return found
+
+
 class Float16:
     def __init__(self, draft: Draft, facts: DraftAnalysis) -> None:
         self._draft = draft
@@ -68,24 +87,18 @@ class Float16:
             and retyper.slots(node, "float32", "float16")
             and self._facts.value(node.outputs[0]).constant != "when_fixed"  # Arithmetic on sizes.
         ]
-        angles = angle_nodes(self._draft.nodes(), self._facts)
-        text = "Kept {} in float32, as they turn positions into angles."
-        self._draft.changes.add(
-            "kept_in_float", text, "node", [name_of(each) for each in possible if each in angles]
-        )
-        possible = [node for node in possible if node not in angles]
-        counting = self._large_counts()
-        text = "Kept {} in float32, as they compute with integers above 2,048."
-        self._draft.changes.add(
-            "kept_in_float", text, "node", [name_of(each) for each in possible if each in counting]
-        )
-        possible = [node for node in possible if node not in counting]
-        too_large = {
-            node: None for node in possible if any(map(self._overflows, (*node.inputs, *node.outputs)))
-        }
-        text = "Kept {} in float32, as their values are beyond the range of float16."
-        self._draft.changes.add("kept_in_float", text, "node", map(name_of, too_large))
-        return [node for node in possible if node not in too_large]
+        nodes = self._draft.nodes()
+        too_large = {node for node in possible if any(map(self._overflows, (*node.inputs, *node.outputs)))}
+        for kept, why in (
+            (angle_nodes(nodes, self._facts), "they turn positions into angles"),
+            (self._large_counts(), "they compute with integers above 2,048"),
+            (_accumulating_nodes(nodes), "they accumulate over the trips of a loop"),
+            (too_large, "their values are beyond the range of float16"),
+        ):
+            names = [name_of(node) for node in possible if node in kept]
+            self._draft.changes.add("kept_in_float", f"Kept {{}} in float32, as {why}.", "node", names)
+            possible = [node for node in possible if node not in kept]
+        return possible
 
     def convert(self, names: Collection[str]) -> dict[str, list[str]]:
         """Converts the named nodes, and returns for each the names of the values that show its error."""
