@@ -125,7 +125,7 @@ def test_a_refusal_of_free_dimensions_says_that_fixing_them_helps(run_of, proces
         )
     )
     if process.runtime == "tract" or is_opencv_4(process):
-        assert "free dimensions are fixed" in finding(run, "does_not_load").advice
+        assert "dynamic dimensions are fixed" in finding(run, "does_not_load").advice
     else:
         assert (run.outcome, alarms(run)) == ("ran", {})
 

@@ -171,7 +171,7 @@ class _Job:
         if not cases or len(cases) < len(self._cases):
             flags = " ".join(f"--dim {shlex.quote(each)}" for each in format_settings(dims))
             error.obstacles[0].advice = bounded(
-                f"Fix the sizes that you use: with {flags} it answers rightly."
+                f"Fix the sizes that you use: with {flags} its answers are correct."
             )
             raise error
         fix.notes.append(f"Until its sizes were fixed: {error.obstacles[0].reason}")

@@ -202,7 +202,7 @@ def given_sizes(report: Report, options: FixOptions) -> Binding:
         if name in declared:
             raise OptionsError(f"{name} is given twice: by its name, and in an input's shape. Give it once.")
         free = ", ".join(declared) or "none"
-        raise OptionsError(f"The size cannot be fixed: {problem}. The free dimensions are: {free}.")
+        raise OptionsError(f"The size cannot be fixed: {problem}. The dynamic dimensions are: {free}.")
     return binding.without_assumptions()
 
 

@@ -60,7 +60,7 @@ def fit_to_target(draft: Draft, target: Target) -> None:
         obstacles = blocking_obstacles(draft, best.facts.report, best.entry)
         if free := best.facts.report.summary.dims:
             for obstacle in obstacles:
-                hint = f"More can be rewritten once the free dimensions are fixed: {', '.join(free)}."
+                hint = f"More can be rewritten once the dynamic dimensions are fixed: {', '.join(free)}."
                 obstacle.advice = f"{obstacle.advice or ''} {hint}".strip()
         raise BlockedError(*obstacles)
 

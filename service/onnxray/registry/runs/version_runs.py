@@ -70,7 +70,7 @@ def check_size_names(sizes: InputSizes, interface: Summary, subject: str) -> Non
     """Raises Invalid for a dimension or an input that the version does not have."""
     inputs = [port.name for port in interface.inputs]
     for kind, given, known in (
-        ("free dimension", sizes.dims, interface.dims),
+        ("dynamic dimension", sizes.dims, interface.dims),
         ("input", sizes.shapes, inputs),
     ):
         for name in given:

@@ -145,7 +145,7 @@ def refusal_finding(fault: Fault, runtime: str, loading_shapes: Mapping[str, lis
         options = [f"--shape {shlex.quote(name)}={','.join(map(str, shape))}" for name, shape in listed]
         more = " …" if len(listed) < len(loading_shapes) else ""
         advice = bounded(
-            "It does load once its free dimensions are fixed. Give the runtime the input shapes when you load it, "
+            "It does load once its dynamic dimensions are fixed. Give the runtime the input shapes when you load it, "
             f"or fix them at the sizes that you use, as in `onnxray fix {' '.join(options)}{more}`."
         )
     elif fault.input:

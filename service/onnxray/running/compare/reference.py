@@ -117,7 +117,7 @@ class ReferenceCheck:
             differing = in_full or differing
         finding = self._mismatch_finding(runtime, differing, varies, run.reference.worst_inputs)
         run.findings.append(finding)
-        if varies:  # A cut that answers rightly would then prove nothing.
+        if varies:  # A cut with the right answer would then prove nothing.
             return None
         names = [output.name for output in differing]
         tolerance = min(map(self._tolerance, names))
@@ -223,7 +223,7 @@ class ReferenceCheck:
         where = f", on {worst.variation}" if worst and worst.variation and not differing[0].mismatch else ""
         return run_finding(
             "runtime_mismatch",
-            f"{runtime} runs the model, but answers otherwise than ONNX Runtime on the CPU: "
+            f"{runtime} runs the model, but its outputs differ from those of ONNX Runtime on the CPU: "
             f"{describe_worst(differing)}{where}."
             + (" Its answer changes from one load to the next, and is sometimes right." if varies else ""),
             "Do not ship it on this runtime until you know which is right.",
