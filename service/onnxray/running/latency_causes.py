@@ -23,6 +23,7 @@ from onnxray.compare.records import ChangedNode, NodeChanges
 from onnxray.report import Report
 from onnxray.report.graph import Node
 from onnxray.report.runs import LatencyCause
+from onnxray.running.compare.isolation import require_time_to_match
 from onnxray.running.findings import bounded
 from onnxray.running.kernels import Kernel, find_kernels
 from onnxray.running.node_names import node_label
@@ -37,15 +38,13 @@ _NOTABLE_SHARE = 0.1  # Of the largest cause.
 _SMALLEST_SHARE = 0.02  # Of the base's time. Less than this is within a profile's noise.
 _CLEARLY_SLOWER = 1.5  # For a kernel that is the same in both.
 _LISTED_OPERATORS = 4
-_SECONDS_TO_MATCH_A_NODE = 5e-4  # Generous: the matching cannot be interrupted.
 
 
 def measure_latency_causes(
     head: StagedModel, feed: Feed, base: StagedModel, base_feed: Feed
 ) -> list[LatencyCause]:
     """Profiles both on ONNX Runtime's CPU provider, in turn. Raises RuntimeFailure."""
-    if len(head.report.nodes) * _SECONDS_TO_MATCH_A_NODE > head.process.seconds_left():
-        raise RuntimeFailure("The time left is too short for so many nodes.", "unsupported")
+    require_time_to_match(head)
     models = [(base, base_feed), (head, feed)]
     with ExitStack() as stack:
         sessions = [

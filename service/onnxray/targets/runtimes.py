@@ -56,8 +56,16 @@ def runtime_of(target_id: str) -> str:
 
 def provider_of(target_id: str) -> str | None:
     """Returns the provider that a built-in delegate describes, as `--provider` takes it."""
+    if target_id in _COREML_FORMATS.values():
+        return "CoreML"
     names = (name for name, target in _TARGET_OF_PROVIDER.items() if target == target_id)
     return next((name.removesuffix("ExecutionProvider") for name in names), None)
+
+
+def provider_options_of(target_id: str) -> dict[str, str]:
+    """Returns the options with which that provider is this delegate."""
+    formats = {target: name for name, target in _COREML_FORMATS.items()}
+    return {"ModelFormat": formats[target_id]} if target_id in formats else {}
 
 
 def _chooses_qnns_npu(option: str, value: str) -> bool:

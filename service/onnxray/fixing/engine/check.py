@@ -12,7 +12,7 @@ from onnxray.fixing.verify.goals import float_outputs
 from onnxray.fixing.verify.probes import Probe, mean_magnitude, outputs_with_ties
 from onnxray.report.graph import Node
 from onnxray.report.runs import OutputComparison, Run, Runtime
-from onnxray.running import RUNTIMES, Model, RuntimeProcess
+from onnxray.running import Model, RuntimeProcess
 from onnxray.running.checks.consistency import FLOAT16_ROUNDING, describe_worst
 from onnxray.running.checks.failures import read_failure
 from onnxray.running.checks.outputs import provider_nodes
@@ -31,19 +31,16 @@ from onnxray.running.session.slicing import SearchTimeError
 from onnxray.running.session.staging import StagedModel
 from onnxray.running.timing import thread_count
 from onnxray.targets import Target, builtin_targets
-from onnxray.targets.runtimes import WEBGPU, target_of
+from onnxray.targets.runtimes import (
+    RUNTIME_TITLES,
+    WEBGPU,
+    provider_of,
+    provider_options_of,
+    runtime_of,
+    target_of,
+)
 from onnxray.targets.spec import ORT_CPU_PREFIX
 
-# By a delegate's id, its execution provider and the options that select it.
-_PROVIDERS: dict[str, tuple[str, dict[str, str]]] = {
-    "ort-coreml": ("CoreML", {"ModelFormat": "MLProgram"}),
-    "ort-coreml-nn": ("CoreML", {}),
-    "ort-cuda": ("CUDA", {}),
-    "ort-directml": ("Dml", {}),
-    "ort-qnn": ("QNN", {}),
-    "ort-xnnpack": ("Xnnpack", {}),
-    WEBGPU: ("WebGPU", {}),
-}
 _MOST_TRIALS = 16
 _SEARCH_SECONDS = 120
 _MOST_EXCUSED_ERROR = 0.1
@@ -56,7 +53,7 @@ class NoEngineError(Exception):
 
 
 class NearTieError(NoEngineError):
-    """The engine answers otherwise, and rounding alone could explain the first difference."""
+    """The engine gives another answer, and rounding alone could explain the first difference."""
 
 
 @dataclass(frozen=True)
@@ -81,9 +78,11 @@ def start_engine(target: Target, cpu: RuntimeProcess, scratch: Path) -> Iterator
     described = _described(target)
     if described.id.startswith(ORT_CPU_PREFIX):
         process = cpu
-    elif described.id in _PROVIDERS:
-        process = RuntimeProcess(cpu.runtime, cpu.limits, *_PROVIDERS[described.id], scratch)
-    elif described.id in builtin_targets() and (runtime := described.id.partition("-")[0]) in RUNTIMES:
+    elif provider := provider_of(described.id):
+        process = RuntimeProcess(
+            cpu.runtime, cpu.limits, provider, provider_options_of(described.id), scratch
+        )
+    elif (runtime := runtime_of(described.id)) in RUNTIME_TITLES and described.id in builtin_targets():
         process = RuntimeProcess(runtime, cpu.limits, scratch=scratch)
     else:
         raise NoEngineError(f"onnxray cannot run {target.id}.")
@@ -209,7 +208,7 @@ class _Try:
                 far := self._check.far_outputs(run)
             ):  # A second load met a limit.
                 reason = (
-                    f"{self._engine.in_words} answers otherwise than ONNX Runtime: {describe_worst(far)}."
+                    f"{self._engine.in_words} gives other answers than ONNX Runtime: {describe_worst(far)}."
                 )
                 return Trying(run, EngineFault(reason, [], True))
             # WebGPU's software adapter lacks float16, and has smaller limits than any GPU.
@@ -248,14 +247,14 @@ class _Try:
             if not any(output.mismatch for output in far) and self._is_unstable(probe.trial, expected):
                 continue
             reason = (
-                f"{self._engine.in_words} answers otherwise than ONNX Runtime on {probe.what}: "
+                f"{self._engine.in_words} gives other answers than ONNX Runtime on {probe.what}: "
                 f"{describe_worst(far)}."
             )
             finding, names = run_finding("runtime_mismatch", reason), [output.name for output in far]
             wrong = WrongAnswer(
                 finding, probe.trial, names, self._check.gross_error, self._variations.padding
             )
-            search, nodes = self._search(wrong, seeks_failure=False)
+            search, nodes = self._search(wrong)
             if not (search.smallest and search.is_tie(is_coarse(self._model.report))):
                 return EngineFault(bounded(reason), nodes, True)
         return None
@@ -294,10 +293,10 @@ class _Try:
         outputs = [port.name for port in self._model.report.summary.outputs]
         finding = run_finding("fails_to_run", reason)
         wrong = WrongAnswer(finding, trial, outputs, 0, self._variations.padding)
-        return EngineFault(reason, self._search(wrong, seeks_failure=True)[1], False)
+        return EngineFault(reason, self._search(wrong, complaint=fault.message)[1], False)
 
     def _blame(self, wrong: WrongAnswer) -> list[Node]:
-        search, nodes = self._search(wrong, seeks_failure=False)
+        search, nodes = self._search(wrong)
         is_rounded = self._run.precision not in (None, "float32") or is_coarse(self._model.report)
         if nodes and outputs_with_ties(self._flow).issuperset(wrong.outputs) and search.is_tie(is_rounded):
             raise NearTieError(
@@ -306,9 +305,12 @@ class _Try:
             )
         return nodes
 
-    def _search(self, wrong: WrongAnswer, seeks_failure: bool) -> tuple[FaultSearch, list[Node]]:
+    def _search(self, wrong: WrongAnswer, complaint: str | None = None) -> tuple[FaultSearch, list[Node]]:
+        """With the engine's `complaint`, it seeks that failure and not a wrong answer."""
         seconds = min(self._model.process.seconds_left() / 3, _SEARCH_SECONDS)
-        search = FaultSearch(self._model, self._flow, wrong, seconds, seeks_failure=seeks_failure)
+        search = FaultSearch(
+            self._model, self._flow, wrong, seconds, seeks_failure=complaint is not None, complaint=complaint
+        )
         try:
             return search, search.find_nodes()
         except (SearchTimeError, OutOfTimeError):

@@ -1,4 +1,4 @@
-"""Try other forms of the nodes that an engine refuses or gets wrong, until it answers rightly."""
+"""Try other forms of the nodes that an engine refuses or gets wrong, until it answers correctly."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -54,7 +54,7 @@ class EngineSearch:
         self._unreached: set[str] = set()
 
     def run(self, written: Model | None = None) -> Trying:
-        """Leaves the draft in a form that the engine answers rightly. Raises EngineFaultError.
+        """Leaves the draft in a form that the engine answers correctly. Raises EngineFaultError.
 
         `written` is the draft as it stands, if that is on disk already.
         """

@@ -33,7 +33,7 @@ class TargetStep:
         self._reference = reference
         self._engine: Engine | None = None
         self._why_not_verified = ""
-        self._run: Run | None = None  # Of the draft as it stands, if the engine answered it rightly.
+        self._run: Run | None = None  # Of the draft as it stands, if the engine answered it correctly.
         try:
             self._engine = stack.enter_context(start_engine(target, draft.process, scratch))
         except NoEngineError as error:

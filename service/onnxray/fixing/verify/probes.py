@@ -14,6 +14,7 @@ from onnxray.report import Report
 from onnxray.report.graph import Node, Port, Value
 from onnxray.report.input_sizes import InputSizes
 from onnxray.running.dataflow import Dataflow
+from onnxray.running.inputs.generating import LARGEST_SETTING
 from onnxray.running.inputs.roles import input_roles
 from onnxray.running.inputs.trials import Trial
 from onnxray.running.inputs.variations import Variations
@@ -24,7 +25,6 @@ from onnxray.running.runtimes.base import Array, Feed, Item
 ProbeKind = Literal["sizes", "values", "huge", "empty"]
 
 _LARGE, _HUGE, _TINY = 4, 100, 1e-4
-_LARGEST_SETTING = 4  # Elements of an input that holds settings, such as a speed, beside the data.
 _INVERSES = {"Sub": np.add, "Add": np.subtract, "Div": np.multiply, "Mul": np.divide}
 _KEEPING_THE_LAYOUT = ("Cast", "Identity")
 _CHANGING_THE_LAYOUT = ("Flatten", "Gather", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
@@ -83,8 +83,8 @@ def _other_values(flow: Dataflow, first: Trial, is_real: bool) -> Iterator[Probe
         if roles[name].meaning == "data" and not roles[name].categories
     }
     sizes = [item.size for item in first.feed.values() if isinstance(item, np.ndarray)]
-    if max(sizes, default=0) > _LARGEST_SETTING:
-        data = {name: item for name, item in data.items() if item.ndim > 1 or item.size > _LARGEST_SETTING}
+    if max(sizes, default=0) > LARGEST_SETTING:
+        data = {name: item for name, item in data.items() if item.ndim > 1 or item.size > LARGEST_SETTING}
     ports = {value.name: value for value in flow.report.graphs[0].inputs}
 
     def probe(what: str, kind: ProbeKind, arrays: dict[str, Array]) -> Probe:

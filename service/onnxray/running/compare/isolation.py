@@ -79,8 +79,7 @@ class Isolation:
     """Its methods raise RuntimeFailure."""
 
     def __init__(self, head: StagedModel, feed: Feed, base: StagedModel, base_feed: Feed) -> None:
-        if len(head.report.nodes) * _SECONDS_TO_MATCH_A_NODE > head.process.seconds_left():
-            raise RuntimeFailure("The time left is too short for so many nodes.", "unsupported")
+        require_time_to_match(head)
         self._head, self._feed = head, feed
         self._base, self._base_feed = base, base_feed
         self._producers = Dataflow(head.report).main_producers
@@ -262,3 +261,8 @@ def _distance(own: Array, base: Array) -> Distance:
     distance = Distance()
     distance.add(own.ravel(), base.ravel())
     return distance
+
+
+def require_time_to_match(head: StagedModel) -> None:
+    if len(head.report.nodes) * _SECONDS_TO_MATCH_A_NODE > head.process.seconds_left():
+        raise RuntimeFailure("The time left is too short for so many nodes.", "unsupported")

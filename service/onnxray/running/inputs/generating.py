@@ -19,7 +19,7 @@ from onnxray.running.runtimes.base import Array, Feed, Item
 # "usual" comes first. "positive" suits logarithms and roots, and the two others are constant.
 Style = Literal["usual", "positive", "ones", "zeros"]
 
-_LARGEST_SETTING = 4  # Elements of an input that holds settings, such as a speed, and not data.
+LARGEST_SETTING = 4  # Elements of an input that holds settings, such as a speed, and not data.
 # Such a vector is small in use. At full scale a speech model answers with minutes of sound.
 _CONDITIONING_SCALE = 0.1
 _WORDS = ["the", "model", "reads", "some", "plain", "words", "1", "2"]
@@ -68,7 +68,7 @@ class InputGenerator:
         if role.meaning == "mask":
             return self._mask(shape).astype(numpy_type)
         if "float" in dtype or "complex" in dtype:
-            is_setting = len(shape) <= 1 and math.prod(shape) <= _LARGEST_SETTING and _is_beside_data(sizes)
+            is_setting = len(shape) <= 1 and math.prod(shape) <= LARGEST_SETTING and _is_beside_data(sizes)
             numbers = _floats(shape, "ones" if is_setting else style, random)
             if self._is_conditioning(name, sizes):
                 numbers *= _CONDITIONING_SCALE
@@ -97,7 +97,7 @@ class InputGenerator:
 
 
 def _is_beside_data(sizes: InputSizes) -> bool:
-    return any(math.prod(shape) > _LARGEST_SETTING for shape in sizes.shapes.values())
+    return any(math.prod(shape) > LARGEST_SETTING for shape in sizes.shapes.values())
 
 
 def _floats(shape: tuple[int, ...], style: Style, random: np.random.RandomState) -> Array:
@@ -123,7 +123,7 @@ def _integers(
         # A vocabulary that gains a few tokens keeps its inputs.
         highest = rows if rows <= 1024 else 2 ** int(math.log2(rows))
         return random.randint(0, highest, shape, np.int64)
-    if style == "ones" or math.prod(shape) <= _LARGEST_SETTING:
+    if style == "ones" or math.prod(shape) <= LARGEST_SETTING:
         return np.ones(shape, np.int64)
     if dtype in ("uint8", "int8") and style == "usual":
         return random.randint(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape, np.int64)
