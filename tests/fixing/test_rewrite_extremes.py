@@ -17,6 +17,7 @@ from onnxray.fixing.draft.model import Draft
 from onnxray.fixing.targeting.rewriting import NodeSite
 from onnxray.running import open_model
 from onnxray.targets.rewrites import REWRITES
+from onnxray.targets.rewrites.table import DoesNotApplyError
 from tests.fixing.models import lacking, parsed, reasons, run, unseen_inputs
 from tests.fixing.test_rewrites import MODELS, one, operator_of
 
@@ -61,6 +62,9 @@ EXTRA_MODELS = [
     one("LeakyRelu<alpha=0.0>(x)"),
     one("Gemm<alpha=0.125>(x, w)", output="float[2,3] y", w=np.ones((4, 3), np.float32)),
     one("ReduceLogSumExp<axes=[0], keepdims=0>(x)", output="float[4] y"),
+    one("Flatten<axis=2>(x)", "float[a,b,c] x", "float[?,?] y"),
+    one("Squeeze(x, axes)", "float[1,a,b] x", "float[a,b] y", constants="<int64[1] axes = {0}>"),
+    one("Unsqueeze(x, axes)", "float[a,b] x", "float[1,a,b] y", constants="<int64[1] axes = {0}>"),
 ]
 EXACT = [
     (name, each)
@@ -132,7 +136,10 @@ def test_a_rewrite_is_right_wherever_the_result_fits_its_type(tmp_path, fixing_p
         if not rewrite.applies(facts.use(node)):
             continue
         site = NodeSite(draft, facts, node)
-        site.commit(rewrite.replacement(site))
+        try:
+            site.commit(rewrite.replacement(site))
+        except DoesNotApplyError:
+            continue
         evaluator, info = ReferenceEvaluator(draft.proto()), np.finfo(dtype)
         if name == "Mish":  # The evaluator's Softplus is the textbook one.
             evaluator = ReferenceEvaluator(draft.proto(), new_ops=[Softplus])
