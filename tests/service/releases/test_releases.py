@@ -118,6 +118,14 @@ def test_the_pages_open(upgraded):
             assert upgraded.request("GET", upgraded.url + page).status_code == 200, page
 
 
+def test_a_target_that_is_newer_than_a_report_judges_it(upgraded):
+    version = "/models/shop/versions/1"
+    assert "opencv-4" not in {entry["target"] for entry in upgraded.items(f"{version}/compatibility")}
+    assert ok(upgraded.request("GET", f"{version}/compatibility/opencv-4"), 200)["verdict"] == "runs"
+    verdict = ok(upgraded.request("POST", f"{version}/check", data="targets: [opencv-4]"), 200)
+    assert "Runs on opencv-4." in [result["message"] for result in verdict["results"]]
+
+
 def test_a_token_keeps_its_scope_and_its_models(upgraded):
     reader = Client(upgraded.url, TOKEN_SECRETS["reader"])
     assert [model["name"] for model in reader.items("/models")] == ["shop"]

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
@@ -23,6 +23,7 @@ from onnxray.report import Report
 from onnxray.report.compatibility import Compatibility
 from onnxray.report.document import SECTIONS, decode_section
 from onnxray.report.runs import Run
+from onnxray.targets import builtin_targets
 
 # A version's report, copied out of SQL still compressed, and decoded only as far as it is read.
 #
@@ -87,6 +88,17 @@ class _LazyReport:
     def _team_verdicts(self) -> list[Compatibility]:
         rows = self._snapshot.team_verdicts
         return [row.verdict or team_targets.judge(cast(Report, self), row) for row in rows]
+
+    def add_verdicts(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name in builtin_targets() and all(entry.target != name for entry in self.compatibility):
+                entry = team_targets.judge(cast(Report, self), team_targets.TeamVerdict(0, name, {}, None))
+                self.compatibility.extend(real_loads.corrected([entry], self._snapshot.real_loads))
+
+
+def add_newer_targets(report: Report, names: Iterable[str]) -> None:
+    """Gives a snapshot's report the verdicts of those built-in targets among these that are newer than it."""
+    cast(_LazyReport, report).add_verdicts(names)
 
 
 P = TypeVar("P")

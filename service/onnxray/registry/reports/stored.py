@@ -133,7 +133,10 @@ class StoredReport:
         if target in entries:
             return entries[target]
         team_targets.find_target(self._registry, target)
-        raise NotFound("target_not_found", f"This report is older than the target {target}. Reanalyze it.")
+        # The target is newer than the report.
+        entry = team_verdicts.judge_again(self._registry, self._waiter, self.id, target)
+        with self._registry.database.read() as connection:
+            return real_loads.corrected([entry], real_loads.real_loads(connection, self.id))[0]
 
     def compatibility_with_fixes(self, target: str) -> Compatibility:
         """Returns the verdict with the `fix` of each issue, even if a release without that field stored it."""

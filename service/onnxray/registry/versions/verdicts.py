@@ -14,7 +14,7 @@ from onnxray.registry.history import baselines
 from onnxray.registry.history.gate import Gate
 from onnxray.registry.history.kinds import MODELS
 from onnxray.registry.records import AcceptedRegression
-from onnxray.registry.reports.computing import Computation
+from onnxray.registry.reports.computing import Computation, add_newer_targets
 from onnxray.registry.reports.stored import StoredReport
 from onnxray.registry.runs import results
 from onnxray.report import Report
@@ -42,6 +42,9 @@ class Question(Record):
 
 
 def _check(question: Question, report: Report, base: Report | None) -> dict[str, object]:
+    for each in (report, base):
+        if each is not None:
+            add_newer_targets(each, (required.target for required in question.policy.targets))
     baseline = None
     if question.baseline is not None and base is not None:
         baseline = Baseline(report=base, **msgspec.structs.asdict(question.baseline))
