@@ -168,6 +168,7 @@ def test_a_fault_that_shows_only_at_other_sizes_is_mended(fix, tmp_path):
         ("webgpu", "ort-webgpu"),
         ("openvino", "openvino"),
         ("tract", "tract"),
+        ("opencv", "opencv-4"),
     ],
 )
 @pytest.mark.parametrize("int8", [False, True])
