@@ -5,6 +5,9 @@ python -m benchmarks.target_agreement_unseen [--misses] [--skip N] [--count N] [
 Without files, the models are the held-out node tests, restamped and mostly retyped. ONNX Runtime's facts were
 fitted on those tests too, so score it with --probes. On ncnn, OpenCV and QNN a model must also run, and its answer
 must not be wrong. The other targets were fitted on loads, and are scored on them.
+
+On ncnn and OpenCV, a model that loads and whose answer cannot be judged is undecided, and is no part of the shares.
+It still counts as falsely blocked if the verdict said that it would be refused.
 """
 
 import argparse
@@ -27,6 +30,7 @@ from onnxray.running.runtimes.ports import read_ports
 from onnxray.running.session.client import RuntimeProcess
 from onnxray.targets.runtimes import provider_of, runtime_of, target_of
 from scripts.generate_probed_target import CACHE, PROBED
+from scripts.held_out import quarter_of
 from tests.targets.agreement import Outcome
 from tests.targets.unseen import held_out_exports, held_out_models, outcomes, probes_with_stored_inputs
 
@@ -54,28 +58,30 @@ def generated(
         path = Path(folder, "model.onnx")
         for name, model in models:
             path.write_bytes(model.SerializeToString())
-            refusals, fell_back = {}, []
+            refusals, fell_back, undecided = {}, [], []
             for target, loader in cached.items():
                 try:
                     outcome = loader.outcome(model)
                     refusals[target] = failure_of(outcome)
+                    undecided += [target] * is_undecided(outcome, target)
                     fell_back += [target] * outcome.fell_back
                 except NothingLeftError:
                     refusals[target] = None
                 except UndecidedError as error:
                     refusals[target] = str(error)
-            yield outcomes(name, path, refusals, fell_back)
+            yield outcomes(name, path, refusals, fell_back, undecided)
 
 
 def files(loaders: dict[str, RuntimeLoader], paths: list[Path]) -> Iterator[dict[str, Outcome]]:
     for path in paths:
-        failures, fell_back = {}, []
+        failures, fell_back, undecided = {}, [], []
         for target, loader in loaders.items():
             inputs = plain_inputs(path) if target in _FITTED_ON_ANSWERS else None
             outcome = loader.outcome(path.absolute(), inputs)
             failures[target] = failure_of(outcome)
+            undecided += [target] * is_undecided(outcome, target)
             fell_back += [target] * outcome.fell_back
-        yield outcomes(str(path), path, failures, fell_back)
+        yield outcomes(str(path), path, failures, fell_back, undecided)
 
 
 def plain_inputs(path: Path) -> Feed:
@@ -90,25 +96,37 @@ def plain_inputs(path: Path) -> Feed:
 
 
 def failure_of(outcome: RealOutcome) -> str | None:
-    """An answer that is not shown to be wrong counts as right, so blocking that model counts as a false block."""
     return "The answer is wrong." if outcome.answer == "wrong" else outcome.refusal
 
 
+def is_undecided(outcome: RealOutcome, target: str) -> bool:
+    return target in ("ncnn", "opencv-4") and outcome.refusal is None and outcome.answer == "undecided"
+
+
 def print_table(results: dict[str, list[Outcome]]) -> None:
-    print("| Target | Models | Work | Agreement | Falsely blocked | Falsely `runs` | `unknown` |")
-    print("| --- |" + " ---: |" * 6)
-    for target, found in results.items():
+    print("| Target | Models | Undecided | Work | Agreement | Falsely blocked | Falsely `runs` | `unknown` |")
+    print("| --- |" + " ---: |" * 7)
+    for target, drawn in results.items():
+        found = [each for each in drawn if each.is_evidence]
         wrong = [each.verdict for each in found if not each.agrees]
-        counts = [len(found), sum(each.error is None for each in found)]
+        counts = [len(drawn), len(drawn) - len(found), sum(each.error is None for each in found)]
         too_harsh, unknown = sum(each.falsely_blocked for each in found), wrong.count("unknown")
         misses = map(str, (too_harsh, len(wrong) - too_harsh - unknown, unknown))
         cells = [
             f"`{target}`",
             *(f"{count:,}" for count in counts),
-            f"{1 - len(wrong) / len(found):.1%}",
+            f"{1 - len(wrong) / len(found):.1%}" if found else "none",
             *misses,
         ]
         print(f"| {' | '.join(cells)} |")
+
+
+def drawn_models(arguments: argparse.Namespace, target: str) -> Iterator[tuple[str, ModelProto]]:
+    if arguments.probes:
+        drawn = probes_with_stored_inputs()
+    else:
+        drawn = held_out_exports(target) if arguments.stored else held_out_models(target)
+    yield from islice(islice(drawn, arguments.skip, None), arguments.count)
 
 
 def main() -> None:
@@ -129,27 +147,25 @@ def main() -> None:
     if arguments.exports:
         arguments.models += map(model_path, _UNSEEN_EXPORTS)
     results = defaultdict(list)
-    drawn = held_out_exports() if arguments.stored else held_out_models()
-    if arguments.probes:
-        drawn = probes_with_stored_inputs()
-    models = islice(islice(drawn, arguments.skip, None), arguments.count)
     with ExitStack() as stack:
         chosen = ["onnxruntime"] if arguments.provider else arguments.runtime or runtimes
         processes = [
             stack.enter_context(RuntimeProcess(each, provider=arguments.provider)) for each in chosen
         ]
-        loaders = {}
+        by_quarter = defaultdict(dict)
         for loader in (RuntimeLoader(each, 600 if arguments.models else 60) for each in processes):
             if target := target_of(loader.runtime):
-                loaders[target] = loader
+                by_quarter[quarter_of(target)][target] = loader
             else:
                 print(f"No target describes {loader.identity}.")
-        for found in files(loaders, arguments.models) if arguments.models else generated(loaders, models):
-            for target, outcome in found.items():
-                results[target].append(outcome)
+        for loaders in by_quarter.values():
+            models = drawn_models(arguments, next(iter(loaders)))
+            for found in files(loaders, arguments.models) if arguments.models else generated(loaders, models):
+                for target, outcome in found.items():
+                    results[target].append(outcome)
     print_table(results)
     for target, each in results.items() if arguments.misses else ():
-        for miss in (outcome for outcome in each if not outcome.agrees):
+        for miss in (outcome for outcome in each if outcome.is_evidence and not outcome.agrees):
             print(target, miss.name, miss.verdict, repr(miss.reason), repr(miss.error), sep="\t")
 
 

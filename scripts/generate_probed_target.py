@@ -50,13 +50,15 @@ def probed_target(target_id: str, seeds: list[Seed], operators: set[str]) -> Tar
     stored = builtin_targets()[target_id]
     with RuntimeProcess(runtime_of(target_id), provider=provider_of(target_id)) as process:
         loader = loader_for(target_id, process)
-        blank, cached = loader.blank_target(), CachedLoader(loader, CACHE, seeds)
+        blank, cached = loader.blank_target(), CachedLoader(loader, CACHE, seeds, stored.converter_runtime)
         most = _QNN_PROBES_PER_OPERATOR if loader.fallback else PROBES_PER_OPERATOR.get(process.runtime)
         if not operators:
             source = Source(stored.source and stored.source.repo, package=f"PyPI {loader.identity}")
             base = replace(
                 stored, version=blank.version, source=source, caveats=(*blank.caveats, *stored.caveats[1:])
             )
+            if process.runtime in PROBES_PER_OPERATOR:  # These list only what a probe has shown.
+                base = replace(base, ops={})
             target = probe_target(base, seeds, cached, _show_progress, per_operator=most)
         elif blank.version == stored.version:
             chosen = [seed for seed in seeds if operators & _operators_in(seed)]
@@ -110,15 +112,15 @@ def main() -> None:
     arguments = parser.parse_args()
     operators = set(map(operator_key, arguments.operator))
     seeds = all_seeds()
-    held_out = held_out_families(seeds)
-    seeds = [seed for seed in seeds if family(seed.name) not in held_out]
     if unknown := operators.difference(*map(_operators_in, seeds)):
         parser.error(f"there is no probe for {short_name(min(unknown))}")
     for target_id in arguments.targets:
+        held_out = held_out_families(seeds, target_id)
+        kept = [seed for seed in seeds if family(seed.name) not in held_out]
         target = (
-            rechecked_target(target_id, seeds)
+            rechecked_target(target_id, kept)
             if arguments.other_cpu
-            else probed_target(target_id, seeds, operators)
+            else probed_target(target_id, kept, operators)
         )
         (DATA / f"{target_id}.json").write_text(one_per_line(as_definition(target)) + "\n")
         print(f"Wrote {target_id} {target.version}, with {len(target.ops)} operators.")

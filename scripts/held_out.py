@@ -10,6 +10,8 @@ from onnxray.probing.seeds import Seed
 _ONE_IN = 4
 # Once the probes or the rules are changed in the light of a score's misses, raise this to draw other tests.
 _DRAW = 2
+# These were developed on the misses of quarter 0. Another quarter shares no test with it, as a new draw would.
+_QUARTERS: dict[str | None, int] = {"ncnn": 1, "opencv-4": 1}
 
 
 def family(name: str) -> str:
@@ -17,14 +19,18 @@ def family(name: str) -> str:
     return name.partition("_expanded")[0]
 
 
-def held_out_families(seeds: Iterable[Seed]) -> set[str]:
+def held_out_families(seeds: Iterable[Seed], target_id: str | None = None) -> set[str]:
     """Returns about a quarter of the families, by a hash of their names. Each operator keeps one for probing."""
     by_operator = defaultdict(list)
     for seed in seeds:
         if seed.name.startswith("test_") and seed.name == family(seed.name):
             by_operator[operator_of(seed.model)].append(seed.name)
     spare = [name for names in by_operator.values() for name in sorted(names, key=_hash)[1:]]
-    return {name for name in spare if _hash(name) % _ONE_IN == 0}
+    return {name for name in spare if _hash(name) % _ONE_IN == quarter_of(target_id)}
+
+
+def quarter_of(target_id: str | None) -> int:
+    return _QUARTERS.get(target_id, 0)
 
 
 def _hash(name: str) -> int:

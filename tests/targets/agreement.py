@@ -11,6 +11,7 @@ class Outcome(NamedTuple):
     reason: str | None
     error: str | None  # ONNX Runtime's; None if the model loaded.
     fell_back: bool = False  # The model loaded, and `error` says that a delegate left a node on the CPU.
+    is_evidence: bool = True  # False if all depends on an answer that could not be judged.
 
     @property
     def truth(self):

@@ -1,9 +1,12 @@
 """The targets whose converters fold constants: ncnn and OpenCV 4."""
 
 import numpy as np
+import onnx
 import pytest
 
+from benchmarks.target_agreement_unseen import plain_inputs
 from onnxray.probing.runtime import RuntimeLoader
+from onnxray.targets.runtimes import runtime_of, target_of
 from tests.support.runtimes import engine_process
 from tests.targets.models import blamed, judge, write
 
@@ -54,16 +57,44 @@ def test_a_type_may_be_refused_only_where_it_is_stored(tmp_path):
 
 
 MEAN = "(float{} x) => (y) <int64[{}] axes = {{{}}}> {{ y = ReduceMean(x, axes) }}"
+UNSQUEEZED = "(float[1,4] x) => (y) <int64[{}] axes = {{{}}}> {{ y = Unsqueeze(x, axes) }}"
+SOFTMAX = "(float[1,4,3,3] x) => (y) {{ y = Softmax <axis = {}> (x) }}"
+RESHAPED = "(float[1,4,2] x) => (y) {{ s = Constant <{}> ()  y = Reshape(x, s) }}"
+PAIRS = [
+    ("ncnn", 18, MEAN.format([1, 8, 6, 6], 2, "2, 3"), MEAN.format([1, 8, 6, 6], 1, "1")),
+    (
+        "ncnn",
+        18,
+        "(float[1,4] x) => (y) { same = Identity(x)  y = Atan(same) }",
+        "(double[1,4] x) => (y) { y = Atan(x) }",
+    ),
+    ("opencv-4", 17, UNSQUEEZED.format(1, "2"), UNSQUEEZED.format(2, "2, 3")),
+    ("opencv-4", 11, SOFTMAX.format(3), SOFTMAX.format(1)),
+    ("opencv-4", 17, RESHAPED.format("value = int64[2] {1, 8}"), RESHAPED.format("value_ints = [1, 8]")),
+]
 
 
-@pytest.mark.parametrize(
-    ("graph", "verdict"),
-    [
-        ("(float[1,4] x) => (y) { same = Identity(x)  y = Relu(same) }", "runs"),
-        # From opset 18 pnnx gets one axis wrong and several right, and a report does not count them.
-        (MEAN.format([1, 5, 8], 1, "-1"), "blocked"),
-        (MEAN.format([1, 8, 6, 6], 2, "2, 3"), "unknown"),
-    ],
-)
-def test_ncnn_is_not_blocked_by_what_only_a_lone_probe_showed(tmp_path, graph, verdict):
-    assert judge(write(tmp_path, graph, opset=18), "ncnn").verdict == verdict
+@pytest.mark.parametrize(("target", "opset", "sound", "failing"), PAIRS)
+def test_two_nodes_that_differ_in_one_thing_get_the_real_engines_verdicts(
+    tmp_path, target, opset, sound, failing
+):
+    with engine_process(runtime_of(target)) as process:
+        loader = RuntimeLoader(process)
+        if target_of(loader.runtime) != target:
+            pytest.skip(f"{loader.identity} is another release.")
+        for graph, verdict in ((sound, "runs"), (failing, "blocked")):
+            path = write(tmp_path, graph, opset=opset)
+            onnx.shape_inference.infer_shapes_path(path)  # OpenCV needs a type for each output.
+            assert judge(path, target).verdict == verdict
+            outcome = loader.outcome(path, plain_inputs(path))
+            assert outcome.answer == "right" if verdict == "runs" else outcome.is_failure, outcome
+
+
+def test_a_refusal_by_the_converters_own_runtime_is_named_as_such(tmp_path):
+    path = write(tmp_path, "(double[4] x) => (y) { y = Atan(x) }", opset=18)
+    assert judge(path, "ops: [Atan]").verdict == "runs"
+    (issue,) = judge(path, "ops: [Atan]\nconverter_runtime: ort-cpu-1.30").issues
+    assert (
+        issue.reason
+        == "Its converter loads the model in ONNX Runtime 1.30. There: Atan is not supported for float64."
+    )

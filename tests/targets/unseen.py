@@ -16,11 +16,11 @@ from tests.targets.agreement import Outcome
 from tests.targets.corpus import TYPES, Variant, is_retypable, own_opset
 
 
-def held_out_models():
+def held_out_models(target=None):
     """Yields the held-out node tests in every pairing of a float type with an opset that is not their own."""
     pairings = [
         Variant(case, dtype, opset)
-        for case in _held_out_cases()
+        for case in _held_out_cases(target)
         for dtype in ([None, *TYPES] if is_retypable(case) else [None])
         for opset in range(7, 27)
         if own_opset(case) not in (None, opset)
@@ -28,10 +28,10 @@ def held_out_models():
     return _valid_in_random_order(pairings)
 
 
-def held_out_exports():
+def held_out_exports(target=None):
     """Yields the held-out node tests as exporters write them, with all inputs but the first stored, at each opset."""
     seeds = all_seeds()
-    held_out = held_out_families(seeds)
+    held_out = held_out_families(seeds, target)
     pairings = [(seed, opset) for seed in seeds if family(seed.name) in held_out for opset in range(7, 27)]
     random.Random(1).shuffle(pairings)
     for seed, opset in pairings:
@@ -41,8 +41,8 @@ def held_out_exports():
             yield f"{seed.name}-{opset}", model
 
 
-def _held_out_cases():
-    held_out = held_out_families(Seed(case.name, case.model, {}) for case in node_cases())
+def _held_out_cases(target):
+    held_out = held_out_families((Seed(case.name, case.model, {}) for case in node_cases()), target)
     return [case for case in node_cases() if family(case.name) in held_out]
 
 
@@ -64,17 +64,19 @@ def probes_with_stored_inputs():
         yield model.graph.name, model
 
 
-def outcomes(name, path, refusals, fell_back=()):
+def outcomes(name, path, refusals, fell_back=(), undecided=()):
     """For each target in `refusals`, its verdict beside the runtime's refusal, which is None for a load."""
     entries = {entry.target: entry for entry in analyze(path).compatibility}
     found = {}
     for target, refusal in refusals.items():
         entry = entries[target]
+        is_refused = any(issue.effect == "blocks" and issue.code != "wrong_answer" for issue in entry.issues)
         found[target] = Outcome(
             name,
             entry.verdict,
             entry.issues[0].reason if entry.issues else None,
             refusal,
             target in fell_back,
+            is_refused or target not in undecided,
         )
     return found

@@ -20,6 +20,7 @@ from onnxray.probing.probes import OTHER_FLOATS
 from onnxray.probing.seeds import Seed
 from onnxray.running.items import is_float
 from onnxray.running.runtimes.base import Array, Feed, LoadOptions, RuntimeFailure
+from onnxray.running.runtimes.ports import read_ports
 from onnxray.running.session.client import MachineError, RemoteSession, RuntimeProcess
 
 Answer = Literal["right", "wrong", "undecided"]
@@ -51,7 +52,11 @@ def inputs_for(model: ModelProto, seed: Seed) -> Feed | None:
             if helper.tensor_dtype_to_np_dtype(dtype).kind == "u" and value.data_type != TensorProto.STRING:
                 value = numpy_helper.from_array(np.abs(numpy_helper.to_array(value)))
             value = edits.converted(value, dtype)
-        array = inputs[port.name] = numpy_helper.to_array(value)
+        array = numpy_helper.to_array(value)
+        if array.size > 1 and dtype in (TensorProto.FLOAT, *OTHER_FLOATS) and not array.any():
+            # A bias or a state of zeros would hide that the runtime ignores it.
+            array = np.random.default_rng(0).uniform(0.1, 1, array.shape).astype(array.dtype)
+        inputs[port.name] = array
         if array.dtype.kind in "iu" and _largest(array) > _LARGEST_EXACT:
             return None
     return inputs
@@ -66,8 +71,9 @@ class Reference:
         self._inputs = inputs
         self._session: RemoteSession | None = None
         self._expected: Feed = {}
-        with _unless_refused():
-            self._session = process.load(path, LoadOptions())
+        if not any(port.dtype == "bfloat16" for port in read_ports(str(path)).inputs):  # It cannot be passed.
+            with _unless_refused():
+                self._session = process.load(path, LoadOptions())
         if self._session is None:
             with _unless_refused():
                 self._load_as_float32(process)

@@ -9,9 +9,9 @@ import math
 _IMAGE, _TOKENS, _FEATURES = "float[1,8,6,6]", "float[1,5,8]", "float[1,8]"
 
 
-def _weight(*shape: int) -> str:
+def _weight(*shape: int, name: str = "w") -> str:
     numbers = ", ".join(f"{0.2 + index * 7 % 11 / 10:.1f}" for index in range(math.prod(shape)))
-    return f"float{list(shape) if shape else ''} w = {{{numbers}}}"
+    return f"float{list(shape) if shape else ''} {name} = {{{numbers}}}"
 
 
 def _integers(name: str, *numbers: int) -> str:
@@ -20,6 +20,27 @@ def _integers(name: str, *numbers: int) -> str:
 
 def _layer(shape: str, call: str, *stored: str, more: str = "") -> str:
     return f"({shape} x{more}) => (y) <{', '.join(stored)}> {{ y = {call} }}".replace("<> ", "")
+
+
+def _recurrent(op_type: str, gates: int, directions: int) -> str:
+    """As PyTorch writes it. pnnx takes the node only with what follows it, and OpenCV only if its states go unread."""
+    stored = [
+        _weight(directions, gates * 2, 3),
+        _weight(directions, gates * 2, 2, name="r"),
+        _weight(directions, gates * 4, name="b"),
+        f"float[{directions},1,2] h = {{{', '.join(['0'] * directions * 2)}}}",
+        _integers("s", 1) if directions == 1 else _integers("s", 0, 0, -1),
+    ]
+    attributes = "hidden_size = 2" + ', direction = "bidirectional"' * (directions == 2)
+    attributes += ", linear_before_reset = 1" * (op_type == "GRU")
+    first, last = ("h, h", "yh, yc") if op_type == "LSTM" else ("h", "yh")
+    rest = (
+        "y = Squeeze(a, s)"
+        if directions == 1
+        else "t = Transpose <perm = [0, 2, 1, 3]> (a)  y = Reshape(t, s)"
+    )
+    node = f'a, {last} = {op_type} <{attributes}> (x, w, r, b, "", {first})'
+    return f"(float[4,1,3] x) => (y) <{', '.join(stored)}> {{ {node}  {rest} }}"
 
 
 _WINDOW = "kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]"
@@ -114,4 +135,60 @@ LAYER_SEEDS = [
     ),
     # A lone Identity leaves a converter no layer at all.
     f"({_FEATURES} x) => (y) {{ same = Identity(x)  y = Relu(same) }}",
+    # Each of these forms has one node test at most, which is too few to tell it from what else that test has.
+    *(
+        _layer(shape, f"{op_type}(x, z)", more=f", {other} z")
+        for op_type in ("Add", "Sub", "Mul", "Div", "Pow")
+        for shape, other in (
+            ("float[2,3,4]", "float[4]"),
+            ("float[2,3,4]", "float[2,3,4]"),
+            ("float[4]", "float[4]"),
+        )
+    ),
+    *(
+        _layer(shape, "Unsqueeze(x, axes)", _integers("axes", *axes))
+        for shape, axes in ((_FEATURES, (2, 3)), ("float[2,3,4]", (0, 4)))
+    ),
+    *(
+        _layer("float[2,4]", "Gemm(x, w, b)", more=f", float[4,3] w, {bias} b")
+        for bias in ("float[1,3]", "float[2,3]", "float[1]")
+    ),
+    *(
+        _layer("float[1,2,8]", f"{op_type} <kernel_shape = [2], strides = [2]> (x)")
+        for op_type in ("MaxPool", "AveragePool")
+    ),
+    # Their node tests are nearly all on vectors, which OpenCV holds as columns and then broadcasts wrongly.
+    *(
+        _layer(_TOKENS, f"{op_type}(x, w)", _weight(*weight))
+        for op_type in ("Max", "Min", "Sum", "Mean", "Pow")
+        for weight in ((), (1, 5, 8))
+    ),
+    *(_layer("float[4]", f"{op_type}(x, w)", _weight()) for op_type in ("Add", "Sub", "Mul", "Div")),
+    _layer("float[2,3]", "Pow(x, z)", more=", float[2,3] z"),
+    f"({_TOKENS} x) => (y, z, u) <{_integers('s', 2, 3, 3)}> {{ y, z, u = Split <axis = 2> (x, s) }}",
+    _layer(
+        _IMAGE,
+        "AveragePool <kernel_shape = [2, 2], strides = [2, 2], pads = [0, 0, 0, 0], count_include_pad = 1> (x)",
+    ),
+    *(
+        _recurrent(op_type, gates, directions)
+        for op_type, gates in (("RNN", 1), ("GRU", 3), ("LSTM", 4))
+        for directions in (1, 2)
+    ),
+    *(
+        _layer(
+            _IMAGE, f'Pad <mode = "{mode}"> (x, p{value})', _integers("p", 0, 0, 1, 2, 0, 0, 1, 0), *stored
+        )
+        for mode, value, stored in (
+            ("constant", ", w", [_weight()]),
+            ("constant", "", []),
+            ("reflect", "", []),
+        )
+    ),
+    # A mask, a gate or a statistic that is computed at run time.
+    *(
+        _layer(shape, f"{op_type}(x, z)", more=f", {other} z")
+        for op_type in ("Add", "Sub", "Div", "Pow", "Max", "Min", "Less", "Greater")
+        for shape, other in ((_IMAGE, "float[1,1,6,6]"), (_TOKENS, "float"))
+    ),
 ]

@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from onnxray.analysis.operators.schemas import revisions
 from onnxray.probing.edits import TYPE_ATTRIBUTES
 from onnxray.report.base import DEFAULT_DOMAIN, Json
-from onnxray.report.compatibility import Operand, OperatorUse
+from onnxray.report.compatibility import BROADCASTING, Operand, OperatorUse
 from onnxray.report.graph import PER_AXIS_DEFAULTS
 from onnxray.targets.catalog import Signature, operator_table
-from onnxray.targets.judging.rules import attribute_value, failure_miss
+from onnxray.targets.judging.rules import attribute_value, failure_miss, has_last_axis
 from onnxray.targets.spec import Entry, OpsetRange, Rule, Target
 
 ANY_PROBED_RUNTIME = Target("probe", "probe", probes=1)
@@ -73,6 +73,19 @@ def conditions_of(use: OperatorUse, input_count: int, attributes: Iterable[str])
     for name in attributes:
         if name not in TYPE_ATTRIBUTES:  # Those repeat a type that the type parameters hold.
             yield from _of_attribute(name, use)
+    if use.axis_count is not None:
+        if use.axis_count < 2:
+            yield Condition(_POSSIBLE, rules=(Rule(axis_count=(use.axis_count,)),))
+        else:
+            yield Condition(_POSSIBLE, unless=(Rule(axis_count=(0, 1)),))
+    if has_last_axis(use) is False:
+        yield Condition(_POSSIBLE, unless=(Rule(last_axis=True),))
+    if use.op_type == "Cast" and not does_nothing(use):
+        yield Condition(_LIKELY, unless=(Rule(same_type=True),))
+    if use.broadcasts:
+        yield Condition(_LIKELY, unless=(Rule(no_broadcast=True),))
+    elif use.op_type in BROADCASTING:
+        yield Condition(_POSSIBLE, rules=(Rule(no_broadcast=True),))
     if use.untyped_body:
         yield Condition(_LIKELY, unless=(Rule(typed_body=True),))
     if use.has_value_info:
@@ -84,10 +97,16 @@ def conditions_of(use: OperatorUse, input_count: int, attributes: Iterable[str])
     yield Condition(_UNLIKELY, rules=(Rule(max_outputs=use.output_count),))
 
 
+def does_nothing(use: OperatorUse) -> bool:
+    return use.op_type == "Identity" or (use.op_type == "Cast" and len(set(use.types.values())) == 1)
+
+
 def form_of(use: OperatorUse) -> str:
     """Returns what two uses share if they differ only in which inputs are stored."""
     inputs = [operand and (operand.dtype, operand.rank, operand.empty) for operand in use.inputs]
-    return repr((use.opset, inputs, use.output_count, use.types, use.attributes))
+    return repr(
+        (use.opset, inputs, use.output_count, use.types, use.attributes, use.axis_count, use.broadcasts)
+    )
 
 
 def shown_to_matter(loaded: Iterable[OperatorUse], refused: Iterable[OperatorUse]) -> Iterator[Condition]:
@@ -189,7 +208,7 @@ def with_certainty(failure: Entry, loaded: Sequence[OperatorUse], refused: Seque
     if not evidence:
         return failure
     uses = [*loaded, *refused]
-    if _independent_count(evidence, failure) <= _FEW:
+    if _independent_count(evidence, failure) <= _FEW and not _is_shown_by_a_twin(failure, evidence, loaded):
         return replace(failure, certain_for=_in_common(evidence, uses))
     # An empty input has no values to compute, so a runtime that needs a constant may still take it.
     limits = [
@@ -212,10 +231,35 @@ def with_certainty(failure: Entry, loaded: Sequence[OperatorUse], refused: Seque
 
 
 def _independent_count(evidence: Sequence[OperatorUse], failure: Entry) -> int:
-    """One node that is refused with its inputs stored and without counts once, unless the failure is about that."""
+    """One node that is refused with its inputs stored and without counts once, unless the failure is about that.
+
+    Several conditions may fit one node by chance, however many types and opsets it was tried in.
+    """
+    if condition_count(failure) > 1:
+        return len(set(map(_outline, evidence)))
     if any(rule.must_be == "constant" for rule in (*failure.rules, *failure.unless)):
         return len(evidence)
     return len(set(map(form_of, evidence)))
+
+
+def condition_count(failure: Entry) -> int:
+    tests = [rule for rule in failure.rules if rule.must_be != "present"]
+    return len(tests) + len(failure.unless) + len(failure.types or ()) + bool(failure.opsets)
+
+
+def _outline(use: OperatorUse) -> str:
+    inputs = [operand and (operand.rank, operand.empty, operand.constant) for operand in use.inputs]
+    return repr((inputs, use.output_count, use.attributes, use.axis_count, use.broadcasts))
+
+
+def _is_shown_by_a_twin(
+    failure: Entry, evidence: Sequence[OperatorUse], loaded: Sequence[OperatorUse]
+) -> bool:
+    """Whether the failure is about a type alone, and a node that it matches works in another."""
+    if not failure.types or condition_count(failure) > 1:
+        return False
+    working = {(use.opset, _outline(use)) for use in loaded}
+    return any((use.opset, _outline(use)) in working for use in evidence)
 
 
 def _input_count(uses: Sequence[OperatorUse]) -> int:

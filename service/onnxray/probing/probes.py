@@ -13,6 +13,7 @@ from onnxray.analysis.operators.schemas import revisions
 from onnxray.probing import edits
 from onnxray.probing.seeds import Seed
 from onnxray.report.base import DEFAULT_DOMAIN
+from onnxray.report.compatibility import BROADCASTING
 
 T = TypeVar("T")
 
@@ -117,6 +118,10 @@ def _node_variants(seed: Seed, siblings: Sequence[Seed]) -> Iterator[ModelProto]
     for dtype in OTHER_FLOATS:
         yield edits.retyped(exported, TensorProto.FLOAT, dtype)
     yield from _in_every_type(exported)
+    if (
+        seed.model.graph.node[0].op_type in BROADCASTING
+    ):  # A runtime may refuse a type only where it is stored.
+        yield from _in_every_type(seed.model)
     for attribute in _attribute_values(siblings):
         yield edits.with_attribute(exported, attribute)
     node = seed.model.graph.node[0]

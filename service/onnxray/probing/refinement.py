@@ -4,13 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
+import msgspec
+from msgspec.structs import replace
 from onnx import ModelProto, TensorProto
 
 from onnxray.probing import edits
+from onnxray.probing.learning import condition_count
 from onnxray.probing.probes import OTHER_FLOATS, is_valid, operator_of, opsets_of_revisions, spread
 from onnxray.probing.runtime import CachedLoader, Observation, UndecidedError, observe
+from onnxray.report.compatibility import OperatorUse
 from onnxray.targets.judging.rules import known_failure
-from onnxray.targets.spec import Entry, Target
+from onnxray.targets.spec import Entry, Target, within
 
 # Tries to refute each learnt failure, since its probes may share something else that was the real cause.
 #
@@ -81,10 +85,12 @@ def pairwise_probes(tried: Iterable[tuple[ModelProto, Observation]], target: Tar
 
 
 def _is_uncertain(failure: Entry) -> bool:
-    tests = [rule for rule in failure.rules if rule.must_be != "present"]
-    conditions = len(tests) + len(failure.unless) + len(failure.types or ()) + bool(failure.opsets)
-    rests_on_few = failure.certain_for is not None and bool(failure.certain_for.types)
-    return conditions > 1 or rests_on_few
+    return condition_count(failure) > 1 or _rests_on_few(failure)
+
+
+def _rests_on_few(failure: Entry) -> bool:
+    certain = failure.certain_for
+    return certain is not None and bool(certain.types or certain.opsets)
 
 
 def _changes(model: ModelProto, highest_opset: int | None) -> Iterator[ModelProto]:
@@ -96,3 +102,72 @@ def _changes(model: ModelProto, highest_opset: int | None) -> Iterator[ModelProt
     opsets = [each for each in opsets_of_revisions(operator_of(model)) if each <= (highest_opset or each)]
     yield from (edits.restamped(model, opset) for opset in {*opsets[:1], *opsets[-1:]})
     yield edits.without_constants(model)
+
+
+# For a runtime that cannot afford those pairs: only the probes whose outcome may change a failure.
+
+
+_MOST_REFUTING = 3  # For one failure.
+_FLOAT_NAMES = dict(zip(_FLOATS, ("float32", "float16", "float64", "bfloat16"), strict=True))
+
+
+def deciding_probes(
+    tried: Iterable[tuple[ModelProto, Observation]], target: Target, examined: set[str]
+) -> list[ModelProto]:
+    """Returns new, valid probes for each failure that is not yet in `examined`, and adds it there.
+
+    They are working probes, changed so that it predicts their failure. If it rests on few probes or on an
+    opset, they are also one of its own in other types and opsets.
+    """
+    highest_opset = target.opset_range and target.opset_range[1]
+    known = set()
+    refuting: dict[str, dict[str, ModelProto]] = defaultdict(dict)  # One of each seed.
+    confirming: dict[str, list[ModelProto]] = {}
+    for model, observation in tried:
+        known.add(model.SerializeToString())
+        use = observation.last
+        if use is None or use.operator not in target.failures or use.operator not in target.ops:
+            continue
+        if not use.is_standard:  # ONNX has no schema to tell which other forms are valid.
+            continue
+        if not observation.outcome.is_failure:
+            for name, changed in _predicted_to_fail(model, use, target):
+                refuting[name].setdefault(model.graph.name, changed)
+        elif (refusal := known_failure(use, target)) and refusal.failure:
+            name = _name_of(use, refusal.failure)
+            if name not in confirming and (refusal.failure.opsets or _rests_on_few(refusal.failure)):
+                confirming[name] = list(_changes(model, highest_opset))
+
+    def usable(models: Iterable[ModelProto]) -> list[ModelProto]:
+        found = []
+        for each in models:
+            each.ir_version = min(each.ir_version, target.max_ir_version or each.ir_version)
+            if each.SerializeToString() not in known and is_valid(each):
+                found.append(each)
+        return found
+
+    chosen = []
+    for name in sorted({*refuting, *confirming} - examined):
+        examined.add(name)
+        chosen += spread(usable(refuting[name].values()), _MOST_REFUTING) + usable(confirming.get(name, ()))
+    return list({model.SerializeToString(): model for model in chosen}.values())
+
+
+def _predicted_to_fail(
+    model: ModelProto, use: OperatorUse, target: Target
+) -> Iterator[tuple[str, ModelProto]]:
+    """Yields the probe in each other float type and opset in which it matches a failure, with that one's name."""
+    own = next((code for code in _FLOATS if _FLOAT_NAMES[code] in use.types.values()), TensorProto.FLOAT)
+    for other in _FLOATS:
+        refusal = known_failure(use.retyped(_FLOAT_NAMES[own], _FLOAT_NAMES[other]), target)
+        if refusal and refusal.failure:
+            yield f"{_name_of(use, refusal.failure)} {other}", edits.retyped(model, own, other)
+    for opset in opsets_of_revisions(operator_of(model)):
+        refusal = known_failure(replace(use, opset=opset), target)
+        if refusal and refusal.failure and within(opset, target.opset_range):
+            yield _name_of(use, refusal.failure), edits.restamped(model, opset)
+
+
+def _name_of(use: OperatorUse, failure: Entry) -> str:
+    facts = msgspec.json.encode(replace(failure, certain_for=None), order="deterministic")
+    return f"{use.operator} {facts.decode()}"

@@ -23,9 +23,12 @@ from onnxray.running.runtimes.ports import read_ports
 from onnxray.running.session.client import MachineError, OutOfTimeError, RemoteSession, RuntimeProcess
 from onnxray.targets.catalog import ort_cpu_targets, ort_release
 from onnxray.targets.judging.census import Census
+from onnxray.targets.judging.kernels import converter_refusal
+from onnxray.targets.runtimes import target_of
 from onnxray.targets.spec import Target
 
 _SECONDS = 60  # A load or a run that takes longer counts as a hang.
+_UNPASSABLE = ("bfloat16", "float8")
 SUBJECT = "subject"  # The name of the node that a probe is about, if its others only surround it.
 
 
@@ -59,8 +62,11 @@ class Loader(Protocol):
 
 
 class CachedLoader:
-    def __init__(self, loader: Loader, folder: Path, seeds: Iterable[Seed] = ()) -> None:
+    def __init__(
+        self, loader: Loader, folder: Path, seeds: Iterable[Seed] = (), converter_runtime: str | None = None
+    ) -> None:
         """A model that was varied from one of the `seeds` is run on that seed's values. Others are only loaded."""
+        self.converter_runtime = converter_runtime  # What this refuses is known, and is not probed.
         self._loader = loader
         self.fallback = loader.fallback if isinstance(loader, RuntimeLoader) else None
         self._seeds = {seed.model.graph.name: seed for seed in seeds}
@@ -99,6 +105,8 @@ class RuntimeLoader:
         self.runtime = process.identify()
         self.identity = self.runtime.in_words
         self.fallback = _cpu_target(self.runtime.version).id if self.runtime.provider else None
+        # A runtime cannot be passed bfloat16 or float8. These need not be, so their answers can be judged.
+        self._holds_only_float32 = target_of(self.runtime) in ("ncnn", "opencv-4")
 
     def refusal(self, path: Path) -> str | None:
         """Returns why the model does not load or, with a provider, why that does not take all of it."""
@@ -107,7 +115,7 @@ class RuntimeLoader:
     def outcome(self, path: Path, inputs: Feed | None) -> Outcome:
         self._process.deadline = time.monotonic() + self._seconds
         try:
-            with self._process.load(path, _load_options(path, inputs)) as session:
+            with self._process.load(path, _load_options(path, inputs, self._holds_only_float32)) as session:
                 facts = session.facts()
                 if self.runtime.provider and facts.placed == []:
                     raise NothingLeftError("No node was left for the provider to take.")
@@ -131,16 +139,24 @@ class RuntimeLoader:
             reference = Reference(self._process.on_cpu(), path, inputs)
         except MachineError:
             raise
-        except RuntimeFailure:
+        except RuntimeFailure as failure:
+            if failure.cause == "unsupported" and self._holds_only_float32:
+                self._outputs(session, inputs)  # The inputs are not at fault, so a failure counts.
             return "undecided"
         with closing(reference):
-            try:
-                outputs = session.run(inputs)
-            except RuntimeFailure as failure:
-                if failure.cause != "unsupported" or isinstance(failure, MachineError | OutOfTimeError):
-                    raise
-                return "undecided"  # It has a type that we cannot pass.
+            outputs = self._outputs(session, inputs)
+            if outputs is None:
+                return "undecided"
             return reference.judge(outputs, narrowest_float(computed_in, inputs, outputs))
+
+    def _outputs(self, session: RemoteSession, inputs: Feed) -> Feed | None:
+        """Returns None if the model has a type that we cannot pass."""
+        try:
+            return session.run(_widened(inputs) if self._holds_only_float32 else inputs)
+        except RuntimeFailure as failure:
+            if failure.cause != "unsupported" or isinstance(failure, MachineError | OutOfTimeError):
+                raise
+            return None
 
     def blank_target(self) -> Target:
         """Returns a target for this runtime with no facts yet, so that every operator is unknown."""
@@ -157,14 +173,24 @@ class RuntimeLoader:
         )
 
 
-def _load_options(path: Path, inputs: Feed | None) -> LoadOptions:
+def _widened(inputs: Feed) -> Feed:
+    return {
+        name: each.astype("float32") if each.dtype.name.startswith(_UNPASSABLE) else each
+        for name, each in inputs.items()
+    }
+
+
+def _load_options(path: Path, inputs: Feed | None, widens: bool) -> LoadOptions:
     if inputs is None:
         return LoadOptions(full_precision=True)
     ports = read_ports(str(path))
     return LoadOptions(
         full_precision=True,
         inputs=[port.name for port in ports.inputs],
-        outputs=[(port.name, port.dtype) for port in ports.outputs],
+        outputs=[
+            (port.name, "float32" if widens and (port.dtype or "").startswith(_UNPASSABLE) else port.dtype)
+            for port in ports.outputs
+        ],
         input_shapes=[(name, array.shape) for name, array in inputs.items()],
     )
 
@@ -185,6 +211,7 @@ class Observation(NamedTuple):
     input_types: frozenset[str | None]
     output_types: frozenset[str | None]
     is_cpu_able: bool = False  # Set for a delegate: the CPU provider would load the model.
+    constant_attributes: frozenset[str] = frozenset()  # Those that its Constant nodes set.
 
     @property
     def is_taken(self) -> bool:
@@ -202,6 +229,9 @@ def observe(model: ModelProto, loader: CachedLoader) -> Observation:
         path.write_bytes(model.SerializeToString())
         report = analyze(path)
     judged = Census(report).view(ANY_PROBED_RUNTIME, fixed=False).judged_by(ANY_PROBED_RUNTIME)
+    runtime_id, uses = loader.converter_runtime, report.operator_uses.uses
+    if runtime_id and any(converter_refusal(use, runtime_id, uses) for use in judged.values()):
+        raise UndecidedError("The ONNX Runtime in its converter refuses it.")
     node_id = report.graphs[0].nodes[-1]
     # A loop within a branch is likelier to be at fault than the If that holds it.
     inner = [report.node(each) for graph in report.graphs if graph.parent == node_id for each in graph.nodes]
@@ -217,6 +247,7 @@ def observe(model: ModelProto, loader: CachedLoader) -> Observation:
         frozenset(port.dtype for port in report.summary.inputs),
         frozenset(port.dtype for port in report.summary.outputs),
         any(each.target == loader.fallback and each.verdict == "runs" for each in report.compatibility),
+        frozenset(name for node in report.nodes if node.is_constant_node for name in node.attributes),
     )
 
 

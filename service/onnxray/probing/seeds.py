@@ -156,6 +156,12 @@ OWN_SEEDS: list[str | tuple[int, str]] = [
     # PyTorch sets nearest_mode on a bilinear Resize too.
     """(float[1,2,4,4] x) => (float[1,2,8,8] y) <int64[4] s = {1, 2, 8, 8}> { y = Resize <mode = "linear",
     coordinate_transformation_mode = "half_pixel", nearest_mode = "floor"> (x, "", "", s) }""",
+    # The node tests reduce over one axis or all, and networks often over two.
+    *(
+        (18, f"(float[1,4,3,3] x) => (float[{shape}] y) <{axes}> {{ y = Reduce{kind}(x, axes) }}")
+        for kind in ("Mean", "Sum", "Max", "Min", "L2")
+        for shape, axes in (("1,4,1,1", "int64[2] axes = {2, 3}"), ("1,1,3,3", "int64[1] axes = {1}"))
+    ),
 ]
 
 

@@ -10,14 +10,14 @@ from onnx import IR_VERSION, ModelProto, defs, parser
 
 from onnxray.probing import edits
 from onnxray.probing.delegates import away_from_the_edge, qdq_probes, thinned, with_delegate_limits
-from onnxray.probing.learning import failures_of, with_certainty
+from onnxray.probing.learning import does_nothing, failures_of, with_certainty
 from onnxray.probing.probes import OLDEST_OPSET, operator_of, probes_of, spread
-from onnxray.probing.refinement import pairwise_probes, retry_refusals
+from onnxray.probing.refinement import deciding_probes, pairwise_probes, retry_refusals
 from onnxray.probing.runtime import CachedLoader, Observation, UndecidedError, first_failure, observe
 from onnxray.probing.seeds import Seed
 from onnxray.probing.thrift import Thrift, likeliest_first
 from onnxray.report.compatibility import OperatorUse
-from onnxray.targets.catalog import builtin_targets
+from onnxray.targets.catalog import builtin_targets, ort_cpu_targets
 from onnxray.targets.judging.kernels import by_own_kernel, general_refusal
 from onnxray.targets.judging.rules import best_entry
 from onnxray.targets.spec import Entry, Target
@@ -26,6 +26,16 @@ _SIMPLEST = "g (float[1,4,2,2] x) => (float[1,4,2,2] y) { y = Add(x, x) }"
 _WITH_FUNCTION = """<ir_version: 8, opset_import: ["": {opset}, "local": 1]>
 g (float[1,4,2,2] x) => (float[1,4,2,2] y) {{ y = local.Twice(x) }}
 <domain: "local", opset_import: ["": {opset}]> Twice (a) => (b) {{ b = Add(a, a) }}"""
+_WITH_CONSTANT = """<ir_version: 7, opset_import: ["": 13]>
+g (float[1,4,2,2] x) => ({} y) {{ c = Constant <{}> ()  y = {}(x, c) }}"""
+# Each attribute of Constant with its value, the same as a tensor, and an operator that reads it with its result.
+_CONSTANT_FORMS = {
+    "value_float": ("2.0", "float {2}", "Mul", "float[1,4,2,2]"),
+    "value_floats": ("[2.0, 3.0]", "float[2] {2, 3}", "Mul", "float[1,4,2,2]"),
+    "value_int": ("0", "int64 {0}", "Gather", "float[4,2,2]"),
+    "value_ints": ("[1, 16]", "int64[2] {1, 16}", "Reshape", "float[1,16]"),
+}
+_DECIDING_ROUNDS = 2
 _MOST_PAIRS = 500  # Of a delegate that is probed thriftily.
 _FEWEST_REFUSALS = 3  # Of models with a type, before the type itself is blamed.
 
@@ -45,13 +55,13 @@ def probe_target(
 ) -> Target:
     """Returns `base` with the facts that real loads and runs showed.
 
-    `on_progress` gets the probes done and their total, in each of two rounds.
+    `on_progress` gets the probes done and their total, in each round.
     With `blames_types`, a type that never loads is refused for every operator. That needs seeds of them all.
     With `per_operator`, an operator gets about so many probes, and fewer if it never loads.
     """
     if base.fallback is None:
         base = _with_model_limits(base, loader)
-        models = _models(base, seeds)
+        models = _models(_comparable(base) if per_operator else base, seeds)
     else:  # A delegate takes part of a graph, so only a lone node gives a plain answer.
         base = with_delegate_limits(base, loader)
         cpu = builtin_targets()[base.fallback or ""]
@@ -78,16 +88,21 @@ def probe_target(
         blaming += groups
 
     target = _learnt(base, observations, blaming)
-    thrift = Thrift(per_operator // 3) if per_operator else None
-    pairs = pairwise_probes(nodes, target)
-    if base.fallback and per_operator:
-        pairs, thrift = spread(pairs, _MOST_PAIRS), None
-    crossed, _ = _try_each(pairs, loader, on_progress, thrift)
-    if more := [observation for _, observation in crossed]:
-        observations += more
-        blaming += more
-        target = _learnt(base, observations, blaming)
-    failed_nodes = [(model, each) for model, each in (*nodes, *crossed) if each.outcome.is_failure]
+    is_sparing = per_operator and not base.fallback
+    examined: set[str] = set()
+    for _ in range(_DECIDING_ROUNDS if is_sparing else 1):
+        if is_sparing:
+            further = deciding_probes(nodes, _comparable(target), examined)
+        else:
+            further = pairwise_probes(nodes, target)
+            further = spread(further, _MOST_PAIRS) if per_operator else further
+        crossed = _try_each(further, loader, on_progress)[0]
+        if more := [observation for _, observation in crossed]:
+            nodes += crossed
+            observations += more
+            blaming += more
+            target = _learnt(base, observations, blaming)
+    failed_nodes = [(model, each) for model, each in nodes if each.outcome.is_failure]
     if retried := retry_refusals(failed_nodes, target, loader):
         observations += retried
         blaming += retried
@@ -116,7 +131,7 @@ def _try_each(
                 observation = observe(model, loader)
                 tried.append((model, observation))
                 if thrift is not None:
-                    thrift.note(model, loads=observation.is_taken)
+                    thrift.note(model, loads=observation.is_taken, works=not observation.outcome.is_failure)
         except UndecidedError as error:
             undecided = str(error)
         on_progress(done, len(models))
@@ -146,7 +161,20 @@ def _with_model_limits(base: Target, loader: CachedLoader) -> Target:
         opset_range=(low, high) if low or high else None,
         max_ir_version=highest_ir if highest_ir <= IR_VERSION else None,
         local_functions=refusal_of(_WITH_FUNCTION.format(opset=min(opsets[-1], 17))) is None,
+        refused_constant_attributes=frozenset(
+            name
+            for name, (value, tensor, reader, result) in _CONSTANT_FORMS.items()
+            if refusal_of(_WITH_CONSTANT.format(result, f"{name} = {value}", reader)) is not None
+            and refusal_of(_WITH_CONSTANT.format(result, f"value = {tensor}", reader)) is None
+        ),
     )
+
+
+def _comparable(target: Target) -> Target:
+    """Returns the target without the opsets that ONNX Runtime cannot load, in which no answer can be judged."""
+    low, high = target.opset_range or (None, None)
+    _, highest = ort_cpu_targets()[-1].opset_range or (None, None)
+    return replace(target, opset_range=(low, min(filter(None, (high, highest)), default=None)))
 
 
 def _models(base: Target, seeds: Iterable[Seed]) -> list[ModelProto]:
@@ -181,6 +209,7 @@ def _learnt(base: Target, observations: Sequence[Observation], blaming: Sequence
     if target.folds_constants:  # That a node was folded says nothing of the runtime's own layer for it.
         observations = [each._replace(uses=_unfolded_uses(each)) for each in observations]
         blaming = [each for each in blaming if each.last and each.last.folds == "never"]
+        blaming = [each for each in blaming if not _leaves_no_layer(each)]
     if target.fallback:
         # A delegate never sees a node that vanishes, and may fail on a partition just for its having no input.
         observations = [
@@ -211,6 +240,14 @@ def _learnt(base: Target, observations: Sequence[Observation], blaming: Sequence
             if all(isinstance(best_entry(use, kept[operator], target), Entry) for use in loaded[operator]):
                 ops[operator] = kept[operator]
     return replace(target, ops=dict(sorted(ops.items())), failures=dict(sorted(failures.items())))
+
+
+def _leaves_no_layer(observation: Observation) -> bool:
+    """A converter fails on a model that does nothing, for a cause that no real model has."""
+    last = observation.last
+    return (
+        last is not None and does_nothing(last) and (last.op_type == "Identity" or len(observation.uses) == 1)
+    )
 
 
 def _unfolded_uses(observation: Observation) -> list[OperatorUse]:
@@ -287,6 +324,7 @@ def _has_refused_type(observation: Observation, target: Target) -> bool:
         or observation.output_types & target.refused_output_types
         or _operand_types(observation) & target.refused_types
         or _constant_types(observation) & target.refused_constant_types
+        or observation.constant_attributes & target.refused_constant_attributes
     )
 
 

@@ -97,6 +97,14 @@ LARGEST_UNRECORDED = 1024
 
 # What a MatMul multiplies: two matrices, two batches of matrices with equal sizes, or anything else.
 Product = Literal["matrices", "batches", "broadcast"]
+BROADCASTING = (
+    *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Max", "Min", "Sum", "Mean", "Gemm"),
+    *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
+)
+COUNTING_AXES = (
+    *("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean", "ReduceMin"),
+    *("ReduceProd", "ReduceSum", "ReduceSumSquare", "Squeeze", "Unsqueeze"),
+)
 MULTIPLYING = ("MatMul", "QLinearMatMul")
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 # GELU written with Erf; a MatMul or Conv as dynamic quantization writes it; and a Transpose of rank 6 between
@@ -151,6 +159,8 @@ class OperatorUse(Record, omit_defaults=True):
     # Whether its outputs' shapes are known before the model runs. Set only if its inputs' are known sooner.
     static_outputs: Fixity = "always"
     raised_rank: int | None = None  # Of its first output, if that is above 4 and above every input's.
+    axis_count: int | None = None  # How many `axes` it is given, if it is one of COUNTING_AXES.
+    broadcasts: bool = False  # It is one of BROADCASTING, and repeats the elements of an input.
 
     @property
     def op_type(self) -> str:

@@ -44,6 +44,10 @@ class Rule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
     max_free_axes: int | None = None
     max_inputs: int | None = None
     max_outputs: int | None = None
+    axis_count: tuple[int, ...] | None = None
+    last_axis: bool | None = None
+    no_broadcast: bool | None = None
+    same_type: bool | None = None
     follows: tuple[str, ...] | None = None
     equal_branch_ranks: bool | None = None
     typed_body: bool | None = None
@@ -105,10 +109,12 @@ class Target(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True)
     local_functions: bool = True
     folds_constants: bool = False  # Probed runtimes only: its converter computes them, for fixed shapes.
     folds_only: frozenset[str] | None = None  # If set, it folds no operator but these and those in `ops`.
+    converter_runtime: str | None = None  # The CPU target in which its converter must first load the model.
     complete: bool = True
     exact_types: bool = True
     refused_types: frozenset[str] = frozenset()
     refused_constant_types: frozenset[str] = frozenset()
+    refused_constant_attributes: frozenset[str] = frozenset()  # Of Constant nodes, such as value_ints.
     refused_input_types: frozenset[str] = frozenset()
     refused_output_types: frozenset[str] = frozenset()
     probes: int | None = None  # How many real loads the facts were drawn from.

@@ -19,6 +19,8 @@ from onnxray.analysis.uses.schema_facts import (
 )
 from onnxray.report.base import DEFAULT_DOMAIN, Json
 from onnxray.report.compatibility import (
+    BROADCASTING,
+    COUNTING_AXES,
     LARGEST_UNRECORDED,
     MULTIPLYING,
     QUANTIZERS,
@@ -212,7 +214,25 @@ def _use(step: Step, facts: SchemaFacts, context: Surroundings, free_sizes_are_o
         at_edge=context.at_edge,
         static_outputs=context.static_outputs,
         raised_rank=_raised_rank(node),
+        axis_count=_axis_count(node) if node.op_type in COUNTING_AXES else None,
+        broadcasts=node.op_type in BROADCASTING and _broadcasts(node),
     )
+
+
+def _broadcasts(node: Node) -> bool:
+    inputs = node.inputs[2:] if node.op_type == "Gemm" else node.inputs
+    shapes = (value.shape for value in (*inputs, *node.outputs[:1]) if value.name)
+    known = (shape for shape in shapes if shape is not None and None not in shape)
+    return len({tuple(size for size in shape if size != 1) for shape in known}) > 1
+
+
+def _axis_count(node: Node) -> int | None:
+    if isinstance(axes := node.attributes.get("axes"), list):
+        return len(axes)
+    if len(node.inputs) < 2 or not node.inputs[1].name:
+        return 0
+    shape = node.inputs[1].shape
+    return shape[0] if shape and isinstance(shape[0], int) and node.inputs[1].static == "always" else None
 
 
 def _raised_rank(node: Node) -> int | None:

@@ -12,6 +12,8 @@ from typing import Any, NoReturn, TypeVar, get_args
 
 from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.report.compatibility import (
+    BROADCASTING,
+    COUNTING_AXES,
     COUNTING_FREE_AXES,
     FUSABLE_OPERATORS,
     LARGEST_UNRECORDED,
@@ -80,7 +82,7 @@ _INPUT_TESTS = ("must_be", "rank", "all_equal", "at_most", "max_axis", "max_free
 _ATTRIBUTE_TESTS = ("must_be", "one_of", "all_equal")
 _NODE_TESTS = (
     *("max_inputs", "max_outputs", "follows", "equal_branch_ranks", "typed_body", "no_value_info"),
-    *("bounds", "product"),
+    *("bounds", "product", "axis_count", "last_axis", "no_broadcast", "same_type"),
 )
 # A report records what these tests ask for only of some operators.
 _OPERATORS_OF_TEST = {
@@ -89,7 +91,11 @@ _OPERATORS_OF_TEST = {
     "no_value_info": NOTING_VALUE_INFO,
     "bounds": ("Clip",),
     "product": MULTIPLYING,
+    "axis_count": COUNTING_AXES,
+    "no_broadcast": BROADCASTING,
+    "same_type": ("Cast",),
 }
+_CONSTANT_ATTRIBUTES = ("value_float", "value_floats", "value_int", "value_ints")
 _ATTRIBUTE_STATES = ("absent", "present")
 _INPUT_STATES = (
     "constant",
@@ -267,6 +273,10 @@ def _misplaced(remedy: str) -> Parsed:
     return Parsed(refuse)
 
 
+def _cpu_target() -> ParsedField:
+    return ParsedField(lambda text: one_of([each.id for each in ort_cpu_targets()], "CPU target", text))
+
+
 class _Fields(Section):
     key_noun = "field"
 
@@ -286,6 +296,10 @@ class _RuleSection(_Fields):
     quantized_as = Parsed(_dtypes)
     max_inputs = Parsed(_count)
     max_outputs = Parsed(_count)
+    axis_count = Parsed(partial(_each, _count, may_be_empty=False))
+    last_axis = ParsedField(parse_boolean)
+    same_type = ParsedField(parse_boolean)
+    no_broadcast = ParsedField(parse_boolean)
     follows = Parsed(_followed_operators)
     equal_branch_ranks = ParsedField(parse_boolean)
     typed_body = ParsedField(parse_boolean)
@@ -367,7 +381,7 @@ class _TargetSection(_Fields):
     extends = ParsedField(lambda text: one_of(builtin_targets(), "built-in target", text))
     caveats = Parsed(partial(_each, _text))
     onnx_runtime = ParsedField(parse_boolean)
-    fallback = ParsedField(lambda text: one_of([each.id for each in ort_cpu_targets()], "CPU target", text))
+    fallback = _cpu_target()
     max_ir_version = Parsed(_count)
     opset_range = Parsed(_opset_range)
     tested_opset_range = Parsed(_opset_range)
@@ -378,10 +392,16 @@ class _TargetSection(_Fields):
     local_functions = ParsedField(parse_boolean)
     folds_constants = ParsedField(parse_boolean)
     folds_only = Parsed(lambda value: frozenset(_operators(value)))
+    converter_runtime = _cpu_target()
     complete = ParsedField(parse_boolean)
     exact_types = ParsedField(parse_boolean)
     refused_types = Parsed(partial(_dtypes, may_be_empty=True))
     refused_constant_types = Parsed(partial(_dtypes, may_be_empty=True))
+    refused_constant_attributes = Parsed(
+        lambda value: frozenset(
+            _each(lambda name: one_of(_CONSTANT_ATTRIBUTES, "attribute", _text(name)), value)
+        )
+    )
     refused_input_types = Parsed(partial(_dtypes, may_be_empty=True))
     refused_output_types = Parsed(partial(_dtypes, may_be_empty=True))
     max_axis = Parsed(_large_count)

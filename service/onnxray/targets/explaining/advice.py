@@ -281,6 +281,13 @@ def _rule_remedy(rule: Rule, use: OperatorUse) -> Iterator[str]:
         yield f"Scale and shift its input so that the bounds are {listed(map(bounds_text, rule.bounds))}."
     elif rule.product is not None:
         yield "Reshape both inputs to rank 2, and the result back."
+    elif rule.axis_count is not None:
+        if 1 in rule.axis_count and use.axis_count:
+            yield "Chain nodes of one axis each."
+    elif rule.no_broadcast:
+        yield "Give each input that is broadcast the shape of the output."
+    elif rule.last_axis:
+        yield "Move that axis to the end with a Transpose, and back afterwards."
     elif rule.equal_branch_ranks:
         yield (
             "Reshape the outputs to one rank in both branches. If the If comes from squeezing a free axis, "

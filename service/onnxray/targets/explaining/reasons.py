@@ -3,6 +3,7 @@
 import json
 
 from onnxray.report.compatibility import OperatorUse
+from onnxray.targets.catalog import builtin_targets
 from onnxray.targets.judging.model_issues import opsets_text
 from onnxray.targets.judging.rules import Miss, Unsupported, attribute_value
 from onnxray.targets.spec import Entry, Rule, Target, short_name
@@ -28,6 +29,10 @@ _PRODUCTS: dict[str | None, str] = {
 
 
 def reason(refusal: Unsupported, use: OperatorUse, target: Target) -> str:
+    if refusal.in_converter and target.converter_runtime:
+        inner = builtin_targets()[target.converter_runtime]
+        there = reason(refusal._replace(in_converter=False), use, inner)
+        return f"Its converter loads the model in ONNX Runtime {inner.release}. There: {there}"
     text = _cause(refusal, target)
     if refusal.use.operator == use.operator or refusal.code in ("dynamic_shape", "subgraph"):
         return text
@@ -143,6 +148,14 @@ def _condition(rule: Rule, use: OperatorUse, *, holds: bool) -> str:
         return f"the bounds {bounds_text(use.bounds)}"
     if rule.product is not None:
         return _PRODUCTS.get(use.product, "these shapes")
+    if rule.axis_count is not None:
+        return "`axes` of unknown length" if use.axis_count is None else f"`axes` of length {use.axis_count}"
+    if rule.same_type:
+        return "no change of type" if holds else "a change of type"
+    if rule.no_broadcast:
+        return "no input that is broadcast" if holds else "an input that is broadcast"
+    if rule.last_axis:
+        return "the last axis" if holds else "an axis other than the last"
     if rule.input is None:
         if rule.max_outputs is not None:
             return plural(use.output_count, "output")
@@ -210,7 +223,12 @@ def _rule_cause(rule: Rule, use: OperatorUse, undecided: bool) -> str:
             )
         demand = f"needs input {rule.input} to be all {rule.all_equal}"
         return f"{demand}, which is not known" if undecided else demand
-    if rule.bounds is not None or rule.product is not None:
+    is_about_axes = rule.axis_count is not None or rule.last_axis
+    if is_about_axes and undecided:
+        return "has a limit on its axes, which are not known"
+    if rule.same_type:
+        return "is supported only where it is known to change nothing"
+    if is_about_axes or rule.no_broadcast or rule.bounds is not None or rule.product is not None:
         return f"is not supported with {_condition(rule, use, holds=False)}"
     if rule.typed_body:
         return "needs a declared type for each input of its body"

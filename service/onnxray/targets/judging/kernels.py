@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from onnxray.report.compatibility import Effect, Issue, OperatorUse
-from onnxray.targets.catalog import ort_cpu_targets
+from onnxray.targets.catalog import builtin_targets, ort_cpu_targets
 from onnxray.targets.judging.census import Census
 from onnxray.targets.judging.model_issues import model_issues, unregistered_operator_issues
 from onnxray.targets.judging.rules import Miss, Unsupported, best_entry, known_failure, static_miss
@@ -50,6 +50,8 @@ def _miss_of(outcome: Entry | Unsupported) -> int:
 def on_runtime(use: OperatorUse, target: Target, uses: Sequence[OperatorUse]) -> Entry | Unsupported:
     """Returns the entry under which a runtime supports the use, or the refusal."""
     outcome = by_own_kernel(use, target)
+    if target.converter_runtime and _miss_of(outcome) < Miss.CERTAIN:
+        outcome = converter_refusal(use, target.converter_runtime, uses) or outcome
     if isinstance(outcome, Entry):
         return outcome if use.invalid is None else _invalid(use, target)
     if use.invalid is not None:
@@ -69,6 +71,15 @@ def on_runtime(use: OperatorUse, target: Target, uses: Sequence[OperatorUse]) ->
         if isinstance(widened, Entry) or widened.dtype != "float32":
             return widened
     return outcome
+
+
+def converter_refusal(use: OperatorUse, runtime_id: str, uses: Sequence[OperatorUse]) -> Unsupported | None:
+    """Returns why the ONNX Runtime inside a converter is certain not to load the node, if it is."""
+    if use.vanishes != "never" or use.dead or use.invalid is not None:
+        return None
+    outcome = on_runtime(use, builtin_targets()[runtime_id], uses)
+    is_certain = isinstance(outcome, Unsupported) and outcome.miss is Miss.CERTAIN
+    return outcome._replace(in_converter=True) if isinstance(outcome, Unsupported) and is_certain else None
 
 
 def on_delegate(

@@ -41,6 +41,7 @@ def model_issues(census: Census, target: Target) -> list[Issue]:
         *_version_issues(census, target),
         *_port_issues(census, target),
         *_constant_issues(census, target),
+        *_constant_node_issues(census, target),
         *_function_issues(census, target),
         *_fault_issues(census, target),
     ]
@@ -118,6 +119,17 @@ def _constant_issues(census: Census, target: Target) -> Iterator[Issue]:
     for dtype, name in names.items():
         reason = f'The target reads no stored tensor of type {dtype}, which "{name}" is.'
         yield _issue("dtype", reason, f"Store such tensors as {'int32' if 'int' in dtype else 'float32'}.")
+
+
+def _constant_node_issues(census: Census, target: Target) -> Iterator[Issue]:
+    refused = target.refused_constant_attributes
+    for node in census.report.nodes if refused else ():
+        if node.is_constant_node and (names := refused & node.attributes.keys()):
+            reason = f'The target reads no Constant with {min(names)}, which "{node.outputs[0].name}" is.'
+            yield _issue(
+                "attribute", reason, "Store such constants as initializers, or as tensors in `value`."
+            )
+            return
 
 
 def _port_advice(side: str, dtype: str) -> str:

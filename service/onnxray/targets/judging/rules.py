@@ -26,6 +26,7 @@ class Unsupported(NamedTuple):
     parameter: str | None = None  # The type parameter at fault; None for input 0.
     dtype: str | None = None
     failure: Entry | None = None  # The entry under `failures` that the use matches.
+    in_converter: bool = False  # It is the refusal of the target's `converter_runtime`.
 
     @property
     def is_wrong_answer(self) -> bool:
@@ -87,6 +88,14 @@ def attribute_value(use: OperatorUse, name: str) -> Json:
     return use.attributes[name] if name in use.attributes else use.defaults.get(name)
 
 
+def has_last_axis(use: OperatorUse) -> bool | None:
+    """Whether the attribute `axis` names the last axis of input 0, or None if that is not known."""
+    axis, data = attribute_value(use, "axis"), use.operand(0)
+    if axis == -1:
+        return True
+    return axis == data.rank - 1 if isinstance(axis, int) and data and data.rank is not None else None
+
+
 def _distance(refusal: Unsupported) -> tuple[int, int]:
     return refusal.miss, _PROGRESS.get(refusal.code, 0)
 
@@ -97,7 +106,7 @@ def _type_refusal(use: OperatorUse, parameter: str | None, dtype: str | None, ta
 
 
 def rule_code(rule: Rule) -> str:
-    if rule.attribute is not None:
+    if rule.attribute is not None or rule.axis_count is not None or rule.last_axis:
         return "attribute"
     if rule.rank is not None:
         return "rank"
@@ -111,7 +120,7 @@ def rule_code(rule: Rule) -> str:
         return "control_flow"
     if rule.must_be in ("per_tensor", "unquantized") or rule.quantized_as is not None:
         return "quantized"
-    if rule.product is not None:
+    if rule.product is not None or rule.no_broadcast:
         return "broadcast"
     if rule.must_be == "positive" or rule.at_most is not None or rule.bounds is not None:
         return "value"
@@ -126,7 +135,22 @@ def rule_miss(rule: Rule, use: OperatorUse, target: Target) -> Miss | None:
         return None if operand is None else _input_miss(rule, operand, use, target)
     if rule.attribute is not None:
         return _attribute_miss(rule, rule.attribute, use)
-    if rule.max_inputs is not None:
+    if rule.axis_count is not None:
+        if use.axis_count is None:
+            return Miss.UNDECIDED
+        holds = use.axis_count in rule.axis_count
+    elif rule.last_axis is not None:
+        is_last = has_last_axis(use)
+        if rule.last_axis and is_last is None:
+            return Miss.UNDECIDED
+        holds = bool(is_last) or not rule.last_axis
+    elif rule.no_broadcast is not None:
+        holds = not (rule.no_broadcast and use.broadcasts)
+    elif rule.same_type is not None:
+        if rule.same_type and None in use.types.values():
+            return Miss.UNDECIDED
+        holds = len(set(use.types.values())) < 2 or not rule.same_type
+    elif rule.max_inputs is not None:
         holds = len(use.inputs) <= rule.max_inputs
     elif rule.max_outputs is not None:
         holds = use.output_count <= rule.max_outputs
