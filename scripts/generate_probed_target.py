@@ -33,7 +33,7 @@ from scripts.held_out import family, held_out_families
 
 PROBED = ("openvino", "tract", "mnn", "ncnn", "opencv-4", "ort-qnn")
 CACHE = Path(__file__).parent.parent / ".tools" / "probes"
-_QNN_PROBES_PER_OPERATOR = 160
+_QNN_PROBES_PER_OPERATOR = 80
 
 Facts = dict[str, tuple[Entry, ...]]
 

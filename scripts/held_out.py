@@ -11,7 +11,7 @@ _ONE_IN = 4
 # Once the probes or the rules are changed in the light of a score's misses, raise this to draw other tests.
 _DRAW = 2
 # These were developed on the misses of quarter 0. Another quarter shares no test with it, as a new draw would.
-_QUARTERS: dict[str | None, int] = {"ncnn": 1, "opencv-4": 1}
+_QUARTERS: dict[str | None, int] = {"ncnn": 1, "opencv-4": 1, "ort-qnn": 1}
 
 
 def family(name: str) -> str:

@@ -1,10 +1,13 @@
 """What `ort-qnn` predicts for the forms that exporters and quantizers write, beside the real provider."""
 
+import numpy as np
 import pytest
 
 import onnxray
 from onnxray.analysis import analyze
+from onnxray.probing.runtime import RuntimeLoader
 from onnxray.running.runtimes.base import LoadOptions, RuntimeFailure
+from onnxray.running.runtimes.ports import read_ports
 from onnxray.running.session.client import RuntimeProcess
 from tests.support.runtimes import require_runtime
 from tests.targets.models import judge, write
@@ -103,3 +106,42 @@ def test_a_node_that_is_taken_and_does_not_compile_blocks_the_model(tmp_path, qn
     result = judge(path, "ort-qnn")
     assert (result.verdict, result.issues[0].effect) == ("blocked", "blocks")
     assert "fails to compile or run for float64" in result.issues[0].reason
+
+
+DOUBLES = "(double[2,2] x) => (double[2,2] y) "
+FLOATS = "(float[2,2] x) => (float[2,2] y) "
+IMAGE = "(float[1,2,{0},{0}] x) => (float[1,2,{1},{1}] y) "
+POOL = "{ y = AveragePool <kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1> (x) }"
+RESIZE = '<int64[4] s = {{1, 2, {0}, {0}}}> {{ y = Resize (x, "", "", s) }}'
+VERDICTS = {
+    "float64 only at the ports": (DOUBLES + "{ a = Add(x, x)  y = Add(a, a) }", "partial"),
+    "float64 through a copy": (DOUBLES + "{ i = Identity(x)  a = Add(i, i)  y = Add(a, a) }", "partial"),
+    "float64 at a cut": (DOUBLES + "{ a = Add(x, x)  b = Mul(a, a)  y = Add(b, b) }", "blocked"),
+    "float64 inside": (FLOATS + "{ a = Cast <to = 11> (x)  b = Exp(a)  y = Cast <to = 1> (b) }", "runs"),
+    "float64 inside, at a cut": (
+        FLOATS + "{ a = Cast <to = 11> (x)  b = Trilu(a)  y = Cast <to = 1> (b) }",
+        "blocked",
+    ),
+    "float64 apart from the cut": (
+        FLOATS + "{ a = Cast <to = 11> (x)  b = Exp(a)  c = Cast <to = 1> (b)  y = Trilu(c) }",
+        "partial",
+    ),
+    "windows that fit": (IMAGE.format(9, 4) + POOL, "runs"),
+    "a window that overhangs": (IMAGE.format(10, 5) + POOL, "blocked"),
+    "a Resize without ties": (IMAGE.format(8, 16) + RESIZE.format(16), "runs"),
+    "a Resize with ties": (IMAGE.format(8, 4) + RESIZE.format(4), "blocked"),
+}
+
+
+@pytest.mark.parametrize("case", VERDICTS)
+def test_the_verdict_follows_float64_and_sizes_as_the_provider_does(tmp_path, qnn, case):
+    graph, verdict = VERDICTS[case]
+    path = write(tmp_path, graph)
+    (port,) = read_ports(str(path)).inputs
+    inputs = {"x": np.random.default_rng(0).uniform(0.1, 1, port.shape).astype(port.dtype)}
+    real = RuntimeLoader(qnn).outcome(path, inputs)
+    assert ("partial" if real.fell_back else "blocked" if real.is_failure else "runs") == verdict
+
+    result = judge(path, "ort-qnn")
+    assert result.verdict == verdict
+    assert all(issue.advice for issue in result.issues)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
-from itertools import product
+from itertools import permutations, product
 
 import numpy as np
 from msgspec.structs import replace
@@ -11,7 +11,8 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper, parser
 
 from onnxray.probing.edits import opset_of
 from onnxray.probing.probes import operator_of, spread
-from onnxray.probing.runtime import SUBJECT, CachedLoader, Observation, UndecidedError
+from onnxray.probing.runtime import SUBJECT, CachedLoader, Observation, Outcome, UndecidedError
+from onnxray.probing.seeds import Seed, layer_seed
 from onnxray.probing.thrift import types_in
 from onnxray.report.compatibility import QUANTIZERS, Pattern
 from onnxray.running.runtimes.base import Array
@@ -32,7 +33,21 @@ _PATTERNS: dict[Pattern, str] = {
     h = Reshape(x, a)  t = Transpose <perm = [0, 1, 3, 2, 4, 5]> (h)  y = Reshape(t, b) }""",
 }
 _OF_A_SHAPE = "(float[{0}] x) => (float[{0}] y) {{ y = Add(x, x) }}"
+_FLOAT64_INSIDE = (
+    "(float[1,4] x) => (float[1,4] y) { a = Cast <to = 11> (x)  b = Add(a, a)  y = Cast <to = 1> (b) }"
+)
+_FLOAT64_AT_A_CUT = "(double[1,4] x) => (double[1,4] y) { a = Add(x, x)  b = Add(a, a)  y = Add(b, b) }"
 _HIGHEST_RANK = 8
+
+_CEILING, _PADDING = ", ceil_mode = 1, strides = [2, 2]", ", pads = [1, 1, 1, 1]"
+_POOL_SETTINGS = ("", _CEILING, _CEILING + _PADDING, ', auto_pad = "VALID"', ', auto_pad = "SAME_UPPER"')
+_AVERAGE_SETTINGS = (", count_include_pad = 1" + _PADDING, ", count_include_pad = 1" + _CEILING)
+# An operator, the shapes of its data and its weight, and the weight's axis of channels.
+_WEIGHT_READERS = (
+    ("MatMul", "3,2", "2,2", 1),
+    ("Gemm <transB = 1>", "3,2", "2,2", 0),
+    ("Conv", "1,2,3,3", "2,2,1,1", 0),
+)
 
 _ACTIVATION_TYPES = (np.uint8, np.int8, np.uint16)
 _WEIGHT_TYPES = (np.uint8, np.int8, np.uint16)
@@ -40,34 +55,47 @@ _SCALE = 0.1
 _WITH_BIAS = ("Conv", "ConvTranspose", "Gemm", "LayerNormalization", "InstanceNormalization")
 _WITH_SETTINGS = ("Resize", "Clip", "Pad")  # Their other float inputs are not data.
 _CHANNEL_AXES = {"Conv": 0, "ConvTranspose": 1, "MatMul": -1}
-_MOST_OF_THE_USUAL_FORM = 80
 _MOST_QUANTIZED = 4  # Of an operator's float probes.
 
 
 def with_delegate_limits(base: Target, loader: CachedLoader) -> Target:
     """Returns the target with the facts that hold for all operators."""
 
-    def takes(graph: str) -> bool:
+    def outcome_of(graph: str) -> Outcome:
         model = parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> g {graph}')
         try:
-            return loader.outcome(model).refusal is None
-        except UndecidedError:
-            return False
+            return loader.outcome(model)
+        except UndecidedError as error:
+            return Outcome(str(error), fell_back=True)
+
+    def takes(graph: str) -> bool:
+        return outcome_of(graph).refusal is None
 
     ranks = [rank for rank in range(1, _HIGHEST_RANK + 1) if takes(_OF_A_SHAPE.format(",".join("2" * rank)))]
     leaves_edges = takes(_IN_THE_MIDDLE) and not takes(_AT_THE_EDGE)
+    at_a_cut = outcome_of(_FLOAT64_AT_A_CUT)
     return replace(
         base,
         dynamic_shapes=None if takes(_OF_A_SHAPE.format("n,4")) else False,
         max_rank=ranks[-1] if ranks and ranks[-1] < _HIGHEST_RANK else None,
         patterns=frozenset(pattern for pattern, graph in _PATTERNS.items() if takes(graph)),
         edge_quantizers=not leaves_edges,
+        narrows_float64=takes(_FLOAT64_INSIDE) and at_a_cut.is_failure and not at_a_cut.fell_back,
         qdq_units=base.qdq_units or leaves_edges,
     )
 
 
-def thinned(models: Iterable[ModelProto]) -> list[ModelProto]:
-    """Returns an operator's probes in its commonest opset and types, and a few in each other combination.
+def is_fair(model: ModelProto) -> bool:
+    """ONNX Runtime itself refuses `saturate=0` but for float8, which would pass for the delegate's failure."""
+    result = TensorProto.DataType.Name(model.graph.output[0].type.tensor_type.elem_type)
+    attributes = model.graph.node[0].attribute
+    return result.startswith("FLOAT8") or not any(
+        each.name == "saturate" and not each.i for each in attributes
+    )
+
+
+def thinned(models: Iterable[ModelProto], most: int) -> list[ModelProto]:
+    """Returns so many of an operator's probes in its commonest opset and types, and a few in each other combination.
 
     A provider compiles each probe that it takes, and ONNX Runtime hides most of an opset's details from it.
     """
@@ -77,9 +105,50 @@ def thinned(models: Iterable[ModelProto]) -> list[ModelProto]:
     kept = []
     for by_form in groups.values():
         commonest, *others = sorted(by_form.values(), key=len, reverse=True)
-        kept += spread(commonest, _MOST_OF_THE_USUAL_FORM)
+        kept += spread(commonest, most)
         kept += [model for group in others for model in spread(group, 2 + len(group) // 8)]
     return kept
+
+
+def delegate_seeds() -> list[Seed]:
+    """Returns the forms that the node tests confound with something else. Each is tried just as it is.
+
+    Resize and the pools come at sizes where their rounding matters and where it does not, CastLike with a second
+    input that is not empty, Cast between the usual types, and DequantizeLinear on a weight.
+    """
+    roundings = [
+        f'nearest_mode = "{each}"' for each in ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
+    ]
+    resizes = [
+        f"""(float[1,2,6,6] x) => (y) <int64[4] s = {{1, 2, {side}, {side}}}> {{
+        y = Resize <{setting}, coordinate_transformation_mode = "{mode}"> (x, "", "", s) }}"""
+        for setting in (*roundings, 'mode = "linear"', 'mode = "cubic"')
+        for mode in ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")
+        for side in (3, 10, 12)
+    ]
+    pools = [
+        f"""({dtype}[1,2,{side},{side}] x) => (y) {{ y = {op_type} <kernel_shape = [{window}, {window}]{more}> (x) }}"""
+        for op_type in ("AveragePool", "MaxPool", "LpPool")
+        for dtype, side, window in (("float", 8, 3), ("float", 7, 3), ("float16", 7, 2), ("float16", 8, 2))
+        for more in (*_POOL_SETTINGS, *(_AVERAGE_SETTINGS if op_type == "AveragePool" else ()))
+    ]
+    casts = [
+        f"({source}[2,3] x, {like}[2,3] like) => (y) {{ y = CastLike(x, like) }}"
+        for source, like in product(("float", "float16", "double", "int32"), repeat=2)
+    ]
+    casts += [
+        f"({source}[2,3] x) => (y) {{ y = Cast <to = {TensorProto.DataType.Value(result.upper())}> (x) }}"
+        for source, result in permutations(("float", "float16", "int32", "int64", "bool"), 2)
+    ]
+    weights = [
+        f"""(float[{shape}] x) => (y) <{dtype}[{kernel}] w = {{1, 2, 3, 4}}, float[2] s = {{0.1, 0.2}},
+        {dtype}[2] z = {{0, 0}}> {{ [{SUBJECT}] d = DequantizeLinear <axis = {axis}> (w, s, z)
+        y = {reader} (x, d) }}"""
+        for dtype in ("int8", "uint8")
+        for reader, shape, kernel, axis in _WEIGHT_READERS
+    ]
+    graphs = (*resizes, *pools, *casts, *weights)
+    return [layer_seed(f"delegate_{number}", 22, graph) for number, graph in enumerate(graphs)]
 
 
 def qdq_probes(tried: Iterable[tuple[ModelProto, Observation]]) -> list[ModelProto]:
@@ -92,6 +161,8 @@ def qdq_probes(tried: Iterable[tuple[ModelProto, Observation]]) -> list[ModelPro
         if (first := use.operand(0)) and first.dtype == "float32" and not first.empty:
             form = first.rank, *(operand and operand.constant for operand in use.inputs)
             forms[use.operator].setdefault(form, model)
+            if use.op_type in (*_WITH_BIAS, *_CHANNEL_AXES) and len(model.graph.input) == 1:
+                forms[f"{use.operator} with stored weights"].setdefault(form, model)
             if use.op_type in _WITH_BIAS and (bias := use.operand(2)) and bias.rank == 1:
                 forms[f"{use.operator} with a usual bias"].setdefault(
                     (form, use.attributes.get("transB")), model
@@ -108,7 +179,8 @@ def qdq_probes(tried: Iterable[tuple[ModelProto, Observation]]) -> list[ModelPro
 def away_from_the_edge(model: ModelProto) -> ModelProto:
     """Returns a lone quantizer or Cast to int64 with a neighbour, as a real graph has it. Others stay as they are."""
     op_type, result = model.graph.node[0].op_type, model.graph.output[0].type.tensor_type.elem_type
-    if op_type not in QUANTIZERS and (op_type, result) != ("Cast", TensorProto.INT64):
+    is_at_an_edge = op_type in QUANTIZERS or (op_type, result) == ("Cast", TensorProto.INT64)
+    if not is_at_an_edge or not operator_of(model):
         return model
     edited = deepcopy(model)
     nodes = edited.graph.node

@@ -88,6 +88,8 @@ def conditions_of(use: OperatorUse, input_count: int, attributes: Iterable[str])
         yield Condition(_POSSIBLE, rules=(Rule(no_broadcast=True),))
     if use.untyped_body:
         yield Condition(_LIKELY, unless=(Rule(typed_body=True),))
+    if use.unusual_rounding:
+        yield Condition(_LIKELY, unless=(Rule(usual_rounding=True),))
     if use.has_value_info:
         yield Condition(_POSSIBLE, unless=(Rule(no_value_info=True),))
     if use.op_type in _CONTROL_FLOW:

@@ -83,6 +83,9 @@ class CachedLoader:
                 continue  # The line was cut short.
             self._known[key] = Outcome(refusal, answer, *more)
 
+    def add_seeds(self, seeds: Iterable[Seed]) -> None:
+        self._seeds |= {seed.model.graph.name: seed for seed in seeds}
+
     def outcome(self, model: ModelProto) -> Outcome:
         content = model.SerializeToString()
         seed = self._seeds.get(model.graph.name)

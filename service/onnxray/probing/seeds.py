@@ -318,10 +318,15 @@ def _own() -> Iterator[Seed]:
     for number, graph in enumerate(CONTRIB_SEEDS):
         yield _parsed(f"contrib_{number}", '"": 17, "com.microsoft": 1', graph)
     for number, graph in enumerate(LAYER_SEEDS):
-        layer = _parsed(f"layer_{number}", '"": 17', graph)
-        model = shape_inference.infer_shapes(layer.model)
-        del model.graph.value_info[:]
-        yield layer._replace(model=model)
+        yield layer_seed(f"layer_{number}", 17, graph)
+
+
+def layer_seed(name: str, opset: int, graph: str) -> Seed:
+    """The graph's outputs need no types."""
+    layer = _parsed(name, f'"": {opset}', graph)
+    model = shape_inference.infer_shapes(layer.model)
+    del model.graph.value_info[:]
+    return layer._replace(model=model)
 
 
 def _parsed(name: str, opsets: str, graph: str) -> Seed:

@@ -9,9 +9,16 @@ from msgspec.structs import replace
 from onnx import IR_VERSION, ModelProto, defs, parser
 
 from onnxray.probing import edits
-from onnxray.probing.delegates import away_from_the_edge, qdq_probes, thinned, with_delegate_limits
+from onnxray.probing.delegates import (
+    away_from_the_edge,
+    delegate_seeds,
+    is_fair,
+    qdq_probes,
+    thinned,
+    with_delegate_limits,
+)
 from onnxray.probing.learning import does_nothing, failures_of, with_certainty
-from onnxray.probing.probes import OLDEST_OPSET, operator_of, probes_of, spread
+from onnxray.probing.probes import OLDEST_OPSET, operator_of, probes_of
 from onnxray.probing.refinement import deciding_probes, pairwise_probes, retry_refusals
 from onnxray.probing.runtime import CachedLoader, Observation, UndecidedError, first_failure, observe
 from onnxray.probing.seeds import Seed
@@ -36,7 +43,6 @@ _CONSTANT_FORMS = {
     "value_ints": ("[1, 16]", "int64[2] {1, 16}", "Reshape", "float[1,16]"),
 }
 _DECIDING_ROUNDS = 2
-_MOST_PAIRS = 500  # Of a delegate that is probed thriftily.
 _FEWEST_REFUSALS = 3  # Of models with a type, before the type itself is blamed.
 
 
@@ -65,11 +71,14 @@ def probe_target(
     else:  # A delegate takes part of a graph, so only a lone node gives a plain answer.
         base = with_delegate_limits(base, loader)
         cpu = builtin_targets()[base.fallback or ""]
-        models = _models(cpu, (seed for seed in seeds if operator_of(seed.model)))
-        models = thinned(models) if per_operator else models
+        models = list(filter(is_fair, _models(cpu, (seed for seed in seeds if operator_of(seed.model)))))
+        models = thinned(models, per_operator) if per_operator else models
+        models += _delegate_forms(models, loader)
         if not base.edge_quantizers:
             models = list(map(away_from_the_edge, models))
-    tried, undecided = _try_each(models, loader, on_progress, Thrift(per_operator) if per_operator else None)
+    # A delegate refuses quickly, and takes some operators only in a few of their types.
+    thrift = Thrift(per_operator) if per_operator and not base.fallback else None
+    tried, undecided = _try_each(models, loader, on_progress, thrift)
     observations = [observation for _, observation in tried]
     if all(each.refusal is not None for each in observations):
         raise ProbeError(f"It took none of {len(models):,} models. {undecided}".strip())
@@ -88,14 +97,12 @@ def probe_target(
         blaming += groups
 
     target = _learnt(base, observations, blaming)
-    is_sparing = per_operator and not base.fallback
     examined: set[str] = set()
-    for _ in range(_DECIDING_ROUNDS if is_sparing else 1):
-        if is_sparing:
+    for _ in range(_DECIDING_ROUNDS if per_operator else 1):
+        if per_operator:
             further = deciding_probes(nodes, _comparable(target), examined)
         else:
             further = pairwise_probes(nodes, target)
-            further = spread(further, _MOST_PAIRS) if per_operator else further
         crossed = _try_each(further, loader, on_progress)[0]
         if more := [observation for _, observation in crossed]:
             nodes += crossed
@@ -136,6 +143,14 @@ def _try_each(
             undecided = str(error)
         on_progress(done, len(models))
     return tried, undecided
+
+
+def _delegate_forms(probes: Sequence[ModelProto], loader: CachedLoader) -> list[ModelProto]:
+    """Returns the models of the delegates' own seeds, for the operators that these probes have."""
+    op_types = {model.graph.node[0].op_type for model in probes}
+    seeds = [seed for seed in delegate_seeds() if seed.model.graph.node[0].op_type in op_types]
+    loader.add_seeds(seeds)
+    return [seed.model for seed in seeds]
 
 
 def _with_model_limits(base: Target, loader: CachedLoader) -> Target:

@@ -105,6 +105,7 @@ COUNTING_AXES = (
     *("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean", "ReduceMin"),
     *("ReduceProd", "ReduceSum", "ReduceSumSquare", "Squeeze", "Unsqueeze"),
 )
+ROUNDING = ("AveragePool", "LpPool", "MaxPool", "Resize")
 MULTIPLYING = ("MatMul", "QLinearMatMul")
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 # GELU written with Erf; a MatMul or Conv as dynamic quantization writes it; and a Transpose of rank 6 between
@@ -156,6 +157,9 @@ class OperatorUse(Record, omit_defaults=True):
     product: Product | None = None  # Of a MatMul. One that ONNX Runtime turns into a Gemm has "matrices".
     pattern: Pattern | None = None  # The group of nodes as part of which a delegate may take it.
     at_edge: bool = False  # It quantizes an input of the model, or dequantizes to an output.
+    inner_float64: bool = False  # It has float64 tensors, and none is an input or output of the model.
+    # At its sizes, a pool's ceil_mode adds a window, or a Resize reads other pixels than is usual.
+    unusual_rounding: bool = False
     # Whether its outputs' shapes are known before the model runs. Set only if its inputs' are known sooner.
     static_outputs: Fixity = "always"
     raised_rank: int | None = None  # Of its first output, if that is above 4 and above every input's.

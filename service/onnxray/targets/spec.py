@@ -52,6 +52,7 @@ class Rule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
     equal_branch_ranks: bool | None = None
     typed_body: bool | None = None
     no_value_info: bool | None = None
+    usual_rounding: bool | None = None
     bounds: tuple[tuple[float | None, float | None], ...] | None = None
     product: tuple[Product, ...] | None = None
 
@@ -121,6 +122,8 @@ class Target(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True)
     qdq_units: bool = False
     qdq_ops: frozenset[str] | None = None
     edge_quantizers: bool = True  # Whether it quantizes the model's inputs, and dequantizes its outputs.
+    # It computes float64 as float32, unless the tensor is an input or output of the model or of a partition.
+    narrows_float64: bool = False
     patterns: frozenset[Pattern] = frozenset()
     remove: frozenset[str] = frozenset()
     failures: dict[str, tuple[Entry, ...]] = {}

@@ -1,7 +1,7 @@
 """What a node's surroundings mean to a target: whether it vanishes, is fused, or belongs to a QDQ group."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -15,9 +15,16 @@ from onnxray.analysis.uses.clipping import is_redundant_before
 from onnxray.analysis.uses.patterns import Patterns
 from onnxray.analysis.uses.products import Readers, has_bias, kept_for_attention
 from onnxray.analysis.uses.reshapes import needless_arithmetic
+from onnxray.analysis.uses.rounding import rounds_unusually
 from onnxray.report import ModelError
 from onnxray.report.base import DEFAULT_DOMAIN
-from onnxray.report.compatibility import COUNTING_FREE_AXES, FUSABLE_OPERATORS, NOTING_VALUE_INFO, Pattern
+from onnxray.report.compatibility import (
+    COUNTING_FREE_AXES,
+    FUSABLE_OPERATORS,
+    NOTING_VALUE_INFO,
+    ROUNDING,
+    Pattern,
+)
 from onnxray.report.graph import Fixity, Node, Value
 
 # The operators whose shape conflicts every release refuses. Older ones load a Gemm of unequal widths, for one.
@@ -132,6 +139,8 @@ class Surroundings(NamedTuple):
     becomes_gemm: bool = False
     pattern: Pattern | None = None
     at_edge: bool = False
+    inner_float64: bool = False
+    unusual_rounding: bool = False
     static_outputs: Fixity = "always"
 
 
@@ -168,6 +177,8 @@ class _ContextFinder:
         self._mark_stored_shapes()
         self._mark_patterns()
         self._mark_edge_quantizers()
+        self._mark_inner_float64()
+        self._mark_unusual_rounding()
         self._mark_dynamic_outputs()
         self._mark_subgraphs()
         self._mark_uneven_branches()
@@ -297,6 +308,27 @@ class _ContextFinder:
             if value.producer is not None and self._is(value, _DEQUANTIZE):
                 self._mark(value.producer, at_edge=True)
 
+    def _mark_inner_float64(self) -> None:
+        if not any(value.dtype == "float64" for node in self._nodes for value in node.outputs):
+            return
+        main = self._trace.graphs[0].record
+        ports = with_copies({value.name for value in (*main.inputs, *main.outputs)}, self._nodes)
+        for node in self._nodes:
+            if has_inner_float64(node, ports):
+                self._mark(node.id, inner_float64=True)
+
+    def _mark_unusual_rounding(self) -> None:
+        for node in self._standard(*ROUNDING):
+            if not node.inputs or not node.outputs:
+                continue
+            result = node.outputs[0]
+            declared = self._trace.graphs[node.graph].source.declared.get(result.name)
+            shape = (
+                result.shape if declared is None or result.static != "never" else from_type(declared).shape
+            )
+            if rounds_unusually(node, shape):
+                self._mark(node.id, unusual_rounding=True)
+
     def _mark_dynamic_outputs(self) -> None:
         """Marks where a shape first depends on values, as after a Reshape to a computed shape."""
         for node in self._nodes:
@@ -414,6 +446,27 @@ class _ContextFinder:
             is_listed = name in graph.declared and name not in graph.without_value_info
             if is_listed and graph.declared[name].tensor_type.elem_type:
                 self._mark(node.id, has_value_info=True)
+
+
+def with_copies(names: set[str], nodes: Sequence[Node]) -> set[str]:
+    """Adds the names that are these tensors once ONNX Runtime has removed Identity and idle Cast nodes."""
+    copies = [
+        {node.inputs[0].name, node.outputs[0].name}
+        for node in nodes
+        if node.op_type in ("Identity", "Cast") and node.inputs and node.outputs
+        if node.inputs[0].dtype == node.outputs[0].dtype
+    ]
+    found = set(names)
+    for pair in (*copies, *reversed(copies)):
+        if pair & found:
+            found |= pair
+    return found
+
+
+def has_inner_float64(node: Node, ports: Collection[str]) -> bool:
+    inputs = node.inputs[:1] if node.op_type == "CastLike" else node.inputs
+    names = [value.name for value in (*inputs, *node.outputs) if value.dtype == "float64"]
+    return bool(names) and not any(name in ports for name in names)
 
 
 def _has_fixed_sizes(declared: TypeProto | None) -> bool:

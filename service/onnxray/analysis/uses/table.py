@@ -1,6 +1,6 @@
 """Reduce a trace to the distinct uses of operators that targets judge."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal
 
 import msgspec
@@ -8,7 +8,7 @@ import msgspec
 from onnxray.analysis.tracing.trace import Edge, Step, Trace
 from onnxray.analysis.tracing.tracer import Tracer
 from onnxray.analysis.uses.clipping import clip_bounds
-from onnxray.analysis.uses.context import PLAIN, Surroundings, node_contexts
+from onnxray.analysis.uses.context import PLAIN, Surroundings, has_inner_float64, node_contexts, with_copies
 from onnxray.analysis.uses.products import written_product
 from onnxray.analysis.uses.schema_facts import (
     SchemaFacts,
@@ -158,20 +158,26 @@ class _Table:
             self.uses.append(use)
             worth_tracing = facts.has_body and use.invalid is None and use.vanishes != "always"
             if worth_tracing and depth < _DEEPEST_EXPANSION and lacks_a_cpu_kernel(use):
-                use.body = self._body(step, depth + 1)
+                use.body = self._body(step, context, depth + 1)
         return index
 
-    def _body(self, step: Step, depth: int) -> list[int] | None:
+    def _body(self, step: Step, context: Surroundings, depth: int) -> list[int] | None:
         function = runtime_body(step)
         if function is None:
             return None
-        distinct = {inner.signature: inner for inner in self._expand(function, step)}
-        indices = (self.add(inner, _body_context(inner), depth) for inner in distinct.values())
+        # The body's nodes read the caller's inputs under their own names, and write the function's outputs.
+        outer = set() if context.inner_float64 else {*step.source.inputs, *function.output}
+        steps = self._expand(function, step)
+        ports = with_copies(outer, [inner.node for inner in steps])
+        distinct = {(inner.signature, _body_context(inner, ports)): inner for inner in steps}
+        indices = (self.add(inner, around, depth) for (_, around), inner in distinct.items())
         return list(dict.fromkeys(indices))
 
 
-def _body_context(step: Step) -> Surroundings:
-    return Surroundings(vanishes="always") if step.node.op_type == "Identity" else PLAIN
+def _body_context(step: Step, ports: Collection[str]) -> Surroundings:
+    if step.node.op_type == "Identity":
+        return Surroundings(vanishes="always")
+    return Surroundings(inner_float64=True) if has_inner_float64(step.node, ports) else PLAIN
 
 
 def _use(step: Step, facts: SchemaFacts, context: Surroundings, free_sizes_are_one: bool) -> OperatorUse:
@@ -212,6 +218,8 @@ def _use(step: Step, facts: SchemaFacts, context: Surroundings, free_sizes_are_o
         product="matrices" if context.becomes_gemm else product,
         pattern=context.pattern,
         at_edge=context.at_edge,
+        inner_float64=context.inner_float64,
+        unusual_rounding=context.unusual_rounding,
         static_outputs=context.static_outputs,
         raised_rank=_raised_rank(node),
         axis_count=_axis_count(node) if node.op_type in COUNTING_AXES else None,

@@ -19,6 +19,7 @@ from onnxray.report.compatibility import (
     LARGEST_UNRECORDED,
     MULTIPLYING,
     NOTING_VALUE_INFO,
+    ROUNDING,
     Basis,
     Pattern,
     Product,
@@ -82,7 +83,7 @@ _INPUT_TESTS = ("must_be", "rank", "all_equal", "at_most", "max_axis", "max_free
 _ATTRIBUTE_TESTS = ("must_be", "one_of", "all_equal")
 _NODE_TESTS = (
     *("max_inputs", "max_outputs", "follows", "equal_branch_ranks", "typed_body", "no_value_info"),
-    *("bounds", "product", "axis_count", "last_axis", "no_broadcast", "same_type"),
+    *("bounds", "product", "usual_rounding", "axis_count", "last_axis", "no_broadcast", "same_type"),
 )
 # A report records what these tests ask for only of some operators.
 _OPERATORS_OF_TEST = {
@@ -91,6 +92,7 @@ _OPERATORS_OF_TEST = {
     "no_value_info": NOTING_VALUE_INFO,
     "bounds": ("Clip",),
     "product": MULTIPLYING,
+    "usual_rounding": ROUNDING,
     "axis_count": COUNTING_AXES,
     "no_broadcast": BROADCASTING,
     "same_type": ("Cast",),
@@ -304,6 +306,7 @@ class _RuleSection(_Fields):
     equal_branch_ranks = ParsedField(parse_boolean)
     typed_body = ParsedField(parse_boolean)
     no_value_info = ParsedField(parse_boolean)
+    usual_rounding = ParsedField(parse_boolean)
     bounds = Parsed(partial(_each, _bounds, may_be_empty=False))
     product = Parsed(
         partial(_each, lambda value: one_of(get_args(Product), "product", _text(value)), may_be_empty=False)
@@ -409,6 +412,7 @@ class _TargetSection(_Fields):
     qdq_units = ParsedField(parse_boolean)
     qdq_ops = Parsed(lambda value: frozenset(_operators(value)))
     edge_quantizers = ParsedField(parse_boolean)
+    narrows_float64 = ParsedField(parse_boolean)
     patterns = Parsed(
         lambda value: frozenset(_each(lambda name: one_of(get_args(Pattern), "pattern", _text(name)), value))
     )

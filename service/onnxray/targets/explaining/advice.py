@@ -293,6 +293,10 @@ def _rule_remedy(rule: Rule, use: OperatorUse) -> Iterator[str]:
             "Reshape the outputs to one rank in both branches. If the If comes from squeezing a free axis, "
             "index that axis instead (`x[:, 0]`), or fix its size."
         )
+    elif rule.usual_rounding and use.op_type == "Resize":
+        yield "Use nearest_mode=floor with asymmetric coordinates, as PyTorch does, if the model allows."
+    elif rule.usual_rounding:
+        yield "Pad the input so that the last window fits, or use ceil_mode=0 if the model allows."
     elif rule.typed_body:
         yield "Declare the types of the body's inputs."
     elif rule.no_value_info:

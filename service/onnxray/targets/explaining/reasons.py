@@ -142,6 +142,10 @@ def _condition(rule: Rule, use: OperatorUse, *, holds: bool) -> str:
         return _setting(use, rule.attribute)
     if rule.typed_body and not holds:
         return "a body whose inputs have no declared types"
+    if rule.usual_rounding and not holds:
+        if use.op_type == "Resize":
+            return "a mode that reads other pixels than is usual at these sizes"
+        return "ceil_mode=1 at sizes where the last window overhangs"
     if rule.no_value_info and not holds:
         return "a type for its output in value_info"
     if rule.bounds is not None and use.bounds is not None:
@@ -229,6 +233,8 @@ def _rule_cause(rule: Rule, use: OperatorUse, undecided: bool) -> str:
     if rule.same_type:
         return "is supported only where it is known to change nothing"
     if is_about_axes or rule.no_broadcast or rule.bounds is not None or rule.product is not None:
+        return f"is not supported with {_condition(rule, use, holds=False)}"
+    if rule.usual_rounding:
         return f"is not supported with {_condition(rule, use, holds=False)}"
     if rule.typed_body:
         return "needs a declared type for each input of its body"

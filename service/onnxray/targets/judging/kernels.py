@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from msgspec.structs import replace
 
 from onnxray.report.compatibility import Effect, Issue, OperatorUse
 from onnxray.targets.catalog import builtin_targets, ort_cpu_targets
 from onnxray.targets.judging.census import Census
+from onnxray.targets.judging.float64 import Side, handovers, is_folded
 from onnxray.targets.judging.model_issues import model_issues, unregistered_operator_issues
 from onnxray.targets.judging.rules import Miss, Unsupported, best_entry, known_failure, static_miss
 from onnxray.targets.spec import Entry, Target, short_name, within
@@ -89,15 +91,41 @@ def on_delegate(
 
     ONNX Runtime expands a function only when no provider has a kernel for it, the CPU's included.
     """
-    outcome = by_own_kernel(use, target)
-    if isinstance(outcome, Entry) or use.body is None or not _expands(use, by_own_kernel(use, cpu)):
+    outcome = _by_delegate_kernel(use, target)
+    if isinstance(outcome, Entry) or not _cpu_expands(use, cpu):
         return outcome
     parts = [on_delegate(part, target, cpu, uses) for part in _body(use, uses) if part.folds != "always"]
     refusals = [part for part in parts if isinstance(part, Unsupported)]
     worst = max(refusals, key=lambda refusal: refusal.miss, default=None)
     if worst is None:
-        return outcome if target.probes else _EXPANDED  # The probes were expanded too.
+        # The probes were expanded too, so a limit that they showed holds. A Shape in a body is left unfolded.
+        is_refused = outcome.code != "operator" or any(
+            uses[each].op_type == "Shape" for each in use.body or ()
+        )
+        return outcome if target.probes and is_refused else _EXPANDED
     return worst if worst.miss <= outcome.miss else outcome
+
+
+def _by_delegate_kernel(use: OperatorUse, target: Target) -> Entry | Unsupported:
+    is_narrowed = use.inner_float64 and target.narrows_float64
+    return by_own_kernel(use.retyped("float64", "float32") if is_narrowed else use, target)
+
+
+def _cpu_expands(use: OperatorUse, cpu: Target) -> bool:
+    return use.body is not None and _expands(use, by_own_kernel(use, cpu))
+
+
+def _float64_sides(use: OperatorUse, target: Target, cpu: Target, uses: Sequence[OperatorUse]) -> set[Side]:
+    """Returns where the node, or the nodes that it is expanded into, work on float64."""
+    is_idle_cast = use.op_type == "Cast" and len(set(use.types.values())) == 1
+    if use.vanishes == "always" or is_idle_cast or is_folded(use):
+        return set()
+    outcome = _by_delegate_kernel(use, target)
+    if isinstance(outcome, Unsupported) and _cpu_expands(use, cpu):
+        return {side for part in _body(use, uses) for side in _float64_sides(part, target, cpu, uses)}
+    if isinstance(outcome, Entry):
+        return {"delegate"} if use.inner_float64 else set()
+    return {"cpu"} if "float64" in use.types.values() and outcome.miss > Miss.UNDECIDED else set()
 
 
 def lacks_a_cpu_kernel(use: OperatorUse) -> bool:
@@ -228,6 +256,9 @@ def judge_delegate(target: Target, cpu: Judgement, census: Census) -> Judgement:
             judgement.note(index, use, Unsupported("opset_range", Miss.CERTAIN, use))
         else:
             judgement.note(index, use, on_delegate(use, target, cpu.target, census.uses))
+    if target.narrows_float64:
+        sides = partial(_float64_sides, target=target, cpu=cpu.target, uses=census.uses)
+        judgement.refused |= handovers(census, sides)
     takes_what_the_cpu_refuses = any(index not in judgement.refused for index in cpu.refused)
     if takes_what_the_cpu_refuses:
         judgement.whole = cpu.whole + unregistered_operator_issues(census.report)

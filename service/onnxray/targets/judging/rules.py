@@ -108,6 +108,8 @@ def _type_refusal(use: OperatorUse, parameter: str | None, dtype: str | None, ta
 def rule_code(rule: Rule) -> str:
     if rule.attribute is not None or rule.axis_count is not None or rule.last_axis:
         return "attribute"
+    if rule.usual_rounding:
+        return "attribute"
     if rule.rank is not None:
         return "rank"
     if rule.max_axis is not None:
@@ -160,6 +162,8 @@ def rule_miss(rule: Rule, use: OperatorUse, target: Target) -> Miss | None:
         holds = not (rule.typed_body and use.untyped_body)
     elif rule.no_value_info is not None:
         holds = not (rule.no_value_info and use.has_value_info)
+    elif rule.usual_rounding is not None:
+        holds = not (rule.usual_rounding and use.unusual_rounding)
     elif rule.bounds is not None:
         holds = use.bounds is None or use.bounds in rule.bounds
     elif rule.product is not None:
