@@ -218,7 +218,7 @@ def _other_type(refusal: Unsupported, target: Target, explanation: str = "") -> 
         if new in target.refused_types or (quantized and "8" in (old or "") and "8" not in new):
             continue
         retyped = use.retyped(old, new)
-        is_listed = isinstance(best_entry(retyped, target.ops[use.operator], target), Entry)
+        is_listed = isinstance(best_entry(retyped, target.ops.get(use.operator, ()), target), Entry)
         if is_listed and known_failure(retyped, target) is None:
             fix: FixKind = "none"
             if quantized and "8" in new:
