@@ -98,3 +98,9 @@ def test_a_refusal_by_the_converters_own_runtime_is_named_as_such(tmp_path):
         issue.reason
         == "Its converter loads the model in ONNX Runtime 1.30. There: Atan is not supported for float64."
     )
+
+
+def test_the_converters_runtime_may_refuse_an_operator_that_only_a_function_body_has(tmp_path):
+    path = write(tmp_path, "(bfloat16[4] x) => (y) { y = LeakyRelu(x) }", opset=18)
+    (issue,) = judge(path, "ncnn").issues
+    assert issue.effect == "blocks" and "float32" in issue.advice

@@ -59,7 +59,9 @@ def _node_issues(judgement: Judgement, census: Census, cuts: Sequence[int]) -> l
         issue = issues.get((effect, text))
         if issue is None:
             first = census.report.node(census.node_ids[index][0])
-            remedies = [FIX_SHAPES] if arithmetic else remedies_for(refusal, use, target, census)
+            remedies = (
+                [FIX_SHAPES] if arithmetic else remedies_for(refusal, use, _refuser(refusal, target), census)
+            )
             advice = either(*(remedy.text for remedy in remedies))
             code = "dynamic_shape" if arithmetic else refusal.code
             issue = issues[effect, text] = Issue(
@@ -74,6 +76,13 @@ def _node_issues(judgement: Judgement, census: Census, cuts: Sequence[int]) -> l
         issue.node_count = len(issue.node_ids)
         issue.advice = issue.advice or last_resort(issue, *causes[key])
     return list(issues.values())
+
+
+def _refuser(refusal: Unsupported, target: Target) -> Target:
+    """Returns the facts that refused. A converter's runtime takes the target's id, since no user can replace it."""
+    if refusal.in_converter and target.converter_runtime:
+        return replace(builtin_targets()[target.converter_runtime], id=target.id)
+    return target
 
 
 def _vanishes_with_fixed_shapes(refusal: Unsupported, use: OperatorUse, target: Target) -> bool:
