@@ -27,7 +27,7 @@ def handovers(census: Census, sides_of: Callable[[OperatorUse], set[Side]]) -> d
     if not any(use.inner_float64 for use in census.uses):
         return {}
     sides = {index: sides_of(census.uses[index]) for index in census.node_ids}
-    failures = {}
+    failures: dict[int, Unsupported] = {}
     for group in _joined_by_float64(census):
         if any("cpu" in sides[index] for index in group):
             failures |= {index: _failure(census.uses[index]) for index in group if "delegate" in sides[index]}
