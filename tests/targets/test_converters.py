@@ -104,3 +104,9 @@ def test_the_converters_runtime_may_refuse_an_operator_that_only_a_function_body
     path = write(tmp_path, "(bfloat16[4] x) => (y) { y = LeakyRelu(x) }", opset=18)
     (issue,) = judge(path, "ncnn").issues
     assert issue.effect == "blocks" and "float32" in issue.advice
+
+
+def test_a_converter_may_refuse_a_type_in_a_function_whose_operators_ncnn_lacks(tmp_path):
+    result = judge(write(tmp_path, "(bfloat16[2] x) => (bfloat16[2] y) { y = LeakyRelu(x) }"), "ncnn")
+    assert result.verdict == "blocked"
+    assert [issue.code for issue in result.issues if issue.op_type == "LeakyRelu"] == ["dtype"]
