@@ -93,7 +93,10 @@ def test_stored_samples_calibrate(rig, name):
     samples = io.BytesIO()
     np.savez(samples, x=X)
     ok(rig.request("PUT", f"/models/{name}/samples/real", data=samples.getvalue()), 201)
-    fix = ok(post(rig, name, {"int8": True, "samples": "real", "store_as": f"{name}-int8"}), 201)
+    fix = ok(
+        post(rig, name, {"int8": True, "int8_mode": "static", "samples": "real", "store_as": f"{name}-int8"}),
+        201,
+    )
     assert (fix["stored_as"], fix["samples"]) == (f"{name}-int8@1", "real")
     assert "QDQ" in fix["changes"][-1]["message"]
 

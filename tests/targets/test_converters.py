@@ -110,3 +110,9 @@ def test_a_converter_may_refuse_a_type_in_a_function_whose_operators_ncnn_lacks(
     result = judge(write(tmp_path, "(bfloat16[2] x) => (bfloat16[2] y) { y = LeakyRelu(x) }"), "ncnn")
     assert result.verdict == "blocked"
     assert [issue.code for issue in result.issues if issue.op_type == "LeakyRelu"] == ["dtype"]
+
+
+@pytest.mark.parametrize("target", ["ncnn", "opencv-4"])
+def test_a_split_into_equal_parts_is_not_blocked(tmp_path, target):
+    halves = "(float[1,8,4,4] x) => (a, b) { a, b = Split <axis = 1, num_outputs = 2> (x) }"
+    assert judge(write(tmp_path, halves, opset=18), target).verdict != "blocked"
