@@ -110,10 +110,10 @@ def test_a_model_and_its_data_may_come_one_after_the_other(page, stack, name):
     submit_upload(page)
     expect(page.locator("#missing-data")).to_contain_text("under the same label, 1.")
 
-    for first, second in ((data, model), (model, data)):
+    for drops in ((data, {"other.bin": b"x"}, model), (data, model), (model, data)):
         page.reload()
-        choose(page, first)
-        choose(page, second)
+        for files in drops:
+            choose(page, files)
         expect(dialog.locator("[data-chosen]")).to_have_text(f"{name}.onnx, w.bin")
         expect(dialog.locator("[data-missing]")).to_be_hidden()
     with page.expect_navigation():

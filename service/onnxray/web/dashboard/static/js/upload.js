@@ -1,7 +1,7 @@
 // The upload dialog. Files or a folder dropped anywhere on the page open it.
 
 import { call, getJson, getText } from "./requests.js";
-import { bundleFolderOf, chosenFiles, combine, dataFilesOf, droppedFiles, folderOf, modelsAmong, suggestedName } from "./upload/files.js";
+import { bundleFolderOf, chosenFiles, combine, dataFilesOf, droppedFiles, folderOf, isOnnx, modelsAmong, suggestedName } from "./upload/files.js";
 import { requireReadable, send } from "./upload/transfer.js";
 
 const LISTED_FILES = 4;
@@ -20,6 +20,7 @@ const prompts = [chosenText.textContent, leftOutText.textContent];
 const folderPicker = Object.assign(document.createElement("input"), { type: "file", webkitdirectory: true });
 
 let offered = []; // Everything that was dropped or chosen.
+let early = []; // What came before any .onnx file. Each may be a model with another name, or data of one to come.
 let sending = null; // { models, data }, once the choice is settled.
 let suggestion = ""; // The name that we filled in, which the next file may replace.
 let choosing = Promise.resolve();
@@ -63,7 +64,8 @@ async function offer(files) {
     throw new Error("The folder could not be read.");
   });
   const before = main.value;
-  offered = combine(offered, added, selection().folder);
+  offered = combine(early.length && added.some(isOnnx) ? early : offered, added, selection().folder);
+  early = offered.some(isOnnx) ? [] : [...early, ...added];
   const models = modelsAmong(offered);
   main.replaceChildren(...models.map(({ path }) => new Option(path, path)));
   if (takes === "either" && models.length > 1) main.prepend(new Option(`All ${models.length}, as one bundle`, WHOLE_BUNDLE));
@@ -155,7 +157,7 @@ function showAnswer({ version: stored, isNew }) {
 
 function reset() {
   form.reset();
-  [offered, suggestion] = [[], ""];
+  [offered, early, suggestion] = [[], [], ""];
   main.replaceChildren();
   main.parentElement.hidden = true;
   joins.textContent = "";

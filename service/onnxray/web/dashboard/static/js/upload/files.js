@@ -14,7 +14,7 @@ const PLAIN_STEM = /^(model|onnx)?$/i;
 
 const baseName = (path) => path.split(/[/\\]/).pop().normalize();
 export const folderOf = (path) => path.slice(0, path.lastIndexOf("/") + 1);
-const isOnnx = ({ path }) => /\.onnx$/i.test(path);
+export const isOnnx = ({ path }) => /\.onnx$/i.test(path);
 const isHidden = (path) => /(^|\/)(\.|__MACOSX\/)/.test(path);
 
 export function chosenFiles(input) {
