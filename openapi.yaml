@@ -10070,6 +10070,7 @@ components:
           enum:
           - not_smaller
           - nothing_delegated
+          - other_mode
           - sizes_fixed
           - slower
         message:

@@ -225,6 +225,8 @@ def test_int8_is_judged_on_samples_that_calibration_did_not_see(fix, normal, sam
     result = fix(model, int8=True, int8_mode="static", samples=samples(feeds))
     is_calibrated = "QuantizeLinear" in operators(result.path)
     assert is_calibrated == (scales[0] == scales[1]) == (not kept(result))
+    assert result.fix.int8_mode == ("static" if is_calibrated else "weights")
+    assert ("other_mode" in [each.code for each in result.fix.drawbacks]) != is_calibrated
     assert error(model, result, {"x": normal(1, 64, scale=10)}) < 0.05
 
 

@@ -240,7 +240,7 @@ class _Job:
             lower_to_float16(draft, target, goal, reference)
         if int8:
             report_progress(f"Converting to int8, in the mode {int8.mode}")
-            result = lower_to_int8(draft, int8, goal, reference, self._new_path(name))
+            result, self.fix.int8_mode = lower_to_int8(draft, int8, goal, reference, self._new_path(name))
             verify(self.fix, draft, result, reference)
         else:
             result = self._write_and_verify(draft, reference, name)

@@ -51,7 +51,7 @@ class Obstacle(Record):
 class Drawback(Record):
     """A way in which a verified result is no better than the original, or worse."""
 
-    code: Literal["slower", "not_smaller", "nothing_delegated", "sizes_fixed"]
+    code: Literal["slower", "not_smaller", "nothing_delegated", "sizes_fixed", "other_mode"]
     message: str  # It completes "Fixed and verified, but".
 
 
@@ -99,7 +99,7 @@ class Fix(Record, kw_only=True):
     verified_on_target: bool | None = None
     target_runtime: Runtime | None = None  # That engine, if it did.
     drawbacks: list[Drawback] = []
-    int8_mode: Int8Mode | None = None  # As it was asked for or chosen.
+    int8_mode: Int8Mode | None = None  # The result's. With no result, as it was asked for or chosen.
 
 
 def why_samples_are_needed(options: FixOptions) -> str | None:

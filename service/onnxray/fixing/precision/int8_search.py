@@ -40,7 +40,7 @@ from onnxray.fixing.progress import report_progress
 from onnxray.fixing.verify.goals import Goal
 from onnxray.fixing.verify.reference import AnswerPair, Judgement, Original
 from onnxray.report import Report
-from onnxray.report.fixes import Obstacle
+from onnxray.report.fixes import Int8Mode, Obstacle
 from onnxray.report.size import LEAST_QUANTIZED_ELEMENTS
 from onnxray.running import Model
 from onnxray.running.inputs.trials import Trial, attempt
@@ -103,6 +103,13 @@ class Int8Search:
         self._is_converted = False
         self._preferred: Plan = {}  # The best form of each node.
         self._rungs: list[Plan] = []  # For each rung, the nodes that have a form on it.
+        self._applied: Plan = {}
+
+    @property
+    def mode(self) -> Int8Mode:
+        """The mode that the draft is in. It is not the scheme's if no node could take or keep that."""
+        forms = set(self._applied.values())
+        return "static" if "static" in forms else "dynamic" if "dynamic" in forms else "weights"
 
     def run(self, path: Path) -> Model:
         """Leaves the draft converted as far as the goal allows, and writes it. Raises CannotFixError."""
@@ -316,6 +323,7 @@ class Int8Search:
     def _convert(self, plan: Plan, as_a_trial: bool = False) -> None:
         self._restore()
         self._int8.convert(plan)
+        self._applied = plan
         if not as_a_trial:
             log = self._draft.changes.add
             changed = [

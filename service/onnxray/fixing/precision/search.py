@@ -14,6 +14,7 @@ from onnxray.fixing.precision.trying import stage
 from onnxray.fixing.targeting.opsets import raise_opset
 from onnxray.fixing.verify.goals import Goal
 from onnxray.fixing.verify.reference import Original
+from onnxray.report.fixes import Int8Mode
 from onnxray.running import Model
 from onnxray.targets import Target
 
@@ -42,14 +43,17 @@ def lower_to_float16(draft: Draft, target: Target | None, goal: Goal, reference:
         Float16Search(draft, facts, target, goal, reference, stage(draft, folder, facts.report)).run()
 
 
-def lower_to_int8(draft: Draft, scheme: Scheme, goal: Goal, reference: Original, path: Path) -> Model:
-    """Also writes the result, since that is how it is judged. Raises CannotFixError."""
+def lower_to_int8(
+    draft: Draft, scheme: Scheme, goal: Goal, reference: Original, path: Path
+) -> tuple[Model, Int8Mode]:
+    """Also writes the result, since that is how it is judged, and returns it with its mode. Raises CannotFixError."""
     facts = draft.analyse()
     if _store_transposed_weights(draft, facts):
         facts = draft.analyse()
     with draft.scratch() as folder:
         search = Int8Search(draft, facts, scheme, goal, reference, stage(draft, folder, facts.report))
-    return search.run(path)
+    result = search.run(path)
+    return result, search.mode
 
 
 def _store_transposed_weights(draft: Draft, facts: DraftAnalysis) -> bool:

@@ -25,3 +25,5 @@ def drawbacks_of(fix: Fix) -> Iterator[Drawback]:
     if after.verdict == "partial" and (after.partitions == 0 or after.macs_share == 0):
         what = "nodes" if after.partitions == 0 else "MACs"
         yield Drawback("nothing_delegated", f"{fix.target} takes none of its {what}")
+    if (asked := fix.options.int8_mode) and fix.int8_mode not in (None, asked):
+        yield Drawback("other_mode", f"no node computes in {asked} int8, so its mode is {fix.int8_mode}")
