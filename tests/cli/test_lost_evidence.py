@@ -64,7 +64,7 @@ def save_cases(endless_at=None):
     """Saves 200 cases for the slow model. It gets the last 20 wrong."""
     Path("cases").mkdir()
     for number in range(200):
-        trips = np.int64(10**15 if number == endless_at else 2000)
+        trips = np.int64(10**15 if number == endless_at else 6000)
         np.savez(
             f"cases/{number:03}.npz", x=np.float32([1]), trips=trips, y=np.float32([2 + (number >= 180)])
         )

@@ -67,9 +67,15 @@ def test_certain_for_is_refused_under_ops():
 @pytest.mark.parametrize(("ranks", "expected"), [((1,), Miss.UNDECIDED), ((1, 2, 3), Miss.CERTAIN)])
 def test_only_several_refusals_speak_for_other_ranks(ranks, expected):
     refused = [use("Relu", "float64", rank=rank) for rank in ranks]
-    failure = with_certainty(Entry(types={"T": frozenset(["float64"])}), [use("Relu", rank=1)], refused)
+    failure = with_certainty(Entry(types={"T": frozenset(["float64"])}), [use("Relu", rank=5)], refused)
     assert miss(refused[0], failure) is Miss.CERTAIN
     assert miss(use("Relu", "float64", rank=4), failure) is expected
+
+
+def test_one_refusal_blames_the_type_if_the_same_node_works_in_another():
+    refused = [use("Relu", "float64", rank=1)]
+    failure = with_certainty(Entry(types={"T": frozenset(["float64"])}), [use("Relu", rank=1)], refused)
+    assert miss(use("Relu", "float64", rank=4), failure) is Miss.CERTAIN
 
 
 def test_the_need_for_a_constant_says_nothing_of_an_empty_input():
@@ -137,7 +143,7 @@ def test_the_cause_is_told_from_what_merely_goes_with_it(tmp_path, seeds):
 
 def test_one_node_with_and_without_stored_inputs_is_one_piece_of_evidence():
     refused = [use("Relu", "float64", rank=1, constant=each) for each in ("always", "never", "when_fixed")]
-    failure = with_certainty(Entry(types={"T": frozenset(["float64"])}), [use("Relu", rank=1)], refused)
+    failure = with_certainty(Entry(types={"T": frozenset(["float64"])}), [use("Relu", rank=5)], refused)
     assert miss(use("Relu", "float64", rank=4), failure) is Miss.UNDECIDED
 
 

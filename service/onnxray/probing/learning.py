@@ -201,7 +201,7 @@ def _attribute_cost(name: str, value: Json) -> int:
 
 # With this many refusals or fewer, anything that they share may be the cause. In cross-validation, a higher
 # count turned about five true blocks into `unknown` for each false one.
-_FEW = 2
+FEW = 2
 
 
 def with_certainty(failure: Entry, loaded: Sequence[OperatorUse], refused: Sequence[OperatorUse]) -> Entry:
@@ -210,7 +210,7 @@ def with_certainty(failure: Entry, loaded: Sequence[OperatorUse], refused: Seque
     if not evidence:
         return failure
     uses = [*loaded, *refused]
-    if _independent_count(evidence, failure) <= _FEW and not _is_shown_by_a_twin(failure, evidence, loaded):
+    if _independent_count(evidence, failure) <= FEW and not _is_shown_by_a_twin(failure, evidence, loaded):
         return replace(failure, certain_for=_in_common(evidence, uses))
     # An empty input has no values to compute, so a runtime that needs a constant may still take it.
     limits = [

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from onnx import ModelProto, TensorProto
 
 from onnxray.probing import edits
-from onnxray.probing.learning import condition_count
+from onnxray.probing.learning import FEW, condition_count, form_of
 from onnxray.probing.probes import OTHER_FLOATS, is_valid, operator_of, opsets_of_revisions, spread
 from onnxray.probing.runtime import CachedLoader, Observation, UndecidedError, observe
 from onnxray.report.compatibility import OperatorUse
@@ -64,9 +64,11 @@ _MOST_VARIED = 12  # Of an operator's probes that loaded, and as many of those t
 
 def pairwise_probes(tried: Iterable[tuple[ModelProto, Observation]], target: Target) -> list[ModelProto]:
     """Returns new, valid probes: some of the one-node probes that were tried, each with one more change."""
+    tried = list(tried)
     uncertain = {
         operator for operator, entries in target.failures.items() if any(map(_is_uncertain, entries))
     }
+    uncertain |= _seldom_refused([observation for _, observation in tried], target)
     known = set()
     groups = defaultdict(list)
     for model, observation in tried:
@@ -82,6 +84,16 @@ def pairwise_probes(tried: Iterable[tuple[ModelProto, Observation]], target: Tar
                 each.ir_version = min(each.ir_version, target.max_ir_version or each.ir_version)
                 changed[each.SerializeToString()] = each
     return [model for content, model in changed.items() if content not in known and is_valid(model)]
+
+
+def _seldom_refused(observations: Iterable[Observation], target: Target) -> set[str]:
+    """Returns the operators with a failure that few probes show. Even a type's may hold at only some opsets."""
+    forms: dict[tuple[str, str], set[str]] = defaultdict(set)
+    for observation in observations:
+        use = observation.last
+        if use and (refusal := known_failure(use, target)) and refusal.failure:
+            forms[use.operator, _name_of(use, refusal.failure)].add(form_of(use))
+    return {operator for (operator, _), seen in forms.items() if len(seen) <= FEW}
 
 
 def _is_uncertain(failure: Entry) -> bool:
