@@ -4,6 +4,8 @@ import io
 import zipfile
 from contextlib import contextmanager
 
+import msgspec
+import onnx.parser
 import pytest
 
 from onnxray.db import tables
@@ -177,8 +179,50 @@ def test_a_stored_policy_does_not_name_a_hidden_model(rig):
 def test_a_verdict_does_not_say_what_was_kept_of_a_hidden_models_decisions():
     result = RuleResult("run[against=secret]", True, "passed", "Runs.")
     answers = ["Against secret@1 it keeps 3 of 4 classes.", "Its accuracy is 75%."]
-    verdict = Verdict(True, None, "Passed.", [result], answers=answers)
+    verdict = Verdict(True, None, "Passed.", [result], answers=answers, bases={"secret@1": answers[:1]})
     assert visible_verdict(Access(pattern="own"), verdict).answers == answers[1:]
+
+
+def test_a_verdict_of_an_earlier_release_names_no_hidden_model():
+    results = [
+        {"rule": "run[against=secret]", "passed": True, "status": "passed", "message": "Runs."},
+        {"rule": "forbid.fails_to_run", "passed": False, "status": "failed", "message": "secret is gone."},
+        {"rule": "limits.macs.max", "passed": True, "status": "passed", "message": "Few enough."},
+    ]
+    stored = {"passed": False, "baseline": None, "headline": "Failed.", "results": results}
+    verdict = msgspec.convert(stored | {"measurements": ["Against secret@1: cosine 1."]}, Verdict)
+    shown = visible_verdict(Access(pattern="own"), verdict)
+    assert "secret" not in str(shown) and shown.results[2].message == "Few enough."
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "(float[1,2] x) => (float[1,2] y) { z = Sub(x, x) y = Div(z, z) }",
+        "(float[3] a) => (float[3] y) { y = Neg(a) }",
+    ],
+    ids=["non_finite", "not_comparable"],
+)
+def test_no_finding_names_a_hidden_base(rig, body):
+    secret, own = unique(), unique()
+    for name, graph in ((secret, "(float[1,2] x) => (float[1,2] y) { y = Relu(x) }"), (own, body)):
+        model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> g {graph}')
+        rig.upload(name, model.SerializeToString(), run="false")
+    version = f"/models/{own}/versions/1"
+    policy = f"run: {{against: {secret}}}\nforbid: [{{severity: info}}, non_finite_output]"
+    ok(rig.request("POST", f"{version}/check", data=policy, params={"record": "true"}), 200)
+    for path in (f"{version}/runs/latest", f"{version}/verdict"):
+        assert secret in str(rig.get(path)["findings" if "runs" in path else "results"])
+        assert secret not in str(rig.client("read", own).get(path))
+
+
+def test_a_policy_without_runs_does_not_tell_of_a_hidden_base(rig):
+    """Its verdict shows what the version's first run measured, and someone else chose that run's base."""
+    (secret, _), (own, version) = uploaded(rig), uploaded(rig, run="false")
+    ok(rig.request("POST", f"{version}/runs", json={"against": f"{secret}@1"}, params={"wait": 120}), 201)
+    for client, is_told in ((rig, True), (rig.client("read", own), False)):
+        verdict = ok(client.request("POST", f"{version}/check", data="limits: {macs: 1G}"), 200)
+        assert (secret in str(verdict)) == is_told
 
 
 def test_a_fix_does_not_name_a_hidden_source_or_result(rig):

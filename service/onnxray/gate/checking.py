@@ -3,17 +3,14 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
+from msgspec.structs import replace
+
 from onnxray.gate.evidence import Missing, ScenarioEvidence, Why
 from onnxray.gate.policy import Policy, needed_runs
 from onnxray.gate.rules import forbidden, limits, runs, scenarios, targets
 from onnxray.gate.rules.base import Candidate
 from onnxray.gate.rules.measurements import describe_answers, describe_run
-from onnxray.gate.verdict import (
-    Baseline,
-    Verdict,
-    headline,
-    passes,
-)
+from onnxray.gate.verdict import Baseline, Verdict, headline, passes
 from onnxray.report import Report
 from onnxray.report.findings import Finding
 from onnxray.report.runs import Run
@@ -55,7 +52,22 @@ def check(
         unchanged=baseline is not None and baseline.same_files,
         measurements=list(dict.fromkeys(map(describe_run, ran))),
         answers=list(dict.fromkeys(sentence for run in ran for sentence in describe_answers(run))),
+        bases=_sentences_by_base([run for run in runs if isinstance(run, Run)]),
     )
+
+
+def _sentences_by_base(runs: list[Run]) -> dict[str, list[str]]:
+    """Returns, for each base, the sentences that would read otherwise without the comparison with it."""
+    bases: dict[str, list[str]] = {}
+    for run in runs:
+        if run.base is not None:
+            own = _sentences(replace(run, against=None))
+            bases.setdefault(run.base, []).extend(each for each in _sentences(run) if each not in own)
+    return bases
+
+
+def _sentences(run: Run) -> list[str]:
+    return [describe_run(run), *describe_answers(run)]
 
 
 def _notable_findings(case: Candidate) -> list[Finding]:

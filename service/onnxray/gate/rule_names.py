@@ -7,6 +7,7 @@ from typing import NamedTuple
 from onnxray.compare.figures import FIGURES
 from onnxray.gate.language.values import CODES, SCENARIO_NAME
 from onnxray.gate.policy import BOUNDS, BREAKING_CHANGE, RELATIVE_BOUNDS, RUN_LIMITS, PolicyError
+from onnxray.report.runs import RUN_FINDING_SEVERITIES
 from onnxray.text.cleaning import clean_text
 from onnxray.text.suggestions import nearest_hint
 
@@ -53,6 +54,11 @@ class RuleName(NamedTuple):
             return self.subject == BREAKING_CHANGE
         is_relative = self.limit.endswith(RELATIVE_BOUNDS) or self.limit.startswith("outputs.")
         return is_relative and self.against is None
+
+    @property
+    def forbids_run_findings(self) -> bool:
+        by_severity = self.subject.startswith("severity.")
+        return self.section == "forbid" and (by_severity or self.subject in RUN_FINDING_SEVERITIES)
 
     @property
     def against(self) -> str | None:

@@ -111,6 +111,8 @@ class Verdict(Record):
     unchanged: bool = False  # Known to have the same files as the baseline.
     measurements: list[str] = []  # What each run measured, in a sentence.
     answers: list[str] = []  # The decisions that each run kept, and its accuracy, in sentences.
+    # By the base of each run, those of the `measurements` and `answers` that tell of it. None in release 0.2.0.
+    bases: dict[str, list[str]] | None = None
 
     def __post_init__(self) -> None:
         for result in self.results:

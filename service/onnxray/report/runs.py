@@ -366,6 +366,9 @@ class Run(Record, kw_only=True):
     # Whether the runtime's process was kept from the network and from other files. None if it is not known.
     confined: bool | None = None
     why_not_confined: str | None = None  # A sentence, if `confined` is false.
+    base: str | None = (
+        None  # The version that the service asked it to compare with, even if `against` is None.
+    )
 
     @property
     def is_emulated(self) -> bool:

@@ -94,7 +94,16 @@ def check_bundle(
         unchanged=base is not None and base.fingerprint == head.fingerprint,
         measurements=[f"{part}: {text}" for part, text in measured],
         measured_parts=[part for part, _ in measured],
+        bases=_sentences_by_base(part_verdicts),
     )
+
+
+def _sentences_by_base(part_verdicts: Mapping[str, Verdict]) -> dict[str, list[str]]:
+    bases: dict[str, list[str]] = {}
+    for part, verdict in part_verdicts.items():
+        for base, sentences in (verdict.bases or {}).items():
+            bases.setdefault(base, []).extend(f"{part}: {text}" for text in sentences)
+    return bases
 
 
 def troubled_parts(verdict: Verdict) -> list[str]:

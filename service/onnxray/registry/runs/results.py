@@ -74,6 +74,7 @@ def as_requested(connection: sa.Connection, row: sa.Row[Any], request: RunReques
         runner=request.runner,
         samples=request.samples,
         scenario=request.scenario,
+        base=request.against,
         created_at=row.created_at,
         gaps=gaps_of(run),
     )
@@ -156,17 +157,19 @@ def headline_run(connection: sa.Connection, version_id: int) -> Run | None:
 
 def _run(row: Any) -> Run:
     status: RunStatus = "running" if row.lease_until else "queued"
+    request = msgspec.json.decode(row.request, type=RunRequest)
     if row.result is not None:
         run = msgspec.json.decode(row.result, type=Run)
+        run.base = request.against  # Release 0.2.0 stored it only in the request.
         # With no outcome in its row, it is the run so far, which `progress` has stored.
         return run if row.outcome else msgspec.structs.replace(run, status=status, outcome=None)
-    request = msgspec.json.decode(row.request, type=RunRequest)
     return Run(
         id=row.id,
         runner=request.runner,
         status=status,
         samples=request.samples,
         scenario=request.scenario,
+        base=request.against,
         task=request.task,
         dims=request.sizes.dims,
         values=request.values,

@@ -212,7 +212,8 @@ def _add_verdict_routes(kind: _Kind, routes: Routes) -> None:
 
     def judge(gate: Gate, policy: Policy | None, options: dict[str, Any], *, record: bool) -> object:
         judged = gate.judge(policy, options["wait"], record=record)
-        if policy is None:  # Someone else wrote the stored one.
+        # The names in the caller's own policy are no secret, but someone else may have started a run.
+        if policy is None or hiding.has_hidden_run(current_access(), judged):
             judged = hiding.visible_verdict(current_access(), judged)
         return verdict_formats.answer(judged, gate, options["format"])
 
