@@ -7935,6 +7935,10 @@ components:
             type:
             - string
             - 'null'
+        named:
+          type: array
+          items:
+            type: string
       required:
       - advice
       - code
@@ -9287,9 +9291,14 @@ components:
           type:
           - string
           - 'null'
+        base:
+          type:
+          - string
+          - 'null'
       required:
       - accuracy
       - against
+      - base
       - case_count
       - confined
       - created_at
@@ -10757,8 +10766,12 @@ components:
           type: string
         message:
           type: string
+        details:
+          type: object
+          additionalProperties: {}
       required:
       - code
+      - details
       - message
       - name
       additionalProperties: true
@@ -11292,11 +11305,18 @@ components:
           type: array
           items:
             type: string
+        keys:
+          type:
+          - array
+          - 'null'
+          items:
+            type: string
         unchecked:
           type: boolean
       required:
       - base
       - best
+      - keys
       - limit
       - side
       - things
@@ -11400,11 +11420,20 @@ components:
           type: array
           items:
             type: string
+        bases:
+          type:
+          - object
+          - 'null'
+          additionalProperties:
+            type: array
+            items:
+              type: string
       required:
       - answers
       - baseline
       - baseline_branch
       - baseline_commit
+      - bases
       - findings
       - headline
       - measurements
@@ -12215,6 +12244,14 @@ components:
           type: array
           items:
             type: string
+        bases:
+          type:
+          - object
+          - 'null'
+          additionalProperties:
+            type: array
+            items:
+              type: string
         measured_parts:
           type: array
           items:
@@ -12224,6 +12261,7 @@ components:
       - baseline
       - baseline_branch
       - baseline_commit
+      - bases
       - findings
       - headline
       - measured_parts

@@ -128,8 +128,18 @@ def test_a_verdict_of_the_first_release_can_be_accepted_but_covers_nothing_later
     assert not apply_acceptances(judge("limits: {macs: 1}"), [lasting(old)]).passed
 
 
+def test_rewording_a_breaking_change_voids_no_acceptance(judge):
+    rule = "forbid.breaking_change"
+    text = "g (float[{},2] x) => (float[N,2] y) {{ y = Relu(x) }}"
+    verdict, other = (judge("forbid: [breaking_change]", model=text.format(size)) for size in (1, 2))
+    acceptance = lasting(verdict)
+    acceptance.breaches[rule] = msgspec.structs.replace(acceptance.breaches[rule], things=["Other words."])
+    assert apply_acceptances(verdict, [acceptance]).passed
+    assert not apply_acceptances(other, [acceptance]).passed
+
+
 def test_a_stored_acceptance_of_breaking_changes_still_covers_them(judge):
-    """Acceptances hold these sentences since 0.2.0. To reword one, migrate those that are stored."""
+    """Acceptances of 0.2.0 hold only these sentences. To reword one, migrate those that are stored."""
     changed = """g (double[1,2] x, float extra) => (double[1,3] z) <double[2,3] w = {1, 2, 3, 4, 5, 6}>
         { z = MatMul(x, w) }"""
     stored = [

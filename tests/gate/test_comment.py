@@ -140,3 +140,11 @@ def test_advice_shows_no_backticks():
     comment = verdict_comment(check(Policy(), report, None), "net@1")
     page = MARKDOWN.render(comment)
     assert "with &quot;dim&quot;" in page and "`" not in page
+
+
+def test_a_cause_is_listed_unless_its_finding_names_it():
+    unused = " ".join(f"[dead{index}] a{index} = Neg(x)" for index in range(5))
+    report = report_of(f"g (float[2] x) => (float[2] y) {{ {unused} y = Relu(x) }}")
+    (result,) = check(parse_policy("forbid: [dead_node]"), report).results
+    assert [cause.in_message for cause in result.causes] == [True, True, True, False, False]
+    assert all(cause.in_message == (cause.node in result.message) for cause in result.causes)

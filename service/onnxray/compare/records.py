@@ -75,6 +75,8 @@ class BreakingChange(Record):
     code: BreakingCode
     name: str
     message: str
+    # What differs, as data. Acceptances recognise a change by this, its code and its name.
+    details: dict[str, Json] = {}
 
 
 class InterfaceChange(Record):

@@ -59,8 +59,9 @@ class Breach(Record, kw_only=True):
     # The best and the worst that a noisy measurement of the same model could read. None if it is exact.
     best: float | None = None
     worst: float | None = None
-    # Breaking changes, the places of findings, blocked operators. Acceptances store them, so rewording one voids those.
-    things: list[str] = []
+    things: list[str] = []  # Breaking changes, the places of findings, blocked operators.
+    # Where `things` are sentences, the same as JSON, so that rewording one voids no acceptance. None in release 0.2.0.
+    keys: list[str] | None = None
     unchecked: bool = False  # The rule is broken because it cannot be checked.
 
 
@@ -128,14 +129,8 @@ def _complete_old_result(result: RuleResult, findings: list[Finding]) -> None:
         if cause.message in result.message:
             result.quotes.append(f"{part}: {cause.message}" if part else cause.message)
             cause.in_message = True
-        elif cause.amount is None:
-            cause.in_message = names_place(result.message, cause)
-
-
-def names_place(message: str, cause: Cause) -> bool:
-    """Whether the message names the cause's node or weight. A report does not record which places a finding names."""
-    place = cause.node or cause.weight
-    return bool(place) and (f'"{place}"' in message or f"'{place}'" in message)
+        elif cause.amount is None and (place := cause.node or cause.weight):
+            cause.in_message = f'"{place}"' in result.message or f"'{place}'" in result.message
 
 
 def headline(results: Sequence[RuleResult], baseline: str | None) -> str:
@@ -226,8 +221,16 @@ def _changed(result: RuleResult) -> set[str]:
     return {cause.module for cause in result.causes if cause.module and base_kept_it}
 
 
+def _things_of(first: Breach, second: Breach) -> tuple[set[str], set[str]]:
+    """Returns the things of two breaches in a form that both have."""
+    if first.keys is None or second.keys is None:
+        return set(first.things), set(second.things)
+    return set(first.keys), set(second.keys)
+
+
 def _is_alike(breach: Breach, other: Breach) -> bool:
-    if set(breach.things) != set(other.things):
+    things, other_things = _things_of(breach, other)
+    if things != other_things:
         return False
     if breach.value is None or other.value is None or other.limit is None:
         return breach.value == other.value
@@ -265,7 +268,8 @@ def _covers(acceptance: Acceptance, result: RuleResult) -> bool:
 
 
 def _is_no_worse(breach: Breach, accepted: Breach) -> bool:
-    if breach.unchecked != accepted.unchecked or not set(breach.things) <= set(accepted.things):
+    things, accepted_things = _things_of(breach, accepted)
+    if breach.unchecked != accepted.unchecked or not things <= accepted_things:
         return False
     if breach.value is None:
         return True

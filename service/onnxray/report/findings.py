@@ -60,6 +60,7 @@ class Finding(Record, omit_defaults=True):
     places: list[Place]
     # Only for `shape_mismatch`: the declared and the inferred element type at the first place.
     dtypes: tuple[str | None, str | None] | None = None
+    named: list[str] = []  # The places that `message` names, so that a verdict need not list them again.
 
 
 # The codes of the findings and savings that the clean-up of every fix takes care of.

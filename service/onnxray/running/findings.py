@@ -15,10 +15,24 @@ MORE_MEMORY = "Raise the limit on memory (ONNXRAY_RUN_MEMORY_BYTES, or --memory 
 
 
 def run_finding(
-    code: str, message: str, advice: str = "", places: Sequence[Place] = (), severity: Severity | None = None
+    code: str,
+    message: str,
+    advice: str = "",
+    places: Sequence[Place] = (),
+    severity: Severity | None = None,
+    *,
+    named: Sequence[Place] | None = None,
 ) -> Finding:
-    severity = severity or RUN_FINDING_SEVERITIES[code]
-    return Finding(code, severity, bounded(message), advice, max(len(places), 1), list(places[:_MOST_PLACES]))
+    """`named` has the places that the message names. By default that is the first."""
+    return Finding(
+        code,
+        severity or RUN_FINDING_SEVERITIES[code],
+        bounded(message),
+        advice,
+        max(len(places), 1),
+        list(places[:_MOST_PLACES]),
+        named=[place.name for place in (places[:1] if named is None else named)],
+    )
 
 
 def bounded(message: str) -> str:

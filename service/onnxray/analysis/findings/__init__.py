@@ -22,9 +22,10 @@ def find_problems(facts: Facts, codes: Collection[str] = CHECKS) -> list[Finding
             max(1, len(places)),
             places[:_LISTED_PLACES],
             dtypes,
+            [place.name for place in named[:_LISTED_PLACES]],
         )
         for code, check in CHECKS.items()
         if code in codes
-        for message, advice, places, dtypes in check(facts)
+        for message, advice, places, dtypes, named in check(facts)
     ]
     return sorted(findings, key=lambda finding: _ORDER.index(finding.severity))

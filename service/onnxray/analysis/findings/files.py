@@ -9,7 +9,7 @@ from pathlib import Path
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
 
 from onnxray.analysis.facts import Facts
-from onnxray.analysis.findings.registry import Found, at_node, check, grouped, quoted, shortened
+from onnxray.analysis.findings.registry import MOST_QUOTED, Found, at_node, check, grouped, quoted, shortened
 from onnxray.analysis.reading.reader import NEWEST_IR, NEWEST_OPSET, is_newer_than_onnx
 from onnxray.modelfile.editing import external_entries
 from onnxray.modelfile.locations import normalise_location
@@ -47,12 +47,13 @@ def _backslashes(facts: Facts) -> Iterator[Found]:
         for location in sorted(facts.skeleton.locations, key=clean_text)
         if b"\\" in location and normalise_location(location)
     }
-    if locations:
+    if places := [Place(location) for location in locations]:
         yield Found(
             f"The data file {quoted(locations)} is named with a backslash, which separates folders only on "
             "Windows. On Linux, Android and macOS a runtime does not find the file.",
             'ONNX asks for "/" in a location. Save the model again with that.',
-            [Place(location) for location in locations],
+            places,
+            named=places[:MOST_QUOTED],
         )
 
 

@@ -9,6 +9,8 @@ from onnxray.report.findings import Place
 from onnxray.report.graph import StoredTensor
 from onnxray.text.units import first_few, plural
 
+MOST_QUOTED = 3
+
 
 class Found(NamedTuple):
     """One cause, with every place where it shows."""
@@ -17,6 +19,7 @@ class Found(NamedTuple):
     advice: str
     places: list[Place]
     dtypes: tuple[str | None, str | None] | None = None
+    named: Sequence[Place] = ()  # Those of the places that the message names.
 
 
 Check = Callable[[Facts], Iterator[Found]]
@@ -44,10 +47,11 @@ def grouped(statement: str, noun: str, places: Sequence[Place], advice: str) -> 
     """Nothing without places; else the statement, its "{}" filled with "3 nodes", and the first of their names."""
     if places:
         counted = statement.replace("{}", plural(len(places), noun), 1)
-        yield Found(f"{counted}: {quoted(place.name for place in places)}.", advice, list(places))
+        message = f"{counted}: {quoted(place.name for place in places)}."
+        yield Found(message, advice, list(places), named=places[:MOST_QUOTED])
 
 
-def quoted(names: Iterable[str], most: int = 3) -> str:
+def quoted(names: Iterable[str], most: int = MOST_QUOTED) -> str:
     return first_few([f"'{shortened(name)}'" for name in dict.fromkeys(names)], most)
 
 

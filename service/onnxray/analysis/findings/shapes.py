@@ -20,11 +20,12 @@ def unknown_dim(facts: Facts) -> Iterator[Found]:
     binding = facts.binding
     dims = f"Its dimensions are {quoted(binding.dims, 20)}" if binding.dims else "Its input tensors have none"
     inputs = quoted((port.name for port in facts.model.inputs), 20) or "none"
-    if binding.unused:
+    if places := [Place(name) for name in binding.unused]:
         yield Found(
             f"A given size or value was not used: {'; '.join(list(binding.unused.values())[:5])}. {dims}.",
             f"Use one of those names with `dim`, or `shape` or `value` with one of its inputs: {inputs}.",
-            [Place(name) for name in binding.unused],
+            places,
+            named=places[:5],
         )
 
 
@@ -53,7 +54,7 @@ def _cannot_run(steps: list[Step], when: str, advice: str) -> Iterator[Found]:
         message = (
             f"{quoted([at_node(first).name])} cannot run{when} on {shapes or 'no inputs'}: {gap.detail}."
         )
-        yield Found(message + others, advice, [at_node(step) for step in steps])
+        yield Found(message + others, advice, [at_node(step) for step in steps], named=[at_node(first)])
 
 
 @check("shape_error")
@@ -78,12 +79,13 @@ def pinned_dimension(facts: Facts) -> Iterator[Found]:
             f"The dimension {quoted([pin.dim])} is declared free but works only at {pin.size}: "
             f"at other sizes the {step.node.op_type} node {quoted([at_node(step).name])} fails."
         )
-    if sentences:
+    if places := [Place(pin.dim, pin.node_id) for pin in pins]:
         yield Found(
             " ".join(sentences),
             "If the size should be free, the export stored the size of its example input: compute it from the "
             "input's shape and export again. Otherwise declare the size as fixed.",
-            [Place(pin.dim, pin.node_id) for pin in pins],
+            places,
+            named=places,
         )
 
 
@@ -142,6 +144,7 @@ def shape_mismatch(facts: Facts) -> Iterator[Found]:
             "Correct the declared outputs and clear stale value_info: runtimes may trust them, or refuse the model.",
             [Place(value.name, value.producer) for value, _, _ in wrong],
             (dtype, value.dtype),
+            named=[Place(value.name, value.producer)],
         )
 
 

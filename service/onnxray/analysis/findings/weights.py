@@ -7,7 +7,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from onnxray.analysis.facts import Facts
-from onnxray.analysis.findings.registry import Found, at_node, at_tensor, check, grouped, quoted
+from onnxray.analysis.findings.registry import MOST_QUOTED, Found, at_node, at_tensor, check, grouped, quoted
 from onnxray.analysis.operators.roles import (
     BOUND_ATTRIBUTES,
     KEEPING_NAN_APART,
@@ -50,6 +50,7 @@ def duplicate_weights(facts: Facts) -> Iterator[Found]:
             f"{' transposed' if largest.transposed else ' again'}.",
             "Store tied weights once and let every node read that one.",
             [at_tensor(each.copy) for each in duplicates],
+            named=[at_tensor(largest.copy)],
         )
 
 
@@ -115,6 +116,7 @@ def invalid_tensor(facts: Facts) -> Iterator[Found]:
             f"The tensor {quoted([first.record.name])} cannot be read: {first.problem}{others}.",
             "The file is damaged or was written wrongly. Export the model again.",
             [at_tensor(stored.record) for stored in broken],
+            named=[at_tensor(first.record)],
         )
 
 
@@ -141,10 +143,12 @@ def missing_external_data(facts: Facts) -> Iterator[Found]:
         )
     compiled = compiled_files(facts.skeleton, [file.path for file in facts.size.data_files])
     if absent := [location for location, name in compiled.items() if name is None]:
+        places = [Place(location) for location in absent]
         yield Found(
             f"The compiled graph of an EPContext node is in {quoted(absent)}, which did not come with the model.",
             "Send it with the model, under its location relative to the model's folder.",
-            [Place(location) for location in absent],
+            places,
+            named=places[:MOST_QUOTED],
         )
 
 

@@ -72,7 +72,9 @@ def label_changes(base: Report, head: Report) -> Iterator[BreakingChange]:
         if difference and difference not in reported:
             reported.add(difference)
             message = f'The class labels of output "{name}" changed: {difference}.'
-            yield BreakingChange("labels_changed", name, message)
+            yield BreakingChange(
+                "labels_changed", name, message, _word_changes(old.vocabulary, new.vocabulary)
+            )
 
 
 def category_changes(base: Report, head: Report) -> Iterator[BreakingChange | InterfaceChange]:
@@ -90,10 +92,11 @@ def category_changes(base: Report, head: Report) -> Iterator[BreakingChange | In
         difference = _difference(old.vocabulary, new.vocabulary)
         if new.strict and _lost_some(old.vocabulary, new.vocabulary):
             message = f"The categories of {place} changed: {difference}. A run fails on one that is gone."
-            yield BreakingChange("input_narrowed", name, message)
+            details = {"column": column.position} | _word_changes(old.vocabulary, new.vocabulary)
+            yield BreakingChange("input_narrowed", name, message, details)
         elif new.strict and not old.strict:
             message = f"A run now fails on an unknown category in {place}, which the base accepted."
-            yield BreakingChange("input_narrowed", name, message)
+            yield BreakingChange("input_narrowed", name, message, {"column": column.position})
         elif difference:
             message = f"The categories of {place} changed: {difference}."
             yield InterfaceChange("categories_changed", name, message)
@@ -120,13 +123,19 @@ def _lost_some(old: Vocabulary, new: Vocabulary) -> bool:
     return bool(_only_in(old, new))
 
 
+def _word_changes(old: Vocabulary, new: Vocabulary) -> dict[str, Json]:
+    if old.words is None or new.words is None:
+        return {"base": old.size, "head": new.size}
+    return {"removed": _only_in(old, new), "added": _only_in(new, old)}
+
+
 def _difference(old: Vocabulary, new: Vocabulary) -> str | None:
     """Says which words are gone and which are new. Of a list too long for a report, only the size is known."""
     if old.words is None or new.words is None:
         if old.size != new.size:
             return f"{old.size:,} became {new.size:,}"
         return f"some of the {old.size:,} differ" if old.hash and new.hash and old.hash != new.hash else None
-    groups = {"removed": _only_in(old, new), "added": _only_in(new, old)}
+    groups = _word_changes(old, new)
     return "; ".join(f"{_sample_of(words)} {what}" for what, words in groups.items() if words) or None
 
 
@@ -158,9 +167,11 @@ def _input_changes(base: Report, head: Report) -> Iterator[PortChange]:
             continue
         new = head_by_name[pairs[name]]
         if new.name != name:
-            yield BreakingChange("input_renamed", name, f'Input "{name}" is now called "{new.name}".')
+            message = f'Input "{name}" is now called "{new.name}".'
+            yield BreakingChange("input_renamed", name, message, {"head": new.name})
         if new.dtype != old.dtype:
-            yield BreakingChange("input_retyped", name, _went("Input", name, old.dtype, new.dtype))
+            message = _went("Input", name, old.dtype, new.dtype)
+            yield BreakingChange("input_retyped", name, message, {"base": old.dtype, "head": new.dtype})
         if change := _input_shape_change(base, old, head, new):
             yield change
     kept = set(pairs.values())
@@ -178,13 +189,14 @@ def _input_shape_change(base: Report, old: Port, head: Report, new: Port) -> Por
     reshaped = _went("Input", name, format_shape(old.shape), format_shape(new.shape))
     if not _accepts(new.shape, old.shape):
         if not _accepts(new.shape, working_shape(old, base.summary.pinned_dims)):
-            return BreakingChange("input_narrowed", name, reshaped)
+            return BreakingChange("input_narrowed", name, reshaped, {"base": old.shape, "head": new.shape})
         if not _more_tightly_pinned(head, new, base, old):
             message = f"{reshaped} It did not work at other sizes before."
             return InterfaceChange("input_redeclared", name, message)
     if pinned := _more_tightly_pinned(head, new, base, old):
         message = f'Input "{name}" is declared as {format_shape(new.shape)} but now works only at {pinned}.'
-        return BreakingChange("input_narrowed", name, message)
+        details = {"head": new.shape, "works_at": working_shape(new, reported_pins(head))}
+        return BreakingChange("input_narrowed", name, message, details)
     if not _accepts(old.shape, new.shape):
         return InterfaceChange("input_widened", name, reshaped)
     if pinned := _more_tightly_pinned(base, old, head, new):
@@ -221,13 +233,15 @@ def _output_changes(base: Report, head: Report) -> Iterator[PortChange]:
         new_place = head_places[pairs[name]]
         old, new = base_ports[place], head_ports[new_place]
         if new.name != name:
-            yield BreakingChange("output_renamed", name, f'Output "{name}" is now called "{new.name}".')
+            message = f'Output "{name}" is now called "{new.name}".'
+            yield BreakingChange("output_renamed", name, message, {"head": new.name})
         # Closing the gap of a removed output is part of that removal.
         if new_place not in (place, place - removed):
             message = f'Output "{name}" moved from place {place} to {new_place}.'
-            yield BreakingChange("output_reordered", name, message)
+            yield BreakingChange("output_reordered", name, message, {"base": place, "head": new_place})
         if new.dtype != old.dtype:
-            yield BreakingChange("output_retyped", name, _went("Output", name, old.dtype, new.dtype))
+            message = _went("Output", name, old.dtype, new.dtype)
+            yield BreakingChange("output_retyped", name, message, {"base": old.dtype, "head": new.dtype})
         yield from _output_shape_change(old, new, base_inferred.get(name), head_inferred.get(new.name))
     kept = set(pairs.values())
     for name in head_places:
@@ -248,7 +262,7 @@ def _output_shape_change(
     for before, after in (*declared, (old_inferred, new_inferred)):
         if _contradict(before, after):
             message = _went("Output", old.name, format_shape(before), format_shape(after))
-            yield BreakingChange("output_reshaped", old.name, message)
+            yield BreakingChange("output_reshaped", old.name, message, {"base": before, "head": after})
             return
     if old.shape != new.shape:
         message = _went("Output", old.name, format_shape(old.shape), format_shape(new.shape))

@@ -142,7 +142,7 @@ def _judge_fit(policy: BundlePolicy, head: Contents) -> Iterator[Judged]:
         return
     outcome = holds(f"The parts fit together, by {plural(head.fit.links, 'name')} of outputs and inputs.")
     for finding in head.misfit_findings():
-        outcome = broken("", Breach(things=head.fit.misfits)).quoting([finding.message])
+        outcome = broken("", Breach(things=head.fit.misfits, keys=head.fit.keys)).quoting([finding.message])
         outcome = outcome.adding(finding.advice)
     yield Judged(RuleName("fit"), policy.fit, outcome)
 

@@ -5,6 +5,7 @@ together, so a port needs to fit only one of its counterparts. If some of those 
 names, it must fit one of these, in its type too.
 """
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -33,6 +34,10 @@ class _PartPort(NamedTuple):
     port: Port
     precision: _Precision
 
+    @property
+    def facts(self) -> tuple[object, ...]:
+        return self.part, self.port.name, self.port.dtype, self.port.shape
+
     def __str__(self) -> str:
         return f'"{self.port.name}" of {self.part} ({self.port.dtype} {format_shape(self.port.shape)})'
 
@@ -41,6 +46,7 @@ class _PartPort(NamedTuple):
 class Fit:
     links: int  # How many names connect two parts.
     misfits: list[str]  # A sentence for each.
+    keys: list[str]  # The same as JSON.
 
 
 def check_fit(parts: Mapping[str, Summary]) -> Fit:
@@ -60,7 +66,8 @@ def check_fit(parts: Mapping[str, Summary]) -> Fit:
     linked = [name for name in inputs if name in outputs and name not in _AMBIGUOUS_NAMES]
     pairs = [pair for name in linked for pair in _misfits(outputs[name], inputs[name])]
     sentences = [f"The output {output} does not fit the input {consumer}." for output, consumer in pairs]
-    return Fit(len(linked), list(dict.fromkeys(sentences)))
+    keys = {json.dumps([output.facts, consumer.facts]) for output, consumer in pairs}
+    return Fit(len(linked), list(dict.fromkeys(sentences)), sorted(keys))
 
 
 def _misfits(outputs: list[_PartPort], inputs: list[_PartPort]) -> Iterator[tuple[_PartPort, _PartPort]]:

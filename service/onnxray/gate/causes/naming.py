@@ -7,7 +7,7 @@ from functools import cached_property
 from onnxray.compare.changes.nodes import describe_node
 from onnxray.compare.comparison import diff
 from onnxray.compare.records import BreakingChange, Diff
-from onnxray.gate.verdict import Cause, names_place
+from onnxray.gate.verdict import Cause
 from onnxray.report import Report
 from onnxray.report.compatibility import Issue
 from onnxray.report.findings import Finding
@@ -100,6 +100,7 @@ def issue_causes(issues: Sequence[Issue]) -> list[Cause]:
 
 def finding_causes(findings: Sequence[Finding]) -> list[Cause]:
     """Returns the findings' places as causes: the first of each finding, then the second of each, and so on."""
+    named = {name for finding in findings[:MOST_CAUSES] for name in finding.named}
     causes = []
     for index in range(MOST_CAUSES):
         for finding in findings:
@@ -113,10 +114,7 @@ def finding_causes(findings: Sequence[Finding]) -> list[Cause]:
                     node=place.name if is_node else None,
                     node_id=place.node_id,
                     weight=None if place.tensor_id is None else place.name,
-                )
-                cause.in_message = any(
-                    label in each.message or names_place(each.message, cause)
-                    for each in findings[:MOST_CAUSES]
+                    in_message=place.name in named,
                 )
                 causes.append(cause)
     return causes[:MOST_CAUSES]

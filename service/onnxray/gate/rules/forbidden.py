@@ -1,5 +1,6 @@
 """`forbid`: findings, operators and changes that the model must not have."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -155,7 +156,8 @@ def _breaking_change(case: Candidate) -> Outcome:
     if not breaking:
         return holds("No input or output breaks a caller.")
     messages = [change.message for change in breaking]
-    return _listing(messages, Breach(things=messages), breaking_causes(breaking))
+    keys = [json.dumps([change.code, change.name, change.details], sort_keys=True) for change in breaking]
+    return _listing(messages, Breach(things=messages, keys=keys), breaking_causes(breaking))
 
 
 def _listing(messages: list[str], breach: Breach, causes: list[Cause]) -> Outcome:

@@ -28,12 +28,8 @@ from onnxray.registry.webhooks.signing import signed_headers
 from onnxray.registry.webhooks.subscriptions import Address, allowed_address
 from onnxray.report.base import Record
 
-# One POST to a receiver.
-#
-# `http.client` follows no redirect and reads neither proxy variables nor .netrc. The limit on time is that of the
-# job's process, which also covers looking up the name and an answer that trickles in.
-
-
+# `post` does not use `HttpClient`, which obeys proxy variables, reads an answer of any size and quotes it in errors.
+# The limit on time is that of the job's process, which also covers looking up the name and an answer that trickles in.
 _MOST_HEAD_BYTES = 64 << 10
 
 

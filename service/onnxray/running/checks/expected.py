@@ -53,6 +53,7 @@ def expected_finding(run: Run, flow: Dataflow, expected: Feed, *, on_reference: 
         "Check that the samples were made with these weights, in evaluation mode. If so, the export is wrong.",
         [Place(each.name) for _, each in judged],
         "warning" if has_threshold and tolerance is not _FLOAT32 else worst.severity,
+        named=[Place(output.name)],
     )
 
 

@@ -253,9 +253,11 @@ def non_finite_finding(
         message += f" from {node_in_words(infinity_source)}."
     elif source := nan_source or infinity_source:
         message += f" It begins at {node_in_words(source)}."
-    places = [node_place(node) for node in (nan_source, infinity_source) if node]
-    places = places or [Place(each) for each in outputs]
-    return run_finding("non_finite_output", f"{message} {remark}".strip(), advice, places, severity)
+    sources = [node_place(node) for node in (nan_source, infinity_source) if node]
+    places, named = sources or [Place(each) for each in outputs], sources or [Place(name)]
+    return run_finding(
+        "non_finite_output", f"{message} {remark}".strip(), advice, places, severity, named=named
+    )
 
 
 def overflow_finding(overflows: list[tuple[Node, float]], inputs: str) -> Finding:

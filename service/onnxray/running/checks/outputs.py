@@ -110,13 +110,13 @@ def fallback_finding(provider: str, nodes: ProviderNodes, model: StagedModel) ->
             advice = (
                 "It takes only fixed shapes. Fix the inputs' sizes with `onnxray fix --dim` or `--shape`."
             )
-        return run_finding("provider_fallback", message, advice, places)
+        return run_finding("provider_fallback", message, advice, places, named=())
     commonest = list(nodes.cpu_operators.items())[:_LISTED_OPERATORS]
     listed = ", ".join(f"{count:,} {op_type}" for op_type, count in commonest)
     message = (
         f"{provider} took {nodes.taken:,} of {plural(nodes.total, 'node')}. The CPU ran the rest: {listed}."
     )
-    return run_finding("provider_fallback", message, places=places, severity="info")
+    return run_finding("provider_fallback", message, places=places, severity="info", named=())
 
 
 def limits_finding(runtime: Runtime, has_profile: bool) -> Finding:

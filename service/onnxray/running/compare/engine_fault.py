@@ -65,6 +65,7 @@ def blame_engine(
         ]
         finding.message = bounded(f"{finding.message} {_in_words(nodes)}")
         finding.places, finding.count = [node_place(nodes[0])], 1
+        finding.named = [node_label(nodes[0])]
         finding.advice += " Writing that part with other operators may avoid the difference."
     if reproducer:
         write_reproducer(reproducer, model, search.smallest.example, wrong.tolerance)
