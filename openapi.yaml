@@ -4247,6 +4247,7 @@ paths:
                 unchanged: false
                 measurements: []
                 answers: []
+                bases: {}
         '400':
           $ref: '#/components/responses/BadRequest'
         '401':
@@ -4364,6 +4365,7 @@ paths:
                 unchanged: false
                 measurements: []
                 answers: []
+                bases: {}
         '400':
           $ref: '#/components/responses/BadRequest'
         '401':
@@ -4508,6 +4510,7 @@ paths:
                 unchanged: false
                 measurements: []
                 answers: []
+                bases: {}
         '400':
           $ref: '#/components/responses/BadRequest'
         '401':
@@ -4624,6 +4627,7 @@ paths:
                 unchanged: false
                 measurements: []
                 answers: []
+                bases: {}
         '400':
           $ref: '#/components/responses/BadRequest'
         '401':

@@ -46,4 +46,5 @@ def alarms(run):
 
 def finding(run, code):
     [found] = [each for each in run.findings if each.code == code]
+    assert all(name[:20] in found.message for name in found.named)
     return found

@@ -223,6 +223,8 @@ def test_a_policy_without_runs_does_not_tell_of_a_hidden_base(rig):
     for client, is_told in ((rig, True), (rig.client("read", own), False)):
         verdict = ok(client.request("POST", f"{version}/check", data="limits: {macs: 1G}"), 200)
         assert (secret in str(verdict)) == is_told
+    ok(rig.request("PUT", f"/models/{own}/policy", data="limits: {macs: 1G}"), 200)
+    assert secret not in rig.client("read", own).request("GET", rig.url + version).text
 
 
 def test_a_fix_does_not_name_a_hidden_source_or_result(rig):

@@ -32,6 +32,7 @@ def codes(report):
 
 def finding(report, code):
     (found,) = [each for each in report.findings if each.code == code]
+    assert all(name[:20] in found.message for name in found.named)
     return found
 
 

@@ -12,10 +12,8 @@ import click
 
 from onnxray.client.arguments import service_token
 from onnxray.report.input_sizes import parse_sizes
-from onnxray.report.runs import TASK_CHOICES, Runtime
+from onnxray.report.runs import TASK_CHOICES
 from onnxray.running.runtimes import DEFAULT_RUNTIME, RUNTIMES
-from onnxray.running.runtimes.base import RuntimeFailure
-from onnxray.running.session.client import RuntimeProcess
 from onnxray.text.cleaning import printable
 from onnxray.text.quantities import parse_amount
 
@@ -147,14 +145,6 @@ def _read_provider_options(
             raise click.BadParameter(f"{key} is given twice.")
         options[key] = value
     return options
-
-
-def identify_or_exit(process: RuntimeProcess) -> Runtime:
-    """Returns the runtime's version and its provider's full name. Raises UsageError if it is not installed."""
-    try:
-        return process.identify()
-    except RuntimeFailure as failure:
-        raise click.UsageError(printable(failure.message)) from None
 
 
 def default_cache(*names: str) -> Path:

@@ -23,7 +23,7 @@ from onnxray.client.routing import route
 
 T = TypeVar("T")
 
-_RETRYABLE_STATUSES = (408, 429, 500, 502, 503, 504)
+RETRYABLE_STATUSES = (408, 429, 500, 502, 503, 504)
 _CONNECT_SECONDS = 30
 _CHUNK_BYTES = 1 << 18
 
@@ -58,7 +58,7 @@ class Response:
 
     def as_error(self, message: str, code: str | None = None) -> RequestError:
         wait = self.headers.get("Retry-After", "")
-        is_retryable = self.status in _RETRYABLE_STATUSES
+        is_retryable = self.status in RETRYABLE_STATUSES
         return RequestError(message, self.status, code, is_retryable, int(wait) if wait.isdecimal() else 0)
 
 

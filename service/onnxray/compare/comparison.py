@@ -1,7 +1,5 @@
 """Puts a diff together."""
 
-from collections import Counter
-
 from onnxray.compare.changes.interface import interface_changes, predates_pins, reported_pins
 from onnxray.compare.changes.modules import module_changes
 from onnxray.compare.changes.nodes import node_changes, rewired_outputs
@@ -24,6 +22,7 @@ from onnxray.compare.records import (
 from onnxray.garbage import without_garbage_collection
 from onnxray.report import Report
 from onnxray.report.base import Json
+from onnxray.report.findings import places_by_code
 from onnxray.text.units import plural
 
 _NOTABLE_SHARE = 0.005
@@ -125,7 +124,7 @@ def _moved_notably(old_share: float | None, new_share: float | None) -> bool:
 
 
 def _finding_changes(base: Report, head: Report, *, same_nodes: bool) -> FindingChanges:
-    before, after = _places_by_code(base), _places_by_code(head)
+    before, after = places_by_code(base.findings), places_by_code(head.findings)
     changes = FindingChanges([], [], [])
     for code in after | before:
         # Names show more blocks than the graph alone does, but cannot make a block odd or mend it.
@@ -140,13 +139,6 @@ def _finding_changes(base: Report, head: Report, *, same_nodes: bool) -> Finding
         else:
             changes.changed.append(change)
     return changes
-
-
-def _places_by_code(report: Report) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    for finding in report.findings:
-        counts[finding.code] += max(finding.count, 1)
-    return counts
 
 
 def _operator_changes(base: Report, head: Report) -> list[OperatorChange]:

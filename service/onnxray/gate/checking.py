@@ -1,6 +1,5 @@
 """Judges a version by a policy."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
@@ -12,7 +11,7 @@ from onnxray.gate.rules.base import Candidate
 from onnxray.gate.rules.measurements import describe_answers, describe_run
 from onnxray.gate.verdict import Baseline, Verdict, headline, passes
 from onnxray.report import Report
-from onnxray.report.findings import Finding
+from onnxray.report.findings import Finding, places_by_code
 from onnxray.report.runs import Run
 
 _JUDGES = (limits.judge, scenarios.judge, targets.judge, forbidden.judge, runs.judge)
@@ -79,8 +78,8 @@ def _notable_findings(case: Candidate) -> list[Finding]:
         return errors + warnings
     if case.baseline.same_files:
         return errors
-    before = _place_counts(_findings(case.baseline.report, case.baseline.runs))
-    after = _place_counts(warnings)
+    before = places_by_code(_findings(case.baseline.report, case.baseline.runs))
+    after = places_by_code(warnings)
     return errors + [finding for finding in warnings if after[finding.code] > before[finding.code]]
 
 
@@ -91,10 +90,3 @@ def _findings(report: Report, runs: Iterable[Run | Missing]) -> list[Finding]:
         if isinstance(run, Run):
             findings += [finding for finding in run.findings if finding not in findings]
     return findings
-
-
-def _place_counts(findings: list[Finding]) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    for finding in findings:
-        counts[finding.code] += max(finding.count, 1)
-    return counts

@@ -21,9 +21,8 @@ class Why(Enum):
     """The three reasons for which evidence can be missing."""
 
     MODEL_FAULT = "model_fault"  # The model is at fault, so trying again gives the same answer.
-    MACHINE_FAULT = (
-        "machine_fault"  # A process, a disk or a runner failed. That says nothing about the model.
-    )
+    # A process, a disk or a runner failed. That says nothing about the model.
+    MACHINE_FAULT = "machine_fault"
     GAP = "gap"  # It cannot be had with these files, samples, settings or limits.
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -20,7 +20,7 @@ from onnxray.gate import (
 )
 from onnxray.gate.policy import MAX_POLICY_BYTES, needed_runs
 from onnxray.library.check_evidence import AnalysedFile, CheckOptions, LocalExecutor
-from onnxray.library.errors import FailedError, argument_errors
+from onnxray.library.errors import FailedError
 from onnxray.library.results import Shown
 from onnxray.library.sources import (
     Dims,
@@ -33,14 +33,14 @@ from onnxray.library.sources import (
     input_sizes,
     one_or_many,
     run_limits,
+    task_choice,
 )
 from onnxray.render.verdict import verdict_outline
-from onnxray.report.runs import LOCAL_RUNNER, TASK_CHOICES, Run, TaskChoice
+from onnxray.report.runs import LOCAL_RUNNER, Run
 from onnxray.running import RunLimits, RuntimeProcess
 from onnxray.targets import Target, TargetError, builtin_targets, check_targets, correct_by_run, load_target
 from onnxray.text.blocks import Block, Paragraph
 from onnxray.text.cleaning import clean_text
-from onnxray.text.schema import one_of
 from onnxray.text.suggestions import nearest_hint
 
 
@@ -87,8 +87,7 @@ def check(
     models to run against, give a dict of them by those names. `target` holds the files of your own targets.
     """
     sizes, limits = input_sizes(dims, shapes, values), run_limits(timeout, memory)
-    with argument_errors(ValueError):
-        chosen_task = cast(TaskChoice, one_of(TASK_CHOICES, "task", task)) if task else None
+    chosen_task = task_choice(task)
     policy_file = _policy_file(policy)
     rules = _read_policy(policy_file) if policy_file else _parse_policy(policy)
     targets = _own_targets(rules, policy_file, [Path(each) for each in one_or_many(target)])

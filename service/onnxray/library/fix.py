@@ -19,11 +19,11 @@ from onnxray.library.sources import (
     Workspace,
     input_sizes,
     run_limits,
+    task_choice,
 )
 from onnxray.render.fix import fix_blocks, qualifiers
 from onnxray.report import fixes
 from onnxray.report.fixes import INT8_MODES, FixOptions, Int8Mode, check_options
-from onnxray.report.runs import TASK_CHOICES, TaskChoice
 from onnxray.running import RuntimeProcess
 from onnxray.samples import SamplesError
 from onnxray.targets import load_target
@@ -85,10 +85,10 @@ def fix(
         min_kept=min_kept,
         max_accuracy_drop=max_accuracy_drop,
         repair=repair,
+        task=task_choice(task),
     )
     with argument_errors(ValueError):
         options.int8_mode = cast(Int8Mode, one_of(INT8_MODES, "int8 mode", int8_mode)) if int8_mode else None
-        options.task = cast(TaskChoice, one_of(TASK_CHOICES, "task", task)) if task else None
         check_options(options)
         chosen = None if target is None else load_target(os.fspath(target))
     with Workspace() as workspace, ExitStack() as stack:

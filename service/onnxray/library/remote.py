@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from onnxray import __version__
+from onnxray.client.transport import RETRYABLE_STATUSES
 from onnxray.library.errors import ArgumentError, MachineFailedError
 from onnxray.modelfile.locations import normalise_location
 from onnxray.modelfile.skeleton import read_skeleton
@@ -17,7 +18,6 @@ from onnxray.report import ModelError
 _HUB_ADDRESS = re.compile(r"hf://([^/@]+/[^/@]+)(?:@([^/]+))?/(.+)", re.IGNORECASE)
 _TIMEOUT_SECONDS = 60  # Of silence.
 _RETRIES = 3
-_TEMPORARY_STATUSES = (408, 429, 500, 502, 503, 504)
 _CHUNK_BYTES = 1 << 20
 
 
@@ -99,7 +99,7 @@ def _from_web(address: str, folder: Path) -> Path:
     with _web_errors(address), requests.Session() as session:
         session.headers["User-Agent"] = f"onnxray/{__version__}"
         retry = Retry(
-            _RETRIES, backoff_factor=0.25, status_forcelist=_TEMPORARY_STATUSES, raise_on_status=False
+            _RETRIES, backoff_factor=0.25, status_forcelist=RETRYABLE_STATUSES, raise_on_status=False
         )
         session.mount("https://", HTTPAdapter(max_retries=retry))
         session.hooks["response"].append(_refuse_plain_redirect)
@@ -118,7 +118,7 @@ def _save(session: Any, address: str, path: Path) -> None:
     with _web_errors(address), session.get(address, stream=True, timeout=_TIMEOUT_SECONDS) as response:
         if response.status_code != 200:
             kind: type[Exception] = _NotFoundError if response.status_code == 404 else ArgumentError
-            if response.status_code in _TEMPORARY_STATUSES:
+            if response.status_code in RETRYABLE_STATUSES:
                 kind = MachineFailedError
             raise kind(f"{without_secrets(address)} could not be downloaded: HTTP {response.status_code}.")
         path.parent.mkdir(parents=True, exist_ok=True)

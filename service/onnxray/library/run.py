@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from onnxray import running
 from onnxray.library.errors import ArgumentError, FailedError, argument_errors
@@ -18,11 +18,12 @@ from onnxray.library.sources import (
     Workspace,
     input_sizes,
     run_limits,
+    task_choice,
 )
 from onnxray.render.run import comparison_in_words, run_blocks
 from onnxray.report import runs
 from onnxray.report.input_sizes import InputSizes
-from onnxray.report.runs import TASK_CHOICES, Profile, TaskChoice
+from onnxray.report.runs import Profile
 from onnxray.running import RUNTIMES, Model, RunLimits, RuntimeProcess
 from onnxray.running.runtimes import DEFAULT_RUNTIME
 from onnxray.running.runtimes.base import RuntimeFailure
@@ -88,7 +89,7 @@ def run(
     sizes, limits = input_sizes(dims, shapes, values), run_limits(timeout, memory)
     with argument_errors(ValueError):
         runtime = one_of(RUNTIMES, "runtime", runtime)
-        chosen_task = cast(TaskChoice, one_of(TASK_CHOICES, "task", task)) if task else None
+    chosen_task = task_choice(task)
     options = {key: str(value) for key, value in (provider_options or {}).items()}
     # The runtime's process starts while the models are analysed.
     with (

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 from google.protobuf.message import EncodeError
@@ -21,10 +21,12 @@ from onnxray.library.errors import ArgumentError, MachineFailedError, Unreadable
 from onnxray.library.remote import download, is_address, without_secrets
 from onnxray.report import ModelError, Report
 from onnxray.report.input_sizes import InputSizes, format_settings, parse_dims, parse_shapes
+from onnxray.report.runs import TASK_CHOICES, TaskChoice
 from onnxray.running.options import RunLimits
 from onnxray.samples import Samples
 from onnxray.text.cleaning import clean_text
 from onnxray.text.quantities import parse_amount
+from onnxray.text.schema import one_of
 
 FilePath = str | os.PathLike[str]
 ModelSource = FilePath | bytes | ModelProto | BinaryIO
@@ -145,6 +147,12 @@ def run_limits(timeout: float, memory: int | str) -> RunLimits:
         raise ArgumentError("The timeout is a number of seconds above 0.", "--timeout")
     with argument_errors(ValueError, option="--memory"):
         return RunLimits(timeout, parse_amount(str(memory), "bytes"))
+
+
+def task_choice(task: str | None) -> TaskChoice | None:
+    """Raises ArgumentError for an unknown task."""
+    with argument_errors(ValueError):
+        return cast(TaskChoice, one_of(TASK_CHOICES, "task", task)) if task else None
 
 
 def one_or_many(paths: FilePath | Sequence[FilePath] | None) -> Sequence[FilePath]:

@@ -14,22 +14,22 @@ from onnxray.report.fixes import Fix, Obstacle
 
 def cancel_run(catalog: Catalog, model: str, ref: str, run_ref: str) -> None:
     runs = VersionRuns(catalog, model, ref)
-    run_id, version_id = runs.get(run_ref).id, catalog.version_id(model, runs.version.version)
+    run_id = runs.get(run_ref).id
     assert run_id is not None
     # The cause is not "machine", since a gate would then start the run again at once.
     cancelled = results.PackedRun.not_tried(_message(catalog, "run"), "setup")
     with catalog.registry.write() as connection:
-        _take_away(connection, requests.run_job(run_id, version_id))
+        _take_away(connection, requests.run_job(run_id, runs.version_id))
         progress.end_run(connection, run_id, cancelled)
 
 
 def cancel_fix(catalog: Catalog, model: str, ref: str, fix_ref: str) -> None:
     fixes = VersionFixes(catalog, model, ref)
-    fix, version_id = fixes.get(fix_ref), catalog.version_id(model, fixes.version.version)
+    fix = fixes.get(fix_ref)
     assert fix.id is not None
     cancelled = Fix(options=fix.options, outcome="not_fixed", obstacles=[Obstacle(_message(catalog, "fix"))])
     with catalog.registry.write() as connection:
-        _take_away(connection, fix_job(fix.id, version_id))
+        _take_away(connection, fix_job(fix.id, fixes.version_id))
         store_fix(connection, fix.id, FinishedFix(cancelled, files=[]))
 
 

@@ -70,7 +70,7 @@ class VersionFixes:
         self._catalog = catalog
         self._registry = catalog.registry
         self.version = catalog.version(model, ref)
-        self._version_id = catalog.version_id(model, self.version.version)
+        self.version_id = catalog.version_id(model, self.version.version)
 
     def page(self, window: Window) -> Page[Fix]:
         ids = self._ids()
@@ -83,7 +83,7 @@ class VersionFixes:
             message = f"{self.version.subject} has no fix {ref[:200]!r}. POST to its fixes to start one."
             raise NotFound("fix_not_found", message)
         if seconds:
-            queue.wait_for(self._registry, fix_job(fix_id, self._version_id), self._catalog.waiter, seconds)
+            queue.wait_for(self._registry, fix_job(fix_id, self.version_id), self._catalog.waiter, seconds)
         for fix in self._load([fix_id]):
             return fix
         raise deleted()
@@ -102,7 +102,7 @@ class VersionFixes:
             find_target(self._registry, order.target)
         queue.check_room(self._registry, "fixes")
         with self._registry.write() as connection:
-            version = MODELS.by_id(connection, self._version_id, lock=True)
+            version = MODELS.by_id(connection, self.version_id, lock=True)
             if version.files_since is None:
                 raise files_dropped()
             samples = order.samples and usual_request(connection, version, samples=order.samples).samples
@@ -122,7 +122,7 @@ class VersionFixes:
                 created_at=now(connection),
             )
             fix_id: int = connection.execute(insert.returning(fixes.c.id)).scalar_one()
-            queue.enqueue(connection, fix_job(fix_id, self._version_id))
+            queue.enqueue(connection, fix_job(fix_id, self.version_id))
         return fix_id
 
     def store_as(self, fix: Fix) -> str | None:
@@ -132,7 +132,7 @@ class VersionFixes:
             return hiding.visible_address(self._catalog.access, request_of(connection, fix.id).store_as)
 
     def _ids(self) -> list[int]:
-        own = sa.select(fixes.c.id).where(fixes.c.version_id == self._version_id)
+        own = sa.select(fixes.c.id).where(fixes.c.version_id == self.version_id)
         with self._registry.database.read() as connection:
             return list(connection.scalars(own.order_by(fixes.c.id.desc())))
 

@@ -101,9 +101,7 @@ def visible_verdict(access: Access, verdict: V) -> V:
     if not has_hidden_rule and not has_hidden_run(access, verdict):
         return verdict
     findings = _without_comparison(verdict.findings)
-    if (
-        verdict.bases is None
-    ):  # Release 0.2.0 did not record what its sentences tell of, or all that they quote.
+    if verdict.bases is None:  # Release 0.2.0 did not record what its sentences tell of or quote.
         bases, secret, quotable = None, {*verdict.measurements, *verdict.answers}, set()
     else:
         bases = {base: said for base, said in verdict.bases.items() if not _is_hidden(access, base)}

@@ -1,11 +1,14 @@
 """What is wrong with a model, and which of it `onnxray fix` can mend."""
 
-from typing import Literal
+from collections import Counter
+from collections.abc import Iterable
+from typing import Literal, get_args
 
 from onnxray.report.base import Record
 from onnxray.text.remedies import either
 
 Severity = Literal["error", "warning", "info"]
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)  # The gravest first.
 
 # Every code that an analysis can raise. docs/figures.md says what each one means.
 FINDING_SEVERITIES: dict[str, Severity] = {
@@ -61,6 +64,18 @@ class Finding(Record, omit_defaults=True):
     # Only for `shape_mismatch`: the declared and the inferred element type at the first place.
     dtypes: tuple[str | None, str | None] | None = None
     named: list[str] = []  # The places that `message` names, so that a verdict need not list them again.
+
+
+def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+
+
+def places_by_code(findings: Iterable[Finding]) -> Counter[str]:
+    """Counts the places of each code. A finding without any counts as one."""
+    counts: Counter[str] = Counter()
+    for finding in findings:
+        counts[finding.code] += max(finding.count, 1)
+    return counts
 
 
 # The codes of the findings and savings that the clean-up of every fix takes care of.

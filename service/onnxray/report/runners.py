@@ -49,9 +49,8 @@ class RunnerJob(Record, kw_only=True):
     shapes: dict[str, list[int]]
     values: dict[str, Json]
     task: TaskChoice | None = None
-    seeks_attribute: bool = (
-        False  # Whether to search for a wrong attribute if it misses the expected outputs.
-    )
+    # Whether to search for a wrong attribute if it misses the expected outputs.
+    seeks_attribute: bool = False
 
     @property
     def files(self) -> list[JobFile]:

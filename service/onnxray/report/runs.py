@@ -217,9 +217,8 @@ class WorstInputs(Record):
 
     sample: str | None  # The name of the case, which is "" in a lone file. None for generated inputs.
     shapes: dict[str, list[int]]
-    variation: str | None = (
-        None  # Such as "another batch (batch=3)", if they were varied from the usual inputs.
-    )
+    # Such as "another batch (batch=3)", if they were varied from the usual inputs.
+    variation: str | None = None
 
 
 class Accuracy(Record):
@@ -366,9 +365,8 @@ class Run(Record, kw_only=True):
     # Whether the runtime's process was kept from the network and from other files. None if it is not known.
     confined: bool | None = None
     why_not_confined: str | None = None  # A sentence, if `confined` is false.
-    base: str | None = (
-        None  # The version that the service asked it to compare with, even if `against` is None.
-    )
+    # The version that the service asked it to compare with, even if `against` is None.
+    base: str | None = None
 
     @property
     def is_emulated(self) -> bool:

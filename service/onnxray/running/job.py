@@ -20,7 +20,7 @@ import numpy as np
 from onnxray.analysis import analyze_files, model_files
 from onnxray.report import ModelError
 from onnxray.report.changed_samples import ChangedSamples
-from onnxray.report.findings import Finding
+from onnxray.report.findings import Finding, gravest_first
 from onnxray.report.input_sizes import InputSizes
 from onnxray.report.runs import Gap, NotTriedCause, Run, RunError
 from onnxray.report.stages import Stage, Watcher
@@ -61,7 +61,6 @@ from onnxray.text.cleaning import clean_text
 _log = logging.getLogger(__name__)
 _DEFAULT_LIMITS = RunLimits()
 _FULL_DISK_BYTES = 64 * 1024
-_SEVERITY_ORDER = ["error", "warning", "info"]
 
 
 def open_model(path: Path | str, folder: Path | str, sizes: InputSizes | None = None) -> Model:
@@ -207,7 +206,7 @@ class _Job:
         run.runtime, run.confined = self._head.process.identity, self._head.process.is_confined
         run.why_not_confined = self._head.process.why_not_confined
         run.inference_count = sum(session.inference_count for session in self._head.sessions)
-        run.findings.sort(key=lambda finding: _SEVERITY_ORDER.index(finding.severity))
+        run.findings[:] = gravest_first(run.findings)  # In place, since the comparer adds to this list.
 
     def machine_fault(self) -> str | None:
         """Says how the machine failed during this try, if it did."""

@@ -31,9 +31,8 @@ class Steps:
         self._run = run
         self._interruptions = interruptions
         self._explain = explain
-        self._accounted: list[
-            Finding
-        ] = []  # The `cut_short` findings that are a gap already, or need not be.
+        # The `cut_short` findings that are a gap already, or need not be.
+        self._accounted: list[Finding] = []
         self._timeouts_accounted: list[OutOfTimeError] = []
 
     @contextmanager

@@ -153,7 +153,7 @@ def _plan(
             _add_input(plan, case, assigned["input"][port.name], port)
         elif not _is_optional(port):
             raise SamplesError(
-                f'{_where(case)} nothing for the input "{port.name}", which takes {_takes(port)}.'
+                f'{_where(case)} nothing for the input "{port.name}", which takes {_described(port)}.'
             )
     layouts = {source.layout for source in plan.inputs.values()}
     layout = max(layouts, key=list(Layout).index, default=Layout.EXACT)
@@ -324,7 +324,7 @@ def _check_input(case: CaseSummary, array: ArraySummary, port: Port) -> str | No
     if port.dtype is None:
         return None
     given, wanted = array.dtype, _without_optional(port.dtype)
-    unfit = f'{_where(case)} {_described(array)} for the input "{port.name}", which takes {_takes(port)}.'
+    unfit = f'{_where(case)} {_described(array)} for the input "{port.name}", which takes {_described(port)}.'
     if array.shape is None:
         allowed = [f"seq({wanted})", "seq(?)", "seq(seq(?))"] if _is_optional(port) else []
         allowed += [wanted, "seq(?)"] if wanted.startswith("seq(") else []
@@ -385,12 +385,8 @@ def _where(case: CaseSummary) -> str:
     return f"The case {case.name} has" if case.name else "The samples have"
 
 
-def _described(array: ArraySummary) -> str:
-    return array.dtype if array.shape is None else f"{array.dtype} {format_shape(array.shape)}"
-
-
-def _takes(port: Port) -> str:
-    return f"{port.dtype}" if port.shape is None else f"{port.dtype} {format_shape(port.shape)}"
+def _described(array: ArraySummary | Port) -> str:
+    return f"{array.dtype}" if array.shape is None else f"{array.dtype} {format_shape(array.shape)}"
 
 
 def _listed(names: list[str]) -> str:

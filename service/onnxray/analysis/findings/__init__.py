@@ -5,10 +5,9 @@ from collections.abc import Collection
 from onnxray.analysis.facts import Facts
 from onnxray.analysis.findings import files, graph, saturation, shapes, weights  # noqa: F401 - for @check
 from onnxray.analysis.findings.registry import CHECKS
-from onnxray.report.findings import FINDING_SEVERITIES, Finding, with_fix_command
+from onnxray.report.findings import FINDING_SEVERITIES, Finding, gravest_first, with_fix_command
 
 _LISTED_PLACES = 100
-_ORDER = ("error", "warning", "info")
 
 
 def find_problems(facts: Facts, codes: Collection[str] = CHECKS) -> list[Finding]:
@@ -28,4 +27,4 @@ def find_problems(facts: Facts, codes: Collection[str] = CHECKS) -> list[Finding
         if code in codes
         for message, advice, places, dtypes, named in check(facts)
     ]
-    return sorted(findings, key=lambda finding: _ORDER.index(finding.severity))
+    return gravest_first(findings)

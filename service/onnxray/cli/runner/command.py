@@ -15,11 +15,11 @@ from onnxray import logs
 from onnxray.cli.options import (
     bytes_option,
     default_cache,
-    identify_or_exit,
     memory_option,
     read_by,
     runtime_options,
     token_option,
+    usage_errors,
 )
 from onnxray.cli.runner.attempt import JobAttempt
 from onnxray.cli.runner.cache import CacheError, FileCache
@@ -30,6 +30,7 @@ from onnxray.client.errors import RequestError
 from onnxray.client.service import pause_after
 from onnxray.report.runners import RunnerDescription
 from onnxray.running.options import this_machine
+from onnxray.running.runtimes.base import RuntimeFailure
 from onnxray.running.session.client import RuntimeProcess
 from onnxray.settings import Settings, SettingsError
 from onnxray.text.cleaning import printable
@@ -80,7 +81,9 @@ def command(
     It makes only outgoing requests, and outlasts any outage. It exits 1 if the service turns it away.
     """
     with RuntimeProcess(runtime, None, provider, provider_options, unconfined=unconfined) as process:
-        engine = Engine(identify_or_exit(process), provider_options, unconfined, memory)
+        with usage_errors(RuntimeFailure):
+            identity = process.identify()
+        engine = Engine(identity, provider_options, unconfined, memory)
     description = RunnerDescription(engine.runtime, this_machine())
     connection = Connection(url, name, token)
     for number in (signal.SIGTERM, signal.SIGINT):

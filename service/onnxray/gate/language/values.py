@@ -3,7 +3,7 @@
 import re
 
 from onnxray.gate.policy import AUTO, BRANCH_PREFIX, BREAKING_CHANGE, PREVIOUS
-from onnxray.report.findings import FINDING_SEVERITIES
+from onnxray.report.findings import FINDING_SEVERITIES, SEVERITIES
 from onnxray.report.runs import RUN_FINDING_SEVERITIES, TASK_CHOICES
 from onnxray.targets.catalog import miscased_operator, operator_table
 from onnxray.targets.definition.schema import parse_operator_key
@@ -29,7 +29,7 @@ def parse_level(text: str) -> str:
 
 
 def parse_severity(text: str) -> str:
-    return one_of(("error", "warning", "info"), "severity", text)
+    return one_of(SEVERITIES, "severity", text)
 
 
 def parse_task(text: str) -> str:

@@ -29,12 +29,11 @@ from onnxray.gate.rules.runs import (
 )
 from onnxray.gate.verdict import Breach, Cause
 from onnxray.report import Report
-from onnxray.report.findings import Finding, Severity
+from onnxray.report.findings import SEVERITIES, Finding, Severity, gravest_first, places_by_code
 from onnxray.report.runs import RUN_FINDING_SEVERITIES, Run
 from onnxray.report.stages import FOUND_BY_SELF_CHECKS
 from onnxray.text.units import plural
 
-_SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
 _FOUND_IN_VALUES = ("non_finite_weights", "all_zero_weights", "duplicate_weights", "float16_overflow")
 
 
@@ -98,11 +97,11 @@ def _absent_from(run: Run | Missing, code: str | None) -> Outcome:
 
 
 def _severity(severity: Severity, case: Candidate) -> Outcome:
-    severities = _SEVERITIES[: _SEVERITIES.index(severity) + 1]
+    severities = SEVERITIES[: SEVERITIES.index(severity) + 1]
     found = [each for each in (*case.report.findings, *_run_findings(case)) if each.severity in severities]
     if not found:
         return _worst_over_runs(case, lambda run: _nothing_found(run, severities))
-    return _found(sorted(found, key=lambda finding: _SEVERITIES.index(finding.severity)))
+    return _found(gravest_first(found))
 
 
 def _nothing_found(run: Run | Missing, severities: Sequence[Severity]) -> Outcome:
@@ -123,7 +122,7 @@ def _run_findings(case: Candidate) -> list[Finding]:
 
 def _found(findings: Sequence[Finding]) -> Outcome:
     # A finding lists only its first places, so their number counts too.
-    places = sum(max(finding.count, 1) for finding in findings)
+    places = places_by_code(findings).total()
     breach = Breach(value=places, limit=0, things=codes_and_places(findings))
     messages = list(dict.fromkeys(finding.message for finding in findings))
     return _listing(messages, breach, finding_causes(findings))

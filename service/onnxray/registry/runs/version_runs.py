@@ -38,9 +38,8 @@ class RunOptions:
 
     runner: str = LOCAL_RUNNER
     samples: str | None = None
-    generated: bool = (
-        False  # Generate the inputs although there are default samples. Giving sizes does so too.
-    )
+    # Generate the inputs although there are default samples. Giving sizes does so too.
+    generated: bool = False
     against: str | None = None  # MODEL@REF, or a REF of the same model.
     sizes: InputSizes = field(default_factory=InputSizes)
     values: dict[str, Json] = field(default_factory=dict)
@@ -93,11 +92,11 @@ class VersionRuns:
         self._catalog = catalog
         self._registry = catalog.registry
         self.version = catalog.version(model, ref)
-        self._version_id = catalog.version_id(model, self.version.version)
+        self.version_id = catalog.version_id(model, self.version.version)
 
     def page(self, window: Window) -> Page[Run]:
         with self._registry.database.read() as connection:
-            own = sa.select(runs.c.id).where(runs.c.version_id == self._version_id)
+            own = sa.select(runs.c.id).where(runs.c.version_id == self.version_id)
             ids = connection.scalars(own.order_by(runs.c.id.desc())).all()
             return Page(
                 hiding.visible_runs(connection, self._catalog.access, ids[window.span]),
@@ -115,7 +114,7 @@ class VersionRuns:
             seconds = max(seconds - (time.monotonic() - started), 0)
         run_id = self._find(ref)
         if seconds:
-            job = requests.run_job(run_id, self._version_id)
+            job = requests.run_job(run_id, self.version_id)
             queue.wait_for(self._registry, job, self._catalog.waiter, seconds)
         with self._registry.database.read() as connection:
             for run in hiding.visible_runs(connection, self._catalog.access, [run_id]):
@@ -144,7 +143,7 @@ class VersionRuns:
     def usual_request(self) -> requests.RunRequest:
         """Returns the samples and sizes of a run that asks for none."""
         with self._registry.database.read() as connection:
-            return requests.usual_request(connection, MODELS.by_id(connection, self._version_id))
+            return requests.usual_request(connection, MODELS.by_id(connection, self.version_id))
 
     def start(self, options: RunOptions) -> int:
         """Queues another run, and returns its id."""
@@ -163,7 +162,7 @@ class VersionRuns:
             inputs = run_inputs(self._catalog, self.version.model, self.version.version, options.scenario)
         queue.check_room(self._registry, "runs", None if options.runner == LOCAL_RUNNER else options.runner)
         with self._registry.write() as connection:
-            version = MODELS.by_id(connection, self._version_id, lock=True)
+            version = MODELS.by_id(connection, self.version_id, lock=True)
             base = MODELS.by_id(connection, other.id) if other else _usual_base(connection, version)
             if version.files_since is None or (base and base.files_since is None):
                 raise files_dropped()
@@ -184,9 +183,9 @@ class VersionRuns:
     def _find(self, ref: str) -> int:
         with self._registry.database.read() as connection:
             if ref == names.LATEST:
-                found = results.newest_run_id(connection, self._version_id)
+                found = results.newest_run_id(connection, self.version_id)
             elif ref.isascii() and ref.isdigit() and len(ref) < 19:
-                own = runs.c.version_id == self._version_id, runs.c.id == int(ref)
+                own = runs.c.version_id == self.version_id, runs.c.id == int(ref)
                 found = connection.scalar(sa.select(runs.c.id).where(*own))
             else:
                 found = None

@@ -16,9 +16,8 @@ _LEAST_SCORE = 0.25
 _LEAST_OVERLAP = 0.5  # Intersection over union.
 # The overlap above which YOLOv5 and YOLOv8 suppress a box by default, and how many they keep.
 _SUPPRESSION, _SUPPRESSION_IN_V8, _MOST_BOXES = 0.45, 0.7, 300
-_MOST_QUERIES = (
-    1000  # A model with no more candidates than this, and logits, is trained to need no suppression.
-)
+# A model with no more candidates than this, and logits, is trained to need no suppression.
+_MOST_QUERIES = 1000
 _FEWEST_CANDIDATES = 16
 _SLACK = 0.01  # Rounding and quantization carry a value this far beyond its range.
 

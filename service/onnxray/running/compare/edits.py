@@ -9,13 +9,13 @@ from onnxray.compare.changes.weights import weight_changes
 from onnxray.compare.matching.models import match_models, node_ids_in_base
 from onnxray.compare.records import Change, ChangedNode, ChangedWeight, NodeChanges
 from onnxray.report import Report
+from onnxray.report.compatibility import QUANTIZERS
 from onnxray.report.graph import Node
 from onnxray.running.compare.matching import pair_start
 from onnxray.running.findings import bounded
 from onnxray.running.float16 import computes_in_float16
 
 _MOST_NOTES = 3
-_QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
 
 
 class Edit(NamedTuple):
@@ -84,7 +84,7 @@ def _structural_changes(
     removed_after = {_first_source(node, head_ids): node for node in removed.values()}
     for node_id in added:
         node = head.node(node_id)
-        if node.op_type not in _QUANTIZING and any(value.constant != "always" for value in node.outputs):
+        if node.op_type not in QUANTIZERS and any(value.constant != "always" for value in node.outputs):
             replaced = removed_after.pop(_first_source(node, None), None)
             yield node_id, f"{replaced.op_type} → {node.op_type}" if replaced else "this node was added"
     # A node that now reads an added one is no edit of its own.

@@ -134,5 +134,6 @@ ANSWERS: dict[str, object] = {
         "unchanged": False,
         "measurements": [],
         "answers": [],
+        "bases": {},
     },
 }

@@ -67,25 +67,15 @@ class FixRequest(ma.Schema):
     @ma.post_load
     def _order(self, given: dict[str, Any], **_: Any) -> FixOrder:
         sizes = take_sizes(given)
-        options = FixOptions(
-            dims=sizes.dims,
-            shapes=sizes.shapes,
-            float16=given["float16"],
-            int8=given["int8"],
-            min_cosine=given["min_cosine"],
-            min_kept=given["min_kept"],
-            max_accuracy_drop=given["max_accuracy_drop"],
-            repair=given["repair"],
-            int8_mode=given["int8_mode"],
-            task=given["task"],
-        )
-        if not given["samples"] and (reason := why_samples_are_needed(options)):
+        target, samples, store_as = given.pop("target"), given.pop("samples"), given.pop("store_as")
+        options = FixOptions(dims=sizes.dims, shapes=sizes.shapes, **given)
+        if not samples and (reason := why_samples_are_needed(options)):
             raise ma.ValidationError(reason, "samples")
         try:
             check_options(options)
         except ValueError as error:
             raise ma.ValidationError(str(error), "int8") from None
-        return FixOrder(options, given["target"], given["samples"], given["store_as"])
+        return FixOrder(options, target, samples, store_as)
 
 
 @routes.operation(f"GET {VERSION}/fixes", list_of(Fix), query=Paged)

@@ -16,6 +16,7 @@ from onnxray.gate.bundles.checking import BundleVerdict
 from onnxray.registry.bundles.reading import bundle_of
 from onnxray.registry.bundles.verdicts import ReleaseGate
 from onnxray.registry.evidence import RunsPending
+from onnxray.registry.hiding import visible_verdict
 from onnxray.registry.history import policies
 from onnxray.registry.history.kinds import MODELS
 from onnxray.registry.records import Version
@@ -146,6 +147,7 @@ def find_gate(stored: StoredReport, baseline: str | None = None) -> ShownVerdict
             policy, wait=None
         )
         against_other = bool(baseline) and baseline != usual_baseline_label(current_catalog(), stored)
+        verdict = visible_verdict(current_catalog().access, verdict)
         return ShownVerdict(verdict, recorded=False, against_other=against_other)
     except RunsPending:
         return None
