@@ -10086,6 +10086,7 @@ components:
           - other_mode
           - sizes_fixed
           - slower
+          - unverified
         message:
           type: string
       required:

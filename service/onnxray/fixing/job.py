@@ -33,7 +33,7 @@ from onnxray.fixing.precision.search import lower_to_float16, lower_to_int8, rai
 from onnxray.fixing.progress import report_progress
 from onnxray.fixing.repair import Repair, expecting_samples, repair, verify_repair
 from onnxray.fixing.targeting.step import TargetStep
-from onnxray.fixing.verify.checks import check_is_sound, figures_of, time_both, verify
+from onnxray.fixing.verify.checks import check_is_sound, figures_of, time_both, unverified_parts, verify
 from onnxray.fixing.verify.drawbacks import drawbacks_of
 from onnxray.fixing.verify.goals import goal_for
 from onnxray.fixing.verify.inputs import fitting_samples
@@ -135,6 +135,7 @@ class _Job:
         self._expecting = expecting
         self.draft: Draft | None = None
         self.fix = fix
+        self._ran_on_engine = False
         self._model = self._source = model  # The first becomes the repaired one.
         self._target = target
         self._scratch = scratch
@@ -166,7 +167,7 @@ class _Job:
             result = job.perform(name)
         except (CannotFixError, RuntimeFailure, OptionsError):
             raise error from None
-        if fix.target_runtime is None:
+        if not job._ran_on_engine:
             raise error
         if not cases or len(cases) < len(self._cases):
             flags = " ".join(f"--dim {shlex.quote(each)}" for each in format_settings(dims))
@@ -248,8 +249,9 @@ class _Job:
             if for_target.check_on_engine(result):
                 result = self._write_and_verify(draft, reference, name)
             for_target.conclude(result)
+            self._ran_on_engine = for_target.ran_on_engine
         time_both(self.fix, draft, result, reference)
-        self.fix.drawbacks = list(drawbacks_of(self.fix))
+        self.fix.drawbacks = [*unverified_parts(draft, result, reference), *drawbacks_of(self.fix)]
         if options.repair:
             self.fix.expected = verify_repair(
                 StagedModel(result, self._scratch / "repaired", self._process), cases

@@ -49,9 +49,9 @@ class Obstacle(Record):
 
 
 class Drawback(Record):
-    """A way in which a verified result is no better than the original, or worse."""
+    """A way in which a verified result is no better than the original, or worse, or a part that is unverified."""
 
-    code: Literal["slower", "not_smaller", "nothing_delegated", "sizes_fixed", "other_mode"]
+    code: Literal["slower", "not_smaller", "nothing_delegated", "sizes_fixed", "other_mode", "unverified"]
     message: str  # It completes "Fixed and verified, but".
 
 

@@ -8,10 +8,10 @@ from onnxray.text.cleaning import clean_text
 
 _LONGEST_MESSAGE = 1000
 _MOST_PLACES = 20
-MORE_TIME = (
-    "Raise the limit on time (ONNXRAY_RUN_SECONDS, or --timeout of run and check), or keep fewer samples."
+MORE_TIME = "Raise the limit on time (ONNXRAY_RUN_SECONDS, or --timeout of run, check and fix), or keep fewer samples."
+MORE_MEMORY = (
+    "Raise the limit on memory (ONNXRAY_RUN_MEMORY_BYTES, or --memory of run, check, fix and runner)."
 )
-MORE_MEMORY = "Raise the limit on memory (ONNXRAY_RUN_MEMORY_BYTES, or --memory of run, check and runner)."
 
 
 def run_finding(

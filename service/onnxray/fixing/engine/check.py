@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from onnxray.fixing.verify.branches import unreached_values
 from onnxray.fixing.verify.goals import float_outputs
 from onnxray.fixing.verify.probes import Probe, mean_magnitude, outputs_with_ties
 from onnxray.report.graph import Node
@@ -20,11 +21,13 @@ from onnxray.running.compare.engine_fault import FaultSearch
 from onnxray.running.compare.outputs import OutputComparer
 from onnxray.running.compare.reference import CpuReference, ReferenceCheck, WrongAnswer, is_beyond_tolerance
 from onnxray.running.compare.varied import has_data_dependent_shapes, is_coarse
+from onnxray.running.compare.versions import NotComparableError
 from onnxray.running.dataflow import Dataflow
-from onnxray.running.findings import MORE_TIME, as_sentence, bounded, run_finding
+from onnxray.running.findings import MORE_MEMORY, MORE_TIME, as_sentence, bounded, run_finding
 from onnxray.running.inputs.trials import Trial, attempt
 from onnxray.running.inputs.variations import Variations
 from onnxray.running.items import is_finite, is_float
+from onnxray.running.node_names import node_in_words
 from onnxray.running.runtimes.base import Feed, LoadOptions, RuntimeFailure
 from onnxray.running.session.client import MachineError, OutOfTimeError
 from onnxray.running.session.slicing import SearchTimeError
@@ -44,7 +47,8 @@ from onnxray.targets.spec import ORT_CPU_PREFIX
 _MOST_TRIALS = 16
 _SEARCH_SECONDS = 120
 _MOST_EXCUSED_ERROR = 0.1
-_NUDGE = 1e-6  # Of an input's usual size.
+_NUDGE, _FLOAT16_NUDGE = 1e-6, 1e-3  # Of an input's usual size.
+_LARGEST_FLOAT16 = 65504
 _OTHER_KERNELS_FACTOR = 3  # Two int8 engines round apart by about as much as each does from float.
 
 
@@ -70,6 +74,7 @@ class Trying:
     run: Run
     fault: EngineFault | None = None
     notes: list[str] = field(default_factory=list)
+    why_unverified: str | None = None  # It shows no fault, but does not prove the engine right either.
 
 
 @contextmanager
@@ -190,6 +195,7 @@ class _Try:
         self._variations = Variations(self._flow, self._trials, (), model.report.summary.macs)
         self._check = _Check(model, reference, self._flow, self._trials, self._variations)
         self._check.int8_error = int8_error
+        self._beyond_float16: str | None = None  # Says which probe a float16 device could not answer.
 
     def perform(self, probes: list[Probe]) -> Trying:
         """Raises RuntimeFailure only for what the model is not to blame for."""
@@ -221,30 +227,50 @@ class _Try:
             return Trying(run, EngineFault(f"{self._engine.in_words}: {failed.message}", nodes, False))
         if mismatch := findings.get("runtime_mismatch"):
             return Trying(run, EngineFault(mismatch.message, self._blame(wrong) if wrong else [], True))
-        if not findings and (far := self._check.far_outputs(run)):
+        far = self._check.far_outputs(run)
+        if far and not findings:
             raise NoEngineError(
                 f"{self._engine.in_words} runs it, but ONNX Runtime's own optimisations move the output "
                 f'"{far[0].name}" too far to tell whether the engine is right.'
             )
-        return Trying(run, self._fault_on_probes(probes), [finding.message for finding in run.findings])
+        if fault := self._fault_on_probes(probes):
+            return Trying(run, fault)
+        if self._check.limit:
+            raise self._stopped_by(self._check.limit, "other sizes")
+        if cut_short := findings.get("cut_short"):
+            raise NoEngineError(f"{cut_short.message} {MORE_TIME}")
+        return Trying(run, None, [finding.message for finding in run.findings], self._why_unverified(far))
+
+    def _why_unverified(self, far: list[OutputComparison]) -> str | None:
+        engine = self._engine.in_words
+        if far:
+            return f"{engine} gives the right answers only in full precision, which is not its default."
+        if unreached_values(self._model.on_cpu, self._trials):
+            return f"A branch or loop never ran on {engine}. Give samples that take it."
+        return self._beyond_float16
+
+    def _stopped_by(self, limit: RuntimeFailure, what: str) -> NoEngineError:
+        advice = f" {MORE_MEMORY}" if limit.cause == "memory" else ""
+        return NoEngineError(f"{self._engine.in_words} was not checked on {what}. {limit.message}{advice}")
 
     def _fault_on_probes(self, probes: list[Probe]) -> EngineFault | None:
-        """Unusual values magnify rounding, so only a gross error that no tie explains counts, in float32."""
-        if not probes:
+        """Unusual values magnify rounding, so only a gross error that no tie explains counts, in full precision.
+
+        Raises NoEngineError if there is no fault, but a limit kept a probe from being judged.
+        """
+        judged = [(probe, expected) for probe in probes if is_finite(expected := self._expected(probe))]
+        if not judged:
             return None
         with self._model.load(LoadOptions(thread_count(), full_precision=True)) as session:
-            if session.facts().precision == "float16":
-                return None
-            answers = [(probe, attempt(session, probe.trial)) for probe in probes if session.is_open]
-        for probe, tried in answers:
-            expected = self._reference.try_run(probe.trial.feed)
-            if expected is None or not is_finite(expected):
-                continue
+            has_only_float16 = session.facts().precision == "float16"
+            # Only a failure closes the session, and each failure ends in a fault or an error below.
+            answers = [(*each, attempt(session, each[0].trial)) for each in judged if session.is_open]
+        for probe, expected, tried in answers:
             if tried.failure and tried.failure.cause == "model":
                 return self._failure(f"fails to run the result on {probe.what}", tried.failure, probe.trial)
             if not tried.outputs or not (far := self._gross_outputs(probe.trial, tried.outputs, expected)):
                 continue
-            if not any(output.mismatch for output in far) and self._is_unstable(probe.trial, expected):
+            if not any(each.mismatch for each in far) and self._is_unstable(probe.trial, expected, _NUDGE):
                 continue
             reason = (
                 f"{self._engine.in_words} gives other answers than ONNX Runtime on {probe.what}: "
@@ -255,16 +281,39 @@ class _Try:
                 finding, probe.trial, names, self._check.gross_error, self._variations.padding
             )
             search, nodes = self._search(wrong)
-            if not (search.smallest and search.is_tie(is_coarse(self._model.report))):
+            if search.smallest and search.is_tie(is_coarse(self._model.report)):
+                continue
+            if not (has_only_float16 and self._needs_float32(probe.trial, expected, search)):
                 return EngineFault(bounded(reason), nodes, True)
+            where = f" at {node_in_words(nodes[0])}" if nodes else ""
+            self._beyond_float16 = self._beyond_float16 or bounded(
+                f"{reason} It computes only in float16, which does not suffice{where}."
+            )
+        for probe, _, tried in answers:
+            if tried.failure:
+                raise self._stopped_by(tried.failure, probe.what)
         return None
 
-    def _is_unstable(self, trial: Trial, expected: Feed) -> bool:
+    def _expected(self, probe: Probe) -> Feed:
+        try:
+            return self._reference.run(probe.trial.feed)
+        except NotComparableError as error:
+            raise NoEngineError(f"{self._engine.in_words} was not checked on {probe.what}. {error}") from None
+
+    def _needs_float32(self, trial: Trial, expected: Feed, search: FaultSearch) -> bool:
+        """Returns whether float16's range or rounding explains a wrong answer, so that no other form would help."""
+        if cut := search.smallest:
+            floats = [each for each in (cut.example.feed | cut.example.expected).values() if is_float(each)]
+            if any(np.abs(each).max(initial=0) > _LARGEST_FLOAT16 for each in floats) or search.is_tie(True):
+                return True
+        return self._is_unstable(trial, expected, _FLOAT16_NUDGE)
+
+    def _is_unstable(self, trial: Trial, expected: Feed, nudge: float) -> bool:
         """Returns whether the model itself magnifies a trace of noise there, as a normalised zero does."""
         feed, usual, generator = dict(trial.feed), self._trials[0].feed, np.random.default_rng(0)
         for name, item in trial.feed.items():
             if isinstance(item, np.ndarray) and is_float(item):
-                noise = _NUDGE * mean_magnitude(usual[name]) * generator.uniform(size=item.shape)
+                noise = nudge * mean_magnitude(usual[name]) * generator.uniform(size=item.shape)
                 feed[name] = np.asarray(item + noise, item.dtype)
         moved = self._reference.try_run(feed)
         return moved is not None and is_finite(moved) and bool(self._gross_outputs(trial, moved, expected))

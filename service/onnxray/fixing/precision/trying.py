@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxray.fixing.draft.graphs import name_of
+from onnxray.fixing.draft.graphs import name_of, subgraphs
 from onnxray.fixing.draft.model import Draft
 from onnxray.fixing.errors import CannotFixError
 from onnxray.fixing.verify.branches import unreached_values
@@ -44,7 +44,8 @@ def explaining_failures(draft: Draft, staged: StagedModel, precision: str) -> It
 def only_reached(
     draft: Draft, nodes: list[ir.Node], in_float: StagedModel, reference: Original, precision: str
 ) -> list[ir.Node]:
-    """Returns the nodes that some trial runs. Raises CannotFixError if there are none."""
+    """Returns the nodes that some trial runs, and whose effect an output shows. Raises CannotFixError if none is."""
+    nodes = _only_shown(draft, nodes, reference.empty_outputs, precision)
     if len(in_float.report.graphs) == 1:
         return nodes
     values = unreached_values(in_float, reference.trials_with("sizes"))
@@ -56,6 +57,28 @@ def only_reached(
         reason = f"The nodes that could be converted to {precision} lie in a branch that no input took."
         raise CannotFixError(draft.obstacle(reason, "Give samples that take it.", unreached))
     return [node for node in nodes if name_of(node.outputs[0]) not in values]
+
+
+def _only_shown(
+    draft: Draft, nodes: list[ir.Node], empty_outputs: list[str], precision: str
+) -> list[ir.Node]:
+    if not empty_outputs:
+        return nodes
+    filled = [value for value in draft.model.graph.outputs if name_of(value) not in empty_outputs]
+    pending, shown = [maker for value in filled if (maker := value.producer())], set[ir.Node]()
+    while pending:
+        if (node := pending.pop()) not in shown:
+            shown.add(node)
+            pending += [*node.predecessors(), *(inner for graph in subgraphs(node) for inner in graph)]
+    hidden = [name_of(node) for node in nodes if node not in shown]
+    if len(hidden) == len(nodes):
+        reason = f"The nodes that could be converted to {precision} feed only outputs that were always empty."
+        raise CannotFixError(
+            draft.obstacle(reason, "Give samples for which the model has an answer.", hidden)
+        )
+    text = "Kept {} in float32, as they feed only outputs that were always empty."
+    draft.changes.add("kept_in_float", text, "node", hidden)
+    return [node for node in nodes if node in shown]
 
 
 def refusals(report: Report, target: Target) -> list[tuple[Node, Effect]]:

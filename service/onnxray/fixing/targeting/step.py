@@ -15,6 +15,7 @@ from onnxray.fixing.verify.reference import Original
 from onnxray.report.fixes import Fix
 from onnxray.report.runs import Run
 from onnxray.running import Model
+from onnxray.running.findings import bounded
 from onnxray.running.session.staging import StagedModel
 from onnxray.targets import Target, builtin_targets, check_targets, correct_by_run
 
@@ -32,12 +33,17 @@ class TargetStep:
         self._target = target
         self._reference = reference
         self._engine: Engine | None = None
-        self._why_not_verified = ""
+        self._why_not_verified: str | None = None
         self._run: Run | None = None  # Of the draft as it stands, if the engine answered it correctly.
         try:
             self._engine = stack.enter_context(start_engine(target, draft.process, scratch))
         except NoEngineError as error:
             self._why_not_verified = str(error)
+
+    @property
+    def ran_on_engine(self) -> bool:
+        """Whether the engine ran the draft and showed no fault."""
+        return self._run is not None
 
     def rewrite(self) -> None:
         """Raises CannotFixError if the target is predicted to refuse the draft, and its engine does not disagree."""
@@ -77,15 +83,16 @@ class TargetStep:
             fix.notes += [
                 each.reason for each in entry.issues[:_MOST_LISTED_ISSUES] if each.effect != "warning"
             ]
-        if has_branches(result.report) and self._has_unreached_nodes(result):
+        if not self._run and has_branches(result.report) and self._has_unreached_nodes(result):
             fix.notes.append(
                 "A branch never ran unless it was forced to, which was done only to verify its rewrites, and on the "
                 "CPU. Give samples that take it."
             )
-        if engine and (self._run or engine.is_reference):
+        why_not = self._why_not_verified or self._empty_output_in_words()
+        if engine and not why_not:
             fix.target_runtime = engine.identity
         else:
-            fix.notes.append(f"The verdict for {self._target.id} is a prediction. {self._why_not_verified}")
+            fix.notes.append(f"The verdict for {self._target.id} is a prediction. {why_not}")
 
     def _search(self, written: Model | None, int8_error: float | None) -> None:
         assert self._engine is not None
@@ -96,13 +103,20 @@ class TargetStep:
             self._draft, self._engine, self._target, trials, reference.probes("values"), int8_error
         )
         tried = search.run(written)
-        self._run = tried.run
+        self._run, self._why_not_verified = tried.run, tried.why_unverified
         self._fix.notes += search.notes + tried.notes
 
     def _has_unreached_nodes(self, result: Model) -> bool:
         with self._draft.scratch() as folder:
             staged = StagedModel(result, folder, self._draft.process)
             return bool(unreached_values(staged, self._reference.trials_with("sizes")))
+
+    def _empty_output_in_words(self) -> str | None:
+        """Two empty answers agree whatever the engine computed. The same program needs no answer as proof."""
+        empty = self._reference.empty_outputs
+        if not empty or (self._engine and self._engine.is_reference and self._reference.is_same_program):
+            return None
+        return bounded(f'The output "{empty[0]}" was always empty.')
 
     def _can_overrule(self) -> bool:
         """A run outranks a prediction, but not a team's own limits, and says nothing of a branch that it skips."""

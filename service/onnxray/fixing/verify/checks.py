@@ -1,16 +1,20 @@
 """What must hold before a fix starts, and before its result is handed out."""
 
+from collections.abc import Iterator
+
 from onnxray.fixing.draft.model import MOST_LISTED_NAMES, Draft
 from onnxray.fixing.errors import CannotFixError
 from onnxray.fixing.progress import report_progress
+from onnxray.fixing.verify.branches import unreached_values
 from onnxray.fixing.verify.goals import check_is_measured, goal_for
 from onnxray.fixing.verify.recording import explain
 from onnxray.fixing.verify.reference import Original
 from onnxray.report import Report
 from onnxray.report.compatibility import Compatibility
 from onnxray.report.findings import Finding
-from onnxray.report.fixes import Fix, FixFigures, Obstacle
+from onnxray.report.fixes import Drawback, Fix, FixFigures, Obstacle
 from onnxray.running import Model
+from onnxray.running.findings import bounded
 from onnxray.running.float16 import computes_in_float16
 from onnxray.running.runtimes.base import RuntimeFailure
 from onnxray.running.session.staging import StagedModel
@@ -52,6 +56,8 @@ def verify(fix: Fix, draft: Draft, result: Model, reference: Original) -> None:
     """Fills in the answer's figures. Raises CannotFixError unless the written result meets every goal."""
     report, original = result.report, draft.original.report
     _check_analysis(report, reference)
+    if draft.changes.approximates and reference.no_evidence:
+        raise CannotFixError(reference.no_evidence)
     report_progress("Comparing the result with the original")
     with draft.scratch() as folder:
         staged = StagedModel(result, folder, draft.process)
@@ -83,10 +89,30 @@ def verify(fix: Fix, draft: Draft, result: Model, reference: Original) -> None:
             ):
                 reason += " They agree without ONNX Runtime's optimisations, which treat the two differently."
             raise CannotFixError(draft.obstacle(reason, advice, changed))
+        if judgement.unanswered:
+            raise CannotFixError(judgement.unanswered[0])
         check_is_measured(fix.options, fix.comparison)
     fix.after = figures_of(report, None)
     if report.summary.dims and len(fix.verified_on) == 1:
         fix.notes.append("Sizes are free, and the result was verified at only one.")
+
+
+def unverified_parts(draft: Draft, result: Model, reference: Original) -> Iterator[Drawback]:
+    """Yields what may have changed, and no comparison has covered."""
+    if reference.is_same_program:
+        return
+    if empty := reference.empty_outputs:
+        more = f" and {len(empty) - 1:,} more are" if len(empty) > 1 else " is"
+        yield Drawback(
+            "unverified", bounded(f'the output "{empty[0]}"{more} unverified for being always empty')
+        )
+    # A rewrite is verified by forcing its branch, or is not made. No branch can stay behind at the old opset.
+    if draft.has_subgraphs and draft.changes.names("opset"):
+        with draft.scratch() as folder:
+            staged = StagedModel(result, folder, draft.process)
+            unreached = unreached_values(staged, reference.trials_with("sizes"))
+        if unreached:
+            yield Drawback("unverified", "a branch that never ran is unverified at the new opset")
 
 
 def time_both(fix: Fix, draft: Draft, result: Model, reference: Original) -> None:

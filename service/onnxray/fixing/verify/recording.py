@@ -1,7 +1,7 @@
 """Run the original on the usual inputs and on probes, and keep its outputs."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 
 import numpy as np
 
@@ -49,6 +49,8 @@ class Recording:
         self.size_checks: list[Attempt] = []  # Inputs that a candidate must run on, with any numbers.
         self.padding: Padding | None = None
         self.program: Program | None = None
+        self.empty_outputs: list[str] = []  # On every trial.
+        self.no_evidence: Obstacle | None = None  # Set if no other output would show a loss of accuracy.
         self.notes: list[str] = []
         self._probes: list[tuple[Probe, Feed]] = []
         self._loader = loader
@@ -142,16 +144,17 @@ class Recording:
 
     def _run_probes(self, session: Runnable) -> Iterator[tuple[Probe, Feed]]:
         """Yields the probes to which the original gives finite answers."""
-        for alternatives in probes_for(self._flow, self._varied, self.trials[0], self._fixed.dims):
-            for probe in alternatives:
-                if not session.is_open:
-                    return
-                if (self._is_lowered and probe.kind == "huge") or not has_sizes(probe.trial, self._fixed):
-                    continue
-                if (outputs := attempt(session, probe.trial).outputs) is not None:
-                    if is_finite(outputs):
-                        yield probe, outputs
-                    break
+        with ExitStack() as stack:
+            for alternatives in probes_for(self._flow, self._varied, self.trials[0], self._fixed.dims):
+                for probe in alternatives:
+                    if (self._is_lowered and probe.kind == "huge") or not has_sizes(probe.trial, self._fixed):
+                        continue
+                    if not session.is_open:  # The probe before has ended the runtime's process.
+                        session = stack.enter_context(self._open())
+                    if (outputs := attempt(session, probe.trial).outputs) is not None:
+                        if is_finite(outputs):
+                            yield probe, outputs
+                        break
 
     def _check_empty_outputs(self, options: FixOptions) -> None:
         """A detector finds nothing in noise, and two empty answers agree whatever was changed."""
@@ -161,7 +164,7 @@ class Recording:
             for name, item in outputs.items()
             if any(array.size for array in arrays_in(item))
         }
-        empty = [name for name in self.outputs[0] if name not in filled]
+        empty = self.empty_outputs = [name for name in self.outputs[0] if name not in filled]
         if not empty:
             return
         others = f" So are {len(empty) - 1:,} more." if len(empty) > 1 else ""
@@ -170,8 +173,10 @@ class Recording:
         )
         advice = "Give samples for which the model has an answer."
         telling = float_outputs(self.staged.report) or self.outputs[0].keys()
-        if (options.float16 or options.int8) and filled.isdisjoint(telling):
-            raise CannotFixError(Obstacle(reason, advice))
+        if filled.isdisjoint(telling):
+            self.no_evidence = Obstacle(reason, advice)
+            if options.float16 or options.int8:
+                raise CannotFixError(self.no_evidence)
         self.notes.append(f"{reason} {advice}")
 
     def _generated(self, session: Runnable, options: FixOptions, is_optional: bool) -> list[Attempt]:

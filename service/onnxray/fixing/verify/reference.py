@@ -23,13 +23,13 @@ from onnxray.fixing.verify.probes import (
 )
 from onnxray.fixing.verify.recording import Recording, explain
 from onnxray.fixing.verify.timing import latencies
-from onnxray.report.fixes import FixOptions
+from onnxray.report.fixes import FixOptions, Obstacle
 from onnxray.report.runs import Comparison, OutputComparison
 from onnxray.running import Model, RuntimeProcess
 from onnxray.running.compare.outputs import OutputComparer
 from onnxray.running.compare.varied import has_data_dependent_shapes
 from onnxray.running.dataflow import Dataflow
-from onnxray.running.findings import as_sentence, bounded
+from onnxray.running.findings import MORE_MEMORY, as_sentence, bounded
 from onnxray.running.float16 import computes_in_float16
 from onnxray.running.inputs.trials import Attempt, Runnable, Trial, attempt
 from onnxray.running.runtimes.base import Feed, RuntimeFailure
@@ -51,6 +51,9 @@ class Judgement:
     comparison: Comparison  # On the usual inputs.
     misses: list[Shortfall] = field(default_factory=list)
     probed: list[str] = field(default_factory=list)  # The probes that the candidate ran on.
+    unanswered: list[Obstacle] = field(
+        default_factory=list
+    )  # For the probes on which it met the memory limit.
     answers: list[AnswerPair] = field(default_factory=list)  # To the first samples, if decisions have a goal.
 
 
@@ -115,6 +118,16 @@ class Original:
         return self._recording.notes
 
     @property
+    def empty_outputs(self) -> list[str]:
+        """The outputs that are empty on every trial."""
+        return self._recording.empty_outputs
+
+    @property
+    def no_evidence(self) -> Obstacle | None:
+        """Set if no other output would show a loss of accuracy."""
+        return self._recording.no_evidence
+
+    @property
     def calibration(self) -> list[Trial]:
         """The samples that int8 is calibrated on."""
         return self._recording.calibration if self._is_calibrated else []
@@ -174,6 +187,9 @@ class Original:
         if miss := goal.miss(judgement.comparison):
             judgement.misses.append(miss._replace(trial=comparer.worst_trial or self.trials[0]))
         for probe, expected in (self._probes_ahead or self._await_probes()) if with_probes else ():
+            if probe.kind == "huge" and not goal.allows_only_rounding:
+                continue
+            # Only a failure closes the session, and the judgement holds that.
             if session.is_open and not (to_first_miss and judgement.misses):
                 self._judge_probe(judgement, goal, probe, attempt(session, probe.trial), expected)
         return judgement
@@ -268,8 +284,6 @@ class Original:
     def _judge_probe(
         self, judgement: Judgement, goal: Goal, probe: Probe, tried: Attempt, expected: Feed
     ) -> None:
-        if probe.kind == "huge" and not goal.allows_only_rounding:
-            return
         if tried.failure:
             fails = as_sentence(bounded(tried.failure.message))
             if tried.failure.cause == "model":
@@ -277,6 +291,9 @@ class Original:
                 judgement.misses.append(
                     Shortfall(how, "Fix the sizes that the model is meant for.", probe.trial, is_failure=True)
                 )
+            else:
+                reason = f"The result could not be verified on {probe.what}, which the original runs. {fails}"
+                judgement.unanswered.append(Obstacle(reason, MORE_MEMORY))
             return
         judgement.probed.append(probe.what)
         comparer = OutputComparer(

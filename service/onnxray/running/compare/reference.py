@@ -92,6 +92,7 @@ class ReferenceCheck:
         self._failure: Finding | None = None  # On a variation that only the reference runs.
         self._worst_trial = trials[0]
         self.changed_rows: list[ChangedRow] = []
+        self.limit: RuntimeFailure | None = None  # That kept the engine from a variation.
         self._dtypes = {port.name: port.dtype or "" for port in head.report.summary.outputs}
 
     def add_to(self, run: Run) -> WrongAnswer | None:
@@ -154,6 +155,7 @@ class ReferenceCheck:
             comparison = varied.add_to(comparer.result(self._flow.random_outputs), session)
         self._failure = self._failure or varied.failure
         if run:
+            self.limit = varied.limit
             self.changed_rows = varied.changed_rows or comparer.changed_rows
         if model is self._head:
             self._worst_trial = (

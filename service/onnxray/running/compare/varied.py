@@ -51,6 +51,7 @@ class VariedComparison:
         self._variations = variations
         self._load = load
         self.failure: Finding | None = None  # On the first variation that only the base runs.
+        self.limit: RuntimeFailure | None = None  # That kept the head from a variation which the base runs.
         self.worst: Variation | None = None  # Of those that stand out and that both run.
         self.changed_rows: list[ChangedRow] = []  # Of the variation whose decisions replace the samples'.
 
@@ -133,6 +134,7 @@ class VariedComparison:
             raise
         except RuntimeFailure as failure:
             if failure.cause != "model":
+                self.limit = failure
                 return [], None
             self.failure = self.failure or self._failure_finding(variation, failure)
             for name in base_outputs:
