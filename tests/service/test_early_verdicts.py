@@ -5,6 +5,9 @@ from contextlib import contextmanager
 import pytest
 
 from onnxray.db import tables
+from onnxray.registry.runs import progress
+from onnxray.report.runs import RunError
+from tests.gate.runs import busy_run, sound_run
 from tests.service.test_runs import check, latest_run, linear, parsed
 from tests.support.servers import eventually
 from tests.support.stack import ok, refused, unique
@@ -89,3 +92,14 @@ def test_a_run_that_is_cancelled_after_its_verdict_keeps_its_checks(service_with
     assert (run["outcome"], [each["code"] for each in run["findings"]]) == ("ran", ["cut_short"])
     assert ok(check(rig, name, "run: {}"), 200)["passed"]
     assert not ok(check(rig, name, "run: {latency: {max: 1000}}"), 200)["passed"]
+
+
+def test_a_cancelled_run_keeps_no_busy_latency_that_was_to_be_timed_again():
+    """A busy figure only warns where the second timing could have failed the limit."""
+
+    def latency_kept(run, pending):
+        return progress._cut_short(run, pending, RunError("The run was cancelled.", cause="setup")).latency_ms
+
+    assert latency_kept(busy_run(30, 1), ["profile", "searches"]) is None
+    assert latency_kept(busy_run(30, 1), ["searches"]).median == 30
+    assert latency_kept(sound_run(30, 30), ["profile", "searches"]).median == 30

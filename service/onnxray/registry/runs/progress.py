@@ -69,8 +69,8 @@ def _cut_short(run: Run, pending: list[Stage], error: RunError) -> Run:
     run.findings.append(Finding("cut_short", "info", message, error.advice, 1, []))
     gap = Gap("self_checks" if "self_checks" in pending else "measurements", message, error.advice)
     run.gaps = [*(run.gaps or ()), gap]
-    # A first figure is too rough to judge every limit by.
-    if "latency" in pending:
+    # A first figure is too rough to judge every limit by. A busy one is timed again before the profile.
+    if "latency" in pending or ("profile" in pending and run.latency_ms and run.latency_ms.machine_busy):
         run.latency_ms = None
     if "ratio" in pending and run.against and not run.against.same_files:
         run.against.latency_ratio = None
