@@ -39,8 +39,8 @@ def network(normal):
 @pytest.fixture
 def decoder(normal):
     """48 is no multiple of the block size."""
-    graph = """(int64[1,n] ids, float[1,m,48] past) => (float[1,k,100] y) {
-        e = Gather(table, ids)  all = Concat<axis=1>(past, e)  h = MatMul(all, w)
+    graph = """(int64[1,n] ids, float[1,m,48] past_key) => (float[1,k,100] y, float[1,k,48] present_key) {
+        e = Gather(table, ids)  present_key = Concat<axis=1>(past_key, e)  h = MatMul(present_key, w)
         tied = Transpose(table)  y = MatMul(h, tied) }"""
     return parsed(graph, table=normal(100, 48), w=normal(48, 48))
 
@@ -87,7 +87,18 @@ def test_a_mode_needs_int8_and_static_needs_samples(fix, network, options):
 def test_a_decoder_gets_blocks_where_the_target_has_them(fix, decoder, normal, target, product):
     result = fix(decoder, target, int8=True)
     assert operators(result.path).count(product) == 2, reasons(result)
-    assert cosine(decoder, result, {"ids": np.int64([[3, 99]]), "past": normal(1, 4, 48)}) > 0.999
+    assert cosine(decoder, result, {"ids": np.int64([[3, 99]]), "past_key": normal(1, 4, 48)}) > 0.999
+
+
+@pytest.mark.parametrize(("cache", "mode"), [("past_key", "weights"), ("past_values", "dynamic")])
+def test_a_decoder_is_known_by_its_cache_and_not_by_integer_inputs(fix, normal, cache, mode):
+    """The first takes embeddings, as a vision-language model's does. The second forecasts a series."""
+    other = "float[1,n,64] inputs_embeds" if cache == "past_key" else "int64[1,1] category"
+    new = "Identity(inputs_embeds)" if cache == "past_key" else "Gather(w, category)"
+    graph = f"""({other}, float[1,m,64] {cache}) => (float[1,k,64] y, float[1,k,64] present_key) {{
+        e = {new}  present_key = Concat<axis=1>({cache}, e)  y = MatMul(present_key, v) }}"""
+    result = fix(parsed(graph, w=normal(64, 64), v=normal(64, 64)), int8=True)
+    assert result.path and result.fix.int8_mode == mode, reasons(result)
 
 
 @pytest.mark.parametrize("has_samples", [True, False])
@@ -199,24 +210,26 @@ def test_weights_that_int8_harms_go_to_float16_if_they_fit(fix, normal, size, dt
 
 def test_a_tied_table_is_stored_once_and_each_block_spans_its_own_range(fix, normal):
     """Every block lies between 0 and its own size, so a value is off by at most half of a 255th of that."""
-    graph = """(int64[b,n] ids, float[b,m,64] past) => (float[b,n,64] e, float[b,k,100] y) {
-        e = Gather(table, ids)  all = Concat<axis=1>(past, e)  tied = Transpose(table)  y = MatMul(all, tied) }"""
+    graph = """(int64[b,n] ids, float[b,m,64] past_key)
+        => (float[b,n,64] e, float[b,k,100] y, float[b,k,64] present_key) {
+        e = Gather(table, ids)  present_key = Concat<axis=1>(past_key, e)
+        tied = Transpose(table)  y = MatMul(present_key, tied) }"""
     sizes = np.repeat(np.float32([1, 2, -4, 0]), 16)
     table = sizes * (normal(100, 64) % 1)
     result = fix(parsed(graph, table=table), int8=True)
     assert result.path, reasons(result)
     assert sum(np.prod(each.dims) == table.size for each in onnx.load(result.path).graph.initializer) == 1
     ids = np.arange(-50, 50).reshape(2, 50)
-    rows, _ = run(result.path, {"ids": ids, "past": normal(2, 1, 64)})
+    rows, *_ = run(result.path, {"ids": ids, "past_key": normal(2, 1, 64)})
     assert (np.abs(rows - table[ids]) <= np.abs(sizes) / 509).all()
 
 
 @pytest.mark.parametrize(("tokens", "spared"), [(100, []), (500, ["values"]), (900, ["values", "last"])])
 def test_a_decoder_spares_its_values_and_then_its_last_products_within_a_share(fix, normal, tokens, spared):
     """4% of the weights are 758, 2,806 and 4,854, and each of the three small products has 2,048."""
-    graph = """(int64[1,n] ids, float[1,32,m] past) => (float[1,32,k] present, float[1,n,t] y) {
+    graph = """(int64[1,n] ids, float[1,32,m] past_key) => (float[1,32,k] present_key, float[1,n,t] y) {
         e = Gather(table, ids)  [values] v = MatMul(e, w)  turned = Transpose<perm=[0,2,1]>(v)
-        present = Concat<axis=2>(past, turned)
+        present_key = Concat<axis=2>(past_key, turned)
         a = MatMul(e, down)  [last] b = MatMul(a, up)  y = MatMul(b, head) }"""
     small = {"w": normal(64, 32), "down": normal(64, 32), "up": normal(32, 64)}
     model = parsed(graph, table=normal(tokens, 64), head=normal(64, tokens), **small)

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from onnxray.analysis.decoders import find_decoder
 from onnxray.fixing.precision.weights import NARROW, SIGNED, UNSIGNED, Grid
 from onnxray.report import Report
 from onnxray.report.fixes import FixOptions, Int8Mode
@@ -69,7 +70,8 @@ class Scheme:
 
 
 def choose_scheme(options: FixOptions, report: Report, target: Target | None, has_samples: bool) -> Scheme:
-    is_decoder = _is_decoder(report)
+    decoder = find_decoder(report.summary.inputs, report.summary.outputs)
+    is_decoder = bool(decoder and decoder.past)  # With no past, it only reads whole prompts.
     has_dynamic = _has(target, *_DYNAMIC_OPERATORS)
     has_static = _has(target, "QuantizeLinear", "DequantizeLinear")
     needs_static = target is not None and (
@@ -99,13 +101,6 @@ def _has_blocks(target: Target | None) -> bool:
     release = [int(number) for number in re.findall(r"\d+", target.version or "")[:2]]
     is_recent = (target.onnx_runtime or target.fallback is not None) and release >= _FIRST_RELEASE_WITH_BLOCKS
     return is_recent and not target.qdq_units and _has(target, "com.microsoft::MatMulNBits")
-
-
-def _is_decoder(report: Report) -> bool:
-    """Returns whether it takes tokens and a cache of the earlier ones."""
-    inputs = report.summary.inputs
-    takes_tokens = any(port.dtype in ("int32", "int64") and len(port.shape or ()) == 2 for port in inputs)
-    return takes_tokens and any(re.search("past|cache", port.name) for port in inputs)
 
 
 def _is_convolutional(report: Report) -> bool:
