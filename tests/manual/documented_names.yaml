@@ -29,7 +29,7 @@ commands:
   check: [--accept, --against, --baseline, --dim, --json, --junit, --markdown, --memory, --policy,
     --samples, --shape, --target, --task, --timeout, --value]
   fix: [--dim, --float16, --int8, --int8-mode, --json, --max-accuracy-drop, --memory, --min-cosine, --min-kept, --output,
-    --repair, --samples, --shape, --target, --task, --timeout, -o]
+    --repair, --samples, --shape, --target, --task, --timeout, --unconfined, -o]
   probe: [--cache-dir, --id, --operator, --provider, --provider-option, --runtime, --unconfined, --url, -o]
   push: [--accept, --base-branch, --branch, --build-url, --bundle, --comment, --commit, --dim, --json,
     --junit, --markdown, --model, --policy, --pull-request, --retries, --samples, --shape, --tag, --timeout,

@@ -148,6 +148,23 @@ def test_a_driver_that_needs_more_runs_only_if_the_user_says_so(needy_driver, tm
     assert (run["outcome"], run["confined"]) == ("ran", False) and "--unconfined" in run["why_not_confined"]
 
 
+@pytest.mark.long
+def test_such_a_driver_verifies_a_fix_only_if_the_user_says_so(needy_driver, tmp_path):
+    needy_driver.write_text(str(tmp_path / "model.onnx"))
+    command = [
+        "fix",
+        str(tmp_path / "model.onnx"),
+        "-o",
+        str(tmp_path / "out.onnx"),
+        "--target",
+        "ort-webgpu",
+    ]
+    predicted = json.loads(CliRunner().invoke(cli, [*command, "--json"]).stdout)
+    assert predicted["verified_on_target"] is False and "--unconfined" in str(predicted["notes"])
+    verified = CliRunner().invoke(cli, [*command, "--unconfined", "--json"])
+    assert verified.exit_code == 0 and json.loads(verified.stdout)["verified_on_target"], verified.output
+
+
 def test_a_restart_that_fails_is_the_machines_fault_and_lifts_nothing(needy_driver, tmp_path):
     with RuntimeProcess(provider="WebGPU") as process:
         process.identify()

@@ -107,6 +107,13 @@ def memory_option() -> Callable[[Command], Command]:
     return bytes_option("--memory", "8GiB", "The runtime's memory limit.")
 
 
+unconfined_option = click.option(
+    "--unconfined",
+    is_flag=True,
+    help="Give the runtime all your rights, for a driver that needs them. Only for models that you trust.",
+)
+
+
 def runtime_options(command: Callable[..., Any]) -> Callable[..., Any]:
     runtimes = click.Choice(list(RUNTIMES), case_sensitive=False)
     runtime = click.option(
@@ -125,12 +132,7 @@ def runtime_options(command: Callable[..., Any]) -> Callable[..., Any]:
         callback=_read_provider_options,
         help="An option of the provider, such as device_id=1.",
     )
-    unconfined = click.option(
-        "--unconfined",
-        is_flag=True,
-        help="Give the runtime all your rights, for a driver that needs them. Only for models that you trust.",
-    )
-    return runtime(provider(provider_options(unconfined(command))))
+    return runtime(provider(provider_options(unconfined_option(command))))
 
 
 def _read_provider_options(

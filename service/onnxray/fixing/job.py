@@ -69,12 +69,14 @@ def fix_model(
     samples_name: str | None = None,
     limits: RunLimits = DEFAULT_LIMITS,
     process: RuntimeProcess | None = None,
+    unconfined: bool = False,
 ) -> FixResult:
     """Writes a verified model called `name` into `folder`, or writes nothing and says what is in the way.
 
     `folder` also holds the scratch files meanwhile. Raises
     OptionsError or SamplesError for a request that does not fit the model. Whatever else happens is an answer.
     A caller with many models that it trusts can pass one `process` for them all.
+    `unconfined` applies only to the target's engine, and never to ONNX Runtime on the CPU.
     """
     try:
         check_options(options)
@@ -96,7 +98,7 @@ def fix_model(
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".onnxray-", dir=folder)))
         process = process or stack.enter_context(RuntimeProcess(limits=limits, scratch=scratch))
         process.deadline = time.monotonic() + process.limits.seconds
-        job = _Job(deepcopy(fix), model, target, scratch.absolute(), process, cases, expecting)
+        job = _Job(deepcopy(fix), model, target, scratch.absolute(), process, cases, expecting, unconfined)
         try:
             try:
                 result = job.perform(name)
@@ -130,7 +132,9 @@ class _Job:
         process: RuntimeProcess,
         cases: list[Trial],
         expecting: list[Trial],
+        unconfined: bool,
     ) -> None:
+        self._unconfined = unconfined
         self._cases = cases
         self._expecting = expecting
         self.draft: Draft | None = None
@@ -162,7 +166,9 @@ class _Job:
             self._scratch / "fixed",
         )
         scratch.mkdir()
-        job = _Job(fix, self._source, self._target, scratch, self._process, cases, self._expecting)
+        job = _Job(
+            fix, self._source, self._target, scratch, self._process, cases, self._expecting, self._unconfined
+        )
         try:
             result = job.perform(name)
         except (CannotFixError, RuntimeFailure, OptionsError):
@@ -229,7 +235,9 @@ class _Job:
             declare_outputs(draft, facts)
         if options.float16 or options.int8:
             raise_opset_for_precision(draft, int8)
-        for_target = target and TargetStep(self.fix, draft, target, reference, stack, self._scratch)
+        for_target = target and TargetStep(
+            self.fix, draft, target, reference, stack, self._scratch, self._unconfined
+        )
         if for_target:
             for_target.rewrite()
         goal = goal_for(options, draft.original.report, approximates=True)

@@ -70,10 +70,12 @@ def fix(
     task: str | None = None,
     timeout: float = DEFAULT_LIMITS.seconds,
     memory: int | str = DEFAULT_LIMITS.memory_bytes,
+    unconfined: bool = False,
 ) -> Fix:
     """Writes a cleaned, rewritten or quantized copy of the model to `out`, verified by running both.
 
     If the goal cannot be met, nothing is written and `obstacles` says why. The model itself is never changed.
+    `unconfined` gives the target's engine all your rights, for a driver that needs them.
     """
     output, sizes, limits = Path(out), input_sizes(dims, shapes), run_limits(timeout, memory)
     options = FixOptions(
@@ -109,6 +111,7 @@ def fix(
                 target=chosen,
                 samples=samples_path,
                 process=process,
+                unconfined=unconfined,
             )
     written = " and ".join(clean_text(str(path)) for path in (output, *result.data.values()))
     return Fix.of(result.fix, name=opened.name, written=written)

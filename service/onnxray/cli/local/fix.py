@@ -10,7 +10,7 @@ import click
 
 from onnxray.cli.local.common import MODEL, exit_codes, print_json, print_outline
 from onnxray.cli.local.progress import showing_progress
-from onnxray.cli.options import limit_options, samples_option, task_option, usage_errors
+from onnxray.cli.options import limit_options, samples_option, task_option, unconfined_option, usage_errors
 from onnxray.fixing import DEFAULT_LIMITS
 from onnxray.fixing.progress import PROGRESS
 from onnxray.library.fix import fix
@@ -62,6 +62,7 @@ from onnxray.text.quantities import parse_share
 @samples_option("Real inputs to verify and calibrate on: an .npz or .npy, or a folder or archive of cases.")
 @task_option
 @limit_options("fix", DEFAULT_LIMITS.seconds)
+@unconfined_option
 @click.option("--json", "as_json", is_flag=True, help="Print the answer as JSON.")
 def command(
     file: str,
@@ -80,6 +81,7 @@ def command(
     task: str | None,
     timeout: int,
     memory: int,
+    unconfined: bool,
     as_json: bool,
 ) -> None:
     """Write a cleaned, rewritten or quantized copy of FILE, verified by running it against FILE.
@@ -107,6 +109,7 @@ def command(
             task=task,
             timeout=timeout,
             memory=memory,
+            unconfined=unconfined,
         )
     if as_json:
         print_json(result)

@@ -78,17 +78,22 @@ class Trying:
 
 
 @contextmanager
-def start_engine(target: Target, cpu: RuntimeProcess, scratch: Path) -> Iterator["Engine"]:
+def start_engine(target: Target, cpu: RuntimeProcess, scratch: Path, unconfined: bool) -> Iterator["Engine"]:
     """Raises NoEngineError if the target's engine, in a release that it describes, is not at hand."""
     described = _described(target)
     if described.id.startswith(ORT_CPU_PREFIX):
         process = cpu
     elif provider := provider_of(described.id):
         process = RuntimeProcess(
-            cpu.runtime, cpu.limits, provider, provider_options_of(described.id), scratch
+            cpu.runtime,
+            cpu.limits,
+            provider,
+            provider_options_of(described.id),
+            scratch,
+            unconfined=unconfined,
         )
     elif (runtime := runtime_of(described.id)) in RUNTIME_TITLES and described.id in builtin_targets():
-        process = RuntimeProcess(runtime, cpu.limits, scratch=scratch)
+        process = RuntimeProcess(runtime, cpu.limits, scratch=scratch, unconfined=unconfined)
     else:
         raise NoEngineError(f"onnxray cannot run {target.id}.")
     with ExitStack() as stack:

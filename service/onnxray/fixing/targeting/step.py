@@ -26,7 +26,14 @@ class TargetStep:
     """The engine's process ends with `stack`."""
 
     def __init__(
-        self, fix: Fix, draft: Draft, target: Target, reference: Original, stack: ExitStack, scratch: Path
+        self,
+        fix: Fix,
+        draft: Draft,
+        target: Target,
+        reference: Original,
+        stack: ExitStack,
+        scratch: Path,
+        unconfined: bool,
     ) -> None:
         self._fix = fix
         self._draft = draft
@@ -36,7 +43,7 @@ class TargetStep:
         self._why_not_verified: str | None = None
         self._run: Run | None = None  # Of the draft as it stands, if the engine answered it correctly.
         try:
-            self._engine = stack.enter_context(start_engine(target, draft.process, scratch))
+            self._engine = stack.enter_context(start_engine(target, draft.process, scratch, unconfined))
         except NoEngineError as error:
             self._why_not_verified = str(error)
 
