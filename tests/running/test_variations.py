@@ -7,6 +7,8 @@ from click.testing import CliRunner
 
 from onnxray.cli.main import cli
 from onnxray.running import RunLimits
+from onnxray.running.runtimes.base import RuntimeFailure
+from onnxray.running.session.client import RemoteSession
 from tests.running.models import alarms, finding, ints, model
 from tests.support.builders import noise
 
@@ -74,6 +76,21 @@ def test_a_head_that_fails_where_the_base_runs_is_an_error_with_its_node(run_of)
     failure = finding(run, "fails_to_run")
     assert "a long input (frames=" in failure.message and "Add" in failure.message
     assert run.against.cosine is None and run.against.worst_inputs.shapes["x"][1] > 100
+
+
+def test_a_size_that_only_the_head_lacks_the_memory_for_leaves_a_gap(run_of, monkeypatch):
+    real, long_inputs = RemoteSession.run, []
+
+    def run(session, feed):
+        if feed["x"].shape[1] > 100 and (
+            long_inputs.append(feed) or len(long_inputs) > 1
+        ):  # The base goes first.
+            raise RuntimeFailure("It needs more memory than the limit of 1 GB.", "memory")
+        return real(session, feed)
+
+    monkeypatch.setattr(RemoteSession, "run", run)
+    gaps = run_of(positions(COUNTED + " unused = Neg(x)"), positions(COUNTED), cut_short=True).gaps
+    assert any("Not all sizes were compared" in gap.message and "--memory" in gap.advice for gap in gaps)
 
 
 SOUND = {

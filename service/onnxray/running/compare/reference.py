@@ -156,6 +156,7 @@ class ReferenceCheck:
         self._failure = self._failure or varied.failure
         if run:
             self.limit = varied.limit
+            run.findings += varied.findings_of_limits()
             self.changed_rows = varied.changed_rows or comparer.changed_rows
         if model is self._head:
             self._worst_trial = (

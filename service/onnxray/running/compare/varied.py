@@ -18,7 +18,7 @@ from onnxray.running.checks.failures import read_failure
 from onnxray.running.compare.changed_samples import ChangedRow
 from onnxray.running.compare.decisions import DecisionCounter
 from onnxray.running.compare.outputs import OutputComparer
-from onnxray.running.findings import bounded, run_finding
+from onnxray.running.findings import MORE_MEMORY, bounded, run_finding
 from onnxray.running.float16 import computes_in_float16
 from onnxray.running.inputs.variations import Variation, Variations
 from onnxray.running.items import arrays_in, count_non_finite, is_float
@@ -113,6 +113,11 @@ class VariedComparison:
             worst_inputs=worst_inputs,
             decisions=decisions,
         )
+
+    def findings_of_limits(self) -> list[Finding]:
+        if self.limit is None or self.limit.cause != "memory":
+            return []
+        return [run_finding("cut_short", f"Not all sizes were compared. {self.limit.message}", MORE_MEMORY)]
 
     def _run_by_base(self, random: Collection[str]) -> Iterator[tuple[Variation, Feed]]:
         for alternatives in self._variations.against(self._base.staged.report):

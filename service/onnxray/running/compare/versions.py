@@ -244,6 +244,7 @@ class VersionComparer:
             outputs, compared = self._compare_outputs(session, trials, variations)
             with self._steps.needed("Other sizes were not compared"):
                 outputs = varied.add_to(outputs, session)
+                self._findings += varied.findings_of_limits()
         self.changed_rows = varied.changed_rows or self.changed_rows
         if varied.failure:
             self._findings.append(varied.failure)
