@@ -21,7 +21,6 @@ from onnxray.modelfile.editing import all_nodes
 from onnxray.probing.runtime import CachedLoader, RuntimeLoader
 from onnxray.probing.seeds import Seed, all_seeds
 from onnxray.probing.target import probe_target
-from onnxray.probing.thrift import PROBES_PER_OPERATOR
 from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.running.session.client import RuntimeProcess
 from onnxray.targets.catalog import DATA, builtin_targets
@@ -33,7 +32,7 @@ from scripts.held_out import family, held_out_families
 
 PROBED = ("openvino", "tract", "mnn", "ncnn", "opencv-4", "ort-qnn")
 CACHE = Path(__file__).parent.parent / ".tools" / "probes"
-_QNN_PROBES_PER_OPERATOR = 80
+_LISTING_ONLY_PROBED = ("ncnn", "opencv-4")  # They have no list of operators but what the probes show.
 
 Facts = dict[str, tuple[Entry, ...]]
 
@@ -51,20 +50,17 @@ def probed_target(target_id: str, seeds: list[Seed], operators: set[str]) -> Tar
     with RuntimeProcess(runtime_of(target_id), provider=provider_of(target_id)) as process:
         loader = loader_for(target_id, process)
         blank, cached = loader.blank_target(), CachedLoader(loader, CACHE, seeds, stored.converter_runtime)
-        most = _QNN_PROBES_PER_OPERATOR if loader.fallback else PROBES_PER_OPERATOR.get(process.runtime)
         if not operators:
             source = Source(stored.source and stored.source.repo, package=f"PyPI {loader.identity}")
             base = replace(
                 stored, version=blank.version, source=source, caveats=(*blank.caveats, *stored.caveats[1:])
             )
-            if process.runtime in PROBES_PER_OPERATOR:  # These list only what a probe has shown.
+            if target_id in _LISTING_ONLY_PROBED:
                 base = replace(base, ops={})
-            target = probe_target(base, seeds, cached, _show_progress, per_operator=most)
+            target = probe_target(base, seeds, cached, _show_progress)
         elif blank.version == stored.version:
             chosen = [seed for seed in seeds if operators & _operators_in(seed)]
-            found = probe_target(
-                stored, chosen, cached, _show_progress, blames_types=False, per_operator=most
-            )
+            found = probe_target(stored, chosen, cached, _show_progress, blames_types=False)
             target = _with_facts_of(stored, found, operators)
         else:
             sys.exit(f"The target describes {target_id} {stored.version}, so probe all of {blank.version}.")

@@ -10,8 +10,8 @@ from onnxray.probing.seeds import Seed
 _ONE_IN = 4
 # Once the probes or the rules are changed in the light of a score's misses, raise this to draw other tests.
 _DRAW = 2
-# These were developed on the misses of quarter 0. Another quarter shares no test with it, as a new draw would.
-_QUARTERS: dict[str | None, int] = {"ncnn": 1, "opencv-4": 1, "ort-qnn": 1}
+# These were developed on the misses of the other three quarters. To change them again, raise the draw.
+_QUARTERS: dict[str | None, int] = {"ncnn": 2, "opencv-4": 2, "ort-qnn": 2}
 
 
 def family(name: str) -> str:

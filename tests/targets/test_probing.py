@@ -188,13 +188,3 @@ def test_a_slice_of_the_held_out_models(tmp_path, unseen, name, most_misses):
     assert 0 < sum(result.error is None for result in results) < len(results)
     assert len([result for result in results if result.falsely_blocked]) <= 1
     assert len([result for result in results if not result.agrees]) <= most_misses
-
-
-def test_thrift_gives_up_on_an_operator_that_never_loads_and_still_finds_limits(tmp_path, seeds):
-    runtimes, chosen = {None: Picky(), 30: Picky()}, of(seeds, "Sin", "Cos")
-    for most, runtime in runtimes.items():
-        loader = CachedLoader(runtime, tmp_path / str(most))
-        target = probe_target(BLANK, chosen, loader, lambda *_: None, blames_types=False, per_operator=most)
-        assert list(target.ops) == ["ai.onnx::Cos"]
-        assert target.failures["ai.onnx::Cos"][0].types == {"T": {"float64"}}
-    assert runtimes[30].loads < runtimes[None].loads

@@ -42,6 +42,11 @@ CASES = {
         {"DynamicQuantizeLinear", "MatMulInteger"},
     ),
     "windows": (between_products(TRANSPOSE.format([0, 1, 3, 2, 4, 5]), SHAPES), 1, set()),
+    "a batch of blocks to depth": (
+        between_products(TRANSPOSE.format([0, 3, 5, 1, 2, 4]), SHAPES),
+        2,
+        {"Reshape", "Transpose"},
+    ),
     "six real axes": (
         between_products(TRANSPOSE.format([5, 3, 1, 4, 2, 0]), SHAPES),
         2,

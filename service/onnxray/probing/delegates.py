@@ -3,17 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
-from itertools import permutations, product
+from itertools import product
 
 import numpy as np
 from msgspec.structs import replace
 from onnx import ModelProto, TensorProto, helper, numpy_helper, parser
 
-from onnxray.probing.edits import opset_of
 from onnxray.probing.probes import operator_of, spread
 from onnxray.probing.runtime import SUBJECT, CachedLoader, Observation, Outcome, UndecidedError
 from onnxray.probing.seeds import Seed, layer_seed
-from onnxray.probing.thrift import types_in
 from onnxray.report.compatibility import QUANTIZERS, Pattern
 from onnxray.running.runtimes.base import Array
 from onnxray.targets.spec import Target
@@ -39,9 +37,6 @@ _FLOAT64_INSIDE = (
 _FLOAT64_AT_A_CUT = "(double[1,4] x) => (double[1,4] y) { a = Add(x, x)  b = Add(a, a)  y = Add(b, b) }"
 _HIGHEST_RANK = 8
 
-_CEILING, _PADDING = ", ceil_mode = 1, strides = [2, 2]", ", pads = [1, 1, 1, 1]"
-_POOL_SETTINGS = ("", _CEILING, _CEILING + _PADDING, ', auto_pad = "VALID"', ', auto_pad = "SAME_UPPER"')
-_AVERAGE_SETTINGS = (", count_include_pad = 1" + _PADDING, ", count_include_pad = 1" + _CEILING)
 # An operator, the shapes of its data and its weight, and the weight's axis of channels.
 _WEIGHT_READERS = (
     ("MatMul", "3,2", "2,2", 1),
@@ -94,52 +89,8 @@ def is_fair(model: ModelProto) -> bool:
     )
 
 
-def thinned(models: Iterable[ModelProto], most: int) -> list[ModelProto]:
-    """Returns so many of an operator's probes in its commonest opset and types, and a few in each other combination.
-
-    A provider compiles each probe that it takes, and ONNX Runtime hides most of an opset's details from it.
-    """
-    groups: dict[str, dict[object, list[ModelProto]]] = defaultdict(lambda: defaultdict(list))
-    for model in models:
-        groups[operator_of(model)][opset_of(model), *sorted(types_in(model))].append(model)
-    kept = []
-    for by_form in groups.values():
-        commonest, *others = sorted(by_form.values(), key=len, reverse=True)
-        kept += spread(commonest, most)
-        kept += [model for group in others for model in spread(group, 2 + len(group) // 8)]
-    return kept
-
-
 def delegate_seeds() -> list[Seed]:
-    """Returns the forms that the node tests confound with something else. Each is tried just as it is.
-
-    Resize and the pools come at sizes where their rounding matters and where it does not, CastLike with a second
-    input that is not empty, Cast between the usual types, and DequantizeLinear on a weight.
-    """
-    roundings = [
-        f'nearest_mode = "{each}"' for each in ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
-    ]
-    resizes = [
-        f"""(float[1,2,6,6] x) => (y) <int64[4] s = {{1, 2, {side}, {side}}}> {{
-        y = Resize <{setting}, coordinate_transformation_mode = "{mode}"> (x, "", "", s) }}"""
-        for setting in (*roundings, 'mode = "linear"', 'mode = "cubic"')
-        for mode in ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")
-        for side in (3, 10, 12)
-    ]
-    pools = [
-        f"""({dtype}[1,2,{side},{side}] x) => (y) {{ y = {op_type} <kernel_shape = [{window}, {window}]{more}> (x) }}"""
-        for op_type in ("AveragePool", "MaxPool", "LpPool")
-        for dtype, side, window in (("float", 8, 3), ("float", 7, 3), ("float16", 7, 2), ("float16", 8, 2))
-        for more in (*_POOL_SETTINGS, *(_AVERAGE_SETTINGS if op_type == "AveragePool" else ()))
-    ]
-    casts = [
-        f"({source}[2,3] x, {like}[2,3] like) => (y) {{ y = CastLike(x, like) }}"
-        for source, like in product(("float", "float16", "double", "int32"), repeat=2)
-    ]
-    casts += [
-        f"({source}[2,3] x) => (y) {{ y = Cast <to = {TensorProto.DataType.Value(result.upper())}> (x) }}"
-        for source, result in permutations(("float", "float16", "int32", "int64", "bool"), 2)
-    ]
+    """Returns DequantizeLinear on a weight, for each of its readers. Each is tried just as it is."""
     weights = [
         f"""(float[{shape}] x) => (y) <{dtype}[{kernel}] w = {{1, 2, 3, 4}}, float[2] s = {{0.1, 0.2}},
         {dtype}[2] z = {{0, 0}}> {{ [{SUBJECT}] d = DequantizeLinear <axis = {axis}> (w, s, z)
@@ -147,8 +98,7 @@ def delegate_seeds() -> list[Seed]:
         for dtype in ("int8", "uint8")
         for reader, shape, kernel, axis in _WEIGHT_READERS
     ]
-    graphs = (*resizes, *pools, *casts, *weights)
-    return [layer_seed(f"delegate_{number}", 22, graph) for number, graph in enumerate(graphs)]
+    return [layer_seed(f"delegate_{number}", 22, graph) for number, graph in enumerate(weights)]
 
 
 def qdq_probes(tried: Iterable[tuple[ModelProto, Observation]]) -> list[ModelProto]:

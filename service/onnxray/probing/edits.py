@@ -17,6 +17,13 @@ from onnx import (
 from onnxray.modelfile.editing import item_type
 
 TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+_ATTRIBUTE_TYPES = (
+    TensorProto.FLOAT,
+    TensorProto.FLOAT16,
+    TensorProto.DOUBLE,
+    TensorProto.INT32,
+    TensorProto.INT64,
+)
 
 
 def opset_of(model: ModelProto) -> int | None:
@@ -120,7 +127,7 @@ def _fit_to_schema(graph: GraphProto, newest: defs.OpSchema, schema: defs.OpSche
             elements = numpy_helper.to_array(stored[value]).ravel().tolist()
             kind = schema.attributes[name].type
             is_list = kind in (defs.OpSchema.AttrType.INTS, defs.OpSchema.AttrType.FLOATS)
-            if not elements:
+            if not elements or stored[value].data_type not in _ATTRIBUTE_TYPES:
                 break
             node.attribute.append(helper.make_attribute(name, elements if is_list else elements[0]))
             graph.initializer.remove(stored[value])

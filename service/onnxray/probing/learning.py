@@ -1,10 +1,13 @@
 """Finds the few rules that tell an operator's refused uses from those that load.
 
-A false alarm costs more than a miss, so no rule may match any use that loaded.
+A false alarm costs more than a miss, so a rule may match hardly any use that loaded: a wrong computation
+sometimes gives the right answer.
 """
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -12,7 +15,7 @@ from msgspec.structs import replace
 from onnxray.analysis.operators.schemas import revisions
 from onnxray.probing.edits import TYPE_ATTRIBUTES
 from onnxray.report.base import DEFAULT_DOMAIN, Json
-from onnxray.report.compatibility import BROADCASTING, Operand, OperatorUse
+from onnxray.report.compatibility import BROADCASTING, Operand, OperatorUse, Trait
 from onnxray.report.graph import PER_AXIS_DEFAULTS
 from onnxray.targets.catalog import Signature, operator_table
 from onnxray.targets.judging.rules import attribute_value, failure_miss, has_last_axis
@@ -21,9 +24,17 @@ from onnxray.targets.spec import Entry, OpsetRange, Rule, Target
 ANY_PROBED_RUNTIME = Target("probe", "probe", probes=1)
 
 _CONTROL_FLOW = ("If", "Loop", "Scan")
+_JOINING = ("Concat", "Max", "Mean", "Min", "Sum")
 _LIKELY, _POSSIBLE, _UNLIKELY = 1, 2, 4
-_MOST_CONDITIONS = 4
-_HIGHEST_COST = 5  # A rule that costs more fits its probes by chance, and blocks other models falsely.
+_MOST_CONDITIONS = 5
+_COST_OF_ONE_FAILURE = 4  # A rule may cost this, and more for each doubling of the failures that it explains.
+_COST_PER_DOUBLING = 1.5
+# How many failures a rule must explain for each working use that it matches: of refusals, of wrong answers,
+# and of a rule that gives only `unknown`.
+_PRICE_OF_A_LOAD, _PRICE_OF_A_RIGHT_ANSWER, _PRICE_IN_DOUBT = 15, 4, 1
+_FEWEST_IN_DOUBT = 8
+_MANY = 100  # Uses that work.
+_NOTABLE_SHARE = 0.1  # Of a rule's failures, for their kind to be named.
 _BEAM = 40
 
 Uses = int  # A set of uses, with a bit for each.
@@ -57,7 +68,9 @@ def matches(use: OperatorUse, failure: Entry) -> bool:
     return failure_miss(use, failure, ANY_PROBED_RUNTIME) is not None
 
 
-def conditions_of(use: OperatorUse, input_count: int, attributes: Iterable[str]) -> Iterator[Condition]:
+def conditions_of(
+    use: OperatorUse, input_count: int, attributes: Iterable[str], traits: Iterable[Trait] = ()
+) -> Iterator[Condition]:
     """Yields what is so of a use. The other arguments span all the uses of its operator."""
     for parameter, dtype in use.types.items():
         if dtype is not None:
@@ -86,6 +99,11 @@ def conditions_of(use: OperatorUse, input_count: int, attributes: Iterable[str])
         yield Condition(_LIKELY, unless=(Rule(no_broadcast=True),))
     elif use.op_type in BROADCASTING:
         yield Condition(_POSSIBLE, rules=(Rule(no_broadcast=True),))
+    for trait in traits:
+        has = (Rule(without=trait),)
+        yield Condition(_POSSIBLE, unless=has) if trait in use.traits else Condition(_POSSIBLE + 1, rules=has)
+    if use.product is not None:
+        yield Condition(_POSSIBLE, rules=(Rule(product=(use.product,)),))
     if use.untyped_body:
         yield Condition(_LIKELY, unless=(Rule(typed_body=True),))
     if use.unusual_rounding:
@@ -100,7 +118,12 @@ def conditions_of(use: OperatorUse, input_count: int, attributes: Iterable[str])
 
 
 def does_nothing(use: OperatorUse) -> bool:
-    return use.op_type == "Identity" or (use.op_type == "Cast" and len(set(use.types.values())) == 1)
+    if use.op_type in _JOINING:
+        return len(use.inputs) == 1
+    if use.op_type == "Cast":
+        return len(set(use.types.values())) == 1
+    is_unchanged = "unchanged_shape" in use.traits and use.op_type not in ("Transpose", "Slice")
+    return is_unchanged or (use.op_type in ("Identity", "Dropout") and use.output_count == 1)
 
 
 def form_of(use: OperatorUse) -> str:
@@ -164,6 +187,10 @@ def _of_input(position: int, operand: Operand | None) -> Iterator[Condition]:
         yield Condition(_LIKELY, unless=(Rule(input=position, max_free_axes=1),))
     if operand.rank is not None:
         yield Condition(_POSSIBLE + 1, rules=(present, Rule(input=position, rank=(operand.rank,))))
+        if operand.rank < 4:
+            yield Condition(
+                _POSSIBLE + 1, rules=(present, Rule(input=position, rank=tuple(range(operand.rank + 1))))
+            )
         for highest in range(operand.rank):
             yield Condition(_POSSIBLE, unless=(Rule(input=position, rank=tuple(range(highest + 1))),))
 
@@ -174,9 +201,10 @@ def _of_attribute(name: str, use: OperatorUse) -> Iterator[Condition]:
     if name not in use.defaults:
         way_out = Rule(attribute=name, must_be="absent") if name in use.attributes else present
         yield Condition(_POSSIBLE, unless=(way_out,))
-    if isinstance(value, list):
-        if name in PER_AXIS_DEFAULTS and any(each != PER_AXIS_DEFAULTS[name] for each in value):
-            yield Condition(_POSSIBLE, unless=(Rule(attribute=name, all_equal=PER_AXIS_DEFAULTS[name]),))
+    if name in PER_AXIS_DEFAULTS:
+        plain = (Rule(attribute=name, all_equal=PER_AXIS_DEFAULTS[name]),)
+        is_plain = not isinstance(value, list) or all(each == PER_AXIS_DEFAULTS[name] for each in value)
+        yield Condition(_POSSIBLE + 1, rules=plain) if is_plain else Condition(_POSSIBLE, unless=plain)
     elif isinstance(value, int | float | str):
         if value != default and isinstance(default, int | float):
             yield Condition(
@@ -223,11 +251,14 @@ def with_certainty(failure: Entry, loaded: Sequence[OperatorUse], refused: Seque
         limits += [Rule(input=position, must_be="absent") for position in others]
     shared = tuple(rule for rule in limits if all(matches(use, Entry(rules=(rule,))) for use in evidence))
     # The node tests have many empty inputs, and real models few.
+    is_about_emptiness = any(
+        rule.must_be == "non_empty" or rule.without == "empty_output" for rule in failure.unless
+    )
     non_empty = (Rule(input=position, must_be="non_empty") for position in range(_input_count(uses)))
     empty = tuple(
         rule
         for rule in non_empty
-        if rule not in failure.unless and all(matches(use, Entry(unless=(rule,))) for use in evidence)
+        if not is_about_emptiness and all(matches(use, Entry(unless=(rule,))) for use in evidence)
     )
     return replace(failure, certain_for=Entry(rules=shared, unless=empty)) if shared or empty else failure
 
@@ -294,29 +325,82 @@ def _is_implied(exception: Rule, rules: Sequence[Rule]) -> bool:
     return exception.must_be == "absent" and bool(of_input)
 
 
-def failures_of(loaded: Sequence[OperatorUse], refused: Sequence[OperatorUse]) -> list[Entry]:
-    """Returns entries for `failures` that match as many of the refused uses of one operator as can be."""
-    uses = [*refused, *loaded]
-    all_refused = (1 << len(refused)) - 1
-    all_loaded = ((1 << len(uses)) - 1) ^ all_refused
-    meeting = _uses_by_condition(refused, uses)
-    entries = []
-    unexplained = all_refused
-    while found := _best_rule(meeting, unexplained, all_loaded):
-        conditions, matched = found
-        evidence = [use for index, use in enumerate(refused) if matched >> index & 1]
-        entries.append(_within_evidence(as_entry(conditions), evidence))
-        unexplained &= ~matched
-    return [with_certainty(entry, loaded, refused) for entry in _merged(entries)]
+class Evidence(NamedTuple):
+    """The uses of one operator, by what became of them."""
+
+    refused: Sequence[OperatorUse] = ()
+    wrong: Sequence[OperatorUse] = ()
+    right: Sequence[OperatorUse] = ()
+    unjudged: Sequence[OperatorUse] = ()  # They loaded, which says nothing against a wrong answer.
+
+
+class _Sets(NamedTuple):
+    refused: Uses
+    wrong: Uses
+    right: Uses
+    unjudged: Uses
+
+    def has_wrong_answers(self, matched: Uses) -> bool:
+        return _is_notable(self.wrong, matched & (self.refused | self.wrong))
+
+    def exceptions(self, matched: Uses) -> Uses:
+        return matched & (self.right if self.has_wrong_answers(matched) else self.right | self.unjudged)
+
+
+def _is_notable(kind: Uses, failures: Uses) -> bool:
+    return (kind & failures).bit_count() > _NOTABLE_SHARE * failures.bit_count()
+
+
+def failures_of(evidence: Evidence) -> list[Entry]:
+    """Returns entries for `failures` that match as many of an operator's failing uses as can be.
+
+    Refusals and wrong answers are learnt together, since one fault may end in either, by the sizes.
+    """
+    if not evidence.refused and not evidence.wrong:
+        return []
+    uses = [use for group in evidence for use in group]
+    ends = list(accumulate(map(len, evidence), initial=0))
+    sets = _Sets(*((1 << end) - (1 << start) for start, end in pairwise(ends)))
+    failed, loaded = uses[: ends[2]], uses[ends[2] :]
+    meeting = _uses_by_condition(failed, uses)
+    sure, doubtful = [], []
+    unexplained = sets.refused | sets.wrong
+    for is_sure in (True, False):
+        while found := _best_rule(meeting, unexplained, sets, is_sure=is_sure):
+            conditions, matched = found
+            shown_by = [use for index, use in enumerate(failed) if matched >> index & 1]
+            entry = _within_evidence(as_entry(conditions), shown_by)
+            if sets.has_wrong_answers(matched):
+                is_mixed = _is_notable(sets.refused, matched & unexplained)
+                entry = replace(entry, wrong_answer=True, fatal=is_mixed)
+            if is_sure:
+                sure.append(entry)
+            else:
+                count = (matched & unexplained).bit_count()
+                share = count / (count + sets.exceptions(matched).bit_count())
+                doubtful.append(replace(entry, failed_share=round(share, 2)))
+            unexplained &= ~matched
+    kept = [entry for entry in _merged(sure) if len(loaded) < _MANY or not _is_a_coincidence(entry, failed)]
+    return [*(with_certainty(entry, loaded, failed) for entry in kept), *doubtful]
+
+
+def _is_a_coincidence(entry: Entry, failed: Sequence[OperatorUse]) -> bool:
+    """Among many probes, some pair of conditions singles out any one of them."""
+    evidence = [use for use in failed if matches(use, entry)]
+    return condition_count(entry) > 1 and _independent_count(evidence, entry) == 1
 
 
 def _uses_by_condition(refused: Sequence[OperatorUse], uses: Sequence[OperatorUse]) -> dict[Condition, Uses]:
     """Returns the uses that meet each condition. Of conditions that the same uses meet, one is kept."""
     input_count = max(len(use.inputs) for use in uses)
     attributes = sorted({name for use in uses for name in use.attributes})
+    traits = sorted({trait for use in uses for trait in use.traits})
     conditions = dict.fromkeys(
-        each for use in refused for each in conditions_of(use, input_count, attributes)
+        each for use in refused for each in conditions_of(use, input_count, attributes, traits)
     )
+    # A parameter with one type only stands for its input or output being there.
+    bindings = Counter(name for name, _ in {binding for use in uses for binding in use.types.items()})
+    conditions = {each: None for each in conditions if not each.binding or bindings[each.binding[0]] > 1}
     conditions |= dict.fromkeys(shown_to_matter(uses[len(refused) :], refused))
     if any(use.qdq == "operator" for use in uses):
         conditions[Condition(_POSSIBLE, rules=(Rule(input=0, must_be="unquantized"),))] = None
@@ -329,26 +413,43 @@ def _uses_by_condition(refused: Sequence[OperatorUse], uses: Sequence[OperatorUs
 
 
 def _best_rule(
-    meeting: dict[Condition, Uses], unexplained: Uses, loaded: Uses
+    meeting: dict[Condition, Uses], unexplained: Uses, sets: _Sets, *, is_sure: bool
 ) -> tuple[tuple[Condition, ...], Uses] | None:
-    """Beam search for the simplest rule that covers the most refusals and matches no model that loaded."""
+    """Beam search for the simplest rule that covers the most failures and the fewest uses that work."""
+
+    def score(matched: Uses, cost: int) -> float:
+        price = _PRICE_OF_A_RIGHT_ANSWER if sets.has_wrong_answers(matched) else _PRICE_OF_A_LOAD
+        gain = (matched & unexplained).bit_count()
+        gain -= (price if is_sure else _PRICE_IN_DOUBT) * sets.exceptions(matched).bit_count()
+        return gain / (1 + cost / 6) if is_sure or gain >= _FEWEST_IN_DOUBT else 0
+
+    everything = sets.refused | sets.wrong | sets.right | sets.unjudged
+    if unexplained and not sets.exceptions(everything):
+        return (), everything
     best, best_score = None, 0.0
-    beam: dict[Uses, tuple[Condition, ...]] = {-1: ()}
+    beam: dict[Uses, tuple[Condition, ...]] = {everything: ()}
     for _ in range(_MOST_CONDITIONS):
         extended: dict[Uses, tuple[Condition, ...]] = {}
         for matched, conditions in beam.items():
             for condition, met in meeting.items():
                 narrowed, rule = matched & met, (*conditions, condition)
-                score = (narrowed & unexplained).bit_count() / (1 + _cost(rule) / 2)
-                if score <= best_score or narrowed == matched or _cost(rule) > _HIGHEST_COST:
+                count, cost = (narrowed & unexplained).bit_count(), _cost(rule)
+                if count / (1 + cost / 6) <= best_score or narrowed == matched or cost > _highest_cost(count):
                     continue
-                if not narrowed & loaded:
-                    best, best_score = (rule, narrowed), score
-                elif narrowed not in extended or _cost(rule) < _cost(extended[narrowed]):
+                if score(narrowed, cost) > best_score:
+                    best, best_score = (rule, narrowed), score(narrowed, cost)
+                if sets.exceptions(narrowed) and (
+                    narrowed not in extended or cost < _cost(extended[narrowed])
+                ):
                     extended[narrowed] = rule
-        promising = sorted(extended, key=lambda matched: -_promise(matched, unexplained, loaded))
+        promising = sorted(extended, key=lambda each: -_promise(each, unexplained, sets.exceptions(each)))
         beam = {matched: extended[matched] for matched in promising[:_BEAM]}
     return best
+
+
+def _highest_cost(failures: int) -> float:
+    """A rule that costs more fits its probes by chance, and blocks other models falsely."""
+    return _COST_OF_ONE_FAILURE + _COST_PER_DOUBLING * math.log2(failures)
 
 
 def _cost(conditions: Sequence[Condition]) -> int:

@@ -20,7 +20,7 @@ T = TypeVar("T")
 OLDEST_OPSET = 7
 OTHER_FLOATS = (TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.BFLOAT16)
 _WIDE_INTEGERS = (TensorProto.INT32, TensorProto.INT64)
-_TYPE_CODES = {f"tensor({name.lower()})": code for name, code in TensorProto.DataType.items()}
+TYPE_CODES = {f"tensor({name.lower()})": code for name, code in TensorProto.DataType.items()}
 # A schema lists an attribute's choices only in prose. These count as choices where it mentions them.
 _WORDS = frozenset(
     {"add", "mul", "max", "min", "mean", "sum", "avg", "tanh", "reverse", "bidirectional", "CRD"}
@@ -122,7 +122,7 @@ def _node_variants(seed: Seed, siblings: Sequence[Seed]) -> Iterator[ModelProto]
         seed.model.graph.node[0].op_type in BROADCASTING
     ):  # A runtime may refuse a type only where it is stored.
         yield from _in_every_type(seed.model)
-    for attribute in _attribute_values(siblings):
+    for attribute in attribute_values(siblings):
         yield edits.with_attribute(exported, attribute)
     node = seed.model.graph.node[0]
     for attribute in node.attribute:
@@ -141,7 +141,7 @@ def opsets_of_revisions(operator: str) -> list[int]:
     return sorted({max(schema.since_version, OLDEST_OPSET) for schema in revisions(DEFAULT_DOMAIN, op_type)})
 
 
-def _schema(model: ModelProto) -> defs.OpSchema:
+def schema_of(model: ModelProto) -> defs.OpSchema:
     node = model.graph.node[0]
     opset = next(each.version for each in model.opset_import if each.domain == node.domain)
     return defs.get_schema(node.op_type, opset, node.domain)
@@ -149,7 +149,7 @@ def _schema(model: ModelProto) -> defs.OpSchema:
 
 def _in_every_type(model: ModelProto) -> Iterator[ModelProto]:
     """Binds each type parameter in turn to each type that it allows."""
-    graph, schema = model.graph, _schema(model)
+    graph, schema = model.graph, schema_of(model)
     node = graph.node[0]
     types = {port.name: port.type.tensor_type.elem_type for port in (*graph.input, *graph.output)}
     types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
@@ -161,21 +161,21 @@ def _in_every_type(model: ModelProto) -> Iterator[ModelProto]:
     for constraint in schema.type_constraints:
         names = bound[constraint.type_param_str]
         for allowed in sorted(constraint.allowed_type_strs) if names else ():
-            if allowed in _TYPE_CODES:
-                old, new = types[names[0]], _TYPE_CODES[allowed]
+            if allowed in TYPE_CODES:
+                old, new = types[names[0]], TYPE_CODES[allowed]
                 edited = edits.retyped(model, old, new, names)
                 # The type of an output may follow from an input's without sharing its parameter.
                 yield edited if is_valid(edited) else edits.retyped(model, old, new)
 
 
-def _attribute_values(seeds: Sequence[Seed]) -> list[AttributeProto]:
+def attribute_values(seeds: Sequence[Seed]) -> list[AttributeProto]:
     """Returns the words that the seeds or the schema give to attributes, and both values of each flag."""
     values = {}
     for seed in seeds:
         for attribute in seed.model.graph.node[0].attribute:
             if attribute.type == AttributeProto.STRING and attribute.name != "equation":
                 values[attribute.name, attribute.s] = attribute
-    for name, formal in sorted(_schema(seeds[0].model).attributes.items()):
+    for name, formal in sorted(schema_of(seeds[0].model).attributes.items()):
         default = formal.default_value
         if default.type == AttributeProto.INT and default.i in (0, 1) and not _must_fit_the_inputs(name):
             values |= {(name, bytes(flag)): helper.make_attribute(name, flag) for flag in (0, 1)}

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from itertools import islice
 
 import msgspec
 from msgspec.structs import replace
@@ -14,19 +15,18 @@ from onnxray.probing.delegates import (
     delegate_seeds,
     is_fair,
     qdq_probes,
-    thinned,
     with_delegate_limits,
 )
-from onnxray.probing.learning import does_nothing, failures_of, with_certainty
+from onnxray.probing.drawing import drawn_probes
+from onnxray.probing.forms import FORMS
+from onnxray.probing.learning import Evidence, does_nothing, failures_of
 from onnxray.probing.probes import OLDEST_OPSET, operator_of, probes_of
-from onnxray.probing.refinement import deciding_probes, pairwise_probes, retry_refusals
 from onnxray.probing.runtime import CachedLoader, Observation, UndecidedError, first_failure, observe
 from onnxray.probing.seeds import Seed
-from onnxray.probing.thrift import Thrift, likeliest_first
 from onnxray.report.compatibility import OperatorUse
 from onnxray.targets.catalog import builtin_targets, ort_cpu_targets
 from onnxray.targets.judging.kernels import by_own_kernel, general_refusal
-from onnxray.targets.judging.rules import best_entry
+from onnxray.targets.judging.rules import Miss, best_entry, known_failure
 from onnxray.targets.spec import Entry, Target
 
 _SIMPLEST = "g (float[1,4,2,2] x) => (float[1,4,2,2] y) { y = Add(x, x) }"
@@ -42,12 +42,29 @@ _CONSTANT_FORMS = {
     "value_int": ("0", "int64 {0}", "Gather", "float[4,2,2]"),
     "value_ints": ("[1, 16]", "int64[2] {1, 16}", "Reshape", "float[1,16]"),
 }
-_DECIDING_ROUNDS = 2
+_WITH_SHAPE = """<ir_version: 8, opset_import: ["": 15]>
+g (float[2,3,4] x) => (float[2,12] y) <int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[1] rest = {{12}}> {{
+{}  sizes = Concat <axis = 0> (first, rest)  y = Reshape(x, sizes) }}"""
+_SHAPE_AND_SLICE, _SLICED_SHAPE = (
+    "all = Shape(x)  first = Slice(all, zero, one)",
+    "first = Shape <end = 1> (x)",
+)
+_BATCHES = (
+    60,
+    120,
+    240,
+    480,
+)  # Of drawn probes. An operator gets the next while its rules mispredict the last.
+_MISPREDICTED_SHARE = 0.01
+_BATCH_FOR_THIN_RULES = 240  # An operator with a rule that rests on few probes gets this one in any case.
 _FEWEST_REFUSALS = 3  # Of models with a type, before the type itself is blamed.
 
 
 class ProbeError(Exception):
     """The runtime cannot be probed. The text says why."""
+
+
+Tried = list[tuple[ModelProto, Observation]]
 
 
 def probe_target(
@@ -57,65 +74,37 @@ def probe_target(
     on_progress: Callable[[int, int], None],
     *,
     blames_types: bool = True,
-    per_operator: int | None = None,
 ) -> Target:
     """Returns `base` with the facts that real loads and runs showed.
 
     `on_progress` gets the probes done and their total, in each round.
     With `blames_types`, a type that never loads is refused for every operator. That needs seeds of them all.
-    With `per_operator`, an operator gets about so many probes, and fewer if it never loads.
     """
+    seeds = list(seeds)
     if base.fallback is None:
-        base = _with_model_limits(base, loader)
-        models = _models(_comparable(base) if per_operator else base, seeds)
+        base = judge = _with_model_limits(base, loader)
+        models = _models(judge, seeds)
     else:  # A delegate takes part of a graph, so only a lone node gives a plain answer.
-        base = with_delegate_limits(base, loader)
-        cpu = builtin_targets()[base.fallback or ""]
-        models = list(filter(is_fair, _models(cpu, (seed for seed in seeds if operator_of(seed.model)))))
-        models = thinned(models, per_operator) if per_operator else models
+        judge, base = builtin_targets()[base.fallback], with_delegate_limits(base, loader)
+        models = _models(judge, (seed for seed in seeds if operator_of(seed.model)))
         models += _delegate_forms(models, loader)
-        if not base.edge_quantizers:
-            models = list(map(away_from_the_edge, models))
-    # A delegate refuses quickly, and takes some operators only in a few of their types.
-    thrift = Thrift(per_operator) if per_operator and not base.fallback else None
-    tried, undecided = _try_each(models, loader, on_progress, thrift)
-    observations = [observation for _, observation in tried]
-    if all(each.refusal is not None for each in observations):
+    tried, undecided = _try_each(_suited(models, base), loader, on_progress)
+    if all(each.refusal is not None for _, each in tried):
         raise ProbeError(f"It took none of {len(models):,} models. {undecided}".strip())
     if blames_types:
-        base = _with_refused_types(base, observations)
-    nodes = [(model, observation) for model, observation in tried if base.fallback or operator_of(model)]
-    blaming = [observation for _, observation in nodes]
-    failed_graphs = [
-        (model, each)
-        for model, each in tried
-        if each.outcome.is_failure and not (base.fallback or operator_of(model))
-    ]
+        base = _with_refused_types(base, [each for _, each in tried])
+    graphs = [(model, each) for model, each in tried if not (base.fallback or operator_of(model))]
+    nodes = [(model, each) for model, each in tried if base.fallback or operator_of(model)]
+    nodes += _drawn(base, judge, seeds, nodes, loader, on_progress)
     if base.qdq_units:
-        groups = [observation for _, observation in _try_each(qdq_probes(tried), loader, on_progress)[0]]
-        observations += groups
-        blaming += groups
-
+        nodes += _try_each(qdq_probes(nodes), loader, on_progress)[0]
+    blaming = [each for _, each in nodes]
+    observations = blaming + [each for _, each in graphs]
     target = _learnt(base, observations, blaming)
-    examined: set[str] = set()
-    for _ in range(_DECIDING_ROUNDS if per_operator else 1):
-        if per_operator:
-            further = deciding_probes(nodes, _comparable(target), examined)
-        else:
-            further = pairwise_probes(nodes, target)
-        crossed = _try_each(further, loader, on_progress)[0]
-        if more := [observation for _, observation in crossed]:
-            nodes += crossed
-            observations += more
-            blaming += more
-            target = _learnt(base, observations, blaming)
-    failed_nodes = [(model, each) for model, each in nodes if each.outcome.is_failure]
-    if retried := retry_refusals(failed_nodes, target, loader):
-        observations += retried
-        blaming += retried
-        target = _learnt(base, observations, blaming)
     # Where the rules do not explain why a larger graph fails, the node to blame is looked for.
-    unexplained = [model for model, observation in failed_graphs if not _is_explained(observation, target)]
+    unexplained = [
+        model for model, each in graphs if each.outcome.is_failure and not _is_explained(each, target)
+    ]
     for model in unexplained:
         with suppress(UndecidedError):
             beginnings = first_failure(model, loader)
@@ -124,21 +113,68 @@ def probe_target(
     return _learnt(base, observations, blaming) if unexplained else target
 
 
-def _try_each(
-    models: Sequence[ModelProto],
+def _drawn(
+    base: Target,
+    judge: Target,
+    seeds: Sequence[Seed],
+    tried: Tried,
     loader: CachedLoader,
     on_progress: Callable[[int, int], None],
-    thrift: Thrift | None = None,
-) -> tuple[list[tuple[ModelProto, Observation]], str]:
+) -> Tried:
+    """Draws probes of each operator that may work, until the rules learnt so far predict the new ones."""
+    by_operator, seen = defaultdict(list), defaultdict(list)
+    for seed in seeds:
+        if operator_of(seed.model).startswith("::"):  # ONNX has no schema to tell others' valid forms.
+            by_operator[seed.model.graph.node[0].op_type].append(seed)
+    for _, each in tried:
+        if each.last and each.last.is_standard:
+            seen[each.last.op_type].append(each)
+    sources = {
+        op_type: drawn_probes(group, _highest_comparable_opset(judge))
+        for op_type, group in by_operator.items()
+        if op_type in FORMS or any(each.is_taken for each in seen[op_type])
+    }
+    drawn: Tried = []
+    for size in _BATCHES:
+        total, done = size * len(sources), 0
+        for op_type, source in list(sources.items()):
+            pairs = list(islice(source, size))
+            loader.add_seeds(seed for seed, _ in pairs)
+            models = [_within_ir_version(model, judge) for _, model in pairs]
+            batch = _try_each(_suited(models, base), loader, lambda *_: None)[0]
+            so_far = _learnt(base, seen[op_type], seen[op_type])
+            surprises = sum(_surprises(each, so_far) for _, each in batch)
+            is_thin = any(entry.certain_for for entries in so_far.failures.values() for entry in entries)
+            if surprises <= _MISPREDICTED_SHARE * size and not (is_thin and size < _BATCH_FOR_THIN_RULES):
+                del sources[op_type]
+            drawn += batch
+            seen[op_type] += [each for _, each in batch]
+            on_progress(done := done + size, total)
+    return drawn
+
+
+def _surprises(observation: Observation, target: Target) -> bool:
+    refusal = known_failure(observation.last, target) if observation.last else None
+    if _is_to_blame(observation, target):
+        return refusal is None or refusal.miss is Miss.UNDECIDED
+    return observation.outcome.answer == "right" and refusal is not None
+
+
+def _suited(models: Iterable[ModelProto], target: Target) -> list[ModelProto]:
+    if target.fallback is None:
+        return list(models)
+    fair = filter(is_fair, models)
+    return list(fair if target.edge_quantizers else map(away_from_the_edge, fair))
+
+
+def _try_each(
+    models: Sequence[ModelProto], loader: CachedLoader, on_progress: Callable[[int, int], None]
+) -> tuple[Tried, str]:
     """Returns the models that the runtime decided on, with what was seen, and why the last of the others failed."""
     tried, undecided = [], ""
-    for done, model in enumerate(models if thrift is None else likeliest_first(models), 1):
+    for done, model in enumerate(models, 1):
         try:
-            if thrift is None or not thrift.skips(model):
-                observation = observe(model, loader)
-                tried.append((model, observation))
-                if thrift is not None:
-                    thrift.note(model, loads=observation.is_taken, works=not observation.outcome.is_failure)
+            tried.append((model, observe(model, loader)))
         except UndecidedError as error:
             undecided = str(error)
         on_progress(done, len(models))
@@ -176,6 +212,8 @@ def _with_model_limits(base: Target, loader: CachedLoader) -> Target:
         opset_range=(low, high) if low or high else None,
         max_ir_version=highest_ir if highest_ir <= IR_VERSION else None,
         local_functions=refusal_of(_WITH_FUNCTION.format(opset=min(opsets[-1], 17))) is None,
+        slices_shapes=refusal_of(_WITH_SHAPE.format(_SLICED_SHAPE)) is None
+        or refusal_of(_WITH_SHAPE.format(_SHAPE_AND_SLICE)) is not None,
         refused_constant_attributes=frozenset(
             name
             for name, (value, tensor, reader, result) in _CONSTANT_FORMS.items()
@@ -185,23 +223,25 @@ def _with_model_limits(base: Target, loader: CachedLoader) -> Target:
     )
 
 
-def _comparable(target: Target) -> Target:
-    """Returns the target without the opsets that ONNX Runtime cannot load, in which no answer can be judged."""
-    low, high = target.opset_range or (None, None)
-    _, highest = ort_cpu_targets()[-1].opset_range or (None, None)
-    return replace(target, opset_range=(low, min(filter(None, (high, highest)), default=None)))
+def _highest_comparable_opset(target: Target) -> int:
+    """No answer can be judged in an opset that ONNX Runtime cannot load."""
+    ceilings = (each.opset_range and each.opset_range[1] for each in (target, ort_cpu_targets()[-1]))
+    return min(filter(None, ceilings), default=defs.onnx_opset_version())
+
+
+def _within_ir_version(model: ModelProto, target: Target) -> ModelProto:
+    model.ir_version = min(model.ir_version, target.max_ir_version or model.ir_version)
+    return model
 
 
 def _models(base: Target, seeds: Iterable[Seed]) -> list[ModelProto]:
     """Returns the distinct probes that the runtime's ceilings let through."""
-    low, high = base.opset_range or (None, None)
+    low = base.opset_range and base.opset_range[0]
     models = {}
-    for model in probes_of(seeds, highest_opset=high):
-        if base.max_ir_version is not None:
-            model.ir_version = min(model.ir_version, base.max_ir_version)
+    for model in probes_of(seeds, _highest_comparable_opset(base)):
         is_folded_away = base.folds_constants and not model.graph.input
         if (edits.opset_of(model) or low or 0) >= (low or 0) and not is_folded_away:
-            models[model.SerializeToString()] = model
+            models[_within_ir_version(model, base).SerializeToString()] = model
     return list(models.values())
 
 
@@ -223,38 +263,58 @@ def _learnt(base: Target, observations: Sequence[Observation], blaming: Sequence
     target = replace(base, probes=len(observations))
     if target.folds_constants:  # That a node was folded says nothing of the runtime's own layer for it.
         observations = [each._replace(uses=_unfolded_uses(each)) for each in observations]
-        blaming = [each for each in blaming if each.last and each.last.folds == "never"]
-        blaming = [each for each in blaming if not _leaves_no_layer(each)]
-    if target.fallback:
-        # A delegate never sees a node that vanishes, and may fail on a partition just for its having no input.
+    if target.fallback:  # A delegate never sees a node that vanishes.
         observations = [
             each._replace(uses=[use for use in each.uses if use.vanishes == "never"]) for each in observations
         ]
-        blaming = [each for each in blaming if each.input_types and not _is_too_old(each)]
+    blaming = [each for each in blaming if _is_to_blame(each, target)]
     # If none of an operator's probes works, those that seem taken were more likely refused by ONNX Runtime itself.
     working = {use.operator for each in observations if each.refusal is None for use in each.uses}
     taken = (use for each in observations if each.is_taken for use in each.uses)
     loaded = _by_operator(use for use in taken if use.operator in working)
-    refusals = [each for each in blaming if not each.is_taken and not _breaks_a_general_limit(each, target)]
-    refused = _by_operator(each.last for each in refusals if each.last)
+    refused = _by_operator(each.last for each in blaming if not each.is_taken)
+    # With its first input stored, the partition may have none: QNN ignores a Reshape's second, for one.
+    fatal = _by_operator(
+        each.last for each in blaming if each.is_taken and each.refusal and _reads_data(each)
+    )
+    wrong = _by_operator(each.last for each in blaming if each.outcome.answer == "wrong")
+    sound = [each for each in observations if not each.outcome.is_failure]
+    right = _by_operator(use for each in sound if each.outcome.answer == "right" for use in each.uses)
+    unjudged = _by_operator(use for each in sound if each.outcome.answer != "right" for use in each.uses)
     failures: dict[str, tuple[Entry, ...]] = {}
-    for operator, uses in sorted(refused.items()):
-        if operator not in loaded:
-            failures[operator] = (with_certainty(Entry(), [], uses),)
-        elif entries := failures_of(loaded[operator], uses):
-            failures[operator] = tuple(entries)
-    for found in (_fatal_failures(observations, blaming), _wrong_answers(observations, blaming)):
-        for operator, entries in found.items():
-            failures[operator] = (*failures.get(operator, ()), *entries)
+    for key in sorted({*refused, *fatal, *wrong}):
+        answers = wrong[key], right[key], unjudged[key]
+        if target.fallback is None:
+            entries = failures_of(Evidence(refused[key], *answers))
+        else:  # What it refuses falls back, and what it takes and then fails on does not.
+            entries = failures_of(Evidence(refused[key], unjudged=loaded[key]))
+            later = failures_of(Evidence(fatal[key], *answers)) if key in working else []
+            entries += [each if each.wrong_answer else replace(each, fatal=True) for each in later]
+        if entries:
+            failures[key] = tuple(entries)
+    listed = {key for key, uses in loaded.items() if uses}
     # A listed operator that never loaded is struck off, unless too few refusals speak against it.
     struck = {operator for operator, entries in failures.items() if entries == (Entry(),)}
     kept = {operator: entries for operator, entries in base.ops.items() if operator not in struck}
-    ops = kept | dict.fromkeys(loaded, (Entry(),))
+    ops = kept | dict.fromkeys(listed - struck, (Entry(),))
     if target.fallback:  # A limit from the provider's source stays until a probe refutes it.
-        for operator in kept.keys() & loaded.keys():
+        for operator in kept.keys() & listed:
             if all(isinstance(best_entry(use, kept[operator], target), Entry) for use in loaded[operator]):
                 ops[operator] = kept[operator]
     return replace(target, ops=dict(sorted(ops.items())), failures=dict(sorted(failures.items())))
+
+
+def _is_to_blame(observation: Observation, target: Target) -> bool:
+    """Whether the probe failed, and for no other reason than its last node."""
+    last = observation.last
+    if last is None or not observation.outcome.is_failure:
+        return False
+    if not observation.is_taken and _breaks_a_general_limit(observation, target):
+        return False
+    if target.fallback:  # It may fail on a partition just for its having no input.
+        return bool(observation.input_types) and not _is_too_old(observation)
+    is_folded = last.folds != "never" and last.op_type not in ("Shape", "Size")
+    return not target.folds_constants or not (is_folded or _leaves_no_layer(observation))
 
 
 def _leaves_no_layer(observation: Observation) -> bool:
@@ -269,26 +329,6 @@ def _unfolded_uses(observation: Observation) -> list[OperatorUse]:
     return [use for use in observation.uses if use.folds == "never" or use is observation.last]
 
 
-def _wrong_answers(
-    observations: Sequence[Observation], blaming: Sequence[Observation]
-) -> dict[str, list[Entry]]:
-    """Returns the failures that tell wrong answers from right ones. An undecided answer speaks for neither."""
-    right = _by_operator(use for each in observations if each.outcome.answer == "right" for use in each.uses)
-    wrong = _by_operator(each.last for each in blaming if each.outcome.answer == "wrong" and each.last)
-    return _told_apart(right, wrong, wrong_answer=True)
-
-
-def _fatal_failures(
-    observations: Sequence[Observation], blaming: Sequence[Observation]
-) -> dict[str, list[Entry]]:
-    """Returns the failures that tell which of the nodes that a delegate takes then fail to compile or run."""
-    working = _by_operator(use for each in observations if each.refusal is None for use in each.uses)
-    # With its first input stored, the partition may have none: QNN ignores a Reshape's second, for one.
-    fatal = (each for each in blaming if each.is_taken and each.refusal is not None and _reads_data(each))
-    failing = _by_operator(each.last for each in fatal if each.last and each.last.operator in working)
-    return _told_apart(working, failing, fatal=True)
-
-
 def _is_too_old(observation: Observation) -> bool:
     """No rule tells opset 1 from 7 within one revision, so the node would get the blame for the opset."""
     return any(use.is_standard and (use.opset or 0) < OLDEST_OPSET for use in observation.uses)
@@ -297,19 +337,6 @@ def _is_too_old(observation: Observation) -> bool:
 def _reads_data(observation: Observation) -> bool:
     first = observation.last.operand(0) if observation.last else None
     return first is not None and first.constant == "never"
-
-
-def _told_apart(
-    good: dict[str, list[OperatorUse]], bad: dict[str, list[OperatorUse]], **kind: bool
-) -> dict[str, list[Entry]]:
-    found = {}
-    for operator, uses in bad.items():
-        entries = (
-            failures_of(good[operator], uses) if operator in good else [with_certainty(Entry(), [], uses)]
-        )
-        if entries:
-            found[operator] = [replace(entry, **kind) for entry in entries]
-    return found
 
 
 def _never_loading(
@@ -357,8 +384,8 @@ def _is_explained(observation: Observation, target: Target) -> bool:
     return is_ruled_out or _has_refused_type(observation, target)
 
 
-def _by_operator(uses: Iterable[OperatorUse]) -> dict[str, list[OperatorUse]]:
+def _by_operator(uses: Iterable[OperatorUse | None]) -> defaultdict[str, list[OperatorUse]]:
     grouped = defaultdict(list)
-    for use in {msgspec.msgpack.encode(use): use for use in uses}.values():
+    for use in {msgspec.msgpack.encode(use): use for use in uses if use}.values():
         grouped[use.operator].append(use)
-    return dict(grouped)
+    return grouped

@@ -112,6 +112,41 @@ QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 # two Reshapes, where five axes would do.
 Pattern = Literal["gelu", "dynamic_matmul", "dynamic_conv", "rank6_transpose"]
 
+# What is so of a node's sizes and settings. `targets.explaining.reasons` puts each into words.
+Trait = Literal[
+    "batch",
+    "empty_output",
+    "scalar_output",
+    "vector_output",
+    "output_of_rank_5",
+    "output_above_rank_5",
+    "unchanged_shape",
+    "first_input_repeated",
+    "later_input_repeated",
+    "last_axis_repeated",
+    "single_element",
+    "mixed_ranks",
+    "vector_among_matrices",
+    "first_axis",
+    "second_axis",
+    "middle_axis",
+    "final_axis",
+    "every_axis",
+    "negative_axis",
+    "axis_of_length_1",
+    "padding",
+    "uneven_padding",
+    "depthwise",
+    "single_channel",
+    "shrinking",
+    "fractional_scale",
+    "uneven_parts",
+    "negative_step",
+    "long_step",
+    "negative_position",
+    "size_of_zero",
+]
+
 
 class Operand(Record, omit_defaults=True):
     dtype: str | None = None
@@ -165,6 +200,7 @@ class OperatorUse(Record, omit_defaults=True):
     raised_rank: int | None = None  # Of its first output, if that is above 4 and above every input's.
     axis_count: int | None = None  # How many `axes` it is given, if it is one of COUNTING_AXES.
     broadcasts: bool = False  # It is one of BROADCASTING, and repeats the elements of an input.
+    traits: list[Trait] = []
 
     @property
     def op_type(self) -> str:

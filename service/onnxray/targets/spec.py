@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from onnxray.report.base import DEFAULT_DOMAIN
-from onnxray.report.compatibility import Basis, Coverage, Pattern, Product, TargetKind
+from onnxray.report.compatibility import Basis, Coverage, Pattern, Product, TargetKind, Trait
 
 ORT_CPU_PREFIX = "ort-cpu-"
 
@@ -55,6 +55,7 @@ class Rule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
     usual_rounding: bool | None = None
     bounds: tuple[tuple[float | None, float | None], ...] | None = None
     product: tuple[Product, ...] | None = None
+    without: Trait | None = None
 
     @property
     def is_about_free_shapes(self) -> bool:
@@ -71,10 +72,9 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     unless: tuple[Rule, ...] = ()  # Failures only: a node that meets any one of these is spared.
     certain_for: "Entry | None" = None  # Failures only: a node that does not match this too is undecided.
     doubt: str | None = None  # Failures only: why a node that matches is undecided, whatever others say.
+    failed_share: float | None = None  # Failures only: how many such probes failed. A node is then undecided.
     wrong_answer: bool = False  # Failures only: a node that matches is taken, and computed wrongly.
-    fatal: bool = (
-        False  # A delegate's failures only: a node that matches is taken, and fails to compile or run.
-    )
+    fatal: bool = False  # Failures only: a node that matches is taken, and fails to compile or run.
 
     @property
     def is_taken(self) -> bool:
@@ -108,6 +108,7 @@ class Target(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True)
     max_axis: int | None = None
     subgraphs: bool = True
     local_functions: bool = True
+    slices_shapes: bool = True  # Whether it heeds the `start` and `end` of a Shape.
     folds_constants: bool = False  # Probed runtimes only: its converter computes them, for fixed shapes.
     folds_only: frozenset[str] | None = None  # If set, it folds no operator but these and those in `ops`.
     converter_runtime: str | None = None  # The CPU target in which its converter must first load the model.

@@ -41,7 +41,7 @@ class Patterns:
         return any(_reads(self._producer(value, "Mul"), x) for value in product.inputs)
 
     def _reducible_transpose(self, transpose: Node) -> tuple[Node, ...]:
-        """Returns it with its Reshapes, if two axes move together or one of length 1 stays in its place."""
+        """Returns it with its Reshapes, if the first two axes stay in their places, or one of length 1 does."""
         data, order = transpose.inputs[0], transpose.attributes.get("perm")
         before, after = self._producer(data, "Reshape"), self._sole_reader(transpose, "Reshape")
         if before is None or after is None or not isinstance(order, list) or len(order) != 6:
@@ -49,9 +49,8 @@ class Patterns:
         ends = (*before.inputs[:1], *after.outputs)
         if self._sole_reader(before, "Transpose") is None or any(len(end.shape or ()) > 5 for end in ends):
             return ()
-        has_pair = any(order[at : at + 2] == [axis, axis + 1] for at in range(5) for axis in range(5))
         has_idle_axis = any(size == 1 and order[axis] == axis for axis, size in enumerate(data.shape or ()))
-        return (before, transpose, after) if has_pair or has_idle_axis else ()
+        return (before, transpose, after) if order[:2] == [0, 1] or has_idle_axis else ()
 
     def _is_rescaled(self, product: Node, quantizer: Node) -> bool:
         """Whether it multiplies by stored weights, and is cast and scaled as ONNX Runtime's quantizer writes it."""

@@ -17,6 +17,7 @@ from onnxray.analysis.uses.schema_facts import (
     runtime_body,
     schema_facts,
 )
+from onnxray.analysis.uses.traits import traits_of
 from onnxray.report.base import DEFAULT_DOMAIN, Json
 from onnxray.report.compatibility import (
     BROADCASTING,
@@ -224,6 +225,7 @@ def _use(step: Step, facts: SchemaFacts, context: Surroundings, free_sizes_are_o
         raised_rank=_raised_rank(node),
         axis_count=_axis_count(node) if node.op_type in COUNTING_AXES else None,
         broadcasts=node.op_type in BROADCASTING and _broadcasts(node),
+        traits=traits_of(node, facts.defaults),
     )
 
 

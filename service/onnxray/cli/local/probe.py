@@ -16,7 +16,6 @@ from onnxray.probing.probes import operator_of
 from onnxray.probing.runtime import CachedLoader, RuntimeLoader
 from onnxray.probing.seeds import Seed, all_seeds
 from onnxray.probing.target import ProbeError, probe_target
-from onnxray.probing.thrift import PROBES_PER_OPERATOR
 from onnxray.report.provider_options import recorded_options
 from onnxray.running.runtimes.base import RuntimeFailure
 from onnxray.running.session.client import RuntimeProcess
@@ -60,10 +59,10 @@ def command(
     token: str | None,
     cache_dir: Path | None,
 ) -> None:
-    """Write a target by running about 17,000 tiny models in a runtime on this machine.
+    """Write a target by running thousands of tiny models in a runtime on this machine.
 
     The target holds what the runtime refuses, and where its answers differ from ONNX Runtime's on the CPU.
-    It takes minutes, and carries on where it was interrupted. Exits 2 on bad usage, and 1 if the runtime loads
+    It can take hours, and carries on where it was interrupted. Exits 2 on bad usage, and 1 if the runtime loads
     nothing or the service does not store the target.
     """
     target_id = target_id or output.stem
@@ -105,14 +104,7 @@ def _probe(process: RuntimeProcess, operators: tuple[str, ...], cache_dir: Path)
         try:
             base, seeds = loader.blank_target(), _seeds(operators)
             cached = CachedLoader(loader, cache_dir, seeds)
-            return probe_target(
-                base,
-                seeds,
-                cached,
-                _show_progress,
-                blames_types=not operators,
-                per_operator=PROBES_PER_OPERATOR.get(process.runtime),
-            )
+            return probe_target(base, seeds, cached, _show_progress, blames_types=not operators)
         except (ProbeError, OSError) as error:
             raise click.ClickException(printable(f"{loader.identity} cannot be probed. {error}")) from None
 

@@ -24,6 +24,7 @@ from onnxray.report.compatibility import (
     Pattern,
     Product,
     TargetKind,
+    Trait,
 )
 from onnxray.report.dtypes import DTYPES, canonical_type
 from onnxray.targets.catalog import builtin_targets, known_operators, operator_table, ort_cpu_targets
@@ -84,6 +85,7 @@ _ATTRIBUTE_TESTS = ("must_be", "one_of", "all_equal")
 _NODE_TESTS = (
     *("max_inputs", "max_outputs", "follows", "equal_branch_ranks", "typed_body", "no_value_info"),
     *("bounds", "product", "usual_rounding", "axis_count", "last_axis", "no_broadcast", "same_type"),
+    "without",
 )
 # A report records what these tests ask for only of some operators.
 _OPERATORS_OF_TEST = {
@@ -167,6 +169,12 @@ def _count(value: Any, least: int = 0, why: str = "") -> int:
 
 
 _large_count = partial(_count, least=LARGEST_UNRECORDED, why=" (a report records nothing smaller)")
+
+
+def _share(value: Any) -> float:
+    if not isinstance(value, int | float) or isinstance(value, bool) or not 0 <= value <= 1:
+        _expected("a number from 0 to 1", value)
+    return float(value)
 
 
 def _text(value: object) -> str:
@@ -307,6 +315,7 @@ class _RuleSection(_Fields):
     typed_body = ParsedField(parse_boolean)
     no_value_info = ParsedField(parse_boolean)
     usual_rounding = ParsedField(parse_boolean)
+    without = ParsedField(lambda text: one_of(get_args(Trait), "trait", text))
     bounds = Parsed(partial(_each, _bounds, may_be_empty=False))
     product = Parsed(
         partial(_each, lambda value: one_of(get_args(Product), "product", _text(value)), may_be_empty=False)
@@ -328,6 +337,7 @@ class _SupportSection(_Fields):
     unless = _misplaced("`unless` belongs under `failures`. Under `ops`, add another entry.")
     certain_for = _misplaced("`certain_for` belongs directly in an entry under `failures`.")
     doubt = _misplaced("`doubt` belongs directly in an entry under `failures`.")
+    failed_share = _misplaced("`failed_share` belongs directly in an entry under `failures`.")
     wrong_answer = _misplaced("`wrong_answer` belongs directly in an entry under `failures`.")
     fatal = _misplaced("`fatal` belongs directly in an entry under `failures`.")
 
@@ -339,6 +349,7 @@ class _CertainSection(_SupportSection):
 class _FailureSection(_CertainSection):
     certain_for = Subsection(_CertainSection())
     doubt = Parsed(lambda value: _text(value).rstrip("."))
+    failed_share = Parsed(_share)
     wrong_answer = ParsedField(parse_boolean)
     fatal = ParsedField(parse_boolean)
 
@@ -393,6 +404,7 @@ class _TargetSection(_Fields):
     max_rank = Parsed(_count)
     subgraphs = ParsedField(parse_boolean)
     local_functions = ParsedField(parse_boolean)
+    slices_shapes = ParsedField(parse_boolean)
     folds_constants = ParsedField(parse_boolean)
     folds_only = Parsed(lambda value: frozenset(_operators(value)))
     converter_runtime = _cpu_target()

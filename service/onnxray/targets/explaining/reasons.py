@@ -2,7 +2,7 @@
 
 import json
 
-from onnxray.report.compatibility import OperatorUse
+from onnxray.report.compatibility import OperatorUse, Trait
 from onnxray.targets.catalog import builtin_targets
 from onnxray.targets.judging.model_issues import opsets_text
 from onnxray.targets.judging.rules import Miss, Unsupported, attribute_value
@@ -27,6 +27,40 @@ _PRODUCTS: dict[str | None, str] = {
     "broadcast": "a vector, or inputs that differ in rank or in batch sizes",
 }
 
+TRAITS: dict[Trait, str] = {
+    "batch": "first axis longer than 1",
+    "empty_output": "empty output",
+    "scalar_output": "output of rank 0",
+    "vector_output": "output of rank 1",
+    "output_of_rank_5": "output of rank 5",
+    "output_above_rank_5": "output of a rank above 5",
+    "unchanged_shape": "output in the input's shape",
+    "first_input_repeated": "broadcast of the first input",
+    "later_input_repeated": "broadcast of a later input",
+    "last_axis_repeated": "broadcast along the last axis",
+    "single_element": "input of one element",
+    "mixed_ranks": "difference in the inputs' ranks",
+    "vector_among_matrices": "vector beside an input of higher rank",
+    "first_axis": "effect on axis 0",
+    "second_axis": "effect on axis 1",
+    "middle_axis": "effect between axis 1 and the last",
+    "final_axis": "effect on the last axis",
+    "every_axis": "effect on every axis",
+    "negative_axis": "axis counted from the end",
+    "axis_of_length_1": "effect on an axis of length 1",
+    "padding": "padded input",
+    "uneven_padding": "padding that differs between the sides",
+    "depthwise": "group for each channel",
+    "single_channel": "input of one channel",
+    "shrinking": "axis that shrinks",
+    "fractional_scale": "scale that is not a whole number",
+    "uneven_parts": "split into unequal parts",
+    "negative_step": "negative step",
+    "long_step": "step above 1",
+    "negative_position": "negative index or size",
+    "size_of_zero": "zero in the new shape",
+}
+
 
 def reason(refusal: Unsupported, use: OperatorUse, target: Target) -> str:
     if refusal.in_converter and target.converter_runtime:
@@ -49,9 +83,15 @@ def _cause(refusal: Unsupported, target: Target) -> str:
     if refusal.failure is not None and undecided:
         circumstances = _circumstances(refusal.failure, use)
         doubt = refusal.failure.doubt or "that was seen only in nodes that differ from this one"
+        if refusal.failure.failed_share is not None:
+            doubt = f"{refusal.failure.failed_share:.0%} of such probes did"
         outcome = "give wrong answers" if refusal.is_wrong_answer else "be refused"
         if refusal.failure.fatal:
-            outcome = "be taken and then fail to compile or run"
+            outcome = (
+                "fail or give wrong answers"
+                if refusal.is_wrong_answer
+                else "be taken and then fail to compile or run"
+            )
         return f"{name} may {outcome}{circumstances}: {doubt}."
     if refusal.failure is not None and refusal.code != "operator":
         return _failure_cause(name, refusal.failure, use)
@@ -96,7 +136,7 @@ def _cause(refusal: Unsupported, target: Target) -> str:
 def _failure_cause(name: str, failure: Entry, use: OperatorUse) -> str:
     if failure.wrong_answer:
         detail = f": {failure.caveat}" if failure.caveat else _circumstances(failure, use)
-        return f"{name} loads, but gives wrong answers{detail}."
+        return f"{name} {'fails or' if failure.fatal else 'loads, but'} gives wrong answers{detail}."
     if failure.fatal:
         detail = f": {failure.caveat}" if failure.caveat else _circumstances(failure, use)
         return f"{name} is taken, and then fails to compile or run{detail}."
@@ -139,7 +179,12 @@ def _condition(rule: Rule, use: OperatorUse, *, holds: bool) -> str:
     if rule.attribute is not None:
         if rule.must_be is not None:
             return f"{rule.attribute} {'set' if rule.attribute in use.attributes else 'unset'}"
+        if holds and rule.all_equal is not None:
+            return f"all {rule.attribute} {rule.all_equal}"
         return _setting(use, rule.attribute)
+    if rule.without is not None:
+        words = TRAITS[rule.without]
+        return f"{'no' if holds else 'an' if words[0] in 'aeio' else 'a'} {words}"
     if rule.typed_body and not holds:
         return "a body whose inputs have no declared types"
     if rule.usual_rounding and not holds:
@@ -234,7 +279,7 @@ def _rule_cause(rule: Rule, use: OperatorUse, undecided: bool) -> str:
         return "is supported only where it is known to change nothing"
     if is_about_axes or rule.no_broadcast or rule.bounds is not None or rule.product is not None:
         return f"is not supported with {_condition(rule, use, holds=False)}"
-    if rule.usual_rounding:
+    if rule.usual_rounding or rule.without:
         return f"is not supported with {_condition(rule, use, holds=False)}"
     if rule.typed_body:
         return "needs a declared type for each input of its body"

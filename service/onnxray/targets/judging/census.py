@@ -139,7 +139,13 @@ class View:
             if use.vanishes not in gone or use.invalid:
                 self.loaded[index] = use
             absorbed = (style.fuses and use.fused) or (style.qdq_units and use.qdq == "member")
-            if not absorbed and use.folds not in gone and use.vanishes not in gone:
+            # ONNX Runtime answers a Shape before it asks a delegate, but not a Size.
+            stays = (
+                style.fuses
+                and use.op_type == "Size"
+                and any(each and each.constant == "never" for each in use.inputs)
+            )
+            if not absorbed and (stays or use.folds not in gone) and use.vanishes not in gone:
                 self.seen[index] = use
         self.node_count = sum(len(census.node_ids[index]) for index in self.seen)
         self.macs = sum(census.macs[index] for index in self.seen)

@@ -42,6 +42,7 @@ def model_issues(census: Census, target: Target) -> list[Issue]:
         *_port_issues(census, target),
         *_constant_issues(census, target),
         *_constant_node_issues(census, target),
+        *_sliced_shape_issues(census, target),
         *_function_issues(census, target),
         *_fault_issues(census, target),
     ]
@@ -128,6 +129,22 @@ def _constant_node_issues(census: Census, target: Target) -> Iterator[Issue]:
             reason = f'The target reads no Constant with {min(names)}, which "{node.outputs[0].name}" is.'
             yield _issue(
                 "attribute", reason, "Store such constants as initializers, or as tensors in `value`."
+            )
+            return
+
+
+def _sliced_shape_issues(census: Census, target: Target) -> Iterator[Issue]:
+    """A converter folds such a node, so that it fails only at some later one."""
+    for index, node_ids in () if target.slices_shapes else census.node_ids.items():
+        use = census.uses[index]
+        if use.op_type == "Shape" and (use.attributes.get("start") or "end" in use.attributes):
+            name = census.report.node(node_ids[0]).outputs[0].name
+            reason = f'The target ignores the start and end of a Shape, such as the one that gives "{name}".'
+            advice = (
+                "Fix the input sizes, so that it is folded, or export at opset 14, which has a Slice for it."
+            )
+            yield Issue.of_model(
+                "attribute", reason, advice, "blocks", "dims" if census.has_free_dims else "cleanup"
             )
             return
 

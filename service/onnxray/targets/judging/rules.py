@@ -146,6 +146,8 @@ def rule_miss(rule: Rule, use: OperatorUse, target: Target) -> Miss | None:
         if rule.last_axis and is_last is None:
             return Miss.UNDECIDED
         holds = bool(is_last) or not rule.last_axis
+    elif rule.without is not None:
+        holds = rule.without not in use.traits
     elif rule.no_broadcast is not None:
         holds = not (rule.no_broadcast and use.broadcasts)
     elif rule.same_type is not None:
@@ -254,6 +256,8 @@ def _gravest_match(use: OperatorUse, entries: Sequence[Entry], target: Target) -
             code = "wrong_answer" if entry.wrong_answer else "known_failure"
             return Unsupported(code, Miss.UNDECIDED, use, failure=entry)
         if miss and entry.certain_for is not None and not failure_miss(use, entry.certain_for, target):
+            miss = Miss.UNDECIDED
+        if miss and entry.failed_share is not None:
             miss = Miss.UNDECIDED
         if miss and (worst is None or miss > worst.miss):
             worst = Unsupported(_code(entry), miss, use, failure=entry)
