@@ -58,17 +58,6 @@ def with_constants(
     return edited
 
 
-def with_ones_stored(model: ModelProto) -> ModelProto:
-    """Stores ones for each input but the first that is a tensor of a fixed shape. They may make no sense there."""
-    values = {}
-    for port in model.graph.input[1:]:
-        tensor = port.type.tensor_type
-        if tensor.elem_type and all(dim.HasField("dim_value") for dim in tensor.shape.dim):
-            ones = numpy_helper.from_array(np.ones([dim.dim_value for dim in tensor.shape.dim], np.float32))
-            values[port.name] = converted(ones, tensor.elem_type)
-    return with_constants(model, values, values)
-
-
 def with_attribute(model: ModelProto, attribute: AttributeProto) -> ModelProto:
     """Sets an attribute of the model's one node."""
     edited = without_attribute(model, attribute.name)

@@ -22,19 +22,13 @@ _CAST_TYPES = ("float32", "float32", "float16", "float64", "int64", "int32", "bo
 
 _EQUATIONS = (
     *("ij,jk->ik", "bij,bjk->bik", "bhik,bhjk->bhij", "bij,jk->bik", "...ij,...jk->...ik", "bij,bij->bi"),
-    *(
-        "ij,j->i",
-        "i,j->ij",
-        "i,i->",
-        "i,i",
-        "ij->ji",
-        "bij->bji",
-        "ij->i",
-        "ij->",
-        "ii->i",
-        "...ii->...i",
-        "->",
-    ),
+    *("ij,j->i", "i,j->ij", "i,i->", "i,i", "ij->ji", "bij->bji"),
+    *("ij->i", "ij->", "ii->i", "...ii->...i", "->"),
+)
+# Real models have these, which would be rare among all the pairings of Resize's settings.
+_EXPORTED_RESIZES = (
+    *(("nearest", "asymmetric"), ("nearest", "asymmetric"), ("linear", "align_corners")),
+    *(("linear", "half_pixel"), ("linear", "half_pixel"), ("linear", "pytorch_half_pixel")),
 )
 
 
@@ -383,8 +377,8 @@ def _indexed(chance: Chance, op_type: str) -> Form:
 
 
 def _pad(chance: Chance, _: str) -> Form:
-    shape = [size and size + 2 for size in chance.shape(1)]
-    axes = chance.one(chance.axes(len(shape)), list(range(len(shape)))[-2:])
+    shape = [size and size + 2 for size in chance.shape(1, chance.often(4, 0.3))]
+    axes = chance.one(chance.axes(len(shape)), list(range(len(shape)))[chance.one(-2, -2, -1) :])
     is_named = chance.often(True, 0.2)
     listed = axes if is_named else range(len(shape))
     widths = chance.one((0, 1, 2), (1,), (1, 2), (0, 1, 2), (-1, 1))
@@ -398,15 +392,21 @@ def _pad(chance: Chance, _: str) -> Form:
 
 def _resize(chance: Chance, _: str) -> Form:
     shape = [chance.one(1, 1, 2), chance.one(1, 2), *chance.several(chance.one(1, 2, 2, 2, 2, 2, 2, 3), 4, 6)]
-    factors = chance.one((2,), (2,), (2, 3), (0.5,), (0.5, 0.75), (1.5, 2.5), (0.6, 1.3))
+    factors = chance.one((2,), (2,), (2, 3), (1, 2), (0.5,), (0.5, 0.75), (1.5, 2.5), (0.6, 1.3), (1.3, 2.3))
     scales = [1, 1, *chance.several(len(shape) - 2, *factors)]
+    sizes = [int(size * scale) for size, scale in zip(shape, scales, strict=True)]
+    if chance.often(True, 0.45):
+        mode, coordinates = chance.choice(_EXPORTED_RESIZES)
+        amounts = chance.one([np.asarray(scales, np.float32)], [None, _integers(sizes)])
+        settings = {"mode": mode, "coordinate_transformation_mode": coordinates, "nearest_mode": "floor"}
+        return Form([chance.data(shape), None, *amounts], settings)
     mode = chance.one(None, "nearest", "linear", "linear", "cubic" if len(shape) == 4 else "linear")
     if mode != "cubic" and chance.often(True, 0.08):
         return Form([chance.data(shape), np.asarray(scales, np.float32)], {"mode": mode}, 1, 10)
-    coordinates = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners", "half_pixel_symmetric")
+    modes = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners", "half_pixel_symmetric")
     attributes: dict[str, Any] = {
         "mode": mode,
-        "coordinate_transformation_mode": chance.often(chance.choice(coordinates), 0.7),
+        "coordinate_transformation_mode": chance.often(chance.choice(modes), 0.7),
     }
     if mode in (None, "nearest"):
         attributes["nearest_mode"] = chance.one(None, "floor", "floor", "ceil", "round_prefer_ceil")
@@ -425,7 +425,6 @@ def _resize(chance: Chance, _: str) -> Form:
         return Form([chance.data(shape), region, np.asarray(scales[first:], np.float32)], attributes)
     if first:
         attributes["keep_aspect_ratio_policy"] = chance.one(None, "not_larger", "not_smaller")
-    sizes = [int(size * scale) for size, scale in zip(shape, scales, strict=True)]
     return Form([chance.data(shape), region, None, _integers(sizes[first:])], attributes)
 
 

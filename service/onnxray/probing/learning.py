@@ -29,9 +29,9 @@ _LIKELY, _POSSIBLE, _UNLIKELY = 1, 2, 4
 _MOST_CONDITIONS = 5
 _COST_OF_ONE_FAILURE = 4  # A rule may cost this, and more for each doubling of the failures that it explains.
 _COST_PER_DOUBLING = 1.5
-# How many failures a rule must explain for each working use that it matches: of refusals, of wrong answers,
-# and of a rule that gives only `unknown`.
-_PRICE_OF_A_LOAD, _PRICE_OF_A_RIGHT_ANSWER, _PRICE_IN_DOUBT = 15, 4, 1
+# How many failures a rule must explain for each working use that it matches: one that blocks, and one that gives
+# only `unknown`. At a low price, a rule swallows the few forms that work, which are those that exporters write.
+_PRICE, _PRICE_IN_DOUBT = 20, 1
 _FEWEST_IN_DOUBT = 8
 _MANY = 100  # Uses that work.
 _NOTABLE_SHARE = 0.1  # Of a rule's failures, for their kind to be named.
@@ -100,8 +100,9 @@ def conditions_of(
     elif use.op_type in BROADCASTING:
         yield Condition(_POSSIBLE, rules=(Rule(no_broadcast=True),))
     for trait in traits:
-        has = (Rule(without=trait),)
-        yield Condition(_POSSIBLE, unless=has) if trait in use.traits else Condition(_POSSIBLE + 1, rules=has)
+        if (has_trait := use.has_trait(trait)) is not None:
+            lacks = (Rule(without=trait),)
+            yield Condition(_POSSIBLE, unless=lacks) if has_trait else Condition(_POSSIBLE + 1, rules=lacks)
     if use.product is not None:
         yield Condition(_POSSIBLE, rules=(Rule(product=(use.product,)),))
     if use.untyped_body:
@@ -122,7 +123,7 @@ def does_nothing(use: OperatorUse) -> bool:
         return len(use.inputs) == 1
     if use.op_type == "Cast":
         return len(set(use.types.values())) == 1
-    is_unchanged = "unchanged_shape" in use.traits and use.op_type not in ("Transpose", "Slice")
+    is_unchanged = "unchanged_shape" in (use.traits or ()) and use.op_type not in ("Transpose", "Slice")
     return is_unchanged or (use.op_type in ("Identity", "Dropout") and use.output_count == 1)
 
 
@@ -222,9 +223,6 @@ def _attribute_cost(name: str, value: Json) -> int:
     """A word or a flag picks a path through a runtime's code, which an axis or a size seldom does."""
     is_choice = isinstance(value, str) or (value in (0, 1) and "axis" not in name)
     return _LIKELY if is_choice else _UNLIKELY
-
-
-# Keeps a learnt failure from blocking nodes that its probes say too little about.
 
 
 # With this many refusals or fewer, anything that they share may be the cause. In cross-validation, a higher
@@ -394,7 +392,7 @@ def _uses_by_condition(refused: Sequence[OperatorUse], uses: Sequence[OperatorUs
     """Returns the uses that meet each condition. Of conditions that the same uses meet, one is kept."""
     input_count = max(len(use.inputs) for use in uses)
     attributes = sorted({name for use in uses for name in use.attributes})
-    traits = sorted({trait for use in uses for trait in use.traits})
+    traits = sorted({trait for use in uses for trait in use.traits or ()})
     conditions = dict.fromkeys(
         each for use in refused for each in conditions_of(use, input_count, attributes, traits)
     )
@@ -418,9 +416,8 @@ def _best_rule(
     """Beam search for the simplest rule that covers the most failures and the fewest uses that work."""
 
     def score(matched: Uses, cost: int) -> float:
-        price = _PRICE_OF_A_RIGHT_ANSWER if sets.has_wrong_answers(matched) else _PRICE_OF_A_LOAD
         gain = (matched & unexplained).bit_count()
-        gain -= (price if is_sure else _PRICE_IN_DOUBT) * sets.exceptions(matched).bit_count()
+        gain -= (_PRICE if is_sure else _PRICE_IN_DOUBT) * sets.exceptions(matched).bit_count()
         return gain / (1 + cost / 6) if is_sure or gain >= _FEWEST_IN_DOUBT else 0
 
     everything = sets.refused | sets.wrong | sets.right | sets.unjudged

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 
 import msgspec
@@ -23,7 +24,7 @@ from onnxray.probing.learning import Evidence, does_nothing, failures_of
 from onnxray.probing.probes import OLDEST_OPSET, operator_of, probes_of
 from onnxray.probing.runtime import CachedLoader, Observation, UndecidedError, first_failure, observe
 from onnxray.probing.seeds import Seed
-from onnxray.report.compatibility import OperatorUse
+from onnxray.report.compatibility import OperatorUse, Pattern
 from onnxray.targets.catalog import builtin_targets, ort_cpu_targets
 from onnxray.targets.judging.kernels import by_own_kernel, general_refusal
 from onnxray.targets.judging.rules import Miss, best_entry, known_failure
@@ -49,12 +50,21 @@ _SHAPE_AND_SLICE, _SLICED_SHAPE = (
     "all = Shape(x)  first = Slice(all, zero, one)",
     "first = Shape <end = 1> (x)",
 )
-_BATCHES = (
-    60,
-    120,
-    240,
-    480,
-)  # Of drawn probes. An operator gets the next while its rules mispredict the last.
+_WITH_PATTERN = """<ir_version: 8, opset_import: ["": 13]>
+g (float[{}] x) => (float[{}] {}) <{}> {{ {} }}"""
+# The shapes of the input, of the first node's result and of the last one's; the weights; the first node; the rest.
+_PATTERNS: dict[Pattern, tuple[str, ...]] = {
+    "channel_shuffle": (
+        *("1,4,2,2", "1,2,2,2,2", "1,4,2,2", "int64[5] a = {1, 2, 2, 2, 2}, int64[4] b = {1, 4, 2, 2}"),
+        *("h = Reshape(x, a)", "t = Transpose <perm = [0, 2, 1, 3, 4]> (h)  y = Reshape(t, b)"),
+    ),
+    "torch_recurrence": (
+        *("3,1,1", "3,1,1,1", "3,1,1", "float[1,4,1] w = {1, 2, 3, 4}, int64[1] a = {1}"),
+        *("h = LSTM <hidden_size = 1> (x, w, w)", "y = Squeeze(h, a)"),
+    ),
+}
+# Of drawn probes. An operator gets the next while its rules mispredict the last.
+_BATCHES = (60, 120, 240, 480)
 _MISPREDICTED_SHARE = 0.01
 _BATCH_FOR_THIN_RULES = 240  # An operator with a rule that rests on few probes gets this one in any case.
 _FEWEST_REFUSALS = 3  # Of models with a type, before the type itself is blamed.
@@ -141,7 +151,7 @@ def _drawn(
             pairs = list(islice(source, size))
             loader.add_seeds(seed for seed, _ in pairs)
             models = [_within_ir_version(model, judge) for _, model in pairs]
-            batch = _try_each(_suited(models, base), loader, lambda *_: None)[0]
+            batch = _try_each(_suited(models, base), loader, partial(_after, done, total, on_progress))[0]
             so_far = _learnt(base, seen[op_type], seen[op_type])
             surprises = sum(_surprises(each, so_far) for _, each in batch)
             is_thin = any(entry.certain_for for entries in so_far.failures.values() for entry in entries)
@@ -149,8 +159,12 @@ def _drawn(
                 del sources[op_type]
             drawn += batch
             seen[op_type] += [each for _, each in batch]
-            on_progress(done := done + size, total)
+            done += size
     return drawn
+
+
+def _after(earlier: int, total: int, on_progress: Callable[[int, int], None], done: int, _: int) -> None:
+    on_progress(earlier + done, total)
 
 
 def _surprises(observation: Observation, target: Target) -> bool:
@@ -201,6 +215,11 @@ def _with_model_limits(base: Target, loader: CachedLoader) -> Target:
     def refusal(ir_version: int, opset: int) -> str | None:
         return refusal_of(f'<ir_version: {ir_version}, opset_import: ["": {opset}]>{_SIMPLEST}')
 
+    def takes_only_whole(data: str, between: str, result: str, weights: str, first: str, rest: str) -> bool:
+        whole = _WITH_PATTERN.format(data, result, "y", weights, f"{first}  {rest}")
+        start = _WITH_PATTERN.format(data, between, "h", weights, first)
+        return refusal_of(whole) is None and refusal_of(start) is not None
+
     newest = defs.onnx_opset_version()
     opsets = [opset for opset in range(OLDEST_OPSET, newest + 2) if refusal(7, opset) is None]
     if not opsets:
@@ -212,6 +231,7 @@ def _with_model_limits(base: Target, loader: CachedLoader) -> Target:
         opset_range=(low, high) if low or high else None,
         max_ir_version=highest_ir if highest_ir <= IR_VERSION else None,
         local_functions=refusal_of(_WITH_FUNCTION.format(opset=min(opsets[-1], 17))) is None,
+        patterns=frozenset(pattern for pattern, parts in _PATTERNS.items() if takes_only_whole(*parts)),
         slices_shapes=refusal_of(_WITH_SHAPE.format(_SLICED_SHAPE)) is None
         or refusal_of(_WITH_SHAPE.format(_SHAPE_AND_SLICE)) is not None,
         refused_constant_attributes=frozenset(

@@ -108,9 +108,14 @@ COUNTING_AXES = (
 ROUNDING = ("AveragePool", "LpPool", "MaxPool", "Resize")
 MULTIPLYING = ("MatMul", "QLinearMatMul")
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
-# GELU written with Erf; a MatMul or Conv as dynamic quantization writes it; and a Transpose of rank 6 between
-# two Reshapes, where five axes would do.
-Pattern = Literal["gelu", "dynamic_matmul", "dynamic_conv", "rank6_transpose"]
+Pattern = Literal[
+    "gelu",  # Written with Erf.
+    "dynamic_matmul",  # As dynamic quantization writes it.
+    "dynamic_conv",
+    "rank6_transpose",  # Between two Reshapes, where five axes would do.
+    "channel_shuffle",
+    "torch_recurrence",  # An LSTM, GRU or RNN with the nodes that PyTorch's exporter puts after it.
+]
 
 # What is so of a node's sizes and settings. `targets.explaining.reasons` puts each into words.
 Trait = Literal[
@@ -146,6 +151,14 @@ Trait = Literal[
     "negative_position",
     "size_of_zero",
 ]
+# These may come and go with the length that a free dimension was traced at.
+TRAITS_OF_LENGTHS: frozenset[Trait] = frozenset(
+    {
+        *("empty_output", "unchanged_shape", "single_element", "axis_of_length_1"),
+        *("first_input_repeated", "later_input_repeated", "last_axis_repeated"),
+        *("shrinking", "fractional_scale", "uneven_parts"),
+    }
+)
 
 
 class Operand(Record, omit_defaults=True):
@@ -200,7 +213,14 @@ class OperatorUse(Record, omit_defaults=True):
     raised_rank: int | None = None  # Of its first output, if that is above 4 and above every input's.
     axis_count: int | None = None  # How many `axes` it is given, if it is one of COUNTING_AXES.
     broadcasts: bool = False  # It is one of BROADCASTING, and repeats the elements of an input.
-    traits: list[Trait] = []
+    traits: list[Trait] | None = None  # None if a size is unknown.
+
+    def has_trait(self, trait: Trait) -> bool | None:
+        """Returns None if that is unknown, or depends on sizes that the model leaves open."""
+        sizes = {self.static_outputs, *(operand.static for operand in self.inputs if operand)}
+        if self.traits is None or (trait in TRAITS_OF_LENGTHS and sizes != {"always"}):
+            return None
+        return trait in self.traits
 
     @property
     def op_type(self) -> str:

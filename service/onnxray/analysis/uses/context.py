@@ -12,7 +12,7 @@ from onnxray.analysis.operators.shapes.standard import infer_standard
 from onnxray.analysis.tracing.trace import Step, Trace, TracedGraph, release
 from onnxray.analysis.tracing.tracer import Tracer
 from onnxray.analysis.uses.clipping import is_redundant_before
-from onnxray.analysis.uses.patterns import Patterns
+from onnxray.analysis.uses.patterns import RECURRENT, Patterns
 from onnxray.analysis.uses.products import Readers, has_bias, kept_for_attention
 from onnxray.analysis.uses.reshapes import needless_arithmetic
 from onnxray.analysis.uses.rounding import rounds_unusually
@@ -294,9 +294,9 @@ class _ContextFinder:
         transposes = [
             node
             for node in self._standard("Transpose")
-            if node.inputs and len(node.inputs[0].shape or ()) == 6
+            if node.inputs and len(node.inputs[0].shape or ()) in (5, 6)
         ]
-        for node in (*self._standard("Erf", "DynamicQuantizeLinear"), *transposes):
+        for node in (*self._standard("Erf", "DynamicQuantizeLinear", *RECURRENT), *transposes):
             for node_id, pattern in Patterns(self._nodes, self._readers, self._graph_outputs).around(node):
                 self._mark(node_id, pattern=pattern)
 

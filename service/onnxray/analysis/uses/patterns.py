@@ -1,4 +1,4 @@
-"""Groups of nodes that a delegate may take as a whole, though it refuses one of them alone."""
+"""Groups of nodes that an engine may take as a whole, though it refuses one of them alone."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,6 +6,7 @@ from onnxray.analysis.uses.products import Readers
 from onnxray.report.compatibility import Pattern
 from onnxray.report.graph import Node, Value
 
+RECURRENT = ("GRU", "LSTM", "RNN")
 _INTEGER_PRODUCTS: dict[str, Pattern] = {"MatMulInteger": "dynamic_matmul", "ConvInteger": "dynamic_conv"}
 
 
@@ -16,9 +17,14 @@ class Patterns:
         self._graph_outputs = graph_outputs
 
     def around(self, node: Node) -> Iterator[tuple[int, Pattern]]:
-        """Yields the ids of the nodes that need the pattern around this Erf, Transpose or DynamicQuantizeLinear."""
+        """Yields the ids of the nodes that need the pattern that has this one at its centre."""
         if node.op_type == "Transpose":
             yield from ((each.id, "rank6_transpose") for each in self._reducible_transpose(node))
+            yield from ((each.id, "channel_shuffle") for each in self._channel_shuffle(node))
+            return
+        if node.op_type in RECURRENT:
+            if self._is_as_torch_exports_it(node):
+                yield node.id, "torch_recurrence"
             return
         if node.op_type == "Erf":
             if self._is_gelu(node):
@@ -51,6 +57,36 @@ class Patterns:
             return ()
         has_idle_axis = any(size == 1 and order[axis] == axis for axis, size in enumerate(data.shape or ()))
         return (before, transpose, after) if order[:2] == [0, 1] or has_idle_axis else ()
+
+    def _channel_shuffle(self, transpose: Node) -> tuple[Node, ...]:
+        """Returns it with its Reshapes, if they split an image's channels into groups and join them again."""
+        before, after = (
+            self._producer(transpose.inputs[0], "Reshape"),
+            self._sole_reader(transpose, "Reshape"),
+        )
+        if before is None or after is None or transpose.attributes.get("perm") != [0, 2, 1, 3, 4]:
+            return ()
+        ports = (*before.inputs[:1], *before.outputs, *after.outputs)
+        shapes = [port.shape or [] for port in ports]
+        is_of_an_image = list(map(len, shapes)) == [4, 5, 4] and shapes[0] == shapes[2]
+        return (before, transpose, after) if is_of_an_image and shapes[0][2:] == shapes[1][3:] else ()
+
+    def _is_as_torch_exports_it(self, node: Node) -> bool:
+        """Whether it has only PyTorch's settings, and the axis of directions is taken out of its result."""
+        settings, sequence = node.attributes, node.outputs[0].name if node.outputs else ""
+        readers = [each for each in self._readers.get(node.id, ()) if _reads(each, sequence)]
+        is_ordinary = (
+            all(value.constant == "always" for value in node.inputs[1:4] if value.name)
+            and not any(value.name for value in (*node.inputs[4:5], *node.inputs[7:]))
+            and not any(map(settings.get, ("layout", "clip", "input_forget")))
+            and (node.op_type != "GRU" or settings.get("linear_before_reset") == 1)
+        )
+        if not is_ordinary or len(readers) != 1:
+            return False
+        if settings.get("direction") != "bidirectional":
+            return settings.get("direction") != "reverse" and readers[0].op_type == "Squeeze"
+        is_interleaved = readers[0].attributes.get("perm") == [0, 2, 1, 3]
+        return is_interleaved and self._sole_reader(readers[0], "Reshape") is not None
 
     def _is_rescaled(self, product: Node, quantizer: Node) -> bool:
         """Whether it multiplies by stored weights, and is cast and scaled as ONNX Runtime's quantizer writes it."""

@@ -24,12 +24,14 @@ _POSITIONS = {
 }
 
 
-def traits_of(node: Node, defaults: dict[str, object]) -> list[Trait]:
-    """A node with an unknown size has none. `defaults` are those of its attributes."""
+def traits_of(node: Node, defaults: dict[str, object]) -> list[Trait] | None:
+    """Returns None if a size is unknown. `defaults` are those of the node's attributes."""
+    if node.domain != DEFAULT_DOMAIN or not (node.outputs and node.outputs[0].name):
+        return None
     shapes = [value.shape for value in (*node.inputs, *node.outputs[:1]) if value.name]
     known = [[size for size in shape if isinstance(size, int)] for shape in shapes if shape is not None]
-    if node.domain != DEFAULT_DOMAIN or len(shapes) < 2 or known != shapes or not node.outputs[0].name:
-        return []
+    if len(shapes) < 2 or known != shapes:
+        return None
     *inputs, result = known
     return [*_of_ports(node, inputs[0], result), *_of_operator(node, inputs, result, defaults)]
 
@@ -88,7 +90,7 @@ def _of_broadcast(inputs: list[Sizes], result: Sizes) -> Iterator[Trait]:
         yield "mixed_ranks"
     if len(result) > 1 and any(len(shape) == 1 and shape[0] > 1 for shape in inputs):
         yield "vector_among_matrices"
-    if any(
+    if result and any(
         count > 1 and shape[-1] < result[-1] for shape, count in zip(inputs, counts, strict=True) if shape
     ):
         yield "last_axis_repeated"

@@ -89,7 +89,7 @@ def command(
 
 
 def _client(url: str, token: str | None, target_id: str) -> Client:
-    """Returns the service's client. The id is checked now, and not after minutes of probing."""
+    """Returns the service's client. The id is checked now, and not after the probing."""
     with usage_errors(TargetError, option="--id"):
         parse_target(["Relu"], target_id)
     return Client(url, token, _RETRIES, scope="admin")
@@ -121,4 +121,4 @@ def _seeds(operators: tuple[str, ...]) -> list[Seed]:
 
 def _show_progress(done: int, total: int) -> None:
     if done % _PROGRESS_STEP == 0:
-        click.echo(f"Tried {done:,} of {total:,} models.", err=True)
+        click.echo(f"Tried {done:,} of the {total:,} models in this round.", err=True)

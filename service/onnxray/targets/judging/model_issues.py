@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from onnxray.report import Report
 from onnxray.report.base import DEFAULT_DOMAIN
-from onnxray.report.compatibility import Effect, FixKind, Issue
+from onnxray.report.compatibility import Effect, FixKind, Issue, OperatorUse
 from onnxray.report.dtypes import DTYPES
 from onnxray.report.findings import CLEANED_UP, Finding
 from onnxray.targets.catalog import ort_cpu_targets
@@ -137,16 +137,24 @@ def _sliced_shape_issues(census: Census, target: Target) -> Iterator[Issue]:
     """A converter folds such a node, so that it fails only at some later one."""
     for index, node_ids in () if target.slices_shapes else census.node_ids.items():
         use = census.uses[index]
-        if use.op_type == "Shape" and (use.attributes.get("start") or "end" in use.attributes):
+        if use.op_type == "Shape" and not use.dead and _leaves_out_an_axis(use):
             name = census.report.node(node_ids[0]).outputs[0].name
             reason = f'The target ignores the start and end of a Shape, such as the one that gives "{name}".'
-            advice = (
-                "Fix the input sizes, so that it is folded, or export at opset 14, which has a Slice for it."
-            )
+            cure = "Fix the input sizes" if census.has_free_dims else "Clean up the model"
+            advice = f"{cure}, so that it is folded, or export at opset 14, which has a Slice for it."
             yield Issue.of_model(
                 "attribute", reason, advice, "blocks", "dims" if census.has_free_dims else "cleanup"
             )
             return
+
+
+def _leaves_out_an_axis(shape: OperatorUse) -> bool:
+    start, end, data = shape.attributes.get("start"), shape.attributes.get("end"), shape.operand(0)
+    if not (isinstance(start, int | None) and isinstance(end, int | None)) or data is None:
+        return False
+    if data.rank is None:
+        return bool(start) or end is not None
+    return len(range(data.rank)[start:end]) < data.rank
 
 
 def _port_advice(side: str, dtype: str) -> str:

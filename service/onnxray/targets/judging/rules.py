@@ -147,7 +147,10 @@ def rule_miss(rule: Rule, use: OperatorUse, target: Target) -> Miss | None:
             return Miss.UNDECIDED
         holds = bool(is_last) or not rule.last_axis
     elif rule.without is not None:
-        holds = rule.without not in use.traits
+        has_trait = use.has_trait(rule.without)
+        if has_trait is None:
+            return Miss.UNDECIDED
+        holds = not has_trait
     elif rule.no_broadcast is not None:
         holds = not (rule.no_broadcast and use.broadcasts)
     elif rule.same_type is not None:
