@@ -60,7 +60,21 @@ MEAN = "(float{} x) => (y) <int64[{}] axes = {{{}}}> {{ y = ReduceMean(x, axes) 
 UNSQUEEZED = "(float[1,4] x) => (y) <int64[{}] axes = {{{}}}> {{ y = Unsqueeze(x, axes) }}"
 SOFTMAX = "(float[1,4,3,3] x) => (y) {{ y = Softmax <axis = {}> (x) }}"
 RESHAPED = "(float[1,4,2] x) => (y) {{ s = Constant <{}> ()  y = Reshape(x, s) }}"
+SHUFFLED = """(float[1,6,2,2] x) => (y) <int64[5] a = {{1, 2, 3, 2, 2}}, int64[4] b = {{1, 6, 2, 2}}> {{
+h = Reshape(x, a)  t = Transpose <perm = {}> (h)  y = Reshape(t, b) }}"""
+RECURRENT = """(float[3,1,1] x) => (y) <float[1,3,1] w = {{0.1, 0.2, 0.3}}, int64[1] axis = {{1}},
+float[1,6] b = {{0.3, 0.1, 0.4, 0.1, 0.5, 0.9}}, float[1,1,1] state = {{0}}> {{
+h = GRU <hidden_size = 1, linear_before_reset = {}> (x, w, w, b, "", state)  y = Squeeze(h, axis) }}"""
+RESIZED = """(float[1,2,5,5] x) => (y) <int64[4] sizes = {{1, 2, 17, 17}}> {{
+y = Resize <mode = "{}", coordinate_transformation_mode = "align_corners"> (x, "", "", sizes) }}"""
+SLICED_SHAPE = """(float[1,4,2] x) => (y) <int64[1] rest = {{-1}}> {{
+s = Shape <end = {}> (x)  sizes = Concat <axis = 0> (s, rest)  y = Reshape(x, sizes) }}"""
 PAIRS = [
+    ("ncnn", 17, SHUFFLED.format([0, 2, 1, 3, 4]), SHUFFLED.format([0, 1, 3, 2, 4])),
+    ("ncnn", 17, RECURRENT.format(1), RECURRENT.format(0)),
+    ("opencv-4", 17, RECURRENT.format(1), RECURRENT.format(0)),
+    ("opencv-4", 17, RESIZED.format("linear"), RESIZED.format("cubic")),
+    ("opencv-4", 17, SLICED_SHAPE.format(3), SLICED_SHAPE.format(1)),
     ("ncnn", 18, MEAN.format([1, 8, 6, 6], 2, "2, 3"), MEAN.format([1, 8, 6, 6], 1, "1")),
     (
         "ncnn",

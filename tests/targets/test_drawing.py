@@ -7,6 +7,7 @@ from zlib import crc32
 import numpy as np
 import onnx
 import pytest
+from msgspec.structs import replace
 from onnx.reference import ReferenceEvaluator
 
 from onnxray.analysis import analyze
@@ -21,6 +22,7 @@ from onnxray.report.compatibility import Trait
 from onnxray.targets import Target, TargetError, parse_target
 from onnxray.targets.definition.parsing import as_definition, one_per_line
 from onnxray.targets.explaining.reasons import TRAITS
+from onnxray.targets.judging.rules import known_failure
 from tests.targets.models import judge, write
 
 POOL = "(float[1,2,6,6] x) => (y) {{ y = MaxPool <kernel_shape = [{0}, {0}], {1}> (x) }}"
@@ -84,6 +86,30 @@ def of(seeds, op_type):
 def test_a_nodes_traits(tmp_path, graph):
     uses = analyze(write(tmp_path, graph)).operator_uses
     assert set(uses.uses[uses.by_node[-1]].traits) == CASES[graph]
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        "(float x, float[3] z) => (float y) { y = PRelu(x, z) }",
+        "(float[2,3] x) => (float[2,3] y) { y = Add(x, x)  = Add(x, x) }",
+    ],
+)
+def test_a_malformed_node_is_still_analysed(tmp_path, graph):
+    assert analyze(write(tmp_path, graph)).nodes[0].outputs[0].name == "y"
+
+
+@pytest.mark.parametrize(("length", "verdict"), [("1", "blocked"), ("5", "runs"), ("t", "runs")])
+def test_the_length_that_a_free_axis_is_traced_at_meets_no_failure(tmp_path, length, verdict):
+    target = "{ops: [ReduceMax], failures: {ReduceMax: {unless: [{without: axis_of_length_1}]}}}"
+    path = write(tmp_path, f"(float[1,{length},8] x) => (y) {{ y = ReduceMax <axes = [1]> (x) }}")
+    assert judge(path, target).verdict == verdict
+
+
+def test_a_report_without_traits_meets_no_failure_that_needs_one_to_be_absent(tmp_path):
+    target = parse_target("{ops: [Relu], failures: {Relu: {rules: [{without: batch}]}}}", "ours")
+    (use,) = analyze(write(tmp_path, "(float[1,3] x) => (y) { y = Relu(x) }")).operator_uses.uses
+    assert known_failure(use, target) and not known_failure(replace(use, traits=None), target)
 
 
 def test_every_trait_has_words():

@@ -89,7 +89,8 @@ class CachedLoader:
     def outcome(self, model: ModelProto) -> Outcome:
         content = model.SerializeToString()
         seed = self._seeds.get(model.graph.name)
-        key = hashlib.sha256(content).hexdigest()[:32] + ("+run" if seed else "")
+        fed = b"".join(value.SerializeToString() for value in seed.values.values()) if seed else b""
+        key = hashlib.sha256(content + fed).hexdigest()[:32] + ("+run" if seed else "")
         if key not in self._known:
             with tempfile.TemporaryDirectory() as folder:
                 path = Path(folder, "probe.onnx")
