@@ -34,7 +34,7 @@ from scripts.held_out import quarter_of
 from tests.targets.agreement import Outcome
 from tests.targets.unseen import held_out_exports, held_out_models, outcomes, probes_with_stored_inputs
 
-# Architectures of export_models.py that neither the probes nor the rules were developed on.
+# Architectures of export_models.py that no rule was developed on, but for ncnn's patterns.
 _UNSEEN_ARCHITECTURES = (
     *("efficientnet", "densenet", "squeezenet", "shufflenet", "convnext", "googlenet", "lraspp"),
     *("bert", "distilbert", "opt", "recurrent"),

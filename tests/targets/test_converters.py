@@ -69,7 +69,11 @@ RESIZED = """(float[1,2,5,5] x) => (y) <int64[4] sizes = {{1, 2, 17, 17}}> {{
 y = Resize <mode = "{}", coordinate_transformation_mode = "align_corners"> (x, "", "", sizes) }}"""
 SLICED_SHAPE = """(float[1,4,2] x) => (y) <int64[1] rest = {{-1}}> {{
 s = Shape <end = {}> (x)  sizes = Concat <axis = 0> (s, rest)  y = Reshape(x, sizes) }}"""
+ROW = "(float[3,4,5] x) => (y) <int64 i = {{1}}> {{ y = Gather {} (x, i) }}"
+SWAPPED = "(float[2,3,4,5] x) => (y) {{ y = Transpose {} (x) }}"
 PAIRS = [
+    ("ncnn", 17, ROW.format("<axis = 0>"), ROW.format("")),
+    ("ncnn", 17, SWAPPED.format("<perm = [2, 1, 0, 3]>"), SWAPPED.format("")),
     ("ncnn", 17, SHUFFLED.format([0, 2, 1, 3, 4]), SHUFFLED.format([0, 1, 3, 2, 4])),
     ("ncnn", 17, RECURRENT.format(1), RECURRENT.format(0)),
     ("opencv-4", 17, RECURRENT.format(1), RECURRENT.format(0)),

@@ -123,7 +123,9 @@ def does_nothing(use: OperatorUse) -> bool:
         return len(use.inputs) == 1
     if use.op_type == "Cast":
         return len(set(use.types.values())) == 1
-    is_unchanged = "unchanged_shape" in (use.traits or ()) and use.op_type not in ("Transpose", "Slice")
+    traits = set(use.traits or ())
+    moves_elements = traits & {"negative_step", "first_axis", "second_axis", "middle_axis", "final_axis"}
+    is_unchanged = "unchanged_shape" in traits and not moves_elements
     return is_unchanged or (use.op_type in ("Identity", "Dropout") and use.output_count == 1)
 
 
@@ -202,6 +204,8 @@ def _of_attribute(name: str, use: OperatorUse) -> Iterator[Condition]:
     if name not in use.defaults:
         way_out = Rule(attribute=name, must_be="absent") if name in use.attributes else present
         yield Condition(_POSSIBLE, unless=(way_out,))
+    elif name not in use.attributes:  # A converter may not know the default.
+        yield Condition(_UNLIKELY + 1, unless=(present,))
     if name in PER_AXIS_DEFAULTS:
         plain = (Rule(attribute=name, all_equal=PER_AXIS_DEFAULTS[name]),)
         is_plain = not isinstance(value, list) or all(each == PER_AXIS_DEFAULTS[name] for each in value)

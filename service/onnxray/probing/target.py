@@ -67,6 +67,9 @@ _PATTERNS: dict[Pattern, tuple[str, ...]] = {
 _BATCHES = (60, 120, 240, 480)
 _MISPREDICTED_SHARE = 0.01
 _BATCH_FOR_THIN_RULES = 240  # An operator with a rule that rests on few probes gets this one in any case.
+# Nearly every real model has these, so they get every batch: a form of theirs that no probe had is a false alarm.
+_COMMONEST = """Add AveragePool Concat Conv Div Expand Gather Gemm MatMul MaxPool Mul Pad ReduceMean Reshape Resize
+    Slice Softmax Split Squeeze Sub Transpose Unsqueeze""".split()
 _FEWEST_REFUSALS = 3  # Of models with a type, before the type itself is blamed.
 
 
@@ -155,7 +158,8 @@ def _drawn(
             so_far = _learnt(base, seen[op_type], seen[op_type])
             surprises = sum(_surprises(each, so_far) for _, each in batch)
             is_thin = any(entry.certain_for for entries in so_far.failures.values() for entry in entries)
-            if surprises <= _MISPREDICTED_SHARE * size and not (is_thin and size < _BATCH_FOR_THIN_RULES):
+            needs_more = op_type in _COMMONEST or (is_thin and size < _BATCH_FOR_THIN_RULES)
+            if surprises <= _MISPREDICTED_SHARE * size and not needs_more:
                 del sources[op_type]
             drawn += batch
             seen[op_type] += [each for _, each in batch]
