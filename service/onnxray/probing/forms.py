@@ -396,9 +396,9 @@ def _resize(chance: Chance, _: str) -> Form:
     scales = [1, 1, *chance.several(len(shape) - 2, *factors)]
     sizes = [int(size * scale) for size, scale in zip(shape, scales, strict=True)]
     if chance.often(True, 0.45):
-        mode, coordinates = chance.choice(_EXPORTED_RESIZES)
-        amounts = chance.one([np.asarray(scales, np.float32)], [None, _integers(sizes)])
-        settings = {"mode": mode, "coordinate_transformation_mode": coordinates, "nearest_mode": "floor"}
+        kind, coordinates = chance.choice(_EXPORTED_RESIZES)
+        amounts: list[Array | None] = chance.one([np.asarray(scales, np.float32)], [None, _integers(sizes)])
+        settings = {"mode": kind, "coordinate_transformation_mode": coordinates, "nearest_mode": "floor"}
         return Form([chance.data(shape), None, *amounts], settings)
     mode = chance.one(None, "nearest", "linear", "linear", "cubic" if len(shape) == 4 else "linear")
     if mode != "cubic" and chance.often(True, 0.08):
