@@ -155,11 +155,8 @@ def _drawn(
             loader.add_seeds(seed for seed, _ in pairs)
             models = [_within_ir_version(model, judge) for _, model in pairs]
             batch = _try_each(_suited(models, base), loader, partial(_after, done, total, on_progress))[0]
-            so_far = _learnt(base, seen[op_type], seen[op_type])
-            surprises = sum(_surprises(each, so_far) for _, each in batch)
-            is_thin = any(entry.certain_for for entries in so_far.failures.values() for entry in entries)
-            needs_more = op_type in _COMMONEST or (is_thin and size < _BATCH_FOR_THIN_RULES)
-            if surprises <= _MISPREDICTED_SHARE * size and not needs_more:
+            may_stop = op_type not in _COMMONEST and size != _BATCHES[-1]
+            if may_stop and _is_settled(_learnt(base, seen[op_type], seen[op_type]), batch, size):
                 del sources[op_type]
             drawn += batch
             seen[op_type] += [each for _, each in batch]
@@ -169,6 +166,14 @@ def _drawn(
 
 def _after(earlier: int, total: int, on_progress: Callable[[int, int], None], done: int, _: int) -> None:
     on_progress(earlier + done, total)
+
+
+def _is_settled(so_far: Target, batch: Tried, size: int) -> bool:
+    """Whether the rules from before a batch of that size predict it, and rest on enough probes."""
+    is_thin = any(entry.certain_for for entries in so_far.failures.values() for entry in entries)
+    if is_thin and size < _BATCH_FOR_THIN_RULES:
+        return False
+    return sum(_surprises(each, so_far) for _, each in batch) <= _MISPREDICTED_SHARE * size
 
 
 def _surprises(observation: Observation, target: Target) -> bool:

@@ -135,7 +135,9 @@ def _constant_node_issues(census: Census, target: Target) -> Iterator[Issue]:
 
 def _sliced_shape_issues(census: Census, target: Target) -> Iterator[Issue]:
     """A converter folds such a node, so that it fails only at some later one."""
-    for index, node_ids in () if target.slices_shapes else census.node_ids.items():
+    if target.slices_shapes:
+        return
+    for index, node_ids in census.node_ids.items():
         use = census.uses[index]
         if use.op_type == "Shape" and not use.dead and _leaves_out_an_axis(use):
             name = census.report.node(node_ids[0]).outputs[0].name
