@@ -71,7 +71,11 @@ SLICED_SHAPE = """(float[1,4,2] x) => (y) <int64[1] rest = {{-1}}> {{
 s = Shape <end = {}> (x)  sizes = Concat <axis = 0> (s, rest)  y = Reshape(x, sizes) }}"""
 ROW = "(float[3,4,5] x) => (y) <int64 i = {{1}}> {{ y = Gather {} (x, i) }}"
 SWAPPED = "(float[2,3,4,5] x) => (y) {{ y = Transpose {} (x) }}"
+WITH_LAST_STATE = """(float[3,1,1] x) => (y, last) <float[1,3,1] w = {{0.1, 0.2, 0.3}}, int64[1] axis = {{1}},
+float[1,6] b = {{0.3, 0.1, 0.4, 0.1, 0.5, 0.9}}, float[1,1,1] state = {{0.5}}> {{
+h, last = GRU <hidden_size = 1, linear_before_reset = 1> (x, w, w, b{})  y = Squeeze(h, axis) }}"""
 PAIRS = [
+    ("ncnn", 17, WITH_LAST_STATE.format(', "", state'), WITH_LAST_STATE.format("")),
     ("ncnn", 17, ROW.format("<axis = 0>"), ROW.format("")),
     ("ncnn", 17, SWAPPED.format("<perm = [2, 1, 0, 3]>"), SWAPPED.format("")),
     ("ncnn", 17, SHUFFLED.format([0, 2, 1, 3, 4]), SHUFFLED.format([0, 1, 3, 2, 4])),

@@ -75,8 +75,10 @@ class Patterns:
         """Whether it has only PyTorch's settings, and the axis of directions is taken out of its result."""
         settings, sequence = node.attributes, node.outputs[0].name if node.outputs else ""
         readers = [each for each in self._readers.get(node.id, ()) if _reads(each, sequence)]
+        gives_state = node.id in self._graph_outputs or len(self._readers.get(node.id, ())) > len(readers)
         is_ordinary = (
-            all(value.constant == "always" for value in node.inputs[1:4] if value.name)
+            (not gives_state or any(value.name for value in node.inputs[5:6]))  # PyTorch sets the first one.
+            and all(value.constant == "always" for value in node.inputs[1:4] if value.name)
             and not any(value.name for value in (*node.inputs[4:5], *node.inputs[7:]))
             and not any(map(settings.get, ("layout", "clip", "input_forget")))
             and (node.op_type != "GRU" or settings.get("linear_before_reset") == 1)
