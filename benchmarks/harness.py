@@ -122,7 +122,7 @@ def onnx_tool_command(path: Path, **dims: int) -> list[str | Path]:
 
 def torch_python() -> Path:
     return environment(
-        "torch", "torch", "torchvision", "transformers", "timm", "onnx", "onnxruntime", "onnxscript"
+        "torch", *"torch torchvision transformers timm onnx onnxruntime onnxscript expecttest".split()
     )
 
 

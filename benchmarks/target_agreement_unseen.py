@@ -1,12 +1,13 @@
 """How often verdicts agree with the real runtime, on models that the facts were not drawn from.
 
 python -m benchmarks.target_agreement_unseen [--misses] [--skip N] [--count N] [--runtime ID] [--stored] [MODEL...]
+python -m benchmarks.target_agreement_unseen --provider QNN --torch practice
 
 Without files, the models are the held-out node tests, restamped and mostly retyped. ONNX Runtime's facts were
-fitted on those tests too, so score it with --probes. On ncnn, OpenCV and QNN a model must also run, and its answer
-must not be wrong. The other targets were fitted on loads, and are scored on them.
+fitted on those tests too, so score it with --probes, and QNN with --torch. On ncnn, OpenCV and QNN a model must also
+run, and its answer must not be wrong. The other targets were fitted on loads, and are scored on them.
 
-On ncnn and OpenCV, a model that loads and whose answer cannot be judged is undecided, and is no part of the shares.
+On those three, a model that loads and whose answer cannot be judged is undecided, and is no part of the shares.
 It still counts as falsely blocked if the verdict said that it would be refused.
 """
 
@@ -17,14 +18,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 from onnx import ModelProto
 
 from benchmarks.harness import model_path
+from benchmarks.torch_operators import Half, operator_seeds
 from onnxray.probing.runtime import CachedLoader, NothingLeftError, RuntimeLoader, UndecidedError
 from onnxray.probing.runtime import Outcome as RealOutcome
-from onnxray.probing.seeds import all_seeds
+from onnxray.probing.seeds import Seed, all_seeds
 from onnxray.running.runtimes.base import Feed
 from onnxray.running.runtimes.ports import read_ports
 from onnxray.running.session.client import RuntimeProcess
@@ -47,9 +50,9 @@ _FITTED_ON_ANSWERS = ("ncnn", "opencv-4", "ort-qnn")
 
 
 def generated(
-    loaders: dict[str, RuntimeLoader], models: Iterator[tuple[str, ModelProto]]
+    loaders: dict[str, RuntimeLoader], models: Iterator[tuple[str, ModelProto]], seeds: list[Seed]
 ) -> Iterator[dict[str, Outcome]]:
-    seeds = all_seeds()
+    """The `seeds` hold the models' inputs."""
     cached = {
         target: CachedLoader(loader, CACHE, seeds if target in _FITTED_ON_ANSWERS else ())
         for target, loader in loaders.items()
@@ -100,7 +103,7 @@ def failure_of(outcome: RealOutcome) -> str | None:
 
 
 def is_undecided(outcome: RealOutcome, target: str) -> bool:
-    return target in ("ncnn", "opencv-4") and outcome.refusal is None and outcome.answer == "undecided"
+    return target in _FITTED_ON_ANSWERS and outcome.refusal is None and outcome.answer == "undecided"
 
 
 def print_table(results: dict[str, list[Outcome]]) -> None:
@@ -121,8 +124,12 @@ def print_table(results: dict[str, list[Outcome]]) -> None:
         print(f"| {' | '.join(cells)} |")
 
 
-def drawn_models(arguments: argparse.Namespace, target: str) -> Iterator[tuple[str, ModelProto]]:
-    if arguments.probes:
+def drawn_models(
+    arguments: argparse.Namespace, target: str, seeds: list[Seed]
+) -> Iterator[tuple[str, ModelProto]]:
+    if arguments.torch:
+        drawn = ((seed.name, seed.model) for seed in seeds)
+    elif arguments.probes:
         drawn = probes_with_stored_inputs()
     else:
         drawn = held_out_exports(target) if arguments.stored else held_out_models(target)
@@ -141,11 +148,15 @@ def main() -> None:
     parser.add_argument(
         "--stored", action="store_true", help="store all inputs but the first, and retype none"
     )
+    parser.add_argument("--torch", choices=get_args(Half), help="take that half of PyTorch's operator tests")
     parser.add_argument("--misses", action="store_true", help="also list each disagreement")
     parser.add_argument("--exports", action="store_true", help="take PyTorch exports in their place")
     arguments = parser.parse_args()
     if arguments.exports:
         arguments.models += map(model_path, _UNSEEN_EXPORTS)
+    elif arguments.provider and not (arguments.torch or arguments.models):
+        parser.error("QNN was probed with every node test, so give --torch, --exports or models")
+    seeds = list(operator_seeds(arguments.torch)) if arguments.torch else all_seeds()
     results = defaultdict(list)
     with ExitStack() as stack:
         chosen = ["onnxruntime"] if arguments.provider else arguments.runtime or runtimes
@@ -159,8 +170,10 @@ def main() -> None:
             else:
                 print(f"No target describes {loader.identity}.")
         for loaders in by_quarter.values():
-            models = drawn_models(arguments, next(iter(loaders)))
-            for found in files(loaders, arguments.models) if arguments.models else generated(loaders, models):
+            models = drawn_models(arguments, next(iter(loaders)), seeds)
+            for found in (
+                files(loaders, arguments.models) if arguments.models else generated(loaders, models, seeds)
+            ):
                 for target, outcome in found.items():
                     results[target].append(outcome)
     print_table(results)

@@ -11,7 +11,8 @@ _ONE_IN = 4
 # Once the probes or the rules are changed in the light of a score's misses, raise this to draw other tests.
 _DRAW = 2
 # These were developed on the other three quarters, and this one's misses have been read. No draw is unseen now.
-_QUARTERS: dict[str | None, int] = {"ncnn": 2, "opencv-4": 2, "ort-qnn": 2}
+_QUARTERS: dict[str | None, int] = {"ncnn": 2, "opencv-4": 2}
+_PROBED_WITH_ALL = ("ort-qnn",)  # It is scored on `benchmarks.torch_operators` instead.
 
 
 def family(name: str) -> str:
@@ -21,6 +22,8 @@ def family(name: str) -> str:
 
 def held_out_families(seeds: Iterable[Seed], target_id: str | None = None) -> set[str]:
     """Returns about a quarter of the families, by a hash of their names. Each operator keeps one for probing."""
+    if target_id in _PROBED_WITH_ALL:
+        return set()
     by_operator = defaultdict(list)
     for seed in seeds:
         if seed.name.startswith("test_") and seed.name == family(seed.name):

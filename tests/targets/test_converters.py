@@ -74,7 +74,24 @@ SWAPPED = "(float[2,3,4,5] x) => (y) {{ y = Transpose {} (x) }}"
 WITH_LAST_STATE = """(float[3,1,1] x) => (y, last) <float[1,3,1] w = {{0.1, 0.2, 0.3}}, int64[1] axis = {{1}},
 float[1,6] b = {{0.3, 0.1, 0.4, 0.1, 0.5, 0.9}}, float[1,1,1] state = {{0.5}}> {{
 h, last = GRU <hidden_size = 1, linear_before_reset = 1> (x, w, w, b{})  y = Squeeze(h, axis) }}"""
+LSTM_STATES = """(float[3,1,1] x) => ({}) <float[1,4,1] w = {{0.1, 0.2, 0.3, 0.4}}, int64[1] axis = {{1}},
+float[1,8] b = {{0.3, 0.1, 0.4, 0.1, 0.5, 0.9, 0.2, 0.6}}, float[1,1,1] state = {{0.5}}> {{
+h, last, cell = LSTM <hidden_size = 1> (x, w, w, b, "", state, state)  y = Squeeze(h, axis) }}"""
+IN_A_BATCH = """(float[3,2,1] x) => (y) <float[1,3,1] w = {{0.1, 0.2, 0.3}}, int64[1] axis = {{1}},
+float[1,6] b = {{0.3, 0.1, 0.4, 0.1, 0.5, 0.9}}, float[1,2,1] state = {{{}}}> {{
+h = GRU <hidden_size = 1, linear_before_reset = 1> (x, w, w, b, "", state)  y = Squeeze(h, axis) }}"""
+STATE_PASSED_IN = RECURRENT.replace(", float[1,1,1] state = {{0}}", "").replace(
+    " x)", " x, float[1,1,1] state)"
+)
+# As Swin computes the positions of its windows.
+OUTER_SUM = """(float[3,3] x) => (y) <float[3,1] a = {{1, 2, 3}}, float[{}] b = {{10, 20, 30}}> {{
+s = Add(a, b)  y = Add(x, s) }}"""
 PAIRS = [
+    ("ncnn", 17, LSTM_STATES.format("y, last, cell"), LSTM_STATES.format("y, last")),
+    ("ncnn", 17, IN_A_BATCH.format("0, 0"), IN_A_BATCH.format("0.9, -0.9")),
+    ("opencv-4", 17, RECURRENT.format(1), WITH_LAST_STATE.format(', "", state')),
+    ("opencv-4", 17, RECURRENT.format(1), STATE_PASSED_IN.format(1)),
+    ("opencv-4", 17, OUTER_SUM.format("1,3"), OUTER_SUM.format("3")),
     ("ncnn", 17, WITH_LAST_STATE.format(', "", state'), WITH_LAST_STATE.format("")),
     ("ncnn", 17, ROW.format("<axis = 0>"), ROW.format("")),
     ("ncnn", 17, SWAPPED.format("<perm = [2, 1, 0, 3]>"), SWAPPED.format("")),
@@ -138,3 +155,8 @@ def test_a_converter_may_refuse_a_type_in_a_function_whose_operators_ncnn_lacks(
 def test_a_split_into_equal_parts_is_not_blocked(tmp_path, target):
     halves = "(float[1,8,4,4] x) => (a, b) { a, b = Split <axis = 1, num_outputs = 2> (x) }"
     assert judge(write(tmp_path, halves, opset=18), target).verdict != "blocked"
+
+
+def test_ncnn_says_which_recurrent_layers_it_converts(tmp_path):
+    (issue,) = judge(write(tmp_path, LSTM_STATES.format("y, last")), "ncnn").issues
+    assert "last states can be used only all together" in issue.reason and "hidden_size" not in issue.reason

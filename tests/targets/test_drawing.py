@@ -62,9 +62,32 @@ CASES = {
     },
     # Six pixels need two more for a window of three, and one more for a window of two.
     POOL.format(3, 'auto_pad = "SAME_UPPER"'): {"padding"},
-    POOL.format(2, 'auto_pad = "SAME_UPPER"'): {"padding", "uneven_padding"},
-    POOL.format(2, 'auto_pad = "SAME_UPPER", strides = [2, 2]'): set(),
+    POOL.format(2, 'auto_pad = "SAME_UPPER"'): {"even_kernel", "padding", "uneven_padding"},
+    POOL.format(2, 'auto_pad = "SAME_UPPER", strides = [2, 2]'): {"even_kernel"},
     "(float[1,2,4] x, float[2,1,1] w) => (y) { y = Conv <group = 2> (x, w) }": {"depthwise"},
+    # Six pixels and two of padding hold two windows of two at a stride of 4. A third would start at the ninth.
+    POOL.format(2, "strides = [4, 4], pads = [1, 1, 1, 1], ceil_mode = 1"): {
+        "even_kernel",
+        "padding",
+        "dropped_window",
+    },
+    POOL.format(3, "strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1"): {"padding"},
+    PLAIN.format('<float[3] s = {1, 1, 2.1}> { y = Resize(x, "", s) }'): {"final_axis", "rounded_size"},
+    # Pixel 2 of 6 lies at 2.5 / 1.7 - 0.5 = 0.97 by the scale, and at 1.17 by the sizes.
+    PLAIN.format('<float[3] s = {1, 1, 1.7}> { y = Resize <mode = "linear"> (x, "", s) }'): {
+        *("final_axis", "fractional_scale", "rounded_size", "inexact_scale")
+    },
+    PLAIN.format("{ y = RandomNormalLike(x) }"): {"unread_input"},
+    PLAIN.format("<int64[6] p = {0, 0, 0, 0, 1, 1}> { y = Pad(x, p) }"): {
+        *("second_axis", "final_axis", "padded_last_axis", "trailing_padding")
+    },
+    PLAIN.format('<int64[6] p = {0, 0, 0, 0, 1, 0}> { y = Pad(x, p, "") }'): {
+        "second_axis",
+        "blank_last_input",
+    },
+    "(int64[3] x) => (int64[3] y) { y = Neg(x) }": {"int64_input", "int64_output"},
+    PLAIN.format("{ i = Cast <to = 6> (x)  y = Cast <to = 1> (i) }"): {"truncated_input"},
+    PLAIN.format("{ i = Cast <to = 9> (x)  y = Cast <to = 1> (i) }"): set(),
     PLAIN.format('<int64[3] s = {1, 3, 3}> { y = Resize(x, "", "", s) }'): {
         "final_axis",
         "shrinking",

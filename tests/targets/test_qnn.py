@@ -25,6 +25,15 @@ WEIGHTS = f", int8[8,8] w = {{{', '.join(['1'] * 64)}}}, int8 z = {{0}}, float w
 PRODUCT = "q, s, zero = DynamicQuantizeLinear(a)  i = MatMulInteger(q, w, zero, z)  f = Cast <to = 1> (i)"
 SHAPES = ", int64[6] six = {2, 2, 2, 2, 2, 2}, int64[2] two = {8, 8}"
 TRANSPOSE = "r = Reshape(a, six)  t = Transpose <perm = {}> (r)  b = Reshape(t, two)"
+QUANTIZED_TRANSPOSE = "  ".join(
+    f"{result}q = QuantizeLinear({source}, s, z)  {result}d = DequantizeLinear({result}q, s, z)  {result} = {call}"
+    for source, result, call in (
+        ("a", "r", "Reshape(rd, six)"),
+        ("r", "t", "Transpose <perm = [0, 1, 3, 2, 4, 5]> (td)"),
+        ("t", "u", "Reshape(ud, two)"),
+        ("u", "b", "Relu(bd)"),
+    )
+)
 # Each graph, with its partitions and the operators that stay on the CPU.
 CASES = {
     "gelu": (between_products(f"{ERF}  m = Mul(a, s)  b = Mul(m, half)", GELU), 1, set()),
@@ -42,6 +51,11 @@ CASES = {
         {"DynamicQuantizeLinear", "MatMulInteger"},
     ),
     "windows": (between_products(TRANSPOSE.format([0, 1, 3, 2, 4, 5]), SHAPES), 1, set()),
+    "quantized windows": (
+        between_products(QUANTIZED_TRANSPOSE, SHAPES + ", float s = {0.1}, uint8 z = {128}"),
+        1,
+        set(),
+    ),
     "a batch of blocks to depth": (
         between_products(TRANSPOSE.format([0, 3, 5, 1, 2, 4]), SHAPES),
         2,
@@ -65,6 +79,20 @@ CASES = {
         y = Reshape(x, c) }""",
         0,
         {"Reshape"},
+    ),
+    "a size of another tensor, by its name": (
+        """(float[n,m,4] x) => (float[n,m,2,2] y) <int64 first = {0}, int64[1] axes = {0}, int64[3] rest = {-1, 2, 2}> {
+        s = Shape(x)  g = Gather(s, first)  u = Unsqueeze(g, axes)  c = Concat <axis = 0> (u, rest)
+        t = Tanh(x)  y = Reshape(t, c) }""",
+        0,
+        {"Tanh", "Reshape"},
+    ),
+    "a size of another tensor, whose name is lost": (
+        """(float[n,m,4] x) => (float[n,m,2,2] y) <int64 first = {0}, int64[1] axes = {0}, int64[3] rest = {-1, 2, 2},
+        int64[3] ones = {1, 1, 1}> { s = Shape(x)  g = Gather(s, first)  u = Unsqueeze(g, axes)
+        c = Concat <axis = 0> (u, rest)  k = Max(s, ones)  t = Reshape(x, k)  y = Reshape(t, c) }""",
+        1,
+        {"Shape", "Reshape"},
     ),
     "a computed shape": (
         "(float[2,4] x, int64[2] s) => (float[?,?] y) { r = Tanh(x)  y = Reshape(r, s) }",
@@ -116,9 +144,59 @@ def test_a_node_that_is_taken_and_does_not_compile_blocks_the_model(tmp_path, qn
 DOUBLES = "(double[2,2] x) => (double[2,2] y) "
 FLOATS = "(float[2,2] x) => (float[2,2] y) "
 IMAGE = "(float[1,2,{0},{0}] x) => (float[1,2,{1},{1}] y) "
-POOL = "{ y = AveragePool <kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1> (x) }"
+POOL = "{ y = AveragePool <kernel_shape = [3, 3], strides = [2, 2], pads = [0, 0, 0, 0], ceil_mode = 1> (x) }"
 RESIZE = '<int64[4] s = {{1, 2, {0}, {0}}}> {{ y = Resize (x, "", "", s) }}'
+SCALED = """(float[1,2,10,10] x) => (float[1,2,{1},{1}] y) <float[4] s = {{1, 1, {0}, {0}}}> {{
+y = Resize <mode = "linear"> (x, "", s) }}"""
+PADDED = (
+    "(float[1,1,4,4] x) => (float[1,1,{0},{0}] y) <int64[8] p = {{{1}}}, float[1,1,2,2] w = {{1, 2, 3, 4}}> "
+)
+AFTER, AROUND = "0, 0, 0, 0, 0, 0, 1, 1", "0, 0, 1, 1, 0, 0, 1, 1"
+CEILED = (
+    "{{ y = MaxPool <kernel_shape = [{0}, {0}], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1> (x) }}"
+)
+GATHERED = "(float[4,1] x) => (float[{0},1] y) <int64[{0}] i = {{3, 0, 2, 1}}> {{ y = Gather(x, i) }}"
+INTEGERS = "(int64[2,2] x) => ({}[2,2] y) "
 VERDICTS = {
+    "a scale that fits": (SCALED.format(0.5, 5), "runs"),
+    "a scale whose size is rounded": (SCALED.format(0.58, 5), "blocked"),
+    "padding all around": (PADDED.format(6, AROUND) + "{ y = Pad(x, p) }", "runs"),
+    "an epsilon of 0": (
+        """(float[1,2,4] x) => (float[1,2,4] y) <float[2] s = {1, 2}> {
+        y = InstanceNormalization <epsilon = 0.0> (x, s, s) }""",
+        "partial",
+    ),
+    "int64 of four axes": ("(int64[1,2,2,2] x) => (int64[1,2,2,2] y) { y = Mul(x, x) }", "runs"),
+    "int64 of five axes": ("(int64[1,2,2,2,2] x) => (int64[1,2,2,2,2] y) { y = Mul(x, x) }", "blocked"),
+    "int64 of five axes inside": (
+        "(int32[1,2,2,2,2] x) => (float[1,2,2,2,2] y) { a = Cast <to = 7> (x)  b = Mul(a, a)  y = Cast <to = 1> (b) }",
+        "runs",
+    ),
+    "a NonZero of a constant": (
+        "(int64[3] x) => (int64[1,3] y) <float[3] c = {1, 1, 1}> { n = NonZero(c)  y = Add(x, n) }",
+        "partial",
+    ),
+    "padding that a Conv absorbs": (PADDED.format(4, AFTER) + "{ t = Pad(x, p)  y = Conv(t, w) }", "runs"),
+    "a last window that is kept": (IMAGE.format(6, 4) + CEILED.format(3), "runs"),
+    "a last window that is dropped": (IMAGE.format(5, 3) + CEILED.format(2), "blocked"),
+    "the mask of a BERT": (GATHERED.format("1,1,1,4"), "runs"),
+    "five axes in a batch": (GATHERED.format("2,1,1,2"), "blocked"),
+    "a truncation": (FLOATS + "{ a = Cast <to = 7> (x)  y = Cast <to = 1> (a) }", "blocked"),
+    "int64 inside": (INTEGERS.format("float") + "{ a = Transpose(x)  y = Cast <to = 1> (a) }", "runs"),
+    "int64 from port to port": (INTEGERS.format("int64") + "{ y = Transpose(x) }", "partial"),
+    "a Cast to an int64 output": ("(float[2,2] x) => (int64[2,2] y) { y = Cast <to = 7> (x) }", "partial"),
+    "a roll by 0": (
+        FLOATS + "<int64[1] z = {0}> { e = Slice(x, z, z, z)  y = Concat <axis = 0> (e, x) }",
+        "runs",
+    ),
+    "a Dropout that trains": (
+        FLOATS + "<float r = {0.5}, bool t = {1}> { a = Exp(x)  d = Dropout(a, r, t)  y = Add(d, x) }",
+        "runs",
+    ),
+    "added noise": (FLOATS + "{ n = RandomNormalLike(x)  y = Add(n, x) }", "runs"),
+    "a Gemm as torch.mm exports it": (FLOATS + "{ y = Gemm <beta = 0.0> (x, x) }", "runs"),
+    "axes left out": ("(float[2,2] x) => (float[1,1] y) { y = ReduceSum(x) }", "runs"),
+    "axes left blank": ('(float[2,2] x) => (float[1,1] y) { y = ReduceSum(x, "") }', "partial"),
     "float64 only at the ports": (DOUBLES + "{ a = Add(x, x)  y = Add(a, a) }", "partial"),
     "float64 through a copy": (DOUBLES + "{ i = Identity(x)  a = Add(i, i)  y = Add(a, a) }", "partial"),
     "float64 at a cut": (DOUBLES + "{ a = Add(x, x)  b = Mul(a, a)  y = Add(b, b) }", "blocked"),
@@ -150,3 +228,14 @@ def test_the_verdict_follows_float64_and_sizes_as_the_provider_does(tmp_path, qn
     result = judge(path, "ort-qnn")
     assert result.verdict == verdict
     assert all(issue.advice for issue in result.issues)
+
+
+def test_a_fault_that_depends_on_the_sizes_is_unknown(tmp_path, qnn):
+    answers = []
+    for side in (8, 56):
+        graph = f"(float[1,3,{side},{side}] x) => (y) <int64[8] p = {{{AFTER}}}> {{ y = Pad(x, p) }}"
+        path = write(tmp_path, graph)
+        inputs = {"x": np.random.default_rng(0).uniform(0.1, 1, (1, 3, side, side)).astype(np.float32)}
+        answers.append(RuntimeLoader(qnn).outcome(path, inputs).answer)
+        assert judge(path, "ort-qnn").verdict == "unknown"
+    assert answers == ["wrong", "right"]

@@ -26,6 +26,9 @@ def unary(call, result="float[3]"):
 
 
 LARGEST = unary("ArgMax", "int64[1]")
+# A sigmoid of 8 is 0.99966, which float16 holds as 0.99951. The logarithm of the rest is then -7.6.
+SOFTPLUS = "(float[3] x) => (float[3] y) <float one = {1}> { s = Sigmoid(x)  r = Sub(one, s)  y = Log(r) }"
+THROUGH_A_POWER = "(float[3] x) => (float[3] y) { e = Exp(x)  y = Log(e) }"  # float16 ends at e ** 11.09.
 
 
 @pytest.mark.parametrize(
@@ -43,9 +46,14 @@ LARGEST = unary("ArgMax", "int64[1]")
         (unary("Exp"), floats(0, 1, 12), floats(1, 2.718, np.inf), "float32", "wrong"),
         (unary("Floor"), floats(0.5, 1.9999, 3.5), floats(0, 2, 3), "float16", "undecided"),
         (unary("Floor"), floats(0.5, 1.9, 3.5), floats(0, 2, 3), "float16", "wrong"),
+        (unary("Floor"), floats(0.7, 1.7, 90.5), floats(0.7, 1.7, 90.5), "float16", "wrong"),
         (LARGEST, floats(1, 5, 5), np.array([2]), "float32", "undecided"),
         (LARGEST, floats(1, 5, 4), np.array([2]), "float32", "wrong"),
         (unary("RandomUniformLike"), floats(1, 2, 3), floats(0.5, 0.25, 0.75), "float32", "undecided"),
+        (SOFTPLUS, floats(0, 0, 8), floats(-0.693, -0.693, -7.6), "float16", "undecided"),
+        (SOFTPLUS, floats(0, 0, 8), floats(-0.693, -1.5, -8), "float16", "wrong"),
+        (THROUGH_A_POWER, floats(1, 2, 14), floats(1, 2, 11.09), "float16", "undecided"),
+        (THROUGH_A_POWER, floats(1, 2, 14), floats(1, 2, 11.09), "float32", "wrong"),
         # ONNX Runtime has no Tan in float64.
         (unary("Tan").replace("float", "double"), np.ones(3), np.tan(np.ones(3)), "float32", "right"),
         (unary("Tan").replace("float", "double"), np.ones(3), np.ones(3), "float32", "wrong"),

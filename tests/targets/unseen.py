@@ -70,7 +70,7 @@ def outcomes(name, path, refusals, fell_back=(), undecided=()):
     found = {}
     for target, refusal in refusals.items():
         entry = entries[target]
-        is_refused = any(issue.effect == "blocks" and issue.code != "wrong_answer" for issue in entry.issues)
+        is_refused = any(issue.is_refusal and issue.code != "wrong_answer" for issue in entry.issues)
         found[target] = Outcome(
             name,
             entry.verdict,

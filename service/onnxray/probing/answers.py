@@ -5,7 +5,7 @@ cannot explain it.
 """
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
@@ -18,6 +18,7 @@ from onnxray.modelfile.editing import all_nodes
 from onnxray.probing import edits
 from onnxray.probing.probes import OTHER_FLOATS
 from onnxray.probing.seeds import Seed
+from onnxray.probing.tapping import Tapped
 from onnxray.running.items import is_float
 from onnxray.running.runtimes.base import Array, Feed, LoadOptions, RuntimeFailure
 from onnxray.running.runtimes.ports import read_ports
@@ -67,6 +68,7 @@ class Reference:
 
     def __init__(self, process: RuntimeProcess, path: Path, inputs: Feed) -> None:
         """Raises RuntimeFailure if the model loads and fails on these inputs, which then do not suit it."""
+        self._process = process
         self._path = path
         self._inputs = inputs
         self._session: RemoteSession | None = None
@@ -76,7 +78,7 @@ class Reference:
                 self._session = process.load(path, LoadOptions())
         if self._session is None:
             with _unless_refused():
-                self._load_as_float32(process)
+                self._load_as_float32()
         if self._session is not None:
             try:
                 self._expected = self._session.run(self._inputs)
@@ -105,24 +107,25 @@ class Reference:
         if any("Quantize" in node.op_type or "QLinear" in node.op_type for node in all_nodes(model)):
             tolerance = _QUANTIZED_TOLERANCE
             slack = {name: each + (not is_float(expected[name])) for name, each in slack.items()}
+        elif len(model.graph.node) > 1:
+            inner = self._spread_inside(model, precision)
+            if inner is None:
+                return "undecided"
+            slack = {name: each + inner[name] for name, each in slack.items()}
         is_excused = all(
             _is_close(outputs.get(name), each, tolerance, slack[name]) for name, each in expected.items()
         )
         return "undecided" if is_excused else "wrong"
 
-    def _load_as_float32(self, process: RuntimeProcess) -> None:
-        model = onnx.load(self._path, load_external_data=False)
-        for dtype in OTHER_FLOATS:
-            model = edits.retyped(model, dtype, TensorProto.FLOAT)
-        others = [helper.tensor_dtype_to_np_dtype(dtype) for dtype in OTHER_FLOATS]
-        self._inputs = {
-            name: array.astype(np.float32) if array.dtype in others else array
-            for name, array in self._inputs.items()
-        }
+    def _load_as_float32(self) -> None:
+        model, self._inputs = _in_float32(onnx.load(self._path, load_external_data=False), self._inputs)
+        self._session = self._load(model)
+
+    def _load(self, model: ModelProto) -> RemoteSession:
         with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "float32.onnx")
+            path = Path(folder, "edited.onnx")
             path.write_bytes(model.SerializeToString())
-            self._session = process.load(path, LoadOptions())
+            return self._process.load(path, LoadOptions())
 
     def _is_out_of_range(self, model: ModelProto, precision: str) -> bool:
         """Whether some value is one that runtimes are free to lose: not finite, or too large for their types."""
@@ -140,12 +143,28 @@ class Reference:
     def _spread_under(self, rounding: float) -> dict[str, Array]:
         """Returns how far each output element may move when the inputs move as rounding would move them."""
         assert self._session is not None
+        return self._spread(self._session, _nudged(self._inputs, rounding))
+
+    def _spread_inside(self, model: ModelProto, precision: str) -> dict[str, Array] | None:
+        """The same for the values between the nodes. Returns None if one of those overflows."""
+        model, inputs = _in_float32(model, self._inputs)
+        tapped = Tapped(model)
+        with _unless_refused(), self._load(tapped.model) as session:
+            if tapped.overflows(session.run(inputs | tapped.errors(0, 0)), precision):
+                return None
+            rounding = _PRECISIONS[precision][1]
+            errors = (tapped.errors(sign * rounding, turn) for turn in range(_NUDGES) for sign in (1, -1))
+            return self._spread(session, (inputs | each for each in errors))
+        return {name: np.zeros(()) for name in self._expected}
+
+    def _spread(self, session: RemoteSession, feeds: Iterable[Feed]) -> dict[str, Array]:
         spread = {name: np.zeros(each.shape) for name, each in self._expected.items()}
-        for nudged in _nudged(self._inputs, rounding):
+        for feed in feeds:
             with _unless_refused():
-                for name, moved in self._session.run(nudged).items():
-                    if moved.shape == spread[name].shape:
-                        change = np.abs(_as_float64(moved) - _as_float64(self._expected[name]))
+                moved = session.run(feed)
+                for name, expected in self._expected.items():
+                    if moved[name].shape == expected.shape:
+                        change = np.abs(_as_float64(moved[name]) - _as_float64(expected))
                         spread[name] = np.maximum(spread[name], 2 * np.nan_to_num(change, nan=np.inf))
         return spread
 
@@ -167,6 +186,15 @@ def _unless_refused() -> Iterator[None]:
         raise
     except RuntimeFailure:
         return
+
+
+def _in_float32(model: ModelProto, inputs: Feed) -> tuple[ModelProto, Feed]:
+    for dtype in OTHER_FLOATS:
+        model = edits.retyped(model, dtype, TensorProto.FLOAT)
+    others = [helper.tensor_dtype_to_np_dtype(dtype) for dtype in OTHER_FLOATS]
+    return model, {
+        name: each.astype(np.float32) if each.dtype in others else each for name, each in inputs.items()
+    }
 
 
 def _nudged(inputs: Feed, rounding: float) -> Iterator[Feed]:
@@ -204,8 +232,19 @@ def _is_close(found: object, expected: Array, tolerance: float, slack: Array | f
     theirs, ours = _as_float64(found).reshape(expected.shape), _as_float64(expected)
     finite = np.isfinite(ours)
     allowed = tolerance * max(_largest(ours[finite]), _SMALLEST_SCALE) if is_float(expected) else 0
+    # Counts and truncated values are wrong if one is off by a half, however large the others are.
+    if (
+        tolerance <= _PRECISIONS["float16"][0]
+        and _largest(ours[finite]) <= _LARGEST_FOR_FLOAT16
+        and _is_whole(ours[finite])
+    ):
+        allowed = min(allowed, 0.5)
     with np.errstate(invalid="ignore"):
         return bool(np.all((np.abs(theirs - ours) <= allowed + slack) | ~finite))
+
+
+def _is_whole(array: Array) -> bool:
+    return bool(np.all(array == array.round()))
 
 
 def _is_numeric(item: object) -> bool:

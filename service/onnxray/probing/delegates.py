@@ -27,6 +27,8 @@ _PATTERNS: dict[Pattern, str] = {
     a = Div(x, root)  e = Erf(a)  b = Add(e, one)  c = Mul(x, b)  y = Mul(c, half) }""",
     "dynamic_matmul": _DYNAMIC_QUANTIZATION.format("1,3,2", "2,2", "MatMulInteger"),
     "dynamic_conv": _DYNAMIC_QUANTIZATION.format("1,2,4,4", "2,2,1,1", "ConvInteger"),
+    "empty_slice": """(float[1,4] x) => (float[1,4] y) <int64[1] zero = {0}> {
+    e = Slice(x, zero, zero, zero)  y = Concat <axis = 0> (e, x) }""",
     "rank6_transpose": """(float[8,8] x) => (float[8,8] y) <int64[6] a = {2, 2, 2, 2, 2, 2}, int64[2] b = {8, 8}> {
     h = Reshape(x, a)  t = Transpose <perm = [0, 1, 3, 2, 4, 5]> (h)  y = Reshape(t, b) }""",
 }
@@ -35,6 +37,7 @@ _FLOAT64_INSIDE = (
     "(float[1,4] x) => (float[1,4] y) { a = Cast <to = 11> (x)  b = Add(a, a)  y = Cast <to = 1> (b) }"
 )
 _FLOAT64_AT_A_CUT = "(double[1,4] x) => (double[1,4] y) { a = Add(x, x)  b = Add(a, a)  y = Add(b, b) }"
+_OF_INT64 = "(int64[{0}] x) => (int64[{0}] y) {{ y = Add(x, x) }}"
 _HIGHEST_RANK = 8
 
 # An operator, the shapes of its data and its weight, and the weight's axis of channels.
@@ -50,7 +53,7 @@ _SCALE = 0.1
 _WITH_BIAS = ("Conv", "ConvTranspose", "Gemm", "LayerNormalization", "InstanceNormalization")
 _WITH_SETTINGS = ("Resize", "Clip", "Pad")  # Their other float inputs are not data.
 _CHANNEL_AXES = {"Conv": 0, "ConvTranspose": 1, "MatMul": -1}
-_MOST_QUANTIZED = 4  # Of an operator's float probes.
+_MOST_QUANTIZED = 8  # Of an operator's float probes.
 
 
 def with_delegate_limits(base: Target, loader: CachedLoader) -> Target:
@@ -69,8 +72,11 @@ def with_delegate_limits(base: Target, loader: CachedLoader) -> Target:
     ranks = [rank for rank in range(1, _HIGHEST_RANK + 1) if takes(_OF_A_SHAPE.format(",".join("2" * rank)))]
     leaves_edges = takes(_IN_THE_MIDDLE) and not takes(_AT_THE_EDGE)
     at_a_cut = outcome_of(_FLOAT64_AT_A_CUT)
+    of_int64 = ((rank, outcome_of(_OF_INT64.format(",".join("2" * rank)))) for rank in ranks)
+    fatal_rank = next((rank for rank, each in of_int64 if each.is_failure and not each.fell_back), None)
     return replace(
         base,
+        max_int64_edge_rank=fatal_rank - 1 if fatal_rank and fatal_rank > 1 else None,
         dynamic_shapes=None if takes(_OF_A_SHAPE.format("n,4")) else False,
         max_rank=ranks[-1] if ranks and ranks[-1] < _HIGHEST_RANK else None,
         patterns=frozenset(pattern for pattern, graph in _PATTERNS.items() if takes(graph)),
@@ -90,7 +96,7 @@ def is_fair(model: ModelProto) -> bool:
 
 
 def delegate_seeds() -> list[Seed]:
-    """Returns DequantizeLinear on a weight, for each of its readers. Each is tried just as it is."""
+    """Returns DequantizeLinear on a weight, for each of its readers, and pairs of Casts. None is varied."""
     weights = [
         f"""(float[{shape}] x) => (y) <{dtype}[{kernel}] w = {{1, 2, 3, 4}}, float[2] s = {{0.1, 0.2}},
         {dtype}[2] z = {{0, 0}}> {{ [{SUBJECT}] d = DequantizeLinear <axis = {axis}> (w, s, z)
@@ -98,7 +104,13 @@ def delegate_seeds() -> list[Seed]:
         for dtype in ("int8", "uint8")
         for reader, shape, kernel, axis in _WEIGHT_READERS
     ]
-    return [layer_seed(f"delegate_{number}", 22, graph) for number, graph in enumerate(weights)]
+    casts = [
+        f"""({dtype}[{shape}] x) => (y) {{ a = Cast <to = {between}> (x)  [{SUBJECT}] y = Cast <to = {result}> (a) }}"""
+        for dtype, result in product(("float", "float16"), (TensorProto.FLOAT, TensorProto.FLOAT16))
+        for between in (TensorProto.INT32, TensorProto.INT64, TensorProto.UINT8)
+        for shape in ("8", "2,4", "1,2,4", "1,2,4,4")
+    ]
+    return [layer_seed(f"delegate_{number}", 22, graph) for number, graph in enumerate(weights + casts)]
 
 
 def qdq_probes(tried: Iterable[tuple[ModelProto, Observation]]) -> list[ModelProto]:
@@ -124,29 +136,6 @@ def qdq_probes(tried: Iterable[tuple[ModelProto, Observation]]) -> list[ModelPro
         for group in _quantized_forms(model)
     }
     return list(groups.values())
-
-
-def away_from_the_edge(model: ModelProto) -> ModelProto:
-    """Returns a lone quantizer or Cast to int64 with a neighbour, as a real graph has it. Others stay as they are."""
-    op_type, result = model.graph.node[0].op_type, model.graph.output[0].type.tensor_type.elem_type
-    is_at_an_edge = op_type in QUANTIZERS or (op_type, result) == ("Cast", TensorProto.INT64)
-    if not is_at_an_edge or not operator_of(model):
-        return model
-    edited = deepcopy(model)
-    nodes = edited.graph.node
-    node = nodes[0]
-    node.name = SUBJECT
-    if op_type == "QuantizeLinear":
-        outer, node.input[0] = node.input[0], "inner"
-        nodes.insert(0, helper.make_node("Abs", [outer], ["inner"]))
-        return edited
-    outer, node.output[0] = node.output[0], "inner"
-    if edited.graph.input:
-        nodes.append(helper.make_node("Abs", ["inner"], [outer]))
-    else:  # It dequantizes a weight.
-        edited.graph.input.append(helper.make_tensor_value_info("data", result, [1]))
-        nodes.append(helper.make_node("Add", ["inner", "data"], [outer]))
-    return edited
 
 
 def _quantized_forms(model: ModelProto) -> Iterator[ModelProto]:

@@ -15,11 +15,13 @@ from onnxray.probing.probes import (
     operator_of,
     opsets_of_revisions,
     schema_of,
+    with_blank_input,
 )
 from onnxray.probing.seeds import Seed
 
 _MOST_INVALID = 50  # Draws in a row, before an operator is given up.
 _OPSET_TRIES = 2
+_SHARE_WITH_BLANK_INPUT = 0.15
 
 
 def drawn_probes(seeds: Sequence[Seed], highest_opset: int) -> Iterator[tuple[Seed, ModelProto]]:
@@ -38,7 +40,7 @@ def drawn_probes(seeds: Sequence[Seed], highest_opset: int) -> Iterator[tuple[Se
         )
         if model := seed and _varied(seed, settings, chance, highest_opset):
             invalid = 0
-            yield seed, model
+            yield seed, with_blank_input(model) if chance.often(True, _SHARE_WITH_BLANK_INPUT) else model
         elif (invalid := invalid + 1) > _MOST_INVALID:
             return
 
@@ -78,7 +80,10 @@ def _varied(
     """`settings` are attributes that the node may be given."""
     names = [port.name for port in seed.model.graph.input]
     some = chance.sample(names, chance.randrange(len(names))) if names else []
-    model = edits.with_constants(seed.model, seed.values, chance.one(names[1:], names[1:], [], [], some))
+    stored = chance.one(names[1:], names[1:], [], [], some)
+    if len(names) > 3 and chance.often(True, 0.2):  # Among many inputs, only this shows which must be stored.
+        stored = chance.sample(names[1:], len(names) - 2)
+    model = edits.with_constants(seed.model, seed.values, stored)
     if chance.often(True, 0.08):
         model = edits.retyped(model, TensorProto.INT64, TensorProto.INT32)
     own = other = seed.model.graph.input[0].type.tensor_type.elem_type if names else 0

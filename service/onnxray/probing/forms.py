@@ -58,8 +58,8 @@ class Chance(Random):
             sizes[self.randrange(rank)] = 0
         return sizes
 
-    def image(self, channels: int | None = None) -> Sizes:
-        sides = self.several(self.one(1, 2, 2, 2, 2, 3), 5, 6, 7, 8)
+    def image(self, channels: int | None = None, spatial_axes: int | None = None) -> Sizes:
+        sides = self.several(spatial_axes or self.one(1, 2, 2, 2, 2, 3), 5, 6, 7, 8)
         return [self.one(1, 1, 2), channels or self.one(1, 2, 3), *sides]
 
     def narrower(self, shape: Sizes) -> Sizes:
@@ -159,6 +159,8 @@ def _along_an_axis(chance: Chance, op_type: str) -> Form:
         )
     elif op_type == "TopK":
         count = _integers([min(chance.randint(1, 3), shape[axis])])
+        # Ties, which a cast to integers would make, leave the indices to chance on some engines.
+        data = np.asarray(data.argsort(axis), np.float32)
         return Form([data, count], {"axis": axis, "largest": chance.one(None, 0, 1)}, 2)
     return Form([data], attributes)
 
@@ -248,7 +250,7 @@ def _product(chance: Chance, op_type: str) -> Form:
         [inner, columns][:: -1 if flips["transB"] else 1],
     )
     bias = chance.often(chance.data(chance.one([columns], chance.narrower([rows, columns]))), 0.75)
-    factors = {name: chance.one(None, None, 1.0, 0.5) for name in ("alpha", "beta")}
+    factors = {"alpha": chance.one(None, None, 1.0, 0.5), "beta": chance.one(None, None, 1.0, 1.0, 0.5, 0.0)}
     return Form([chance.data(left), chance.data(right), bias], flips | factors)
 
 
@@ -303,7 +305,7 @@ def _transpose(chance: Chance, _: str) -> Form:
 
 
 def _repetition(chance: Chance, op_type: str) -> Form:
-    shape = chance.shape(1)
+    shape = chance.shape()
     if op_type == "Tile":
         return Form([chance.data(shape), _integers(chance.several(len(shape), 1, 1, 2))])
     sizes = chance.one(shape, shape, chance.narrower(shape) or shape)
@@ -318,7 +320,7 @@ def _concat(chance: Chance, _: str) -> Form:
 
 
 def _split(chance: Chance, _: str) -> Form:
-    shape, count = chance.shape(1), chance.one(2, 2, 3)
+    shape, count = chance.shape(1), chance.one(1, 2, 2, 2, 2, 3, 3)
     axis = chance.axis(len(shape))
     how = chance.one("sizes", "sizes", "count", "outputs")
     sizes = [2] * count if how == "outputs" else chance.one([2] * count, [3] * (count - 1) + [2])
@@ -358,9 +360,12 @@ def _indexed(chance: Chance, op_type: str) -> Form:
     axis = chance.axis(len(shape))
     data, attributes = chance.data(shape), {"axis": axis or chance.often(0)}
     if op_type == "Gather":
-        return Form(
-            [data, chance.indices(chance.shape(rank=chance.one(0, 0, 1, 1, 2)), shape[axis])], attributes
-        )
+        # Exporters give indices leading axes of length 1, to broadcast them.
+        sizes = [
+            *chance.several(chance.one(0, 0, 0, 1, 2, 3), 1),
+            *chance.shape(rank=chance.one(0, 0, 1, 1, 2)),
+        ]
+        return Form([data, chance.indices(sizes, shape[axis])], attributes)
     if op_type == "GatherElements":
         return Form(
             [data, chance.indices(_with_size(shape, axis, chance.one(1, 2, 3)), shape[axis])], attributes
@@ -370,7 +375,11 @@ def _indexed(chance: Chance, op_type: str) -> Form:
         places = chance.indices(_with_size(shape, axis, 1), shape[axis])
         return Form([data, places, chance.data(places.shape)], attributes | reduction)
     depth = chance.randint(1, len(shape))
-    places = chance.indices([chance.one(1, 2, 3) if op_type == "GatherND" else 1, depth], min(shape[:depth]))
+    places = chance.indices(
+        [chance.one(1, 2, 3, 5, 8) if op_type == "GatherND" else 1, depth], min(shape[:depth])
+    )
+    if op_type == "GatherND" and len(shape) > 1 and chance.often(True, 0.25):
+        return Form([data, chance.indices([shape[0], 1], shape[1])], {"batch_dims": 1})
     if op_type == "GatherND":
         return Form([data, places])
     return Form([data, places, chance.data([1, *shape[depth:]])], reduction)
@@ -384,6 +393,8 @@ def _pad(chance: Chance, _: str) -> Form:
     widths = chance.one((0, 1, 2), (1,), (1, 2), (0, 1, 2), (-1, 1))
     pads = [chance.choice(widths) * (axis in axes or axis - len(shape) in axes) for axis in [*listed] * 2]
     mode = chance.one(None, "constant", "constant", "reflect", "edge", "wrap")
+    if chance.often(True, 0.15):  # As TensorFlow pads for a stride.
+        pads = [0] * len(listed) + [chance.one(1, 2) * (at >= len(listed) - 2) for at in range(len(listed))]
     value = chance.often(np.asarray(chance.one(0, 2), np.float32)) if mode in (None, "constant") else None
     return Form(
         [chance.data(shape), _integers(pads), value, _integers(axes) if is_named else None], {"mode": mode}
@@ -426,6 +437,27 @@ def _resize(chance: Chance, _: str) -> Form:
     if first:
         attributes["keep_aspect_ratio_policy"] = chance.one(None, "not_larger", "not_smaller")
     return Form([chance.data(shape), region, None, _integers(sizes[first:])], attributes)
+
+
+def _grid_sample(chance: Chance, _: str) -> Form:
+    shape = chance.image(spatial_axes=chance.one(2, 2, 2, 2, 3))
+    grid = chance.data([shape[0], *chance.several(len(shape) - 2, 2, 3, 4), len(shape) - 2], -1.3, 1.3)
+    is_old = len(shape) == 4 and chance.often(True)
+    smooth = ("bilinear", "bicubic") if is_old else ("linear", "cubic")[: 6 - len(shape)]
+    attributes = {
+        "mode": chance.one(None, "nearest", *smooth),
+        "padding_mode": chance.one(None, "zeros", "border", "reflection"),
+        "align_corners": chance.one(None, 0, 1),
+    }
+    return Form([chance.data(shape), grid], attributes, 1, 19 if is_old else None)
+
+
+def _loss(chance: Chance, _: str) -> Form:
+    shape = [size or 1 for size in chance.shape(2)]
+    labels = np.abs(chance.indices([shape[0], *shape[2:]], shape[1])) % shape[1]
+    weights = chance.often(chance.data([shape[1]], 1, 2))
+    attributes = {"reduction": chance.one(None, "none", "sum", "mean"), "ignore_index": chance.often(-100)}
+    return Form([chance.data(shape), labels, weights], attributes)
 
 
 def _blocks(chance: Chance, op_type: str) -> Form:
@@ -507,10 +539,12 @@ FORMS = {
     **_each(_blocks, "DepthToSpace SpaceToDepth"),
     **_each(_cast, "Cast CastLike"),
     **_each(_recurrent, "GRU LSTM RNN"),
+    **_each(_loss, "NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss"),
     "Clip": _clip,
     "Concat": _concat,
     "Dropout": _dropout,
     "Einsum": _einsum,
+    "GridSample": _grid_sample,
     "MaxUnpool": _max_unpool,
     "Pad": _pad,
     "Reshape": _reshape,

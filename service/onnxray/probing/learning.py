@@ -203,7 +203,8 @@ def _of_attribute(name: str, use: OperatorUse) -> Iterator[Condition]:
     value, default = attribute_value(use, name), use.defaults.get(name)
     if name not in use.defaults:
         way_out = Rule(attribute=name, must_be="absent") if name in use.attributes else present
-        yield Condition(_POSSIBLE, unless=(way_out,))
+        # To write a per-axis default out seldom matters, and goes with other causes by chance.
+        yield Condition(_UNLIKELY if name in PER_AXIS_DEFAULTS else _POSSIBLE, unless=(way_out,))
     elif name not in use.attributes:  # A converter may not know the default.
         yield Condition(_UNLIKELY + 1, unless=(present,))
     if name in PER_AXIS_DEFAULTS:
@@ -215,7 +216,9 @@ def _of_attribute(name: str, use: OperatorUse) -> Iterator[Condition]:
             yield Condition(
                 _attribute_cost(name, value) + 1, unless=(Rule(attribute=name, one_of=(default,)),)
             )
-        if not isinstance(value, float):
+        if isinstance(default, float) and value not in (default, 0):  # A factor of 0 switches a term off.
+            yield Condition(_UNLIKELY + 1, unless=(Rule(attribute=name, one_of=(default, 0.0)),))
+        if not isinstance(value, float) and name != "hidden_size":  # No engine minds one size of a layer.
             equal = Rule(attribute=name, one_of=(value,))
             if value == default:
                 yield Condition(_UNLIKELY, rules=(equal,))

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from copy import deepcopy
 from functools import cache
 from typing import TypeVar
 
@@ -102,6 +103,10 @@ def _node_variants(seed: Seed, siblings: Sequence[Seed]) -> Iterator[ModelProto]
     # As exporters write it: the first input is data, and the others are stored.
     exported = edits.with_constants(seed.model, seed.values, names[1:])
     yield from (seed.model, exported)
+    for count in range(1, len(exported.graph.node[0].input) + 1):
+        shortened = edits.with_first_inputs(exported, count)
+        if (blank := with_blank_input(shortened)) is not shortened:
+            yield blank
     for dtype in OTHER_FLOATS:
         yield edits.retyped(seed.model, TensorProto.FLOAT, dtype)
     for opset in opsets_of_revisions(operator_of(seed.model)):
@@ -145,6 +150,16 @@ def schema_of(model: ModelProto) -> defs.OpSchema:
     node = model.graph.node[0]
     opset = next(each.version for each in model.opset_import if each.domain == node.domain)
     return defs.get_schema(node.op_type, opset, node.domain)
+
+
+def with_blank_input(model: ModelProto) -> ModelProto:
+    """Exporters may write an empty name for an optional input that they leave out, even for the last."""
+    following = schema_of(model).inputs[len(model.graph.node[0].input) :]
+    if not following or following[0].option != defs.OpSchema.FormalParameterOption.Optional:
+        return model
+    edited = deepcopy(model)
+    edited.graph.node[0].input.append("")
+    return edited
 
 
 def _in_every_type(model: ModelProto) -> Iterator[ModelProto]:

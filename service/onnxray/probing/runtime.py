@@ -123,13 +123,15 @@ class RuntimeLoader:
                 facts = session.facts()
                 if self.runtime.provider and facts.placed == []:
                     raise NothingLeftError("No node was left for the provider to take.")
-                if self.runtime.provider and not all(node.is_taken for node in facts.placed or ()):
+                taken = [node.is_taken for node in facts.placed or ()] if self.runtime.provider else []
+                answer: Answer = "undecided"
+                if inputs is not None and not self._process.is_reference and (any(taken) or not taken):
+                    # Providers do not say, and most accelerators keep no more bits than float16 has.
+                    computed_in = "float16" if self.runtime.provider else facts.precision
+                    answer = self._answer(session, path, inputs, computed_in)
+                if not all(taken) and answer != "wrong":
                     return Outcome("A node stayed on the CPU.", fell_back=True)
-                if inputs is None or self._process.is_reference:
-                    return Outcome()
-                # Providers do not say, and most accelerators keep no more bits than float16 has.
-                computed_in = "float16" if self.runtime.provider else facts.precision
-                return Outcome(None, self._answer(session, path, inputs, computed_in))
+                return Outcome(None, answer)
         except OutOfTimeError:
             return Outcome(f"It did not finish within {self._seconds:g} s.")
         except RuntimeFailure as failure:

@@ -162,6 +162,21 @@ OWN_SEEDS: list[str | tuple[int, str]] = [
         for kind in ("Mean", "Sum", "Max", "Min", "L2")
         for shape, axes in (("1,4,1,1", "int64[2] axes = {2, 3}"), ("1,1,3,3", "int64[1] axes = {1}"))
     ),
+    *(
+        f"(float[{shape}] x) => (double[{shape}] y) {{ y = Random{kind}Like <dtype = 11> (x) }}"
+        for kind in ("Normal", "Uniform")
+        for shape in ("4", "2,4", "1,2,4")
+    ),
+    # Exporters leave the exponent of a float16 model in float32. Later opsets have no integers for the others.
+    *(
+        graph
+        for shape in ("4", "2,4", "1,2,4", "1,2,2,4")
+        for graph in (
+            f"(float16[{shape}] x) => (float16[{shape}] y) <float two = {{2}}> {{ y = Pow(x, two) }}",
+            f"(int64[{shape}] x) => (int64 y) {{ y = ReduceLogSum <keepdims = 0> (x) }}",
+            f"(int64[{shape}] x) => (int64 y) {{ y = ReduceLogSumExp <keepdims = 0> (x) }}",
+        )
+    ),
 ]
 
 

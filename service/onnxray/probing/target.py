@@ -12,7 +12,6 @@ from onnx import IR_VERSION, ModelProto, defs, parser
 
 from onnxray.probing import edits
 from onnxray.probing.delegates import (
-    away_from_the_edge,
     delegate_seeds,
     is_fair,
     qdq_probes,
@@ -21,6 +20,7 @@ from onnxray.probing.delegates import (
 from onnxray.probing.drawing import drawn_probes
 from onnxray.probing.forms import FORMS
 from onnxray.probing.learning import Evidence, does_nothing, failures_of
+from onnxray.probing.neighbours import placements
 from onnxray.probing.probes import OLDEST_OPSET, operator_of, probes_of
 from onnxray.probing.runtime import CachedLoader, Observation, UndecidedError, first_failure, observe
 from onnxray.probing.seeds import Seed
@@ -50,6 +50,9 @@ _SHAPE_AND_SLICE, _SLICED_SHAPE = (
     "all = Shape(x)  first = Slice(all, zero, one)",
     "first = Shape <end = 1> (x)",
 )
+_WITH_FOLDED_SUM = """<ir_version: 8, opset_import: ["": 13]>
+g (float[2,3] x) => (float[2,3] y) <float[2,1] column = {{1, 2}}, float[{}] row = {{1, 2, 3}}> {{
+s = Add(column, row)  y = Add(x, s) }}"""
 _WITH_PATTERN = """<ir_version: 8, opset_import: ["": 13]>
 g (float[{}] x) => (float[{}] {}) <{}> {{ {} }}"""
 # The shapes of the input, of the first node's result and of the last one's; the weights; the first node; the rest.
@@ -64,10 +67,10 @@ _PATTERNS: dict[Pattern, tuple[str, ...]] = {
     ),
 }
 # Of drawn probes. An operator gets the next while its rules mispredict the last.
-_BATCHES = (60, 120, 240, 480)
+_BATCHES = (180, 240, 480, 960, 1920)
 _MISPREDICTED_SHARE = 0.01
-_BATCH_FOR_THIN_RULES = 240  # An operator with a rule that rests on few probes gets this one in any case.
-# Nearly every real model has these, so they get every batch: a form of theirs that no probe had is a false alarm.
+_LARGE_BATCH = 480
+# Nearly every real model has these, so they get a large batch: a form of theirs that no probe had is a false alarm.
 _COMMONEST = """Add AveragePool Concat Conv Div Expand Gather Gemm MatMul MaxPool Mul Pad ReduceMean Reshape Resize
     Slice Softmax Split Squeeze Sub Transpose Unsqueeze""".split()
 _FEWEST_REFUSALS = 3  # Of models with a type, before the type itself is blamed.
@@ -155,8 +158,11 @@ def _drawn(
             loader.add_seeds(seed for seed, _ in pairs)
             models = [_within_ir_version(model, judge) for _, model in pairs]
             batch = _try_each(_suited(models, base), loader, partial(_after, done, total, on_progress))[0]
-            may_stop = op_type not in _COMMONEST and size != _BATCHES[-1]
-            if may_stop and _is_settled(_learnt(base, seen[op_type], seen[op_type]), batch, size):
+            is_large = size >= _LARGE_BATCH
+            may_stop = size in _BATCHES[1:-1] and (is_large or op_type not in _COMMONEST)
+            if (is_large and _is_exhausted(seen[op_type], batch)) or (
+                may_stop and _is_settled(_learnt(base, seen[op_type], seen[op_type]), batch, size)
+            ):
                 del sources[op_type]
             drawn += batch
             seen[op_type] += [each for _, each in batch]
@@ -168,11 +174,14 @@ def _after(earlier: int, total: int, on_progress: Callable[[int, int], None], do
     on_progress(earlier + done, total)
 
 
+def _is_exhausted(earlier: Sequence[Observation], batch: Tried) -> bool:
+    """Whether most of a batch looks to the rules like probes that they have had, so that more would teach nothing."""
+    known = {msgspec.msgpack.encode(each.last) for each in earlier}
+    return sum(msgspec.msgpack.encode(each.last) in known for _, each in batch) > len(batch) / 2
+
+
 def _is_settled(so_far: Target, batch: Tried, size: int) -> bool:
-    """Whether the rules from before a batch of that size predict it, and rest on enough probes."""
-    is_thin = any(entry.certain_for for entries in so_far.failures.values() for entry in entries)
-    if is_thin and size < _BATCH_FOR_THIN_RULES:
-        return False
+    """Whether the rules from before a batch of that size predict it."""
     return sum(_surprises(each, so_far) for _, each in batch) <= _MISPREDICTED_SHARE * size
 
 
@@ -187,7 +196,7 @@ def _suited(models: Iterable[ModelProto], target: Target) -> list[ModelProto]:
     if target.fallback is None:
         return list(models)
     fair = filter(is_fair, models)
-    return list(fair if target.edge_quantizers else map(away_from_the_edge, fair))
+    return [each for model in fair for each in placements(model, target)]
 
 
 def _try_each(
@@ -243,6 +252,8 @@ def _with_model_limits(base: Target, loader: CachedLoader) -> Target:
         patterns=frozenset(pattern for pattern, parts in _PATTERNS.items() if takes_only_whole(*parts)),
         slices_shapes=refusal_of(_WITH_SHAPE.format(_SLICED_SHAPE)) is None
         or refusal_of(_WITH_SHAPE.format(_SHAPE_AND_SLICE)) is not None,
+        folds_vectors=refusal_of(_WITH_FOLDED_SUM.format("3")) is None
+        or refusal_of(_WITH_FOLDED_SUM.format("1,3")) is not None,
         refused_constant_attributes=frozenset(
             name
             for name, (value, tensor, reader, result) in _CONSTANT_FORMS.items()

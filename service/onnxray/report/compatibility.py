@@ -107,6 +107,8 @@ COUNTING_AXES = (
 )
 ROUNDING = ("AveragePool", "LpPool", "MaxPool", "Resize")
 MULTIPLYING = ("MatMul", "QLinearMatMul")
+RECURRENT = ("GRU", "LSTM", "RNN")
+NOISE_LIKE = ("RandomNormalLike", "RandomUniformLike")
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 Pattern = Literal[
     "gelu",  # Written with Erf.
@@ -114,10 +116,11 @@ Pattern = Literal[
     "dynamic_conv",
     "rank6_transpose",  # Between two Reshapes, where five axes would do.
     "channel_shuffle",
+    "empty_slice",  # A Concat skips it, as in a roll by 0.
     "torch_recurrence",  # An LSTM, GRU or RNN with the nodes that PyTorch's exporter puts after it.
 ]
 
-# What is so of a node's sizes and settings. `targets.explaining.reasons` puts each into words.
+# What is so of a node's sizes, settings and neighbours. `targets.explaining.reasons` puts each into words.
 Trait = Literal[
     "batch",
     "empty_output",
@@ -150,13 +153,27 @@ Trait = Literal[
     "long_step",
     "negative_position",
     "size_of_zero",
+    "output_batch",
+    "larger_output",
+    "rounded_size",
+    "inexact_scale",
+    "dropped_window",
+    "even_kernel",
+    "padded_last_axis",
+    "trailing_padding",
+    "blank_last_input",
+    "int64_input",
+    "int64_output",
+    "truncated_input",
+    "state_read",
+    "unread_input",
 ]
 # These may come and go with the length that a free dimension was traced at.
 TRAITS_OF_LENGTHS: frozenset[Trait] = frozenset(
     {
-        *("empty_output", "unchanged_shape", "single_element", "axis_of_length_1"),
+        *("empty_output", "unchanged_shape", "single_element", "axis_of_length_1", "larger_output"),
         *("first_input_repeated", "later_input_repeated", "last_axis_repeated"),
-        *("shrinking", "fractional_scale", "uneven_parts"),
+        *("shrinking", "fractional_scale", "rounded_size", "inexact_scale", "dropped_window", "uneven_parts"),
     }
 )
 

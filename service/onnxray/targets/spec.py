@@ -109,6 +109,9 @@ class Target(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True)
     subgraphs: bool = True
     local_functions: bool = True
     slices_shapes: bool = True  # Whether it heeds the `start` and `end` of a Shape.
+    folds_vectors: bool = (
+        True  # Whether it broadcasts a vector along the last axis in arithmetic on constants.
+    )
     folds_constants: bool = False  # Probed runtimes only: its converter computes them, for fixed shapes.
     folds_only: frozenset[str] | None = None  # If set, it folds no operator but these and those in `ops`.
     converter_runtime: str | None = None  # The CPU target in which its converter must first load the model.
@@ -125,6 +128,7 @@ class Target(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True)
     edge_quantizers: bool = True  # Whether it quantizes the model's inputs, and dequantizes its outputs.
     # It computes float64 as float32, unless the tensor is an input or output of the model or of a partition.
     narrows_float64: bool = False
+    max_int64_edge_rank: int | None = None  # Of an int64 tensor that enters or leaves a partition.
     patterns: frozenset[Pattern] = frozenset()
     remove: frozenset[str] = frozenset()
     failures: dict[str, tuple[Entry, ...]] = {}

@@ -1,7 +1,7 @@
 """What a node's surroundings mean to a target: whether it vanishes, is fused, or belongs to a QDQ group."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -12,7 +12,10 @@ from onnxray.analysis.operators.shapes.standard import infer_standard
 from onnxray.analysis.tracing.trace import Step, Trace, TracedGraph, release
 from onnxray.analysis.tracing.tracer import Tracer
 from onnxray.analysis.uses.clipping import is_redundant_before
-from onnxray.analysis.uses.patterns import RECURRENT, Patterns
+from onnxray.analysis.uses.crossings import has_inner_float64, int64_ports, truncations, with_copies
+from onnxray.analysis.uses.elements import fill
+from onnxray.analysis.uses.padding import absorbs_padding
+from onnxray.analysis.uses.patterns import Patterns
 from onnxray.analysis.uses.products import Readers, has_bias, kept_for_attention
 from onnxray.analysis.uses.reshapes import needless_arithmetic
 from onnxray.analysis.uses.rounding import rounds_unusually
@@ -21,9 +24,12 @@ from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.report.compatibility import (
     COUNTING_FREE_AXES,
     FUSABLE_OPERATORS,
+    NOISE_LIKE,
     NOTING_VALUE_INFO,
+    RECURRENT,
     ROUNDING,
     Pattern,
+    Trait,
 )
 from onnxray.report.graph import Fixity, Node, Value
 
@@ -142,6 +148,7 @@ class Surroundings(NamedTuple):
     inner_float64: bool = False
     unusual_rounding: bool = False
     static_outputs: Fixity = "always"
+    traits: tuple[Trait, ...] = ()
 
 
 PLAIN = Surroundings()
@@ -178,6 +185,7 @@ class _ContextFinder:
         self._mark_patterns()
         self._mark_edge_quantizers()
         self._mark_inner_float64()
+        self._mark_traits()
         self._mark_unusual_rounding()
         self._mark_dynamic_outputs()
         self._mark_subgraphs()
@@ -217,22 +225,23 @@ class _ContextFinder:
 
     def _mark_copies(self) -> None:
         for node in self._standard("Identity", "Dropout"):
-            if node.op_type == "Dropout" and not self._is_idle_dropout(node):
+            if self._later_outputs_read(node):
                 continue
+            if _may_train(node):  # ONNX Runtime removes it even so, which other runtimes may not.
+                if node.id not in self._graph_outputs:
+                    self._mark(node.id, fused=True)
             # Between a graph's input and its output something has to make the copy.
-            if node.id not in self._graph_outputs or self._sole_source(node):
+            elif node.id not in self._graph_outputs or self._sole_source(node):
                 self._mark(node.id, vanishes="always")
 
-    def _is_idle_dropout(self, node: Node) -> bool:
-        training = node.inputs[2] if len(node.inputs) > 2 and node.inputs[2].name else None
-        if training and (training.constant != "always" or any(training.value or [True])):
-            return False
-        return len(node.outputs) < 2 or node.id not in self._second_outputs_read
-
     @cached_property
-    def _second_outputs_read(self) -> set[int | None]:
+    def _slots_read(self) -> set[tuple[int | None, int | None]]:
         read = [node.inputs for node in self._nodes] + [graph.record.outputs for graph in self._trace.graphs]
-        return {value.producer for values in read for value in values if value.slot == 1}
+        return {(value.producer, value.slot) for values in read for value in values if value.slot}
+
+    def _later_outputs_read(self, node: Node) -> int:
+        """Counts those of the node's outputs but the first that something reads."""
+        return sum((node.id, slot) in self._slots_read for slot in range(1, len(node.outputs)))
 
     def _mark_fusions(self) -> None:
         for node in self._standard("BatchNormalization"):
@@ -241,6 +250,9 @@ class _ContextFinder:
                 parameters = (*conv.inputs[1:], *node.inputs[1:])
                 if all(each.constant == "always" and not self._is(each, _DEQUANTIZE) for each in parameters):
                     self._mark(node.id, fused=True)
+        for node in self._standard("Conv", "AveragePool") if "Pad" in self._by_type else ():
+            if (source := self._sole_source(node)) and absorbs_padding(node, source):
+                self._mark(source.id, fused=True)
         for node in self._standard(*FUSABLE_OPERATORS):
             if source := self._sole_source(node):
                 is_merged = source.op_type == "BatchNormalization" and self._get(source.id).fused
@@ -296,9 +308,22 @@ class _ContextFinder:
             for node in self._standard("Transpose")
             if node.inputs and len(node.inputs[0].shape or ()) in (5, 6)
         ]
-        for node in (*self._standard("Erf", "DynamicQuantizeLinear", *RECURRENT), *transposes):
+        empty = [
+            node for node in self._standard("Slice") if node.outputs and 0 in (node.outputs[0].shape or ())
+        ]
+        recurrent = [node for node in self._standard(*RECURRENT) if self._has_plain_states(node)]
+        for node in (*self._standard("Erf", "DynamicQuantizeLinear"), *recurrent, *transposes, *empty):
             for node_id, pattern in Patterns(self._nodes, self._readers, self._graph_outputs).around(node):
                 self._mark(node_id, pattern=pattern)
+
+    def _has_plain_states(self, node: Node) -> bool:
+        """Whether the last states are all read or none is, and a batch starts from zeros and gives none."""
+        first = self._trace.steps[node.id].inputs[5:7]
+        read = self._later_outputs_read(node)
+        if read and (not any(first) or read < (2 if node.op_type == "LSTM" else 1)):
+            return False
+        is_batch = bool(node.inputs) and (node.inputs[0].shape or [])[1:2] not in ([], [1], [None])
+        return not is_batch or (not read and all(fill(each) in ("zeros", None) for each in first))
 
     def _mark_edge_quantizers(self) -> None:
         for node in self._by_type.get(_QUANTIZE, ()):
@@ -316,6 +341,25 @@ class _ContextFinder:
         for node in self._nodes:
             if has_inner_float64(node, ports):
                 self._mark(node.id, inner_float64=True)
+
+    def _mark_traits(self) -> None:
+        found: list[tuple[int, Trait]] = [
+            *int64_ports(self._trace.graphs[0].record, self._nodes),
+            *truncations(self._standard("Cast")),
+            *(
+                (node.id, "state_read")
+                for node in self._standard(*RECURRENT)
+                if self._later_outputs_read(node)
+            ),
+        ]
+        for node in self._standard(*NOISE_LIKE):
+            for value in node.inputs:
+                if value.graph == 0 and all(
+                    reader is node or value not in reader.inputs for reader in self._readers[None]
+                ):
+                    found.append((node.id, "unread_input"))
+        for node_id, trait in found:
+            self._mark(node_id, traits=(*self._get(node_id).traits, trait))
 
     def _mark_unusual_rounding(self) -> None:
         for node in self._standard(*ROUNDING):
@@ -448,25 +492,9 @@ class _ContextFinder:
                 self._mark(node.id, has_value_info=True)
 
 
-def with_copies(names: set[str], nodes: Sequence[Node]) -> set[str]:
-    """Adds the names that are these tensors once ONNX Runtime has removed Identity and idle Cast nodes."""
-    copies = [
-        {node.inputs[0].name, node.outputs[0].name}
-        for node in nodes
-        if node.op_type in ("Identity", "Cast") and node.inputs and node.outputs
-        if node.inputs[0].dtype == node.outputs[0].dtype
-    ]
-    found = set(names)
-    for pair in (*copies, *reversed(copies)):
-        if pair & found:
-            found |= pair
-    return found
-
-
-def has_inner_float64(node: Node, ports: Collection[str]) -> bool:
-    inputs = node.inputs[:1] if node.op_type == "CastLike" else node.inputs
-    names = [value.name for value in (*inputs, *node.outputs) if value.dtype == "float64"]
-    return bool(names) and not any(name in ports for name in names)
+def _may_train(node: Node) -> bool:
+    training = node.inputs[2] if len(node.inputs) > 2 and node.inputs[2].name else None
+    return training is not None and (training.constant != "always" or any(training.value or [True]))
 
 
 def _has_fixed_sizes(declared: TypeProto | None) -> bool:

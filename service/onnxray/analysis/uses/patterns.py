@@ -3,10 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from onnxray.analysis.uses.products import Readers
-from onnxray.report.compatibility import Pattern
+from onnxray.report.compatibility import RECURRENT, Pattern
 from onnxray.report.graph import Node, Value
 
-RECURRENT = ("GRU", "LSTM", "RNN")
 _INTEGER_PRODUCTS: dict[str, Pattern] = {"MatMulInteger": "dynamic_matmul", "ConvInteger": "dynamic_conv"}
 
 
@@ -25,6 +24,11 @@ class Patterns:
         if node.op_type in RECURRENT:
             if self._is_as_torch_exports_it(node):
                 yield node.id, "torch_recurrence"
+            return
+        if node.op_type == "Slice":  # Its result is empty.
+            concat = self._sole_reader(node, "Concat")
+            if concat and node.outputs[0].static == "always" and 0 not in (concat.outputs[0].shape or (0,)):
+                yield from ((each.id, "empty_slice") for each in (node, concat))
             return
         if node.op_type == "Erf":
             if self._is_gelu(node):
@@ -49,11 +53,14 @@ class Patterns:
     def _reducible_transpose(self, transpose: Node) -> tuple[Node, ...]:
         """Returns it with its Reshapes, if the first two axes stay in their places, or one of length 1 does."""
         data, order = transpose.inputs[0], transpose.attributes.get("perm")
-        before, after = self._producer(data, "Reshape"), self._sole_reader(transpose, "Reshape")
+        before = self._producer(self._before_quantizers(data), "Reshape")
+        after = self._sole_reader(self._past_quantizers(transpose), "Reshape")
         if before is None or after is None or not isinstance(order, list) or len(order) != 6:
             return ()
         ends = (*before.inputs[:1], *after.outputs)
-        if self._sole_reader(before, "Transpose") is None or any(len(end.shape or ()) > 5 for end in ends):
+        if self._sole_reader(self._past_quantizers(before), "Transpose") is None or any(
+            len(end.shape or ()) > 5 for end in ends
+        ):
             return ()
         has_idle_axis = any(size == 1 and order[axis] == axis for axis, size in enumerate(data.shape or ()))
         return (before, transpose, after) if order[:2] == [0, 1] or has_idle_axis else ()
@@ -75,10 +82,8 @@ class Patterns:
         """Whether it has only PyTorch's settings, and the axis of directions is taken out of its result."""
         settings, sequence = node.attributes, node.outputs[0].name if node.outputs else ""
         readers = [each for each in self._readers.get(node.id, ()) if _reads(each, sequence)]
-        gives_state = node.id in self._graph_outputs or len(self._readers.get(node.id, ())) > len(readers)
         is_ordinary = (
-            (not gives_state or any(value.name for value in node.inputs[5:6]))  # PyTorch sets the first one.
-            and all(value.constant == "always" for value in node.inputs[1:4] if value.name)
+            all(value.constant == "always" for value in node.inputs[1:4] if value.name)
             and not any(value.name for value in (*node.inputs[4:5], *node.inputs[7:]))
             and not any(map(settings.get, ("layout", "clip", "input_forget")))
             and (node.op_type != "GRU" or settings.get("linear_before_reset") == 1)
@@ -105,6 +110,15 @@ class Patterns:
         scales = (self._producer(value, "Mul") for value in rescaling.inputs)
         has_rank = len(weight.shape or ()) == (2 if product.op_type == "MatMulInteger" else 4)
         return has_rank and any(_reads(scale, quantizer.outputs[1].name) for scale in scales)
+
+    def _before_quantizers(self, value: Value) -> Value:
+        """Returns the value that a QuantizeLinear and a DequantizeLinear made this one from, or else itself."""
+        last = self._producer(value, "DequantizeLinear")
+        first = self._producer(last.inputs[0], "QuantizeLinear") if last and last.inputs else None
+        return first.inputs[0] if first and first.inputs else value
+
+    def _past_quantizers(self, node: Node) -> Node:
+        return self._sole_reader(self._sole_reader(node, "QuantizeLinear"), "DequantizeLinear") or node
 
     def _producer(self, value: Value, *op_types: str) -> Node | None:
         node = None if value.producer is None else self._nodes[value.producer]

@@ -5,10 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from onnxray.report.base import Json
+from onnxray.report.compatibility import Trait
 from onnxray.report.graph import Node
 
 _MOST_PIXELS = 4096  # Of an axis, that are compared.
 _SLACK = 1e-6  # So that an error of rounding does not decide a tie.
+_NEGLIGIBLE_SHIFT = 0.01  # In pixels.
+_BEFORE_OPSET_11: dict[str, Json] = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 
 Positions = NDArray[np.float64]
 
@@ -30,6 +34,32 @@ def rounds_unusually(node: Node, result: Sequence[object] | None) -> bool:
     )
 
 
+def scale_traits(resize: Node, source: Sequence[int], result: Sequence[int]) -> set[Trait]:
+    """A scale that gives no whole size differs from the ratio of the sizes. Engines take one or the other."""
+    is_old = resize.op_type == "Upsample" or (resize.opset or 0) < 11
+    settings = _BEFORE_OPSET_11 | resize.attributes if is_old else resize.attributes
+    mode = settings.get("coordinate_transformation_mode", "half_pixel")
+    rounding = settings.get("nearest_mode", "round_prefer_floor")
+    scales = next((value.value for value in resize.inputs[1 if is_old else 2 :]), None)
+    named = settings.get("axes")
+    found: set[Trait] = set()
+    for axis, scale in zip(
+        named if isinstance(named, list) else range(len(source)), scales or (), strict=False
+    ):
+        if not (isinstance(scale, float) and scale > 0 and isinstance(axis, int)) or abs(axis) >= len(source):
+            continue
+        old, new = source[axis], result[axis]
+        if abs(old * scale - new) <= _NEGLIGIBLE_SHIFT:
+            continue
+        found.add("rounded_size")
+        given, by_sizes = _positions(mode, old, new, scale), _positions(mode, old, new, new / old)
+        if settings.get("mode", "nearest") == "nearest":
+            given, by_sizes = _rounded(given, rounding), _rounded(by_sizes, rounding)
+        if np.abs(given - by_sizes).max() > _NEGLIGIBLE_SHIFT:
+            found.add("inexact_scale")
+    return found
+
+
 def _overhangs(pool: Node, axis: int, axes: int, size: int) -> bool:
     def setting(name: str, default: int, position: int = axis) -> int:
         values = pool.attributes.get(name)
@@ -48,16 +78,22 @@ def _reads_other_pixels(resize: Node, old: int, new: int) -> bool:
         return True
     if resize.attributes.get("mode", "nearest") != "nearest" or (resize.opset or 0) < 11:
         return False
-    pixels = np.arange(min(new, _MOST_PIXELS), dtype=np.float64)
-    if mode == "asymmetric":
-        positions, usual = pixels * old / new, "floor"
-    elif mode == "align_corners":
-        positions, usual = pixels * (old - 1) / max(new - 1, 1), "round_prefer_ceil"
-    else:
-        positions, usual = (pixels + 0.5) * old / new - 0.5, "round_prefer_ceil"
-    positions = positions.clip(0, old - 1)
+    positions = _positions(mode, old, new, new / old)
+    usual = "floor" if mode == "asymmetric" else "round_prefer_ceil"
     own = resize.attributes.get("nearest_mode", "round_prefer_floor")
     return not np.array_equal(_rounded(positions, own), _rounded(positions, usual))
+
+
+def _positions(mode: object, old: int, new: int, scale: float) -> Positions:
+    """Returns where on an axis of the input each pixel of the output lies."""
+    pixels = np.arange(min(new, _MOST_PIXELS), dtype=np.float64)
+    if mode == "asymmetric":
+        positions = pixels / scale
+    elif mode == "align_corners":
+        positions = pixels * (old - 1) / max(new - 1, 1)
+    else:
+        positions = (pixels + 0.5) / scale - 0.5
+    return positions.clip(0, old - 1)
 
 
 def _rounded(positions: Positions, mode: object) -> Positions:

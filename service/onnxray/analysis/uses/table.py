@@ -1,14 +1,15 @@
 """Reduce a trace to the distinct uses of operators that targets judge."""
 
 from collections.abc import Collection, Sequence
-from typing import Literal
 
 import msgspec
 
-from onnxray.analysis.tracing.trace import Edge, Step, Trace
+from onnxray.analysis.tracing.trace import Step, Trace
 from onnxray.analysis.tracing.tracer import Tracer
 from onnxray.analysis.uses.clipping import clip_bounds
-from onnxray.analysis.uses.context import PLAIN, Surroundings, has_inner_float64, node_contexts, with_copies
+from onnxray.analysis.uses.context import PLAIN, Surroundings, node_contexts
+from onnxray.analysis.uses.crossings import has_inner_float64, with_copies
+from onnxray.analysis.uses.elements import fill, is_not_positive
 from onnxray.analysis.uses.products import written_product
 from onnxray.analysis.uses.schema_facts import (
     SchemaFacts,
@@ -32,7 +33,6 @@ from onnxray.report.compatibility import (
 from onnxray.report.graph import MAX_LISTED_ELEMENTS, Fixity, Node, Value
 from onnxray.targets.judging.kernels import lacks_a_cpu_kernel
 
-Fill = Literal["zeros", "ones", "other"]
 _DEEPEST_EXPANSION = 8
 _LONGEST_TEXT = 200
 _CONSTANT = OperatorUse(f"{DEFAULT_DOMAIN}::Constant", vanishes="always", folds="always")
@@ -86,28 +86,6 @@ def operands(
     while found and found[-1] is None:
         found.pop()
     return found
-
-
-def fill(edge: Edge | None) -> Fill | None:
-    elements = _elements_or_extremes(edge)
-    if elements is None:
-        return None
-    if elements.count(0) == len(elements):
-        return "zeros"
-    return "ones" if elements.count(1) == len(elements) else "other"
-
-
-def is_not_positive(edge: Edge | None) -> bool:
-    return any(isinstance(each, int | float) and each <= 0 for each in _elements_or_extremes(edge) or ())
-
-
-def _elements_or_extremes(edge: Edge | None) -> list[Json] | None:
-    if edge is None:
-        return None
-    if edge.value.value is not None:
-        return edge.value.value
-    statistics = edge.stored and edge.stored.record.statistics
-    return [statistics.min, statistics.max] if statistics else None
 
 
 def _large_value(value: Value) -> int | None:
@@ -195,6 +173,7 @@ def _use(step: Step, facts: SchemaFacts, context: Surroundings, free_sizes_are_o
     while output_count > 1 and not node.outputs[output_count - 1].name:
         output_count -= 1
     product = written_product(node) if node.op_type in MULTIPLYING else None
+    traits = traits_of(node, facts.defaults)
     return OperatorUse(
         operator=node.operator,
         opset=node.opset,
@@ -225,7 +204,7 @@ def _use(step: Step, facts: SchemaFacts, context: Surroundings, free_sizes_are_o
         raised_rank=_raised_rank(node),
         axis_count=_axis_count(node) if node.op_type in COUNTING_AXES else None,
         broadcasts=node.op_type in BROADCASTING and _broadcasts(node),
-        traits=traits_of(node, facts.defaults),
+        traits=None if traits is None else [*traits, *context.traits],
     )
 
 

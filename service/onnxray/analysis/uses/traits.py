@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from onnxray.analysis.uses.rounding import scale_traits
 from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.report.compatibility import BROADCASTING, COUNTING_AXES, Trait
 from onnxray.report.graph import Node
@@ -37,8 +38,15 @@ def traits_of(node: Node, defaults: dict[str, object]) -> list[Trait] | None:
 
 
 def _of_ports(node: Node, data: Sizes, result: Sizes) -> Iterator[Trait]:
+    if not node.inputs[-1].name:
+        yield "blank_last_input"
     if len(data) > 1 and data[0] > 1:
         yield "batch"
+    if node.op_type in ("Gather", "GatherND"):
+        if len(result) > 1 and result[0] > 1:
+            yield "output_batch"
+        if math.prod(result) > math.prod(data):
+            yield "larger_output"
     if 0 in result:
         yield "empty_output"
     if len(result) < min(len(data), 2):
@@ -64,6 +72,9 @@ def _of_operator(
             yield "shrinking"
         if any(max(pair) % min(pair) for pair in zip(data, result, strict=True)):
             yield "fractional_scale"
+        yield from sorted(scale_traits(node, data, result))
+    elif op_type == "Pad":
+        yield from _of_pads(node, len(data))
     elif op_type == "Split" and any(value.shape != result for value in node.outputs):
         yield "uneven_parts"
     elif op_type == "Slice":
@@ -76,6 +87,20 @@ def _of_operator(
         yield "size_of_zero"
     if op_type in _POSITIONS and any(each < 0 for each in _integers(node, *_POSITIONS[op_type]) or ()):
         yield "negative_position"
+
+
+def _of_pads(node: Node, rank: int) -> Iterator[Trait]:
+    pads = _integers(node, 1, "pads") or []
+    axes = _integers(node, 3) or range(rank)
+    widths = {
+        axis % max(rank, 1): (before, after)
+        for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False)
+    }
+    before, after = widths.pop(rank - 1, (0, 0))
+    if max(before, after) > 0:
+        yield "padded_last_axis"
+    if before == 0 < after and any(end > 0 for _, end in widths.values()):
+        yield "trailing_padding"
 
 
 def _of_broadcast(inputs: list[Sizes], result: Sizes) -> Iterator[Trait]:
@@ -148,19 +173,25 @@ def _of_window(node: Node, inputs: list[Sizes], result: Sizes) -> Iterator[Trait
     if data[1:2] == [1]:
         yield "single_channel"
     pads: Sequence[int] = _integers(node, 3, "pads") or []
-    if node.attributes.get("auto_pad") in ("SAME_UPPER", "SAME_LOWER"):
-        kernel = _integers(node, 3, "kernel_shape") or inputs[min(len(inputs) - 1, 1)][2:]
-        strides, dilations = (
-            _integers(node, 3, name) or [1] * len(kernel) for name in ("strides", "dilations")
+    kernel = _integers(node, 3, "kernel_shape") or inputs[min(len(inputs) - 1, 1)][2:]
+    strides, dilations = (_integers(node, 3, name) or [1] * len(kernel) for name in ("strides", "dilations"))
+    long, short = (result, data) if node.op_type == "ConvTranspose" else (data, result)
+    # How far the last window reaches past the input on each axis, if there is no padding.
+    reaches = [
+        (count - 1) * stride + (size - 1) * dilation + 1 - length
+        for length, count, size, stride, dilation in zip(
+            long[2:], short[2:], kernel, strides, dilations, strict=False
         )
-        long, short = (result, data) if node.op_type == "ConvTranspose" else (data, result)
-        totals = [
-            max((count - 1) * stride + (size - 1) * dilation + 1 - length, 0)
-            for length, count, size, stride, dilation in zip(
-                long[2:], short[2:], kernel, strides, dilations, strict=False
-            )
-        ]
+    ]
+    if node.attributes.get("auto_pad") in ("SAME_UPPER", "SAME_LOWER"):
+        totals = [max(reach, 0) for reach in reaches]
         pads = [*(total // 2 for total in totals), *(total - total // 2 for total in totals)]
+    elif node.attributes.get("ceil_mode") == 1 and any(
+        reach < sum(pads[axis :: len(reaches)]) for axis, reach in enumerate(reaches)
+    ):
+        yield "dropped_window"
+    if any(size % 2 == 0 for size in kernel):
+        yield "even_kernel"
     if any(pads):
         yield "padding"
     if pads[: len(pads) // 2] != pads[len(pads) // 2 :]:

@@ -100,12 +100,11 @@ _OPERATORS_OF_TEST = {
     "same_type": ("Cast",),
 }
 _CONSTANT_ATTRIBUTES = ("value_float", "value_floats", "value_int", "value_ints")
-_ATTRIBUTE_STATES = ("absent", "present")
+_ATTRIBUTE_STATES = ("absent", "present", "positive")
 _INPUT_STATES = (
     "constant",
     "static_shape",
     *_ATTRIBUTE_STATES,
-    "positive",
     "non_empty",
     "per_tensor",
     "unquantized",
@@ -402,9 +401,11 @@ class _TargetSection(_Fields):
     max_domain_opsets = Parsed(_domain_opsets)
     dynamic_shapes = ParsedField(parse_boolean)
     max_rank = Parsed(_count)
+    max_int64_edge_rank = Parsed(_count)
     subgraphs = ParsedField(parse_boolean)
     local_functions = ParsedField(parse_boolean)
     slices_shapes = ParsedField(parse_boolean)
+    folds_vectors = ParsedField(parse_boolean)
     folds_constants = ParsedField(parse_boolean)
     folds_only = Parsed(lambda value: frozenset(_operators(value)))
     converter_runtime = _cpu_target()

@@ -249,7 +249,9 @@ def _rule_remedy(rule: Rule, use: OperatorUse) -> Iterator[str]:
             yield f"Leave {rule.attribute} unset."
         elif rule.must_be == "present":
             yield f"Set {rule.attribute} explicitly."
-        elif rule.must_be is None and rule.attribute != "to":
+        elif rule.must_be == "positive":
+            yield f"Set {rule.attribute} above 0."
+        elif rule.attribute != "to":
             yield f"Use {rule.attribute}={listed(rule.one_of or [rule.all_equal])} if the model allows."
     elif rule.rank is not None:
         yield f"Reshape so that input {rule.input} has rank {listed(rule.rank)}."

@@ -2,7 +2,7 @@
 
 import json
 
-from onnxray.report.compatibility import OperatorUse, Trait
+from onnxray.report.compatibility import RECURRENT, OperatorUse, Trait
 from onnxray.targets.catalog import builtin_targets
 from onnxray.targets.judging.model_issues import opsets_text
 from onnxray.targets.judging.rules import Miss, Unsupported, attribute_value
@@ -14,6 +14,11 @@ SHAPE_ARITHMETIC = (
 )
 _FREE_DIMS = "The target needs fixed shapes here, and these depend on the model's free input dimensions."
 _DATA_SHAPES = "The target needs fixed shapes here, and these depend on the data."
+_AS_TORCH_EXPORTS_IT = (
+    "converts only as PyTorch exports it: with stored weights, and a Squeeze or Transpose after its sequence. "
+    "Its last states can be used only all together, with the first ones given, and at a batch of 1. "
+    "A larger batch must start from zeros."
+)
 _STATES: dict[str | None, tuple[str, str]] = {
     "constant": ("constant", "computed at run time"),
     "static_shape": ("of a fixed shape", "of a free shape"),
@@ -59,6 +64,20 @@ TRAITS: dict[Trait, str] = {
     "long_step": "step above 1",
     "negative_position": "negative index or size",
     "size_of_zero": "zero in the new shape",
+    "larger_output": "output with more elements than the data",
+    "output_batch": "first axis of the output longer than 1",
+    "inexact_scale": "scale that is not the ratio of the sizes",
+    "dropped_window": "last window that is dropped for starting in the padding",
+    "even_kernel": "kernel of an even size",
+    "padded_last_axis": "padded last axis",
+    "trailing_padding": "last axis padded only at its end, beside another padded at its end",
+    "blank_last_input": "empty name in place of the last input",
+    "int64_input": "int64 input that is one of the model's",
+    "int64_output": "int64 output that is one of the model's",
+    "unread_input": "input of the model whose elements nothing reads",
+    "rounded_size": "scale that gives a size that must be rounded",
+    "state_read": "last state that is used",
+    "truncated_input": "input that was just cast from a float to an integer",
 }
 
 
@@ -80,6 +99,8 @@ def bounds_text(bounds: tuple[float | None, float | None]) -> str:
 def _cause(refusal: Unsupported, target: Target) -> str:
     use, undecided = refusal.use, refusal.miss is Miss.UNDECIDED
     name = short_name(use.operator)
+    if refusal.failure is not None and use.op_type in RECURRENT and "torch_recurrence" in target.patterns:
+        return f"{name} {_AS_TORCH_EXPORTS_IT}"  # Any rule that was learnt only stands in for that.
     if refusal.failure is not None and undecided:
         circumstances = _circumstances(refusal.failure, use)
         doubt = refusal.failure.doubt or "that was seen only in nodes that differ from this one"
@@ -177,7 +198,7 @@ def failing_types(failure: Entry, use: OperatorUse) -> list[str]:
 def _condition(rule: Rule, use: OperatorUse, *, holds: bool) -> str:
     """Returns what is so of the use, given that it meets the rule or breaks it."""
     if rule.attribute is not None:
-        if rule.must_be is not None:
+        if rule.must_be in ("present", "absent"):
             return f"{rule.attribute} {'set' if rule.attribute in use.attributes else 'unset'}"
         if holds and rule.all_equal is not None:
             return f"all {rule.attribute} {rule.all_equal}"

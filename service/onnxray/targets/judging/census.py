@@ -139,11 +139,10 @@ class View:
             if use.vanishes not in gone or use.invalid:
                 self.loaded[index] = use
             absorbed = (style.fuses and use.fused) or (style.qdq_units and use.qdq == "member")
-            # ONNX Runtime answers a Shape before it asks a delegate, but not a Size.
-            stays = (
-                style.fuses
-                and use.op_type == "Size"
-                and any(each and each.constant == "never" for each in use.inputs)
+            # ONNX Runtime answers a Shape before it asks a delegate, but not a Size. It folds no NonZero.
+            stays = style.fuses and (
+                use.op_type == "NonZero"
+                or (use.op_type == "Size" and any(each and each.constant == "never" for each in use.inputs))
             )
             if not absorbed and (stays or use.folds not in gone) and use.vanishes not in gone:
                 self.seen[index] = use

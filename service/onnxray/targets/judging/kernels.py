@@ -10,6 +10,7 @@ from onnxray.report.compatibility import Effect, Issue, OperatorUse
 from onnxray.targets.catalog import builtin_targets, ort_cpu_targets
 from onnxray.targets.judging.census import Census
 from onnxray.targets.judging.float64 import Side, handovers, is_folded
+from onnxray.targets.judging.int64 import int64_crossings
 from onnxray.targets.judging.model_issues import model_issues, unregistered_operator_issues
 from onnxray.targets.judging.rules import Miss, Unsupported, best_entry, known_failure, static_miss
 from onnxray.targets.spec import Entry, Target, short_name, within
@@ -96,7 +97,7 @@ def on_delegate(
         return outcome
     parts = [on_delegate(part, target, cpu, uses) for part in _body(use, uses) if part.folds != "always"]
     refusals = [part for part in parts if isinstance(part, Unsupported)]
-    worst = max(refusals, key=lambda refusal: refusal.miss, default=None)
+    worst = max(refusals, key=lambda refusal: (refusal.miss, refusal.is_taken), default=None)
     if worst is None:
         # The probes were expanded too, so a limit that they showed holds. A Shape in a body is left unfolded.
         is_refused = outcome.code != "operator" or any(
@@ -123,7 +124,7 @@ def _float64_sides(use: OperatorUse, target: Target, cpu: Target, uses: Sequence
     outcome = _by_delegate_kernel(use, target)
     if isinstance(outcome, Unsupported) and _cpu_expands(use, cpu):
         return {side for part in _body(use, uses) for side in _float64_sides(part, target, cpu, uses)}
-    if isinstance(outcome, Entry):
+    if isinstance(outcome, Entry) or outcome.is_taken:
         return {"delegate"} if use.inner_float64 else set()
     return {"cpu"} if "float64" in use.types.values() and outcome.miss > Miss.UNDECIDED else set()
 
@@ -259,6 +260,9 @@ def judge_delegate(target: Target, cpu: Judgement, census: Census) -> Judgement:
     if target.narrows_float64:
         sides = partial(_float64_sides, target=target, cpu=cpu.target, uses=census.uses)
         judgement.refused |= handovers(census, sides)
+    if target.max_int64_edge_rank is not None:
+        taken = census.view(target, fixed=False).seen.keys() - judgement.refused.keys()
+        judgement.refused |= int64_crossings(census, target.max_int64_edge_rank, taken)
     takes_what_the_cpu_refuses = any(index not in judgement.refused for index in cpu.refused)
     if takes_what_the_cpu_refuses:
         judgement.whole = cpu.whole + unregistered_operator_issues(census.report)

@@ -43,6 +43,7 @@ def model_issues(census: Census, target: Target) -> list[Issue]:
         *_constant_issues(census, target),
         *_constant_node_issues(census, target),
         *_sliced_shape_issues(census, target),
+        *_folded_vector_issues(census, target),
         *_function_issues(census, target),
         *_fault_issues(census, target),
     ]
@@ -142,12 +143,31 @@ def _sliced_shape_issues(census: Census, target: Target) -> Iterator[Issue]:
         if use.op_type == "Shape" and not use.dead and _leaves_out_an_axis(use):
             name = census.report.node(node_ids[0]).outputs[0].name
             reason = f'The target ignores the start and end of a Shape, such as the one that gives "{name}".'
-            cure = "Fix the input sizes" if census.has_free_dims else "Clean up the model"
-            advice = f"{cure}, so that it is folded, or export at opset 14, which has a Slice for it."
-            yield Issue.of_model(
-                "attribute", reason, advice, "blocks", "dims" if census.has_free_dims else "cleanup"
+            yield _cured_by_folding(
+                "attribute", reason, census, ", or export at opset 14, which has a Slice for it"
             )
             return
+
+
+def _folded_vector_issues(census: Census, target: Target) -> Iterator[Issue]:
+    if target.folds_vectors:
+        return
+    for index, node_ids in census.node_ids.items():
+        use = census.uses[index]
+        if use.folds != "never" and not use.dead and use.has_trait("vector_among_matrices"):
+            name = census.report.node(node_ids[0]).outputs[0].name
+            reason = (
+                "The target takes a vector for a column when it computes on constants, so it fails or gives "
+                f'wrong answers for the {use.op_type} that gives "{name}".'
+            )
+            yield _cured_by_folding("wrong_answer", reason, census)
+            return
+
+
+def _cured_by_folding(code: str, reason: str, census: Census, otherwise: str = "") -> Issue:
+    cure = "Fix the input sizes" if census.has_free_dims else "Clean up the model"
+    fix: FixKind = "dims" if census.has_free_dims else "cleanup"
+    return Issue.of_model(code, reason, f"{cure}, so that it is folded{otherwise}.", "blocks", fix)
 
 
 def _leaves_out_an_axis(shape: OperatorUse) -> bool:

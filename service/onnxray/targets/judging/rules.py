@@ -220,11 +220,13 @@ def static_miss(operand: Operand) -> Miss | None:
 
 
 def _attribute_miss(rule: Rule, name: str, use: OperatorUse) -> Miss | None:
-    if rule.must_be is not None:
+    if rule.must_be in ("present", "absent"):
         return None if (name in use.attributes) == (rule.must_be == "present") else Miss.CERTAIN
     value = attribute_value(use, name)
     if value is None:
         return Miss.UNDECIDED if name in use.attributes else None
+    if rule.must_be == "positive":
+        return Miss.CERTAIN if isinstance(value, int | float) and value <= 0 else None
     allowed = rule.one_of if rule.one_of is not None else (rule.all_equal,)
     for element in value if isinstance(value, list) else (value,):
         if element not in allowed and not any(_same_float(element, choice) for choice in allowed):
