@@ -1,11 +1,12 @@
 """The client's own HTTP: certificates, proxies, redirects and early refusals."""
 
+import contextlib
 import itertools
 import os
+import select
 import socket
 import ssl
 import subprocess
-import threading
 
 import pytest
 
@@ -45,16 +46,17 @@ class Proxy(Echo):
         with socket.create_connection(("127.0.0.1", int(self.path.rpartition(":")[2]))) as upstream:
             self.send_response(200)
             self.end_headers()
-            threading.Thread(target=relay, args=(self.connection, upstream), daemon=True).start()
-            relay(upstream, self.connection)
+            relay(self.connection, upstream)
 
 
-def relay(source, sink):
-    try:
-        while chunk := source.recv(1 << 16):
-            sink.sendall(chunk)
-    except OSError:
-        pass
+def relay(near, far):
+    """One thread does both directions, since two may not share a TLS socket. A read takes a whole TLS record."""
+    with contextlib.suppress(OSError):
+        while True:
+            for source in select.select([near, far], [], [])[0]:
+                if not (chunk := source.recv(1 << 16)):
+                    return
+                (far if source is near else near).sendall(chunk)
 
 
 def echoed(url, token="secret"):
