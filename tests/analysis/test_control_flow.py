@@ -36,6 +36,19 @@ def test_an_unknown_trip_count_gives_a_lower_bound(report_of, again, trips, leas
     assert (shape_of(report, "last"), shape_of(report, "all")) == ([2, 4], [None, 2, 4])
 
 
+def test_a_counter_that_is_declared_as_a_list_is_one(report_of):
+    text = """g (float[4, 2] x) => (float[?, ?, ?] rows) {
+        rows = Loop<body = body (int64[1] i, bool go) => (bool again, float[?, ?] row) {
+            again = Identity(go)
+            row = Gather(x, i)
+        }>(three, yes)
+    }"""
+    proto = parsed(text, *CONSTANTS[1:])
+    report = report_of(proto)
+    assert shape_of(report, "rows") == [3, 1, 2]
+    assert compare_with_runtime(report, run_everything(proto)) == ([], [])
+
+
 def test_a_carried_value_that_grows_is_not_taken_at_its_first_size(report_of):
     text = """g (float[2, 4] x) => (float[?, ?] last) {
         last = Loop<body = body (int64 i, bool go, float[?, ?] state) => (bool again, float[?, ?] next) {

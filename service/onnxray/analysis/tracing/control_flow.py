@@ -109,7 +109,6 @@ def _affected(body: SourceGraph, changed: list[int], first_input: int, first_out
 
 
 UNKNOWN_REPEATS = Repeats(0, exact=False)
-_COUNTER = Known("int64", (), static=ALWAYS)
 _TRUE = Known("bool", (), np.array(True), static=ALWAYS)
 
 
@@ -148,8 +147,12 @@ def _if(call: Call, subgraphs: Subgraphs) -> list[Known]:
 
 def _loop(call: Call, subgraphs: Subgraphs) -> list[Known]:
     initial = [known or Known() for known in call.inputs[2:]]
+    # The counter is a scalar, but ONNX Runtime gives it one axis if the body declares that, as PyTorch's may.
+    ports = next(each.graphs[0].inputs for each in call.attributes if each.graphs)
+    is_list = bool(ports) and from_type(ports[0].type).shape == (1,)
+    counter = Known("int64", (1,) * is_list, static=ALWAYS)
     body, carried = settle_carried(
-        lambda state: subgraphs.trace("body", [_COUNTER, _TRUE, *state]),
+        lambda state: subgraphs.trace("body", [counter, _TRUE, *state]),
         initial,
         first_input=2,
         first_output=1,
