@@ -161,6 +161,8 @@ VERDICTS = {
     "a scale that fits": (SCALED.format(0.5, 5), "runs"),
     "a scale whose size is rounded": (SCALED.format(0.58, 5), "blocked"),
     "padding all around": (PADDED.format(6, AROUND) + "{ y = Pad(x, p) }", "runs"),
+    "an Einsum that is a MatMul": (FLOATS + '{ y = Einsum <equation = "pq, rq -> pr"> (x, x) }', "runs"),
+    "another Einsum": (FLOATS + '{ y = Einsum <equation = "qp,qr->pr"> (x, x) }', "partial"),
     "an epsilon of 0": (
         """(float[1,2,4] x) => (float[1,2,4] y) <float[2] s = {1, 2}> {
         y = InstanceNormalization <epsilon = 0.0> (x, s, s) }""",

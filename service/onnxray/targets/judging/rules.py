@@ -228,10 +228,18 @@ def _attribute_miss(rule: Rule, name: str, use: OperatorUse) -> Miss | None:
     if rule.must_be == "positive":
         return Miss.CERTAIN if isinstance(value, int | float) and value <= 0 else None
     allowed = rule.one_of if rule.one_of is not None else (rule.all_equal,)
+    if name == "equation" and isinstance(value, str):
+        return None if _relettered(value) in [_relettered(str(each)) for each in allowed] else Miss.CERTAIN
     for element in value if isinstance(value, list) else (value,):
         if element not in allowed and not any(_same_float(element, choice) for choice in allowed):
             return Miss.CERTAIN
     return None
+
+
+def _relettered(equation: str) -> list[int | str]:
+    """Numbers an Einsum's letters as they first appear, since which ones it uses makes no difference."""
+    letters = list(dict.fromkeys(filter(str.isalpha, equation)))
+    return [letters.index(each) if each.isalpha() else each for each in equation if each != " "]
 
 
 def _same_float(stored: Json, choice: Scalar | None) -> bool:
