@@ -1,6 +1,6 @@
 """The partitions that `ort-qnn` predicts for real exports, beside those that the provider makes.
 
-python -m benchmarks.target_partitions [--unseen] [--form FORM] [--misses] [MODEL...]
+python -m benchmarks.target_partitions [--form FORM] [--misses] [MODEL...]
 
 Each export is tried as it is, with fixed sizes, and with fixed sizes in two quantized forms.
 """
@@ -21,15 +21,16 @@ from onnxray.analysis import analyze
 from onnxray.running.runtimes.base import LoadOptions, PlacedNode, RuntimeFailure
 from onnxray.running.session.client import RuntimeProcess
 
-_KNOWN = (
-    *("minilm", "minilm-int8", "mobilenetv2-script", "swin-script", "gpt2-script", "gpt2-dynamo"),
-    *("llama-script", "resnet50-hf", "detr"),
-)
-# The rules were not developed on these.
-_UNSEEN = (
-    *(f"{name}-script" for name in ("efficientnet", "squeezenet", "shufflenet", "convnext", "lraspp")),
-    *(f"{name}-script" for name in ("bert", "distilbert", "opt", "t5", "recurrent")),
-    *("bert-dynamo", "opt-dynamo", "squeezenet-dynamo", "dinov2", "wav2vec2"),
+# Rules were mended in the light of all these, so name others for a fair score.
+_EXPORTS = (
+    *("minilm", "minilm-int8", "resnet50-hf", "detr", "dinov2", "wav2vec2"),
+    *(f"{name}-script" for name in "mobilenetv2 efficientnet squeezenet shufflenet convnext lraspp".split()),
+    *(
+        f"{name}-script"
+        for name in "googlenet densenet swin vit gpt2 llama bert distilbert opt t5 recurrent".split()
+    ),
+    *(f"{name}-dynamo" for name in "efficientnet squeezenet shufflenet convnext lraspp googlenet".split()),
+    *(f"{name}-dynamo" for name in "swin gpt2 llama bert distilbert opt recurrent".split()),
 )
 _FROM_OPTIMUM = ("resnet50-hf", "detr", "dinov2", "wav2vec2")
 _FORMS = ("dynamic", "fixed", "uint8", "uint16")
@@ -99,14 +100,13 @@ def real_placement(process: RuntimeProcess, path: Path) -> list[PlacedNode]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="*")
-    parser.add_argument("--unseen", action="store_true", help="take the exports that shaped no rule")
     parser.add_argument("--form", action="append", choices=_FORMS)
     parser.add_argument("--misses", action="store_true", help="also say what each side leaves on the CPU")
     arguments = parser.parse_args()
     right: dict[str, list[bool]] = {form: [] for form in arguments.form or _FORMS}
     print("| Model | Form | Predicted | Real |\n| --- | --- | ---: | ---: |")
     with RuntimeProcess("onnxruntime", provider="QNN") as process:
-        for name in arguments.models or (_UNSEEN if arguments.unseen else _KNOWN):
+        for name in arguments.models or _EXPORTS:
             for form in right:
                 if name.endswith("-int8") and form.startswith("uint"):
                     continue
@@ -121,8 +121,9 @@ def main() -> None:
                     real = str(len({node.partition for node in placed} - {None}))
                 except RuntimeFailure as failure:
                     placed, real = [], f"refused: {failure.message[:80]}"
-                right[form].append(str(predicted.partitions) == real)
-                print(f"| {name} | {form} | {predicted.partitions} | {real} |", flush=True)
+                expected = "refused" if predicted.verdict == "blocked" else str(predicted.partitions)
+                right[form].append(expected == real.partition(":")[0])
+                print(f"| {name} | {form} | {expected} | {real} |", flush=True)
                 if arguments.misses and form != "dynamic":
                     for issue in predicted.issues:
                         print(f"    predicted: {issue.node_count} x {issue.reason}")

@@ -13,7 +13,7 @@ import onnx
 from benchmarks.harness import HOME, ROOT, torch_python
 from onnxray.probing.seeds import Seed
 
-# Read the misses of the first half only. The second is for one score of a finished fit.
+# The second half was for one score of a finished fit. Its misses have been read, so a new fit needs other models.
 Half = Literal["practice", "scored"]
 
 

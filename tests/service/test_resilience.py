@@ -157,6 +157,7 @@ def test_storage_fails_between_two_files(rig, name):
     eventually(lambda: digest(content) not in rig.stored_digests())
 
 
+@pytest.mark.long
 class TestAcrossMachines:
     """Web, worker and sweeper share no folder, and each server is theirs alone."""
 

@@ -86,7 +86,10 @@ STATE_PASSED_IN = RECURRENT.replace(", float[1,1,1] state = {{0}}", "").replace(
 # As Swin computes the positions of its windows.
 OUTER_SUM = """(float[3,3] x) => (y) <float[3,1] a = {{1, 2, 3}}, float[{}] b = {{10, 20, 30}}> {{
 s = Add(a, b)  y = Add(x, s) }}"""
+STORED_LAYER = """(float[2,2] x) => (y) <float[2,2] a = {1, 2, 3, 4}, float[2] b = {10, 20}> {
+s = Gemm(a, a, b)  y = Add(x, s) }"""
 PAIRS = [
+    ("opencv-4", 17, STORED_LAYER, OUTER_SUM.format("3")),
     ("ncnn", 17, LSTM_STATES.format("y, last, cell"), LSTM_STATES.format("y, last")),
     ("ncnn", 17, IN_A_BATCH.format("0, 0"), IN_A_BATCH.format("0.9, -0.9")),
     ("opencv-4", 17, RECURRENT.format(1), WITH_LAST_STATE.format(', "", state')),

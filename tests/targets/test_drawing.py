@@ -78,6 +78,7 @@ CASES = {
         *("final_axis", "fractional_scale", "rounded_size", "inexact_scale")
     },
     PLAIN.format("{ y = RandomNormalLike(x) }"): {"unread_input"},
+    "(float[3] x, float[3] z) => (y, a) { a = Neg(z)  y = RandomNormalLike(x) }": set(),
     PLAIN.format("<int64[6] p = {0, 0, 0, 0, 1, 1}> { y = Pad(x, p) }"): {
         *("second_axis", "final_axis", "padded_last_axis", "trailing_padding")
     },
@@ -115,6 +116,8 @@ def test_a_nodes_traits(tmp_path, graph):
     "graph",
     [
         "(float x, float[3] z) => (float y) { y = PRelu(x, z) }",
+        """(float[3] x) => (float[3] y) <int64[1] z = {0}> {
+        y = Neg(x)  e = Slice(x, z, z)  = Concat <axis = 0> (e, x) }""",
         "(float[2,3] x) => (float[2,3] y) { y = Add(x, x)  = Add(x, x) }",
     ],
 )

@@ -94,6 +94,14 @@ CASES = {
         1,
         {"Shape", "Reshape"},
     ),
+    "a quantized BatchNormalization": (
+        """(uint8[1,2,4,4] x) => (uint8[1,2,4,4] y) <float s = {0.1}, uint8 z = {128}, uint8[2] w = {138, 148},
+        int32[2] b = {1, 2}, float bs = {0.01}, int32 bz = {0}, float[2] v = {1, 2}> {
+        d = DequantizeLinear(x, s, z)  g = DequantizeLinear(w, s, z)  c = DequantizeLinear(b, bs, bz)
+        n = BatchNormalization(d, g, c, v, v)  y = QuantizeLinear(n, s, z) }""",
+        1,
+        set(),
+    ),
     "a computed shape": (
         "(float[2,4] x, int64[2] s) => (float[?,?] y) { r = Tanh(x)  y = Reshape(r, s) }",
         1,
@@ -156,6 +164,9 @@ CEILED = (
     "{{ y = MaxPool <kernel_shape = [{0}, {0}], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1> (x) }}"
 )
 GATHERED = "(float[4,1] x) => (float[{0},1] y) <int64[{0}] i = {{3, 0, 2, 1}}> {{ y = Gather(x, i) }}"
+RMS_NORM = """(float[1,3,4] x) => (float[1,3,4] y) <float two = {{2}}, float e = {{0.00001}},
+float[4] w = {{1, 2, 3, 4}}> {{ p = Pow(x, two)  m = ReduceMean <axes = [-1]> (p)  a = Add(m, e)  s = Sqrt(a)
+{}  y = Mul(w, n) }}"""
 INTEGERS = "(int64[2,2] x) => ({}[2,2] y) "
 VERDICTS = {
     "a scale that fits": (SCALED.format(0.5, 5), "runs"),
@@ -184,6 +195,13 @@ VERDICTS = {
     "the mask of a BERT": (GATHERED.format("1,1,1,4"), "runs"),
     "five axes in a batch": (GATHERED.format("2,1,1,2"), "blocked"),
     "a truncation": (FLOATS + "{ a = Cast <to = 7> (x)  y = Cast <to = 1> (a) }", "blocked"),
+    "a whole number through int64": (
+        FLOATS + "{ r = Round(x)  a = Cast <to = 7> (r)  y = Cast <to = 1> (a) }",
+        "runs",
+    ),
+    "noise alone": (FLOATS + "{ y = RandomNormalLike(x) }", "blocked"),
+    "an RMS norm that divides": (RMS_NORM.format("n = Div(x, s)"), "runs"),
+    "the RMS norm of a Llama": (RMS_NORM.format("r = Reciprocal(s)  n = Mul(x, r)"), "blocked"),
     "int64 inside": (INTEGERS.format("float") + "{ a = Transpose(x)  y = Cast <to = 1> (a) }", "runs"),
     "int64 from port to port": (INTEGERS.format("int64") + "{ y = Transpose(x) }", "partial"),
     "a Cast to an int64 output": ("(float[2,2] x) => (int64[2,2] y) { y = Cast <to = 7> (x) }", "partial"),

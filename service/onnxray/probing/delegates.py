@@ -50,8 +50,15 @@ _WEIGHT_READERS = (
 _ACTIVATION_TYPES = (np.uint8, np.int8, np.uint16)
 _WEIGHT_TYPES = (np.uint8, np.int8, np.uint16)
 _SCALE = 0.1
-_WITH_BIAS = ("Conv", "ConvTranspose", "Gemm", "LayerNormalization", "InstanceNormalization")
-_WITH_SETTINGS = ("Resize", "Clip", "Pad")  # Their other float inputs are not data.
+_WITH_BIAS = (
+    "Conv",
+    "ConvTranspose",
+    "Gemm",
+    "LayerNormalization",
+    "InstanceNormalization",
+    "BatchNormalization",
+)
+_QUANTIZED_INPUTS = {"Resize": 1, "Clip": 1, "Pad": 1, "BatchNormalization": 3}  # The others stay floats.
 _CHANNEL_AXES = {"Conv": 0, "ConvTranspose": 1, "MatMul": -1}
 _MOST_QUANTIZED = 8  # Of an operator's float probes.
 
@@ -96,7 +103,7 @@ def is_fair(model: ModelProto) -> bool:
 
 
 def delegate_seeds() -> list[Seed]:
-    """Returns DequantizeLinear on a weight, for each of its readers, and pairs of Casts. None is varied."""
+    """Returns DequantizeLinear on a weight, for each of its readers, pairs of Casts, and RMS norms. None is varied."""
     weights = [
         f"""(float[{shape}] x) => (y) <{dtype}[{kernel}] w = {{1, 2, 3, 4}}, float[2] s = {{0.1, 0.2}},
         {dtype}[2] z = {{0, 0}}> {{ [{SUBJECT}] d = DequantizeLinear <axis = {axis}> (w, s, z)
@@ -110,7 +117,15 @@ def delegate_seeds() -> list[Seed]:
         for between in (TensorProto.INT32, TensorProto.INT64, TensorProto.UINT8)
         for shape in ("8", "2,4", "1,2,4", "1,2,4,4")
     ]
-    return [layer_seed(f"delegate_{number}", 22, graph) for number, graph in enumerate(weights + casts)]
+    norms = [
+        f"""(float[{shape},4] x) => (y) <float two = {{2}}, float epsilon = {{0.00001}}, int64[1] axes = {{-1}},
+        float[4] w = {{1, 2, 3, 4}}> {{ p = Pow(x, two)  m = ReduceMean(p, axes)  e = Add(m, epsilon)  s = Sqrt(e)
+        r = Reciprocal(s)  n = Mul(x, r)  [{SUBJECT}] y = Mul({factors}) }}"""
+        for shape in ("1", "3", "1,1", "1,3", "2,3", "3,1", "1,1,3", "1,2,3", "2,2,3", "1,2,2,3", "2,2,2,3")
+        for factors in ("w, n", "n, w")
+    ]
+    graphs = weights + casts + norms
+    return [layer_seed(f"delegate_{number}", 22, graph) for number, graph in enumerate(graphs)]
 
 
 def qdq_probes(tried: Iterable[tuple[ModelProto, Observation]]) -> list[ModelProto]:
@@ -172,7 +187,7 @@ def _quantized(model: ModelProto, activations: type, weights: type, *, per_chann
 
     code = helper.np_dtype_to_tensor_dtype(np.dtype(activations))
     channels = 0
-    for position, name in enumerate(node.input[:1] if node.op_type in _WITH_SETTINGS else node.input):
+    for position, name in enumerate(node.input[: _QUANTIZED_INPUTS.get(node.op_type)]):
         dequantized = f"{name} as float"
         if name in stored and stored[name].data_type == TensorProto.FLOAT:
             shape = stored[name].dims

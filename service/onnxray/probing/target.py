@@ -22,9 +22,9 @@ from onnxray.probing.forms import FORMS
 from onnxray.probing.learning import Evidence, does_nothing, failures_of
 from onnxray.probing.neighbours import placements
 from onnxray.probing.probes import OLDEST_OPSET, operator_of, probes_of
-from onnxray.probing.runtime import CachedLoader, Observation, UndecidedError, first_failure, observe
+from onnxray.probing.runtime import SUBJECT, CachedLoader, Observation, UndecidedError, first_failure, observe
 from onnxray.probing.seeds import Seed
-from onnxray.report.compatibility import OperatorUse, Pattern
+from onnxray.report.compatibility import BROADCASTING, OperatorUse, Pattern
 from onnxray.targets.catalog import builtin_targets, ort_cpu_targets
 from onnxray.targets.judging.kernels import by_own_kernel, general_refusal
 from onnxray.targets.judging.rules import Miss, best_entry, known_failure
@@ -216,7 +216,11 @@ def _try_each(
 def _delegate_forms(probes: Sequence[ModelProto], loader: CachedLoader) -> list[ModelProto]:
     """Returns the models of the delegates' own seeds, for the operators that these probes have."""
     op_types = {model.graph.node[0].op_type for model in probes}
-    seeds = [seed for seed in delegate_seeds() if seed.model.graph.node[0].op_type in op_types]
+    seeds = [
+        seed
+        for seed in delegate_seeds()
+        if any(node.name == SUBJECT and node.op_type in op_types for node in seed.model.graph.node)
+    ]
     loader.add_seeds(seeds)
     return [seed.model for seed in seeds]
 
@@ -375,8 +379,9 @@ def _is_too_old(observation: Observation) -> bool:
 
 
 def _reads_data(observation: Observation) -> bool:
-    first = observation.last.operand(0) if observation.last else None
-    return first is not None and first.constant == "never"
+    last = observation.last
+    data = [] if last is None else last.inputs if last.op_type in BROADCASTING else last.inputs[:1]
+    return any(operand and operand.constant == "never" for operand in data)
 
 
 def _never_loading(

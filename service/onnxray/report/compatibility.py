@@ -167,6 +167,7 @@ Trait = Literal[
     "truncated_input",
     "state_read",
     "unread_input",
+    "rms_norm",
 ]
 # These may come and go with the length that a free dimension was traced at.
 TRAITS_OF_LENGTHS: frozenset[Trait] = frozenset(

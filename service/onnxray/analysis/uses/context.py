@@ -12,7 +12,13 @@ from onnxray.analysis.operators.shapes.standard import infer_standard
 from onnxray.analysis.tracing.trace import Step, Trace, TracedGraph, release
 from onnxray.analysis.tracing.tracer import Tracer
 from onnxray.analysis.uses.clipping import is_redundant_before
-from onnxray.analysis.uses.crossings import has_inner_float64, int64_ports, truncations, with_copies
+from onnxray.analysis.uses.crossings import (
+    has_inner_float64,
+    int64_ports,
+    noise_without_data,
+    truncations,
+    with_copies,
+)
 from onnxray.analysis.uses.elements import fill
 from onnxray.analysis.uses.padding import absorbs_padding
 from onnxray.analysis.uses.patterns import Patterns
@@ -345,19 +351,19 @@ class _ContextFinder:
     def _mark_traits(self) -> None:
         found: list[tuple[int, Trait]] = [
             *int64_ports(self._trace.graphs[0].record, self._nodes),
-            *truncations(self._standard("Cast")),
+            *truncations(self._standard("Cast"), self._nodes),
+            *noise_without_data(self._standard(*NOISE_LIKE), self._nodes),
             *(
                 (node.id, "state_read")
                 for node in self._standard(*RECURRENT)
                 if self._later_outputs_read(node)
             ),
         ]
-        for node in self._standard(*NOISE_LIKE):
-            for value in node.inputs:
-                if value.graph == 0 and all(
-                    reader is node or value not in reader.inputs for reader in self._readers[None]
-                ):
-                    found.append((node.id, "unread_input"))
+        for node in self._standard("Reciprocal"):
+            if weighting := Patterns(self._nodes, self._readers, self._graph_outputs).rms_norm_weighting(
+                node
+            ):
+                found.append((weighting.id, "rms_norm"))
         for node_id, trait in found:
             self._mark(node_id, traits=(*self._get(node_id).traits, trait))
 
@@ -446,6 +452,8 @@ class _ContextFinder:
         first, *others = node.inputs or [Value("")]
         if node.op_type in ("Resize", "Clip", "Pad"):
             others = []
+        elif node.op_type == "BatchNormalization":  # Quantizers leave its mean and variance as floats.
+            others = others[:2]
         floats = [value for value in others if "float" in (value.dtype or "")]
         return all(self._is(value, _DEQUANTIZE) for value in (first, *floats))
 

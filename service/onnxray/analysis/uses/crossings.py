@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterator, Sequence
 from onnxray.report.compatibility import Trait
 from onnxray.report.graph import Graph, Node
 
+_GIVING_WHOLE_NUMBERS = ("Ceil", "Floor", "Round", "Sign")
+
 
 def with_copies(names: set[str], nodes: Sequence[Node]) -> set[str]:
     """Adds the names that are these tensors once ONNX Runtime has removed Identity and idle Cast nodes."""
@@ -36,10 +38,22 @@ def int64_ports(main: Graph, nodes: Sequence[Node]) -> Iterator[tuple[int, Trait
     yield from ((node_id, "int64_output") for node_id in writers if node_id is not None)
 
 
-def truncations(casts: Sequence[Node]) -> Iterator[tuple[int, Trait]]:
-    """Yields each Cast that reads what another has just made an integer."""
+def truncations(casts: Sequence[Node], nodes: Sequence[Node]) -> Iterator[tuple[int, Trait]]:
+    """Yields each Cast that reads what another has just made an integer, from a float that may have a fraction."""
     sources = {node.id: node.inputs[0] for node in casts if node.inputs}
-    of_floats = {node_id for node_id, value in sources.items() if "float" in (value.dtype or "")}
+    of_fractions = {
+        node_id
+        for node_id, value in sources.items()
+        if "float" in (value.dtype or "")
+        and (value.producer is None or nodes[value.producer].op_type not in _GIVING_WHOLE_NUMBERS)
+    }
     for node_id, value in sources.items():
-        if value.producer in of_floats and "int" in (value.dtype or ""):
+        if value.producer in of_fractions and "int" in (value.dtype or ""):
             yield node_id, "truncated_input"
+
+
+def noise_without_data(noises: Sequence[Node], nodes: Sequence[Node]) -> Iterator[tuple[int, Trait]]:
+    """Yields the nodes that make noise in a shape, if no other node reads an input of the model."""
+    ids = {node.id for node in noises}
+    if ids and not any(value.graph == 0 for node in nodes if node.id not in ids for value in node.inputs):
+        yield from ((node_id, "unread_input") for node_id in ids)

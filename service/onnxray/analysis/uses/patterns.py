@@ -27,7 +27,12 @@ class Patterns:
             return
         if node.op_type == "Slice":  # Its result is empty.
             concat = self._sole_reader(node, "Concat")
-            if concat and node.outputs[0].static == "always" and 0 not in (concat.outputs[0].shape or (0,)):
+            if (
+                concat
+                and concat.outputs
+                and node.outputs[0].static == "always"
+                and 0 not in (concat.outputs[0].shape or (0,))
+            ):
                 yield from ((each.id, "empty_slice") for each in (node, concat))
             return
         if node.op_type == "Erf":
@@ -38,6 +43,19 @@ class Patterns:
         if products and all(self._is_rescaled(each, node) for each in products):
             yield node.id, _INTEGER_PRODUCTS[products[0].op_type]
             yield from ((each.id, _INTEGER_PRODUCTS[each.op_type]) for each in products)
+
+    def rms_norm_weighting(self, reciprocal: Node) -> Node | None:
+        """Returns the last Mul of weight * (x * (1 / sqrt(mean(x ** 2) + epsilon))), as PyTorch exports that."""
+        node: Node | None = reciprocal
+        for op_type in ("Sqrt", "Add", "ReduceMean", "Pow"):
+            node = self._producer(node.inputs[0], op_type) if node and node.inputs else None
+        scaling = self._sole_reader(reciprocal, "Mul")
+        weighting = self._sole_reader(scaling, "Mul")
+        if not (
+            node and scaling and weighting and node.inputs and node.inputs[0].name == scaling.inputs[0].name
+        ):
+            return None
+        return weighting if any(value.constant == "always" for value in weighting.inputs) else None
 
     def _is_gelu(self, erf: Node) -> bool:
         """Whether it is in x * (1 + erf(x / sqrt(2))) * 0.5, whatever the order of the factors."""

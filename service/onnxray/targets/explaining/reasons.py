@@ -74,6 +74,7 @@ TRAITS: dict[Trait, str] = {
     "blank_last_input": "empty name in place of the last input",
     "int64_input": "int64 input that is one of the model's",
     "int64_output": "int64 output that is one of the model's",
+    "rms_norm": "place at the end of an RMS normalization that is written with Reciprocal",
     "unread_input": "input of the model whose elements nothing reads",
     "rounded_size": "scale that gives a size that must be rounded",
     "state_read": "last state that is used",

@@ -154,7 +154,8 @@ def _folded_vector_issues(census: Census, target: Target) -> Iterator[Issue]:
         return
     for index, node_ids in census.node_ids.items():
         use = census.uses[index]
-        if use.folds != "never" and not use.dead and use.has_trait("vector_among_matrices"):
+        is_folded = use.folds != "never" and not use.dead
+        if is_folded and use.op_type != "Gemm" and use.has_trait("vector_among_matrices"):
             name = census.report.node(node_ids[0]).outputs[0].name
             reason = (
                 "The target takes a vector for a column when it computes on constants, so it fails or gives "
