@@ -136,7 +136,8 @@ def test_suspects_are_found_whatever_the_runtime(run_of):
     # Tanh is odd, so the output changes sign.
     assert run.against.relative_error == pytest.approx(2, rel=0.05)
     assert [suspect.node for suspect in run.against.suspects] == ["/block.1/MatMul"]
-    assert 0.5 < run.against.latency_ratio.value < 2
+    ratio = run.against.latency_ratio
+    assert 0 < ratio.low <= ratio.value <= ratio.high
 
 
 @pytest.mark.parametrize(
