@@ -12,7 +12,7 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper, parser
 from onnxray.probing.probes import operator_of, spread
 from onnxray.probing.runtime import SUBJECT, CachedLoader, Observation, Outcome, UndecidedError
 from onnxray.probing.seeds import Seed, layer_seed
-from onnxray.report.compatibility import QUANTIZERS, Pattern
+from onnxray.report.compatibility import QUANTIZED_INPUTS, QUANTIZERS, Pattern
 from onnxray.running.runtimes.base import Array
 from onnxray.targets.spec import Target
 
@@ -58,7 +58,6 @@ _WITH_BIAS = (
     "InstanceNormalization",
     "BatchNormalization",
 )
-_QUANTIZED_INPUTS = {"Resize": 1, "Clip": 1, "Pad": 1, "BatchNormalization": 3}  # The others stay floats.
 _CHANNEL_AXES = {"Conv": 0, "ConvTranspose": 1, "MatMul": -1}
 _MOST_QUANTIZED = 8  # Of an operator's float probes.
 
@@ -187,7 +186,7 @@ def _quantized(model: ModelProto, activations: type, weights: type, *, per_chann
 
     code = helper.np_dtype_to_tensor_dtype(np.dtype(activations))
     channels = 0
-    for position, name in enumerate(node.input[: _QUANTIZED_INPUTS.get(node.op_type)]):
+    for position, name in enumerate(node.input[: QUANTIZED_INPUTS.get(node.op_type)]):
         dequantized = f"{name} as float"
         if name in stored and stored[name].data_type == TensorProto.FLOAT:
             shape = stored[name].dims

@@ -3,10 +3,10 @@
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, shape_inference
 
+from onnxray.report.dtypes import LARGEST_FLOAT
 from onnxray.running.runtimes.base import Feed
 
 _LARGEST_INTEGER = 2**31 - 1  # Many engines hold int64 as int32.
-_LARGEST_FLOAT16 = 65504
 # A function such as a sigmoid is off by a step at 1 however small its result. A rounding spans four such steps.
 _ABSOLUTE_SHARE = 0.25
 
@@ -71,6 +71,6 @@ class Tapped:
             largest = values[np.isfinite(values)].max(initial=0)
             if name not in self._floats and largest > _LARGEST_INTEGER:
                 return True
-            if name in self._floats and precision == "float16" and largest > _LARGEST_FLOAT16:
+            if name in self._floats and precision == "float16" and largest > LARGEST_FLOAT["float16"]:
                 return True
         return False

@@ -110,6 +110,8 @@ MULTIPLYING = ("MatMul", "QLinearMatMul")
 RECURRENT = ("GRU", "LSTM", "RNN")
 NOISE_LIKE = ("RandomNormalLike", "RandomUniformLike")
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
+# How many of an operator's inputs a QDQ group quantizes, if not all. The rest are settings or statistics.
+QUANTIZED_INPUTS = {"Resize": 1, "Clip": 1, "Pad": 1, "BatchNormalization": 3}
 Pattern = Literal[
     "gelu",  # Written with Erf.
     "dynamic_matmul",  # As dynamic quantization writes it.

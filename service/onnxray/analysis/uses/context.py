@@ -32,6 +32,7 @@ from onnxray.report.compatibility import (
     FUSABLE_OPERATORS,
     NOISE_LIKE,
     NOTING_VALUE_INFO,
+    QUANTIZED_INPUTS,
     RECURRENT,
     ROUNDING,
     Pattern,
@@ -308,6 +309,10 @@ class _ContextFinder:
             for node_id in needless_arithmetic(reshapes, self._nodes, self._readers, self._graph_outputs):
                 self._mark(node_id, fused=True)
 
+    @cached_property
+    def _patterns(self) -> Patterns:
+        return Patterns(self._nodes, self._readers, self._graph_outputs)
+
     def _mark_patterns(self) -> None:
         transposes = [
             node
@@ -319,7 +324,7 @@ class _ContextFinder:
         ]
         recurrent = [node for node in self._standard(*RECURRENT) if self._has_plain_states(node)]
         for node in (*self._standard("Erf", "DynamicQuantizeLinear"), *recurrent, *transposes, *empty):
-            for node_id, pattern in Patterns(self._nodes, self._readers, self._graph_outputs).around(node):
+            for node_id, pattern in self._patterns.around(node):
                 self._mark(node_id, pattern=pattern)
 
     def _has_plain_states(self, node: Node) -> bool:
@@ -360,9 +365,7 @@ class _ContextFinder:
             ),
         ]
         for node in self._standard("Reciprocal"):
-            if weighting := Patterns(self._nodes, self._readers, self._graph_outputs).rms_norm_weighting(
-                node
-            ):
+            if weighting := self._patterns.rms_norm_weighting(node):
                 found.append((weighting.id, "rms_norm"))
         for node_id, trait in found:
             self._mark(node_id, traits=(*self._get(node_id).traits, trait))
@@ -449,11 +452,7 @@ class _ContextFinder:
 
     def _reads_dequantized(self, node: Node) -> bool:
         """Whether all its data comes from DequantizeLinear. Shapes, axes, bounds and scales are no data."""
-        first, *others = node.inputs or [Value("")]
-        if node.op_type in ("Resize", "Clip", "Pad"):
-            others = []
-        elif node.op_type == "BatchNormalization":  # Quantizers leave its mean and variance as floats.
-            others = others[:2]
+        first, *others = node.inputs[: QUANTIZED_INPUTS.get(node.op_type)] or [Value("")]
         floats = [value for value in others if "float" in (value.dtype or "")]
         return all(self._is(value, _DEQUANTIZE) for value in (first, *floats))
 

@@ -11,6 +11,7 @@ import numpy as np
 from onnxray.fixing.verify.branches import unreached_values
 from onnxray.fixing.verify.goals import float_outputs
 from onnxray.fixing.verify.probes import Probe, mean_magnitude, outputs_with_ties
+from onnxray.report.dtypes import LARGEST_FLOAT
 from onnxray.report.graph import Node
 from onnxray.report.runs import OutputComparison, Run, Runtime
 from onnxray.running import Model, RuntimeProcess
@@ -48,7 +49,6 @@ _MOST_TRIALS = 16
 _SEARCH_SECONDS = 120
 _MOST_EXCUSED_ERROR = 0.1
 _NUDGE, _FLOAT16_NUDGE = 1e-6, 1e-3  # Of an input's usual size.
-_LARGEST_FLOAT16 = 65504
 _OTHER_KERNELS_FACTOR = 3  # Two int8 engines round apart by about as much as each does from float.
 
 
@@ -309,7 +309,9 @@ class _Try:
         """Returns whether float16's range or rounding explains a wrong answer, so that no other form would help."""
         if cut := search.smallest:
             floats = [each for each in (cut.example.feed | cut.example.expected).values() if is_float(each)]
-            if any(np.abs(each).max(initial=0) > _LARGEST_FLOAT16 for each in floats) or search.is_tie(True):
+            if any(
+                np.abs(each).max(initial=0) > LARGEST_FLOAT["float16"] for each in floats
+            ) or search.is_tie(True):
                 return True
         return self._is_unstable(trial, expected, _FLOAT16_NUDGE)
 

@@ -157,10 +157,10 @@ def _best_rewrite(refusal: Unsupported, use: OperatorUse, target: Target) -> Ite
 
 
 def _ways_out(refusal: Unsupported, failure: Entry, target: Target, census: Census) -> Iterator[Remedy]:
-    if any(rule.without == "rms_norm" for rule in failure.unless):
+    """Yields the changes that each undo one condition of a known failure."""
+    if any(rule.without == "rms_norm" for rule in failure.unless):  # The fault lies in the nodes before it.
         yield Remedy("Divide by the square root, in place of multiplying by its reciprocal (`rsqrt`).")
         return
-    """Yields the changes that each undo one condition of a known failure."""
     use = refusal.use
     if use.operator not in target.ops:
         return
