@@ -1,12 +1,14 @@
 """Export an architecture with random weights from PyTorch: export_models.py FOLDER/NAME-{script,dynamo}.onnx
 
-It runs in an environment of its own, which `harness.model_path` sets up.
+NAME is one of ARCHITECTURES, or "timm." and a model of timm, or "encoder." or "decoder." and a model type of
+transformers. It runs in an environment of its own, which `harness.model_path` sets up.
 """
 
 import sys
 from pathlib import Path
 
 import onnx
+import timm
 import torch
 import torchvision.models as vision
 import transformers
@@ -87,10 +89,31 @@ ARCHITECTURES = {
 }
 
 
+def architecture(name: str) -> torch.nn.Module:
+    family, _, member = name.partition(".")
+    if not member:
+        return ARCHITECTURES[name]()
+    if family == "timm":
+        return timm.create_model(member, exportable=True)
+    config = transformers.AutoConfig.for_model(member)
+    sizes = {**_SMALL, "intermediate_size": 128, "num_key_value_heads": 4, "head_dim": 16, "rotary_dim": 8}
+    # A class may compute one of these from the others, or not have it.
+    settable = {
+        key: size
+        for key, size in sizes.items()
+        if hasattr(config, key) and not isinstance(getattr(type(config), key, None), property)
+    }
+    layers = {key: 2 for key in ("encoder_layers", "decoder_layers") if hasattr(config, key)}
+    config = transformers.AutoConfig.for_model(member, **layers, pad_token_id=0, **settable)
+    if family == "decoder":
+        return Logits(transformers.AutoModelForCausalLM.from_config(config))
+    return Encoding(transformers.AutoModel.from_config(config))
+
+
 def export(path: Path) -> None:
-    name, exporter = path.stem.split("-")
+    name, exporter = path.stem.rsplit("-", 1)
     torch.manual_seed(0)
-    model = ARCHITECTURES[name]().eval()
+    model = architecture(name).eval()
     for parameter in model.parameters():
         # Fresh biases and norms are all equal, and the exporters would merge them.
         parameter.data += torch.randn_like(parameter) * 0.01

@@ -2,7 +2,7 @@
 
 python -m benchmarks.target_partitions [--form FORM] [--misses] [MODEL...]
 
-Each export is tried as it is, with fixed sizes, and with fixed sizes in two quantized forms.
+Each export is tried as it is, quantized, and with fixed sizes in float32 and in three quantized forms.
 """
 
 import argparse
@@ -18,6 +18,8 @@ import onnx
 from benchmarks.harness import HOME, model_path
 from benchmarks.runs_models import exported
 from onnxray.analysis import analyze
+from onnxray.report.compatibility import Compatibility
+from onnxray.report.graph import Port
 from onnxray.running.runtimes.base import LoadOptions, PlacedNode, RuntimeFailure
 from onnxray.running.session.client import RuntimeProcess
 
@@ -33,7 +35,7 @@ _EXPORTS = (
     *(f"{name}-dynamo" for name in "swin gpt2 llama bert distilbert opt recurrent".split()),
 )
 _FROM_OPTIMUM = ("resnet50-hf", "detr", "dinov2", "wav2vec2")
-_FORMS = ("dynamic", "fixed", "uint8", "uint16")
+_FORMS = ("dynamic", "fixed", "uint8", "int8", "uint16", "dynamic-uint8")
 # The sizes of an input's dynamic axes, by its name.
 _SIZES = {"pixel_values": (1, 3, 224, 224), "input_values": (1, 4000)}
 _USUAL_SIZES = (1, 16)
@@ -49,7 +51,8 @@ def in_form(name: str, form: str) -> Path:
         if form == "fixed":
             _fix_sizes(source, path)
         else:
-            _quantize(in_form(name, "fixed"), path, form)
+            fixed = in_form(name, "fixed")
+            _quantize(source if form == "dynamic-uint8" else fixed, path, form, analyze(fixed).summary.inputs)
     return path
 
 
@@ -63,14 +66,14 @@ def _fix_sizes(source: Path, path: Path) -> None:
     onnx.save(model, path)
 
 
-def _quantize(source: Path, path: Path, form: str) -> None:
-    """uint8 is ONNX Runtime's usual static quantization, and uint16 its recipe for QNN."""
+def _quantize(source: Path, path: Path, form: str, inputs: list[Port]) -> None:
+    """uint8 and int8, by channel, are ONNX Runtime's usual static quantizations, and uint16 its recipe for QNN."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     from onnxruntime import quantization
     from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config
 
     feed = {}
-    for port in analyze(source).summary.inputs:
+    for port in inputs:
         is_float = port.dtype == "float32"
         values = np.random.default_rng(0).normal(size=port.shape) if is_float else np.ones(port.shape)
         feed[port.name] = values.astype(port.dtype)
@@ -84,7 +87,9 @@ def _quantize(source: Path, path: Path, form: str) -> None:
     logging.disable(logging.WARNING)
     types = quantization.QuantType
     with np.errstate(invalid="raise"):  # An attention mask of -inf would get an infinite scale.
-        if form == "uint8":
+        if form == "int8":
+            quantization.quantize_static(source, path, Feeds(), per_channel=True)
+        elif form.endswith("uint8"):
             quantization.quantize_static(source, path, Feeds(), activation_type=types.QUInt8)
         else:
             recipe = get_qnn_qdq_config(source, Feeds(), activation_type=types.QUInt16)
@@ -95,6 +100,12 @@ def real_placement(process: RuntimeProcess, path: Path) -> list[PlacedNode]:
     process.deadline = time.monotonic() + 600
     with process.load(path, LoadOptions()) as session:
         return session.facts().placed or []
+
+
+def expectation(predicted: Compatibility) -> str:
+    """A model that is blocked only for a wrong answer loads, and has partitions."""
+    is_refused = any(issue.effect == "blocks" and issue.code != "wrong_answer" for issue in predicted.issues)
+    return "refused" if is_refused else str(predicted.partitions)
 
 
 def main() -> None:
@@ -108,7 +119,7 @@ def main() -> None:
     with RuntimeProcess("onnxruntime", provider="QNN") as process:
         for name in arguments.models or _EXPORTS:
             for form in right:
-                if name.endswith("-int8") and form.startswith("uint"):
+                if name.endswith("-int8") and "int" in form:
                     continue
                 try:
                     path = in_form(name, form)
@@ -121,7 +132,7 @@ def main() -> None:
                     real = str(len({node.partition for node in placed} - {None}))
                 except RuntimeFailure as failure:
                     placed, real = [], f"refused: {failure.message[:80]}"
-                expected = "refused" if predicted.verdict == "blocked" else str(predicted.partitions)
+                expected = expectation(predicted)
                 right[form].append(expected == real.partition(":")[0])
                 print(f"| {name} | {form} | {expected} | {real} |", flush=True)
                 if arguments.misses and form != "dynamic":
