@@ -104,6 +104,17 @@ def test_a_shape_that_depends_on_a_large_constant_is_computed(report_of):
     assert (shape_of(report, "positions"), report.structure.shapes.gaps) == ([1, 5000], [])
 
 
+def test_sizes_that_were_quantized_still_give_a_shape(report_of):
+    text = """g (float[24] x) => (float[?, ?] y) <float[2] sizes = {4.1, 200}, float s = {0.5}, uint8 z = {243}> {
+        q = QuantizeLinear(sizes, s, z)
+        d = DequantizeLinear(q, s, z)
+        shape = Cast<to = 7>(d)
+        y = Reshape(x, shape)
+    }"""
+    # 4.1 is 8 steps of 0.5, and 200 saturates at the 12 steps that are left.
+    assert shape_of(report_of(parsed(text)), "y") == [4, 6]
+
+
 def test_items_of_a_sequence_keep_their_own_shapes(report_of):
     proto = parsed(
         """g (float[7, 4] x) => (float[?, 4] last, float[?, 4] joined) {

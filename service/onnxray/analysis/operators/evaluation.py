@@ -7,10 +7,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from onnxray.analysis.operators.known import Call, Known
+from onnxray.analysis.operators.shapes.microsoft import MICROSOFT
 from onnxray.analysis.operators.shapes.standard import plain_node
 from onnxray.analysis.operators.shapes.stricter import slice_ranges
 from onnxray.analysis.reading.dtypes import Array
 from onnxray.report.base import DEFAULT_DOMAIN
+from onnxray.report.compatibility import QUANTIZERS
 from onnxray.report.dtypes import DTYPES, NUMPY_TYPES
 
 # Each output element is a copy of one element of the first input (of any input, for Concat).
@@ -30,8 +32,8 @@ EVALUATED = (
     | _ELEMENTWISE
     | SHAPED_BY_VALUES
     | frozenset(
-        "ArgMax ArgMin CastLike ConstantOfShape CumSum OneHot Range ReduceMax ReduceMin ReduceProd ReduceSum "
-        "ScatterElements ScatterND TopK Trilu".split()
+        "ArgMax ArgMin CastLike ConstantOfShape CumSum DequantizeLinear OneHot QuantizeLinear Range ReduceMax "
+        "ReduceMin ReduceProd ReduceSum ScatterElements ScatterND TopK Trilu".split()
     )
 )
 _COMPUTED_TYPES = NUMPY_TYPES | {"bfloat16"}
@@ -39,7 +41,8 @@ _COMPUTED_TYPES = NUMPY_TYPES | {"bfloat16"}
 
 def with_values(call: Call, outputs: list[Known], most_elements: int) -> list[Known]:
     """The outputs with as many of their elements as the inputs give."""
-    if call.domain != DEFAULT_DOMAIN or call.op_type not in EVALUATED or outputs[0].data is not None:
+    is_standard = call.domain == DEFAULT_DOMAIN or (call.domain == MICROSOFT and call.op_type in QUANTIZERS)
+    if not is_standard or call.op_type not in EVALUATED or outputs[0].data is not None:
         return outputs
     if not any(known and known.data is not None for known in call.inputs):
         return outputs
@@ -166,6 +169,18 @@ def _sliced(call: Call, output: Known, data: Array, *bounds: Array | None) -> Ar
     return data
 
 
+def _quantized(call: Call, output: Known, data: Array, scale: Array, zero: Array | None = None) -> Array:
+    """A quantizer also quantizes the floats that sizes are computed from. It gives those one scale."""
+    limits = np.iinfo(DTYPES[output.dtype or ""].numpy)
+    steps = np.rint(data / scale.reshape(())) + (0 if zero is None else zero.item())
+    return np.asarray(np.clip(steps, limits.min, limits.max))
+
+
+def _dequantized(call: Call, output: Known, data: Array, scale: Array, zero: Array | None = None) -> Array:
+    steps = data.astype(np.int64, casting="safe") - (0 if zero is None else zero.item())
+    return np.asarray(steps.astype(np.float32) * scale.reshape(()))
+
+
 def _fill_value(call: Call) -> object:
     value = call.attribute("value", {"value": [0.0]})["value"][0]
     return float(value) if isinstance(value, str) else value
@@ -175,6 +190,8 @@ def _fill_value(call: Call) -> object:
 _QUICK: dict[str, Callable[..., object]] = {
     **dict.fromkeys(("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"), _reshaped),
     "Slice": _sliced,
+    "QuantizeLinear": _quantized,
+    "DequantizeLinear": _dequantized,
     "Add": lambda call, output, left, right: left + right,
     "Sub": lambda call, output, left, right: left - right,
     "Mul": lambda call, output, left, right: left * right,
