@@ -36,12 +36,17 @@ def with_cpu_doubts(target: Target, seeds: Iterable[Seed], loader: CachedLoader)
 
 
 def with_doubts_of(stored: Target, fitted: Target) -> Target:
-    """Returns the fitted target with the stored one's doubts, which no fit on one machine can find again."""
+    """Returns the fitted target with the stored one's failures that no fit on one machine can find again.
+
+    Those are the doubts, and the ones with advice, which were seen in whole models. They take precedence.
+    """
     failures = dict(fitted.failures)
     for operator, entries in stored.failures.items():
-        if doubts := [entry for entry in entries if entry.doubt]:
-            learnt = [entry for entry in failures.get(operator, ()) if not entry.doubt]
-            failures[operator] = (*learnt, *doubts)
+        advised = [entry for entry in entries if entry.advice]
+        doubts = [entry for entry in entries if entry.doubt and not entry.advice]
+        if advised or doubts:
+            learnt = [entry for entry in failures.get(operator, ()) if not entry.doubt and not entry.advice]
+            failures[operator] = (*advised, *learnt, *doubts)
     return replace(fitted, failures=dict(sorted(failures.items())))
 
 

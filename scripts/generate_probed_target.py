@@ -7,7 +7,8 @@
 For `opencv-4`, put a folder with opencv-python-headless 4 on PYTHONPATH if release 5 is installed.
 It leaves out the held-out node tests. An operator that no probe reaches stays as the file has it, by name.
 With --operator, only the facts of those operators change, which is for a change to the probes and not to the runtime.
-With --other-cpu, nothing is learnt: a failure that does not hold on this machine gets a doubt. Every fit keeps those.
+With --other-cpu, nothing is learnt: a failure that does not hold on this machine gets a doubt. Every fit keeps those,
+and the failures with `advice`, which are written from whole models that failed.
 """
 
 import argparse

@@ -54,6 +54,17 @@ def test_what_two_cpus_disagree_on_is_unknown_even_after_a_new_fit(tmp_path):
     assert with_cpu_doubts(with_doubts_of(doubted, fitted), seeds, second) == doubted
 
 
+def test_a_failure_with_advice_outlasts_a_fit_and_gives_its_own_words(tmp_path):
+    advised = "{caveat: it overheats, advice: Use a Tanh}"
+    stored = parse_target(f"{{ops: [Relu], failures: {{Relu: [{advised}, {{opsets: [7, 9]}}]}}}}", "ours")
+    fitted = parse_target("{ops: [Relu], failures: {Relu: {types: [float32]}}}", "ours")
+    target = with_doubts_of(stored, fitted)
+    (kept, _), (learnt,) = (each.failures["ai.onnx::Relu"] for each in (stored, fitted))
+    assert target.failures["ai.onnx::Relu"] == (kept, learnt)
+    (issue,) = judge(one_node(tmp_path, "Relu", "float"), one_per_line(as_definition(target))).issues
+    assert (issue.reason, issue.advice) == ("Relu is known to fail here: it overheats.", "Use a Tanh.")
+
+
 @pytest.mark.parametrize("op_type", ["ReduceMax", "ReduceMin", "ReduceSum", "ReduceSumSquare"])
 def test_openvino_does_not_block_a_bfloat16_reduction_that_some_cpus_load(tmp_path, op_type):
     graph = f"(bfloat16[3,2] x, int64[1] axes) => (bfloat16[?,?] y) {{ y = {op_type}(x, axes) }}"

@@ -34,7 +34,32 @@ QUANTIZED_TRANSPOSE = "  ".join(
         ("u", "b", "Relu(bd)"),
     )
 )
-# Each graph, with its partitions and the operators that stay on the CPU.
+SIZES = "int64 first = {0}, int64 second = {1}, int64[1] axes = {0}, int64[2] rest = {2, 2}"
+UINT8 = "float s = {0.1}, uint8 z = {128}, uint8[4] w = {1, 2, 3, 4}"
+
+
+def copied_sizes(measured, result="c"):
+    """The nodes that make the shape [n, m, 2, 2] from a tensor whose first axes are n and m."""
+    parts = [
+        f"{result}{index} = Gather({result}s, {index})  {result}u{index} = Unsqueeze({result}{index}, axes)"
+        for index in ("first", "second")
+    ]
+    concat = f"{result} = Concat <axis = 0> ({result}ufirst, {result}usecond, rest)"
+    return f"{result}s = Shape({measured})  {'  '.join(parts)}  {concat}"
+
+
+def chained_reshapes(count):
+    """Each Reshape's sizes have their names only once the Reshape before it has a stored shape."""
+    blocks = [
+        f"t{at} = Tanh(x{at})  {copied_sizes(f'x{at}', f'c{at}')}  r{at} = Reshape(t{at}, c{at})  "
+        f"x{at + 1} = Reshape(r{at}, back)"
+        for at in range(count)
+    ]
+    stored = f"{SIZES}, int64[3] back = {{0, 0, 4}}"
+    return f"(float[n,m,4] x0) => (float[n,m,4] x{count}) <{stored}> {{ {'  '.join(blocks)} }}"
+
+
+# Each graph, with its partitions and the operators that stay on the CPU: None if ONNX Runtime adds or regroups some.
 CASES = {
     "gelu": (between_products(f"{ERF}  m = Mul(a, s)  b = Mul(m, half)", GELU), 1, set()),
     "gelu, halved first": (between_products(f"{ERF}  m = Mul(a, half)  b = Mul(m, s)", GELU), 1, set()),
@@ -102,6 +127,85 @@ CASES = {
         1,
         set(),
     ),
+    "sizes of a tensor of another width": (
+        f"""(float[n,m,2] x) => (float[n,m,2,2] y) <{SIZES}> {{ {copied_sizes("x")}
+        t = Concat <axis = 2> (x, x)  y = Reshape(t, c) }}""",
+        0,
+        {"Concat", "Reshape"},
+    ),
+    "a fixed size of another tensor": (
+        f"""(float[n,3,4] x, float[k,3,4] v) => (float[k,3,2,2] y) <{SIZES}> {{ {copied_sizes("x")}
+        y = Reshape(v, c) }}""",
+        0,
+        {"Reshape"},
+    ),
+    "two shapes that are merged into one": (
+        f"""(float[n,m,4] x) => (float[n,m,2,2] y) <{SIZES}> {{ {copied_sizes("x")}  {copied_sizes("x", "d")}
+        t = Tanh(x)  a = Reshape(x, c)  b = Reshape(t, d)  y = Add(a, b) }}""",
+        1,
+        {"Shape", "Tanh", "Reshape", "Add"},
+    ),
+    "as many stored shapes as passes": (chained_reshapes(10), 0, {"Tanh", "Reshape"}),
+    "more stored shapes than passes": (chained_reshapes(12), 2, {"Shape", "Tanh", "Reshape"}),
+    "a constant that a stored shape lets fold": (
+        """(float[n,4] x) => (float[?,?] y) <int64 last = {1}, int64[1] axes = {0}, int64[1] one = {1},
+        float[4] w = {1, 2, 3, 4}> { s = Shape(x)  g = Gather(s, last)  u = Unsqueeze(g, axes)
+        c = Concat <axis = 0> (one, u)  r = Reshape(w, c)  h = Shape(r)  k = Mul(h, h)  f = Cast <to = 1> (k)
+        m = ReduceSum(f)  y = Add(x, m) }""",
+        0,
+        {"Add"},
+    ),
+    "idle nodes between two that fall back": (
+        between_products(
+            "e = Erf(a)  c = Cast <to = 1> (e)  m = Mul(one, c)  p = Expand(m, size)  b = Erf(p)",
+            ", float one = {1}, int64[2] size = {8, 8}",
+        ),
+        2,
+        {"Erf"},
+    ),
+    "the shape of a transposed tensor": (
+        """(float[n,2,3] x) => (float[n,3,2] y) { t = Transpose <perm = [0, 2, 1]> (x)  s = Shape(t)
+        y = ConstantOfShape(s) }""",
+        1,
+        None,
+    ),
+    "an unfold": (
+        """(float[1,2,2,2,4] x) => (float[8,4] y) <int64[2,2] i = {0, 2, 1, 3}, int64[2] b = {8, 4}> {
+        h = Gather <axis = 4> (x, i)  t = Transpose <perm = [0, 1, 2, 4, 3, 5]> (h)  y = Reshape(t, b) }""",
+        1,
+        set(),
+    ),
+    "a lone DequantizeLinear": (
+        f"(float[n,4] x) => (float[n,4] y) <{UINT8}> {{ d = DequantizeLinear(w, s, z)  y = Add(x, d) }}",
+        0,
+        {"DequantizeLinear", "Add"},
+    ),
+    "a quantized constant that is folded": (
+        f"""(float[n,4] x) => (float[n,4] y) <{UINT8}> {{ d = DequantizeLinear(w, s, z)  e = Exp(d)
+        q = QuantizeLinear(e, s, z)  f = DequantizeLinear(q, s, z)  y = Add(x, f) }}""",
+        0,
+        {"DequantizeLinear", "Add"},
+    ),
+    "a quantization that is carried back": (
+        """(int8[1,4] x) => (int8[1,1,4] y) <float s = {0.1}, int8 z = {0}, int64[1] axes = {0}> {
+        d = DequantizeLinear(x, s, z)  n = Neg(d)  u = Unsqueeze(n, axes)  y = QuantizeLinear(u, s, z) }""",
+        1,
+        None,
+    ),
+    "a LayerNormalization with an int8 scale and no bias": (
+        """(uint8[1,3,4] x) => (uint8[1,3,4] y) <float s = {0.1}, uint8 z = {128}, int8[4] w = {1, 2, 3, 4}> {
+        d = DequantizeLinear(x, s, z)  g = DequantizeLinear(w, s)  n = LayerNormalization(d, g)
+        y = QuantizeLinear(n, s, z) }""",
+        0,
+        None,
+    ),
+    "sizes from quantized numbers": (
+        """(float[8,8] x) => (float[8,8] y) <uint8[2] w = {8, 8}, float s = {1}, uint8 z = {0}> {
+        a = MatMul(x, x)  d = DequantizeLinear(w, s, z)  c = Cast <to = 7> (d)  r = Reshape(a, c)  t = Tanh(r)
+        b = Add(t, x)  y = MatMul(b, x) }""",
+        2,
+        {"Reshape", "Tanh", "Add"},
+    ),
     "a computed shape": (
         "(float[2,4] x, int64[2] s) => (float[?,?] y) { r = Tanh(x)  y = Reshape(r, s) }",
         1,
@@ -124,13 +228,101 @@ def test_the_partitions_are_the_real_ones(tmp_path, qnn, case):
     with qnn.load(path, LoadOptions()) as session:
         placed = session.facts().placed
     assert len({node.partition for node in placed} - {None}) == partitions
-    assert {node.op_type for node in placed if not node.is_taken} == on_cpu
+    left = {node.op_type for node in placed if not node.is_taken}
 
     result = judge(path, "ort-qnn")
     nodes = analyze(path).nodes
-    assert (result.verdict, result.partitions) == ("partial" if on_cpu else "runs", partitions)
-    assert {nodes[each].op_type for issue in result.issues for each in issue.node_ids} == on_cpu
+    assert (result.verdict, result.partitions) == ("partial" if left else "runs", partitions)
+    named = {nodes[each].op_type for issue in result.issues for each in issue.node_ids}
+    assert named == left == on_cpu or (on_cpu is None and named & left)
     assert all(issue.advice for issue in result.issues)
+
+
+def convolution(op_type, rank, zero_point):
+    sides = ",1" * (rank - 2)
+    return f"""(uint16[1,2{sides}] x) => (y) <float s = {{0.1}}, uint16 z = {{{zero_point}}},
+    uint16[2,2{sides}] w = {{1, 2, 3, 4}}> {{ d = DequantizeLinear(x, s, z)  g = DequantizeLinear(w, s, z)
+    c = {op_type}(d, g)  y = QuantizeLinear(c, s, z) }}"""
+
+
+FLATTENED = """(float[1,2,2,2] x, float[8,8] v) => (y) <int64[{}] m = {{{}}}> {{
+t = Transpose <perm = [0, 2, 3, 1]> (x)  r = Reshape(t, m)  a = Add(r, v)  y = {} }}"""
+EMPTY = """(int64[2] x, int64[2] v) => (y) <int64[1] z = {{0}}, int64[1] two = {{2}}> {{
+e = Slice(x, two, two, z)  y = Concat <axis = 0> ({}, e) }}"""
+# Each graph that is refused, with the operator to blame, words of the reason, and a near graph that loads.
+REFUSED = {
+    **{
+        f"a {op_type} of a free shape": (
+            f"(float[n,4] x) => (y) {{ y = {op_type}(x) }}",
+            op_type,
+            "free shape",
+            f"(float[2,4] x) => (y) {{ y = {op_type}(x) }}",
+        )
+        for op_type in ("Reciprocal", "Tan")
+    },
+    **{
+        f"a {op_type} of rank {rank} in uint16": (
+            convolution(op_type, rank, zero_point),
+            op_type,
+            "uint16",
+            convolution(op_type, *near),
+        )
+        for op_type in ("Conv", "ConvTranspose")
+        for rank, zero_point, near in ((3, 5, (3, 32768)), (5, 32768, (4, 5)))
+    },
+    "a vector between Transposes": (
+        FLATTENED.format(1, "8", "Transpose(a)"),
+        "Reshape",
+        "between two Transposes",
+        FLATTENED.format(2, "1, 8", "Transpose(a)"),
+    ),
+    "a vector further from the second Transpose": (
+        FLATTENED.format(1, "8", "Exp(a)  u = Transpose(y)").replace("=> (y)", "=> (u)"),
+        "Reshape",
+        "between two Transposes",
+        FLATTENED.format(1, "8", "MatMul(a, v)  u = Transpose(y)").replace("=> (y)", "=> (u)"),
+    ),
+    "an empty Slice of an input that nothing else reads": (
+        EMPTY.format("v"),
+        "Slice",
+        "empty",
+        EMPTY.format("x"),
+    ),
+    "a partition of constants": (
+        f"(float[n,4] x) => (y) <{UINT8}> {{ d = DequantizeLinear(w, s, z)  e = Exp(d)  y = Add(x, e) }}",
+        "DequantizeLinear",
+        "nothing but constants",
+        f"(float[2,4] x) => (y) <{UINT8}> {{ d = DequantizeLinear(w, s, z)  e = Exp(d)  y = Add(x, e) }}",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_a_refusal_of_the_whole_model_is_foreseen_and_named(tmp_path, qnn, case):
+    graph, op_type, words, near = REFUSED[case]
+    path = write(tmp_path, graph, opset=21)
+    with pytest.raises(RuntimeFailure):
+        qnn.load(path, LoadOptions())
+    result = judge(path, "ort-qnn")
+    assert result.verdict == "blocked"
+    assert result.if_fixed is None or result.if_fixed.verdict == "runs"
+    (issue,) = (each for each in result.issues if each.op_type == op_type)
+    assert issue.effect == "blocks" and words in issue.reason and issue.advice
+
+    path = write(tmp_path, near, opset=21)
+    with qnn.load(path, LoadOptions()) as session:
+        assert all(node.is_taken for node in session.facts().placed)
+    assert judge(path, "ort-qnn").verdict == "runs"
+
+
+def test_the_verdict_at_fixed_sizes_is_that_of_the_fixed_model(tmp_path):
+    norm = RMS_NORM.format("r = Reciprocal(s)  n = Mul(x, r)")
+    truncation = """(float[1,3,4] x) => (float[1,3,4] y) <float half = {0.5}> { s = Shape <end = 1> (x)
+    f = Cast <to = 1> (s)  h = Mul(f, half)  i = Cast <to = 7> (h)  k = Cast <to = 1> (i)  y = Add(x, k) }"""
+    for graph, verdict in ((norm, "blocked"), (truncation, "runs")):
+        assert judge(write(tmp_path, graph), "ort-qnn").verdict == verdict
+        dynamic = judge(write(tmp_path, graph.replace("[1,3,4]", "[n,3,4]")), "ort-qnn")
+        assert (dynamic.verdict, dynamic.if_fixed.verdict) == ("blocked", verdict)
 
 
 def test_a_run_gives_the_real_partitions(tmp_path):

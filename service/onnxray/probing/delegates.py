@@ -31,12 +31,16 @@ _PATTERNS: dict[Pattern, str] = {
     e = Slice(x, zero, zero, zero)  y = Concat <axis = 0> (e, x) }""",
     "rank6_transpose": """(float[8,8] x) => (float[8,8] y) <int64[6] a = {2, 2, 2, 2, 2, 2}, int64[2] b = {8, 8}> {
     h = Reshape(x, a)  t = Transpose <perm = [0, 1, 3, 2, 4, 5]> (h)  y = Reshape(t, b) }""",
+    "rank6_unfold": """(float[1,2,2,2,4] x) => (float[8,4] y) <int64[2,2] i = {0, 2, 1, 3}, int64[2] b = {8, 4}> {
+    h = Gather <axis = 4> (x, i)  t = Transpose <perm = [0, 1, 2, 4, 3, 5]> (h)  y = Reshape(t, b) }""",
 }
 _OF_A_SHAPE = "(float[{0}] x) => (float[{0}] y) {{ y = Add(x, x) }}"
 _FLOAT64_INSIDE = (
     "(float[1,4] x) => (float[1,4] y) { a = Cast <to = 11> (x)  b = Add(a, a)  y = Cast <to = 1> (b) }"
 )
 _FLOAT64_AT_A_CUT = "(double[1,4] x) => (double[1,4] y) { a = Add(x, x)  b = Add(a, a)  y = Add(b, b) }"
+_OF_CONSTANTS = """(float[n,4] x) => (float[n,4] y) <uint8[4] w = {1, 2, 3, 4}, float s = {0.1}, uint8 z = {0}> {
+d = DequantizeLinear(w, s, z)  e = Exp(d)  y = Add(x, e) }"""
 _OF_INT64 = "(int64[{0}] x) => (int64[{0}] y) {{ y = Add(x, x) }}"
 _HIGHEST_RANK = 8
 
@@ -77,7 +81,7 @@ def with_delegate_limits(base: Target, loader: CachedLoader) -> Target:
 
     ranks = [rank for rank in range(1, _HIGHEST_RANK + 1) if takes(_OF_A_SHAPE.format(",".join("2" * rank)))]
     leaves_edges = takes(_IN_THE_MIDDLE) and not takes(_AT_THE_EDGE)
-    at_a_cut = outcome_of(_FLOAT64_AT_A_CUT)
+    at_a_cut, of_constants = outcome_of(_FLOAT64_AT_A_CUT), outcome_of(_OF_CONSTANTS)
     of_int64 = ((rank, outcome_of(_OF_INT64.format(",".join("2" * rank)))) for rank in ranks)
     fatal_rank = next((rank for rank, each in of_int64 if each.is_failure and not each.fell_back), None)
     return replace(
@@ -88,6 +92,7 @@ def with_delegate_limits(base: Target, loader: CachedLoader) -> Target:
         patterns=frozenset(pattern for pattern, graph in _PATTERNS.items() if takes(graph)),
         edge_quantizers=not leaves_edges,
         narrows_float64=takes(_FLOAT64_INSIDE) and at_a_cut.is_failure and not at_a_cut.fell_back,
+        needs_partition_input=of_constants.is_failure and not of_constants.fell_back,
         qdq_units=base.qdq_units or leaves_edges,
     )
 
@@ -102,7 +107,7 @@ def is_fair(model: ModelProto) -> bool:
 
 
 def delegate_seeds() -> list[Seed]:
-    """Returns DequantizeLinear on a weight, for each of its readers, pairs of Casts, and RMS norms. None is varied."""
+    """Returns DequantizeLinear on a weight, for each of its readers, and pairs of Casts. None is varied."""
     weights = [
         f"""(float[{shape}] x) => (y) <{dtype}[{kernel}] w = {{1, 2, 3, 4}}, float[2] s = {{0.1, 0.2}},
         {dtype}[2] z = {{0, 0}}> {{ [{SUBJECT}] d = DequantizeLinear <axis = {axis}> (w, s, z)
@@ -116,14 +121,7 @@ def delegate_seeds() -> list[Seed]:
         for between in (TensorProto.INT32, TensorProto.INT64, TensorProto.UINT8)
         for shape in ("8", "2,4", "1,2,4", "1,2,4,4")
     ]
-    norms = [
-        f"""(float[{shape},4] x) => (y) <float two = {{2}}, float epsilon = {{0.00001}}, int64[1] axes = {{-1}},
-        float[4] w = {{1, 2, 3, 4}}> {{ p = Pow(x, two)  m = ReduceMean(p, axes)  e = Add(m, epsilon)  s = Sqrt(e)
-        r = Reciprocal(s)  n = Mul(x, r)  [{SUBJECT}] y = Mul({factors}) }}"""
-        for shape in ("1", "3", "1,1", "1,3", "2,3", "3,1", "1,1,3", "1,2,3", "2,2,3", "1,2,2,3", "2,2,2,3")
-        for factors in ("w, n", "n, w")
-    ]
-    graphs = weights + casts + norms
+    graphs = weights + casts
     return [layer_seed(f"delegate_{number}", 22, graph) for number, graph in enumerate(graphs)]
 
 

@@ -117,6 +117,7 @@ Pattern = Literal[
     "dynamic_matmul",  # As dynamic quantization writes it.
     "dynamic_conv",
     "rank6_transpose",  # Between two Reshapes, where five axes would do.
+    "rank6_unfold",  # The last Gather of an unfold without overlap, with its Transpose and Reshape.
     "channel_shuffle",
     "empty_slice",  # A Concat skips it, as in a roll by 0.
     "torch_recurrence",  # An LSTM, GRU or RNN with the nodes that PyTorch's exporter puts after it.
@@ -170,6 +171,8 @@ Trait = Literal[
     "state_read",
     "unread_input",
     "rms_norm",
+    "flattened_between_transposes",
+    "asymmetric_weight",
 ]
 # These may come and go with the length that a free dimension was traced at.
 TRAITS_OF_LENGTHS: frozenset[Trait] = frozenset(
@@ -214,8 +217,11 @@ class OperatorUse(Record, omit_defaults=True):
     folds: Fixity = "never"  # Computed once, when the model is loaded or converted.
     top_level: Fixity = "always"  # In no subgraph, once the branches of known conditions are inlined.
     dead: bool = False
-    # ONNX Runtime merges it into another node: a BatchNormalization into a Conv, shape arithmetic into a Reshape.
+    # ONNX Runtime merges it into another node, as a BatchNormalization into a Conv, or drops it as idle.
     fused: bool = False
+    needless: bool = False  # ONNX Runtime folds it or does without it, although `folds` says otherwise.
+    permuted: bool = False  # A Shape that ONNX Runtime moves before a Transpose, and follows with a Gather.
+    unsized: bool = False  # Its shapes are fixed, but by quantized numbers, which ONNX Runtime does not fold.
     qdq: Literal["operator", "member"] | None = None  # Its part in a dequantize, operator, quantize group.
     follows: str | None = None  # The operator whose output only this node reads.
     uneven_branches: bool = False  # An If whose branches give an output different ranks.

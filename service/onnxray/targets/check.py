@@ -8,7 +8,7 @@ from onnxray.report.compatibility import Compatibility, Effect, Placement, Targe
 from onnxray.targets.catalog import builtin_targets, ort_cpu_targets
 from onnxray.targets.explaining.issues import all_issues, general_caveats, verdict_message, with_fix_command
 from onnxray.targets.judging.census import Census, View
-from onnxray.targets.judging.kernels import Judgement, judge_delegate, judge_runtime
+from onnxray.targets.judging.kernels import Judgement, added_on_cpu, judge_delegate, judge_runtime
 from onnxray.targets.judging.rules import Miss
 from onnxray.targets.spec import Target
 
@@ -58,7 +58,7 @@ def _compatibility(
     placement, cuts = _place(judgement, census, census.view(target, fixed=False))
     if_fixed = None
     if census.has_free_dims:
-        if_fixed, _ = _place(judgement, census, census.view(target, fixed=True))
+        if_fixed, _ = _place(judgement.with_fixed_shapes(), census, census.view(target, fixed=True))
     issues = [
         with_fix_command(each, target, census, can_verify_a_fix())
         for each in all_issues(judgement, census, cuts)
@@ -96,16 +96,21 @@ def _place(judgement: Judgement, census: Census, view: View) -> tuple[Placement,
     ]
     # A delegate keeps a node that it computes wrongly, or fails to compile.
     kept = {index for index in refused if judgement.cpu and judgement.refused[index].is_taken}
+    if view.fixed:  # It is never given a node that is folded.
+        refused = [
+            index for index in refused if index in view.seen or index not in kept or judgement.stranded(index)
+        ]
     not_taken = frozenset(view.seen.keys() & refused) - kept
     nodes = view.node_count - sum([len(census.node_ids[index]) for index in not_taken])
     macs = view.macs - sum([census.macs[index] for index in not_taken])
     partitions, cuts = None, []
     if judgement.cpu:
         partitions = min(nodes, 1)
-        if not_taken and nodes:
+        if not_taken and (nodes or any(use.permuted for use in view.seen.values())):
             flow = census.flow(view)
-            partitions = flow.partition_count(not_taken)
-            cuts = flow.cuts(not_taken) if partitions > 1 and not view.fixed else []
+            on_cpu = not_taken | added_on_cpu(judgement.target, census)
+            partitions = flow.partition_count(on_cpu)
+            cuts = flow.cuts(on_cpu) if partitions > 1 and not view.fixed else []
     node_share, macs_share = _share(nodes, view.node_count), _share(macs, view.macs)
     verdict = _verdict(judgement, refused, not_taken)
     return Placement(verdict, node_share, macs_share, partitions, view.node_count or None), cuts

@@ -69,6 +69,7 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     types: frozenset[str] | dict[str, frozenset[str]] | None = None  # Of input 0, or by type parameter.
     rules: tuple[Rule, ...] = ()
     caveat: str | None = None
+    advice: str | None = None  # Failures only: what to do, in place of what the rules suggest.
     unless: tuple[Rule, ...] = ()  # Failures only: a node that meets any one of these is spared.
     certain_for: "Entry | None" = None  # Failures only: a node that does not match this too is undecided.
     doubt: str | None = None  # Failures only: why a node that matches is undecided, whatever others say.
@@ -129,6 +130,7 @@ class Target(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True)
     # It computes float64 as float32, unless the tensor is an input or output of the model or of a partition.
     narrows_float64: bool = False
     max_int64_edge_rank: int | None = None  # Of an int64 tensor that enters or leaves a partition.
+    needs_partition_input: bool = False  # It fails on a partition that reads nothing but constants.
     patterns: frozenset[Pattern] = frozenset()
     remove: frozenset[str] = frozenset()
     failures: dict[str, tuple[Entry, ...]] = {}

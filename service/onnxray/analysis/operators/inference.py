@@ -46,6 +46,11 @@ def is_shaped_by_values(op_type: str) -> bool:
     return op_type in _SHAPED_FROM or _COUNTING.search(op_type) is not None
 
 
+def shaping_inputs(op_type: str, count: int) -> range:
+    """The positions, among so many inputs, of those whose values give the output's shape."""
+    return range(_SHAPED_FROM.get(op_type, count), count)
+
+
 def constant_level(call: Call) -> int:
     inputs = [known for known in call.inputs if known]
     if call.op_type in ("Shape", "Size") and inputs:

@@ -7,11 +7,10 @@ from typing import Any, Literal, NamedTuple
 
 from onnx import TypeProto
 
-from onnxray.analysis.operators.known import ALWAYS, FIXITY_NAMES, InvalidNodeError, Known, from_type
-from onnxray.analysis.operators.shapes.standard import infer_standard
-from onnxray.analysis.tracing.trace import Step, Trace, TracedGraph, release
+from onnxray.analysis.operators.known import FIXITY_NAMES, from_type
+from onnxray.analysis.tracing.trace import Step, Trace, TracedGraph
 from onnxray.analysis.tracing.tracer import Tracer
-from onnxray.analysis.uses.clipping import is_redundant_before
+from onnxray.analysis.uses.conflicts import first_shape_conflict
 from onnxray.analysis.uses.crossings import (
     has_inner_float64,
     int64_ports,
@@ -19,120 +18,36 @@ from onnxray.analysis.uses.crossings import (
     truncations,
     with_copies,
 )
+from onnxray.analysis.uses.dequantized import behind_dequantizers
 from onnxray.analysis.uses.elements import fill
+from onnxray.analysis.uses.free_axes import count_free_axes
+from onnxray.analysis.uses.idle import MAYBE_IDLE, passed_on
 from onnxray.analysis.uses.padding import absorbs_padding
 from onnxray.analysis.uses.patterns import Patterns
 from onnxray.analysis.uses.products import Readers, has_bias, kept_for_attention
-from onnxray.analysis.uses.reshapes import needless_arithmetic
+from onnxray.analysis.uses.qdq import (
+    DEQUANTIZE,
+    QUANTIZE,
+    QdqGroups,
+    Quantization,
+    is_folded_with_its_reader,
+    quantization,
+)
+from onnxray.analysis.uses.reshapes import StoredShapes
 from onnxray.analysis.uses.rounding import rounds_unusually
-from onnxray.report import ModelError
+from onnxray.analysis.uses.transposes import Transposes
 from onnxray.report.base import DEFAULT_DOMAIN
 from onnxray.report.compatibility import (
     COUNTING_FREE_AXES,
     FUSABLE_OPERATORS,
     NOISE_LIKE,
     NOTING_VALUE_INFO,
-    QUANTIZED_INPUTS,
     RECURRENT,
     ROUNDING,
     Pattern,
     Trait,
 )
 from onnxray.report.graph import Fixity, Node, Value
-
-# The operators whose shape conflicts every release refuses. Older ones load a Gemm of unequal widths, for one.
-_ALWAYS_CHECKED = frozenset(
-    {"Add", "Sub", "Mul", "Div", "Pow", "Sum", "Max", "Min", "Where", "Equal", "Less", "Greater", "And", "Or"}
-    | {"MatMul", "Concat", "Expand", "Flatten", "Softmax", "Squeeze", "Transpose", "ReduceMean"}
-)
-_DEQUANTIZE, _QUANTIZE = "DequantizeLinear", "QuantizeLinear"
-
-
-def first_shape_conflict(graph: TracedGraph) -> tuple[int, str] | None:
-    """Returns the id of the first node that is refused whatever sizes the free dimensions take, and why.
-
-    ONNX Runtime finds it as it loads. It knows less than the trace does: only what ONNX's own inference makes of
-    the declared inputs.
-    """
-    invalid = [index for index, step in enumerate(graph.steps) if step.gap and step.is_invalid]
-    if not invalid:
-        return None
-    known = {port.name: from_type(port.type) for port in graph.source.inputs}
-    for step in graph.steps[: invalid[0] + 1]:
-        try:
-            outputs = _inferred(step, known)
-        except InvalidNodeError as error:
-            # `bind_types` judges types.
-            is_about_shapes = "unsupported type" not in str(error)
-            is_certain = step.is_invalid and is_about_shapes and step.node.op_type in _ALWAYS_CHECKED
-            return (step.node.id, str(error)) if is_certain else None
-        for name, output in zip(step.source.outputs, outputs, strict=False):
-            declared = graph.source.declared.get(name)
-            # Where a declared shape says otherwise, the runtime trusts neither.
-            is_disputed = declared is not None and _disagree(from_type(declared), output)
-            known[name] = Known(output.dtype) if is_disputed else output
-    return None
-
-
-def _inferred(step: Step, known: dict[str, Known]) -> list[Known]:
-    if step.schema is None or step.graphs:
-        return []
-    call = step.call()
-    call.inputs = [
-        traced if traced is None or traced.constant == ALWAYS else known.get(name, Known(traced.dtype))
-        for name, traced in zip(step.source.inputs, call.inputs, strict=False)
-    ]
-    return infer_standard(call, step.schema)
-
-
-def _disagree(declared: Known, inferred: Known) -> bool:
-    if declared.shape is None or inferred.shape is None:
-        return False
-    if len(declared.shape) != len(inferred.shape):
-        return True
-    pairs = zip(declared.shape, inferred.shape, strict=True)
-    return any(first != second and None not in (first, second) for first, second in pairs)
-
-
-def count_free_axes(tracer: Tracer, nodes: Sequence[Node]) -> dict[int, int]:
-    """Returns by node id how many axes of the first input are free, for the nodes where that is more than one.
-
-    The model is traced again at larger sizes, up to the last of these nodes. An axis that changes is surely free,
-    but a free one may happen to stay, so a count is never too high. Only nodes of the main graph are counted.
-    """
-    sizes = tracer.binding.independent_dims
-    free = [
-        node for node in nodes if node.graph == 0 and node.inputs and node.inputs[0].static == "when_fixed"
-    ]
-    if len(sizes) < 2 or not free:
-        return {}
-    larger = tracer.at(tracer.binding.resized({name: max(1, 2 * size) for name, size in sizes.items()}))
-    try:
-        steps, _ = larger.run_until_failure(max(node.id for node in free))
-    except ModelError:  # Loops can take more rounds at these sizes, and pass the limit on nodes.
-        return {}
-    release(steps)
-    counts = {}
-    for node in free:
-        if node.id < len(steps) and steps[node.id].node.id == node.id:
-            count = _changed_axes(node.inputs[0].shape, steps[node.id].node.inputs[0].shape)
-            if count > 1:
-                counts[node.id] = count
-    return counts
-
-
-def _changed_axes(before: Sequence[object] | None, after: Sequence[object] | None) -> int:
-    if before is None or after is None or len(before) != len(after):
-        return 0
-    return sum(None not in (old, new) and old != new for old, new in zip(before, after, strict=True))
-
-
-class Quantization(NamedTuple):
-    """How one input of a quantized operator is quantized."""
-
-    position: int
-    dtype: str | None
-    scales: Literal["per_tensor", "per_channel"]
 
 
 class Surroundings(NamedTuple):
@@ -141,6 +56,9 @@ class Surroundings(NamedTuple):
     dead: bool = False
     shape_conflict: str | None = None  # How its shapes do not fit, if a runtime's own inference gets as far.
     fused: bool = False
+    needless: bool = False
+    permuted: bool = False
+    unsized: bool = False
     qdq: Literal["operator", "member"] | None = None
     follows: str | None = None
     uneven_branches: bool = False
@@ -183,12 +101,14 @@ class _ContextFinder:
             self._mark(node_id, shape_conflict=problem)
         self._mark_copies()
         self._mark_fusions()
-        if _DEQUANTIZE in self._by_type:
+        if DEQUANTIZE in self._by_type:
             self._mark_dequantized_weights()
             self._mark_qdq_groups()
         self._mark_qlinear_scales()
         self._mark_gemms()
+        self._mark_idle_nodes()
         self._mark_stored_shapes()
+        self._mark_permuted_shapes()
         self._mark_patterns()
         self._mark_edge_quantizers()
         self._mark_inner_float64()
@@ -255,7 +175,7 @@ class _ContextFinder:
             conv = self._sole_source(node)
             if conv and conv.op_type == "Conv" and len(node.outputs) == 1:
                 parameters = (*conv.inputs[1:], *node.inputs[1:])
-                if all(each.constant == "always" and not self._is(each, _DEQUANTIZE) for each in parameters):
+                if all(each.constant == "always" and not self._is(each, DEQUANTIZE) for each in parameters):
                     self._mark(node.id, fused=True)
         for node in self._standard("Conv", "AveragePool") if "Pad" in self._by_type else ():
             if (source := self._sole_source(node)) and absorbs_padding(node, source):
@@ -270,15 +190,13 @@ class _ContextFinder:
         return value.producer is not None and self._nodes[value.producer].op_type == op_type
 
     def _mark_dequantized_weights(self) -> None:
-        unfolded: set[int | None] = set()
-        for node in self._nodes:
-            positions = [position for position, value in enumerate(node.inputs) if value.producer in unfolded]
-            if positions and node.op_type not in ("Shape", "Size"):
-                self._mark(node.id, dequantized=tuple(positions))
-            elif node.op_type != _DEQUANTIZE:
-                continue
-            if node.outputs and node.outputs[0].constant != "never":
-                unfolded.add(node.id)
+        folded = {
+            node.id for node in self._by_type[DEQUANTIZE] if is_folded_with_its_reader(node, self._patterns)
+        }
+        for node_id in folded:
+            self._mark(node_id, needless=True)
+        for node_id, positions, is_unsized in behind_dequantizers(self._trace.steps, folded):
+            self._mark(node_id, dequantized=positions, unsized=is_unsized)
 
     @cached_property
     def _readers(self) -> Readers:
@@ -299,15 +217,45 @@ class _ContextFinder:
             if is_read_once and has_bias(node, readers[0]) and kept.isdisjoint((node.id, readers[0].id)):
                 self._mark(node.id, becomes_gemm=True)
 
+    @cached_property
+    def _passed_on(self) -> dict[int, Value]:
+        """What each node that changes nothing gives, by its id."""
+        return {
+            node.id: value
+            for node in self._standard(*MAYBE_IDLE)
+            if (value := passed_on(node)) and value.constant != "always"
+            if node.id not in self._graph_outputs and not self._get(node.id).dequantized
+        }
+
+    def _mark_idle_nodes(self) -> None:
+        for node_id in self._passed_on:
+            self._mark(node_id, fused=True)
+
     def _mark_stored_shapes(self) -> None:
-        reshapes = [
-            node
-            for node in self._standard("Reshape")
-            if any(each.constant == "when_fixed" for each in node.inputs[1:])
-        ]
-        if reshapes:
-            for node_id in needless_arithmetic(reshapes, self._nodes, self._readers, self._graph_outputs):
-                self._mark(node_id, fused=True)
+        shapes = (each for node in self._standard("Reshape") for each in node.inputs[1:])
+        if any(each.constant == "when_fixed" for each in shapes):
+            stored = StoredShapes(
+                self._trace, self._nodes, self._readers, self._graph_outputs, self._passed_on
+            )
+            for node_id in stored.needless_arithmetic():
+                self._mark(node_id, needless=True)
+
+    @cached_property
+    def _transposes(self) -> Transposes:
+        return Transposes(self._nodes, self._readers)
+
+    def _mark_permuted_shapes(self) -> None:
+        # Before a Gather or a Slice of the sizes, one more Gather would make no difference.
+        read_whole = {
+            node.id
+            for node in self._standard("Shape")
+            if node.outputs and node.outputs[0].constant != "always"
+            if any(reader.op_type not in ("Gather", "Slice") for reader in self._readers.get(node.id, ()))
+            if not any(node.attributes.values())
+        }
+        if read_whole and "Transpose" in self._by_type:
+            for node_id in read_whole.intersection(self._transposes.permuted_shapes()):
+                self._mark(node_id, permuted=True)
 
     @cached_property
     def _patterns(self) -> Patterns:
@@ -337,11 +285,11 @@ class _ContextFinder:
         return not is_batch or (not read and all(fill(each) in ("zeros", None) for each in first))
 
     def _mark_edge_quantizers(self) -> None:
-        for node in self._by_type.get(_QUANTIZE, ()):
+        for node in self._by_type.get(QUANTIZE, ()):
             if node.inputs and node.inputs[0].graph == 0:
                 self._mark(node.id, at_edge=True)
         for value in self._trace.graphs[0].record.outputs:
-            if value.producer is not None and self._is(value, _DEQUANTIZE):
+            if value.producer is not None and self._is(value, DEQUANTIZE):
                 self._mark(value.producer, at_edge=True)
 
     def _mark_inner_float64(self) -> None:
@@ -367,6 +315,11 @@ class _ContextFinder:
         for node in self._standard("Reciprocal"):
             if weighting := self._patterns.rms_norm_weighting(node):
                 found.append((weighting.id, "rms_norm"))
+        for node in self._standard("Reshape"):
+            ranks = [len(value.shape or ()) for value in (*node.inputs[:1], *node.outputs)]
+            is_flattened = len(ranks) == 2 and ranks[0] > 2 and ranks[1] == 1
+            if is_flattened and node.inputs[0].constant == "never" and self._transposes.is_between_two(node):
+                found.append((node.id, "flattened_between_transposes"))
         for node_id, trait in found:
             self._mark(node_id, traits=(*self._get(node_id).traits, trait))
 
@@ -404,57 +357,21 @@ class _ContextFinder:
         for node in self._standard("QLinearMatMul"):
             if len(node.inputs) > 4:  # Each scale follows its tensor.
                 self._mark(
-                    node.id, quantized=tuple(_quantization(at, *node.inputs[at : at + 2]) for at in (0, 3))
+                    node.id, quantized=tuple(quantization(at, *node.inputs[at : at + 2]) for at in (0, 3))
                 )
 
     def _mark_qdq_groups(self) -> None:
-        readers = self._readers
-
-        def read_only_by(node: Node, accepted: set[int]) -> bool:
-            others = readers.get(node.id, ())
-            return (
-                bool(others)
-                and node.id not in self._graph_outputs
-                and all(each.id in accepted for each in others)
-            )
-
-        quantizers = {node.id for node in self._by_type.get(_QUANTIZE, ())}
-        # A Relu or Clip that its quantizer makes redundant belongs to the group of the node before it.
-        redundant = {
+        answered = {
             node.id
-            for node in self._standard("Relu", "Clip")
-            if self._sole_source(node)
-            and read_only_by(node, quantizers)
-            and len(readers[node.id]) == 1
-            and is_redundant_before(node, readers[node.id][0])
+            for node in self._standard("Shape")
+            if all(value.constant == "always" for value in node.outputs) and not self._get(node.id).unsized
         }
-        operators = {
-            node.id
-            for node in self._nodes
-            if (read_only_by(node, quantizers) or read_only_by(node, redundant))
-            and node.op_type != _DEQUANTIZE
-            and self._reads_dequantized(node)
-        }
-        members = [node.id for node in self._by_type[_DEQUANTIZE] if read_only_by(node, operators)]
-        members += [reader.id for node_id in operators for reader in readers[node_id]]
-        members += [readers[node_id][0].id for node_id in redundant.intersection(members)]
-        for node_id in operators:
-            quantized = tuple(
-                _quantization(position, *source.inputs[:2])
-                for position, value in enumerate(self._nodes[node_id].inputs)
-                if value.producer is not None
-                and (source := self._nodes[value.producer]).op_type == _DEQUANTIZE
-                and len(source.inputs) > 1
-            )
-            self._mark(node_id, qdq="operator", quantized=quantized)
-        for node_id in members:
+        groups = QdqGroups(self._nodes, self._readers, self._graph_outputs, self._patterns, answered)
+        for node_id, quantized in groups.operators.items():
+            traits = ("asymmetric_weight",) if groups.has_asymmetric_weight(self._nodes[node_id]) else ()
+            self._mark(node_id, qdq="operator", quantized=quantized, traits=traits)
+        for node_id in groups.members:
             self._mark(node_id, qdq="member")
-
-    def _reads_dequantized(self, node: Node) -> bool:
-        """Whether all its data comes from DequantizeLinear. Shapes, axes, bounds and scales are no data."""
-        first, *others = node.inputs[: QUANTIZED_INPUTS.get(node.op_type)] or [Value("")]
-        floats = [value for value in others if "float" in (value.dtype or "")]
-        return all(self._is(value, _DEQUANTIZE) for value in (first, *floats))
 
     def _mark_subgraphs(self) -> None:
         """A parent comes before its graphs, so what it inherited is already marked."""
@@ -507,11 +424,6 @@ def _may_train(node: Node) -> bool:
 def _has_fixed_sizes(declared: TypeProto | None) -> bool:
     shape = None if declared is None else from_type(declared).shape
     return shape is not None and None not in shape
-
-
-def _quantization(position: int, tensor: Value, scale: Value) -> Quantization:
-    has_one_scale = all(size == 1 for size in scale.shape or ())
-    return Quantization(position, tensor.dtype, "per_tensor" if has_one_scale else "per_channel")
 
 
 def _output_ranks(graph: TracedGraph) -> list[int | None]:

@@ -1,5 +1,6 @@
 """Groups of nodes that an engine may take as a whole, though it refuses one of them alone."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from onnxray.analysis.uses.products import Readers
@@ -19,6 +20,7 @@ class Patterns:
         """Yields the ids of the nodes that need the pattern that has this one at its centre."""
         if node.op_type == "Transpose":
             yield from ((each.id, "rank6_transpose") for each in self._reducible_transpose(node))
+            yield from ((each.id, "rank6_unfold") for each in self._unfold(node))
             yield from ((each.id, "channel_shuffle") for each in self._channel_shuffle(node))
             return
         if node.op_type in RECURRENT:
@@ -26,7 +28,7 @@ class Patterns:
                 yield node.id, "torch_recurrence"
             return
         if node.op_type == "Slice":  # Its result is empty.
-            concat = self._sole_reader(node, "Concat")
+            concat = self.sole_reader(node, "Concat")
             if (
                 concat
                 and concat.outputs
@@ -49,8 +51,8 @@ class Patterns:
         node: Node | None = reciprocal
         for op_type in ("Sqrt", "Add", "ReduceMean", "Pow"):
             node = self._producer(node.inputs[0], op_type) if node and node.inputs else None
-        scaling = self._sole_reader(reciprocal, "Mul")
-        weighting = self._sole_reader(scaling, "Mul")
+        scaling = self.sole_reader(reciprocal, "Mul")
+        weighting = self.sole_reader(scaling, "Mul")
         if not (
             node and scaling and weighting and node.inputs and node.inputs[0].name == scaling.inputs[0].name
         ):
@@ -60,11 +62,11 @@ class Patterns:
     def _is_gelu(self, erf: Node) -> bool:
         """Whether it is in x * (1 + erf(x / sqrt(2))) * 0.5, whatever the order of the factors."""
         scaling = self._producer(erf.inputs[0], "Div", "Mul") if erf.inputs else None
-        product = self._sole_reader(self._sole_reader(erf, "Add"), "Mul")
+        product = self.sole_reader(self.sole_reader(erf, "Add"), "Mul")
         if scaling is None or product is None or not scaling.inputs:
             return False
         x = scaling.inputs[0].name
-        if (last := self._sole_reader(product, "Mul")) and (_reads(product, x) or _reads(last, x)):
+        if (last := self.sole_reader(product, "Mul")) and (_reads(product, x) or _reads(last, x)):
             return True
         return any(_reads(self._producer(value, "Mul"), x) for value in product.inputs)
 
@@ -72,22 +74,40 @@ class Patterns:
         """Returns it with its Reshapes, if the first two axes stay in their places, or one of length 1 does."""
         data, order = transpose.inputs[0], transpose.attributes.get("perm")
         before = self._producer(self._before_quantizers(data), "Reshape")
-        after = self._sole_reader(self._past_quantizers(transpose), "Reshape")
+        after = self.sole_reader(self._past_quantizers(transpose), "Reshape")
         if before is None or after is None or not isinstance(order, list) or len(order) != 6:
             return ()
         ends = (*before.inputs[:1], *after.outputs)
-        if self._sole_reader(self._past_quantizers(before), "Transpose") is None or any(
+        if self.sole_reader(self._past_quantizers(before), "Transpose") is None or any(
             len(end.shape or ()) > 5 for end in ends
         ):
             return ()
         has_idle_axis = any(size == 1 and order[axis] == axis for axis, size in enumerate(data.shape or ()))
         return (before, transpose, after) if order[:2] == [0, 1] or has_idle_axis else ()
 
+    def _unfold(self, transpose: Node) -> tuple[Node, ...]:
+        """Returns it with its Gather and its Reshape, if the Gather only splits the last of five axes in two."""
+        gather, after = self._producer(transpose.inputs[0], "Gather"), self.sole_reader(transpose, "Reshape")
+        if gather is None or after is None or len(gather.inputs) != 2 or not after.outputs:
+            return ()
+        data, indices = (value.shape or [] for value in gather.inputs)
+        order = transpose.attributes.get("perm")
+        is_split = (
+            len(data) == 5
+            and len(indices) == 2
+            and gather.attributes.get("axis") in (4, -1)
+            and gather.inputs[1].constant != "never"
+            and data[4] == math.prod(size for size in indices if isinstance(size, int))
+        )
+        stays = isinstance(order, list) and order[:3] == [0, 1, 2] and len(after.outputs[0].shape or ()) < 6
+        is_chain = self.sole_reader(gather, "Transpose") is transpose
+        return (gather, transpose, after) if is_split and stays and is_chain else ()
+
     def _channel_shuffle(self, transpose: Node) -> tuple[Node, ...]:
         """Returns it with its Reshapes, if they split an image's channels into groups and join them again."""
         before, after = (
             self._producer(transpose.inputs[0], "Reshape"),
-            self._sole_reader(transpose, "Reshape"),
+            self.sole_reader(transpose, "Reshape"),
         )
         if before is None or after is None or transpose.attributes.get("perm") != [0, 2, 1, 3, 4]:
             return ()
@@ -111,14 +131,14 @@ class Patterns:
         if settings.get("direction") != "bidirectional":
             return settings.get("direction") != "reverse" and readers[0].op_type == "Squeeze"
         is_interleaved = readers[0].attributes.get("perm") == [0, 2, 1, 3]
-        return is_interleaved and self._sole_reader(readers[0], "Reshape") is not None
+        return is_interleaved and self.sole_reader(readers[0], "Reshape") is not None
 
     def _is_rescaled(self, product: Node, quantizer: Node) -> bool:
         """Whether it multiplies by stored weights, and is cast and scaled as ONNX Runtime's quantizer writes it."""
         if product.op_type not in _INTEGER_PRODUCTS or len(product.inputs) < 3:
             return False
         data, weight, zero_point = product.inputs[:3]
-        rescaling = self._sole_reader(self._sole_reader(product, "Cast"), "Mul")
+        rescaling = self.sole_reader(self.sole_reader(product, "Cast"), "Mul")
         if (
             rescaling is None
             or weight.constant != "always"
@@ -136,17 +156,17 @@ class Patterns:
         return first.inputs[0] if first and first.inputs else value
 
     def _past_quantizers(self, node: Node) -> Node:
-        return self._sole_reader(self._sole_reader(node, "QuantizeLinear"), "DequantizeLinear") or node
+        return self.sole_reader(self.sole_reader(node, "QuantizeLinear"), "DequantizeLinear") or node
 
     def _producer(self, value: Value, *op_types: str) -> Node | None:
         node = None if value.producer is None else self._nodes[value.producer]
         return node if node and node.op_type in op_types else None
 
-    def _sole_reader(self, node: Node | None, op_type: str) -> Node | None:
+    def sole_reader(self, node: Node | None, op_type: str | None = None) -> Node | None:
         if node is None or node.id in self._graph_outputs:
             return None
         readers = self._readers.get(node.id, ())
-        return readers[0] if len(readers) == 1 and readers[0].op_type == op_type else None
+        return readers[0] if len(readers) == 1 and op_type in (None, readers[0].op_type) else None
 
 
 def _reads(node: Node | None, name: str) -> bool:

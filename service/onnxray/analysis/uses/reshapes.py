@@ -1,77 +1,145 @@
 """The shape arithmetic that ONNX Runtime removes although the sizes are dynamic.
 
-It stores a Reshape's computed shape if 0 (the input's size on that axis) and one -1 (the rest) can express it.
+It stores a Reshape's computed shape if 0 (the input's size on that axis) and one -1 (the rest) can express it,
+and then folds whatever that has made constant.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
+from onnxray.analysis.tracing.trace import Trace
+from onnxray.analysis.uses.loaded_shapes import FreeShapes
 from onnxray.analysis.uses.products import Readers
 from onnxray.report.graph import Node, Value
 
-
-def needless_arithmetic(
-    reshapes: Sequence[Node], nodes: Sequence[Node], readers: Readers, graph_outputs: set[int | None]
-) -> set[int]:
-    """Returns the ids of the nodes that compute nothing but such shapes."""
-    removed: set[int] = set()
-    pending, unnamed = [], _with_unnamed_sizes(nodes)
-    for reshape in reshapes:
-        concat = _source(reshape, 1, "Concat", nodes)
-        if concat is None or len(readers[concat.id]) > 1 or concat.id in graph_outputs:
-            continue
-        if not reshape.attributes.get("allowzero") and _can_be_stored(
-            concat, reshape.inputs[0], nodes, unnamed
-        ):
-            removed.add(concat.id)
-            pending += concat.inputs
-    while pending:
-        producer = pending.pop().producer
-        if producer is None or producer in removed or producer in graph_outputs:
-            continue
-        if all(reader.id in removed for reader in readers[producer]):
-            removed.add(producer)
-            pending += nodes[producer].inputs
-    return removed
+_PASSES = 10  # Of its optimizers. A name that a stored shape brings back is seen only in the next.
 
 
-def _can_be_stored(concat: Node, data: Value, nodes: Sequence[Node], unnamed: set[int | None]) -> bool:
-    axis = inferred = 0
-    for position, part in enumerate(concat.inputs):
-        if part.constant == "always" and part.value is not None:
-            axis += len(part.value)
-            inferred += part.value.count(-1)
-        elif part.shape == [1]:
-            inferred += not _copies_size(
-                _source(concat, position, "Unsqueeze", nodes), data, axis, nodes, unnamed
+class StoredShapes:
+    def __init__(
+        self,
+        trace: Trace,
+        nodes: Sequence[Node],
+        readers: Readers,
+        graph_outputs: set[int | None],
+        passed_on: Mapping[int, Value],
+    ) -> None:
+        """`passed_on` has what each node that is dropped for changing nothing gives, by its id."""
+        self._trace = trace
+        self._nodes = nodes
+        self._readers = readers
+        self._graph_outputs = graph_outputs
+        self._passed_on = passed_on
+        self._folded: set[int] = set()
+        self._shapes: dict[int, list[int]] = {}
+        self._loaded = FreeShapes(trace.graphs[0], self._shapes)
+        # By node id, the pass in which the last shape before its result is stored.
+        self._passes: dict[int | None, int] = {}
+
+    def needless_arithmetic(self) -> set[int]:
+        """Returns the ids of the nodes that are folded, or that compute nothing but what such nodes read."""
+        shared, declared = self._shared_concats(), self._trace.graphs[0].source.declared
+        for node in self._nodes:
+            if self._passes and not any(value.name in declared for value in node.outputs):
+                passes = [
+                    self._passes.get(value.producer, 0) for value in node.inputs if value.constant == "never"
+                ]
+                self._passes[node.id] = max(passes, default=0)
+            if node.op_type == "Reshape" and not node.attributes.get("allowzero"):
+                concat = self._source(node, 1, "Concat")
+                if concat and _is_arithmetic(concat) and concat.id not in shared:
+                    self._store(node, concat)
+            if self._folded and _is_arithmetic(node) and all(map(self._is_constant, node.inputs)):
+                self._folded.add(node.id)
+        removed = set(self._folded)
+        pending = [value for node_id in removed for value in self._nodes[node_id].inputs]
+        while pending:
+            producer = pending.pop().producer
+            if producer is None or producer in removed or producer in self._graph_outputs:
+                continue
+            if all(reader.id in removed for reader in self._readers[producer]):
+                removed.add(producer)
+                pending += self._nodes[producer].inputs
+        return removed
+
+    def _shared_concats(self) -> set[int]:
+        """Returns those that have several readers, once nodes that compute the same have been merged."""
+        first_by_call: dict[object, int] = {}
+        originals: dict[int | None, int] = {}
+
+        def identity(value: Value) -> object:
+            value = self._original(value)
+            if value.constant == "always" and value.value is not None:
+                return value.dtype, len(value.shape or ()), *value.value
+            return (originals[value.producer], value.slot) if value.producer in originals else value.name
+
+        arithmetic = list(filter(_is_arithmetic, self._nodes))
+        for node in arithmetic:
+            settings = (attribute.key for attribute in self._trace.steps[node.id].attributes)
+            call = (node.graph, node.op_type, *settings, *map(identity, node.inputs))
+            originals[node.id] = first_by_call.setdefault(call, node.id)
+        concats = [node.id for node in arithmetic if node.op_type == "Concat"]
+        reads: Counter[int] = Counter()
+        for node_id in concats:
+            reads[originals[node_id]] += len(self._readers.get(node_id, ())) + (
+                node_id in self._graph_outputs
             )
-            axis += 1
-        else:
-            return False
-    return inferred <= 1
+        return {node_id for node_id in concats if reads[originals[node_id]] > 1}
+
+    def _store(self, reshape: Node, concat: Node) -> None:
+        data = reshape.inputs[0]
+        shape: list[int] = []
+        own_pass = 1
+        for position, part in enumerate(concat.inputs):
+            if self._is_constant(part) and part.value is not None:
+                shape += [size for size in part.value if isinstance(size, int)]
+            elif part.shape == [1]:
+                found = self._pass_that_finds_a_copy(
+                    self._source(concat, position, "Unsqueeze"), data, len(shape)
+                )
+                shape.append(-1 if found is None else 0)
+                own_pass = max(own_pass, found or 1)
+            else:
+                return
+            if shape.count(-1) > 1:
+                return
+        self._passes[reshape.id] = max(own_pass, self._passes.get(data.producer, 0))
+        self._shapes[reshape.id] = shape
+        self._folded.update({concat.id, reshape.inputs[1].producer or concat.id})
+
+    def _pass_that_finds_a_copy(self, unsqueeze: Node | None, data: Value, axis: int) -> int | None:
+        """Returns in which pass the Unsqueeze is seen to give the data's size on that axis, if in any."""
+        gather = self._source(unsqueeze, 0, "Gather")
+        shape = self._source(gather, 0, "Shape")
+        if gather is None or shape is None or not shape.inputs or any(shape.attributes.values()):
+            return None
+        if [value.value for value in gather.inputs[1:]] != [[axis]]:
+            return None
+        measured = shape.inputs[0]
+        if self._original(measured).name == self._original(data).name:
+            return 1
+        size = self._loaded.size(measured, axis)
+        if size is None or size != self._loaded.size(data, axis):
+            return None
+        earlier = max(self._passes.get(each.producer, 0) for each in (measured, data))
+        found = 1 if isinstance(size, int) else earlier + 1
+        return found if found <= _PASSES else None
+
+    def _is_constant(self, value: Value) -> bool:
+        return not value.name or value.constant == "always" or value.producer in self._folded
+
+    def _original(self, value: Value) -> Value:
+        while value.producer is not None and value.producer in self._passed_on:
+            value = self._passed_on[value.producer]
+        return value
+
+    def _source(self, node: Node | None, position: int, op_type: str) -> Node | None:
+        if node is None or position >= len(node.inputs):
+            return None
+        producer = self._original(node.inputs[position]).producer
+        source = None if producer is None else self._nodes[producer]
+        return source if source and source.op_type == op_type else None
 
 
-def _copies_size(
-    unsqueeze: Node | None, data: Value, axis: int, nodes: Sequence[Node], unnamed: set[int | None]
-) -> bool:
-    gather = _source(unsqueeze, 0, "Gather", nodes)
-    shape = _source(gather, 0, "Shape", nodes)
-    if gather is None or shape is None or not shape.inputs or len(gather.inputs) < 2:
-        return False
-    measured = shape.inputs[0]
-    is_alike = measured.shape == data.shape and unnamed.isdisjoint((measured.producer, data.producer))
-    return gather.inputs[1].value == [axis] and (measured.name == data.name or is_alike)
-
-
-def _with_unnamed_sizes(nodes: Sequence[Node]) -> set[int | None]:
-    """Returns the nodes at or after one whose shape is computed, where ONNX's inference loses the sizes' names."""
-    found: set[int | None] = set()
-    for node in nodes:
-        if any(value.producer in found or value.constant == "when_fixed" for value in node.inputs):
-            found.add(node.id)
-    return found
-
-
-def _source(node: Node | None, position: int, op_type: str, nodes: Sequence[Node]) -> Node | None:
-    if node is None or position >= len(node.inputs) or (producer := node.inputs[position].producer) is None:
-        return None
-    return nodes[producer] if nodes[producer].op_type == op_type else None
+def _is_arithmetic(node: Node) -> bool:
+    return bool(node.outputs) and node.outputs[0].constant == "when_fixed"

@@ -165,6 +165,8 @@ def _use(step: Step, facts: SchemaFacts, context: Surroundings, free_sizes_are_o
     invalid = (form_problem(node, facts) or type_problem or context.shape_conflict) if step.schema else None
     folds: Fixity = node.outputs[0].constant if node.outputs else "never"
     vanishes = context.vanishes
+    if context.unsized:
+        folds = "never"
     if node.op_type == "Shape" and vanishes != "always" and folds != "never":
         vanishes = folds  # It is answered from the shape, without a kernel.
     if context.dequantized or node.op_type == "DequantizeLinear":
@@ -189,6 +191,9 @@ def _use(step: Step, facts: SchemaFacts, context: Surroundings, free_sizes_are_o
         top_level=context.top_level,
         dead=context.dead,
         fused=context.fused,
+        needless=context.needless,
+        permuted=context.permuted,
+        unsized=context.unsized,
         qdq=context.qdq,
         follows=context.follows,
         uneven_branches=context.uneven_branches,

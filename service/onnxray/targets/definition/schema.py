@@ -335,6 +335,7 @@ class _SupportSection(_Fields):
     caveat = Parsed(lambda value: _text(value).rstrip("."))
     unless = _misplaced("`unless` belongs under `failures`. Under `ops`, add another entry.")
     certain_for = _misplaced("`certain_for` belongs directly in an entry under `failures`.")
+    advice = _misplaced("`advice` belongs directly in an entry under `failures`.")
     doubt = _misplaced("`doubt` belongs directly in an entry under `failures`.")
     failed_share = _misplaced("`failed_share` belongs directly in an entry under `failures`.")
     wrong_answer = _misplaced("`wrong_answer` belongs directly in an entry under `failures`.")
@@ -347,6 +348,7 @@ class _CertainSection(_SupportSection):
 
 class _FailureSection(_CertainSection):
     certain_for = Subsection(_CertainSection())
+    advice = Parsed(lambda value: _text(value).rstrip(".") + ".")
     doubt = Parsed(lambda value: _text(value).rstrip("."))
     failed_share = Parsed(_share)
     wrong_answer = ParsedField(parse_boolean)
@@ -426,6 +428,7 @@ class _TargetSection(_Fields):
     qdq_ops = Parsed(lambda value: frozenset(_operators(value)))
     edge_quantizers = ParsedField(parse_boolean)
     narrows_float64 = ParsedField(parse_boolean)
+    needs_partition_input = ParsedField(parse_boolean)
     patterns = Parsed(
         lambda value: frozenset(_each(lambda name: one_of(get_args(Pattern), "pattern", _text(name)), value))
     )

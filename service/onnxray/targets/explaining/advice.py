@@ -51,7 +51,14 @@ CASTS_OF_A_FIX = {
 
 _QUANTIZED = ("Integer", "QuantizeLinear", "DequantizeLinear", "QLinear")
 # No rewrite of one node mends the refusals with these codes.
-BEYOND_A_REWRITE = ("dynamic_shape", "subgraph", "opset_range", "quantized", "edge_quantizer")
+BEYOND_A_REWRITE = (
+    "dynamic_shape",
+    "subgraph",
+    "opset_range",
+    "quantized",
+    "edge_quantizer",
+    "lone_quantizer",
+)
 
 
 class Remedy(NamedTuple):
@@ -75,6 +82,7 @@ _BY_CODE = {
     "edge_quantizer": Remedy(
         "Leave them there, which costs little. QNN takes them with its option offload_graph_io_quantization=0."
     ),
+    "lone_quantizer": Remedy("Mend what keeps its neighbours on the CPU."),
     "subgraph": Remedy("Unroll the loop, or move the branch into the caller."),
     "invalid": Remedy(
         "Export again, or change the opset with onnx.version_converter, which rewrites the nodes too."
@@ -87,6 +95,8 @@ def remedies_for(refusal: Unsupported, use: OperatorUse, target: Target, census:
     if refusal.miss is Miss.UNLESS_FIXED:
         if use.op_type == "Squeeze" and refusal.rule and not use.inputs[1:] and "axes" not in use.attributes:
             return [Remedy("Name the axes to remove, as in `x.squeeze(1)`."), FIX_SHAPES]
+        if refusal.failure and refusal.failure.advice:
+            return [Remedy(refusal.failure.advice), FIX_SHAPES]
         return [FIX_SHAPES]
     if refusal.miss is Miss.UNDECIDED and refusal.dtype is None:
         return []
@@ -111,9 +121,15 @@ def _remedies(refusal: Unsupported, use: OperatorUse, target: Target, census: Ce
         provider = use.attributes.get("source") or "the provider that compiled it"
         yield Remedy(f"Deploy the model that this one was compiled from: this one runs only on {provider}.")
         return
+    if use.unsized and refusal.code in ("dynamic_shape", "operator"):
+        yield Remedy("Fold the constants before you quantize, with the input shapes fixed.")
+        return
     if refusal.failure is not None:
         yield from _ways_out(refusal, refusal.failure, target, census)
-        yield from _best_rewrite(refusal, use, target)
+        if not (
+            refusal.failure.advice and refusal.is_taken
+        ):  # That fault may lie in the node's surroundings.
+            yield from _best_rewrite(refusal, use, target)
         return
     if refusal.code in ("opset", "dtype") and culprit.operator == use.operator:
         yield from _other_opsets(refusal, target, census)
@@ -158,8 +174,8 @@ def _best_rewrite(refusal: Unsupported, use: OperatorUse, target: Target) -> Ite
 
 def _ways_out(refusal: Unsupported, failure: Entry, target: Target, census: Census) -> Iterator[Remedy]:
     """Yields the changes that each undo one condition of a known failure."""
-    if any(rule.without == "rms_norm" for rule in failure.unless):  # The fault lies in the nodes before it.
-        yield Remedy("Divide by the square root, in place of multiplying by its reciprocal (`rsqrt`).")
+    if failure.advice:
+        yield Remedy(failure.advice)
         return
     use = refusal.use
     if use.operator not in target.ops:

@@ -55,7 +55,8 @@ def _node_issues(judgement: Judgement, census: Census, cuts: Sequence[int]) -> l
             if use.invalid is None:
                 preface = f"It falls back to the CPU of ONNX Runtime {target.release}. There: "
         arithmetic = _vanishes_with_fixed_shapes(refusal, use, target)
-        text = SHAPE_ARITHMETIC if arithmetic else preface + reason(refusal, use, target)
+        is_absent = arithmetic and not refusal.is_taken
+        text = SHAPE_ARITHMETIC if is_absent else preface + reason(refusal, use, target)
         issue = issues.get((effect, text))
         if issue is None:
             first = census.report.node(census.node_ids[index][0])
@@ -63,7 +64,7 @@ def _node_issues(judgement: Judgement, census: Census, cuts: Sequence[int]) -> l
                 [FIX_SHAPES] if arithmetic else remedies_for(refusal, use, _refuser(refusal, target), census)
             )
             advice = either(*(remedy.text for remedy in remedies))
-            code = "dynamic_shape" if arithmetic else refusal.code
+            code = "dynamic_shape" if is_absent else refusal.code
             issue = issues[effect, text] = Issue(
                 first.id, first.name, first.op_type, text, advice, [], code, effect, fix=best_fix(remedies)
             )

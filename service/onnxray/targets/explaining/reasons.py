@@ -14,6 +14,10 @@ SHAPE_ARITHMETIC = (
 )
 _FREE_DIMS = "The target needs fixed shapes here, and these depend on the model's free input dimensions."
 _DATA_SHAPES = "The target needs fixed shapes here, and these depend on the data."
+_QUANTIZED_SHAPES = (
+    "The target needs fixed shapes here, and these are computed from quantized numbers, which ONNX Runtime "
+    "does not fold."
+)
 _AS_TORCH_EXPORTS_IT = (
     "converts only as PyTorch exports it: with stored weights, and a Squeeze or Transpose after its sequence. "
     "Its last states can be used only all together, with the first ones given, and at a batch of 1. "
@@ -75,6 +79,8 @@ TRAITS: dict[Trait, str] = {
     "int64_input": "int64 input that is one of the model's",
     "int64_output": "int64 output that is one of the model's",
     "rms_norm": "place at the end of an RMS normalization that is written with Reciprocal",
+    "flattened_between_transposes": "result of rank 1 between two Transposes or Convs",
+    "asymmetric_weight": "uint16 weight whose zero point is not 32768",
     "unread_input": "input of the model whose elements nothing reads",
     "rounded_size": "scale that gives a size that must be rounded",
     "state_read": "last state that is used",
@@ -140,8 +146,12 @@ def _cause(refusal: Unsupported, target: Target) -> str:
             return f"{name} is not supported between DequantizeLinear and QuantizeLinear."
         case "edge_quantizer":
             return "It leaves quantizing the model's inputs, and dequantizing its outputs, to the CPU."
+        case "lone_quantizer":
+            return f"It makes no partition for one {name} whose neighbours are on the CPU."
         case "subgraph":
             return "The target does not take nodes inside If, Loop or Scan."
+        case "dynamic_shape" if use.unsized:
+            return _QUANTIZED_SHAPES
         case "dynamic_shape":
             if undecided:
                 return "The target needs fixed shapes here, and these could not be inferred."
@@ -169,7 +179,9 @@ def _failure_cause(name: str, failure: Entry, use: OperatorUse) -> str:
 
 def _circumstances(failure: Entry, use: OperatorUse) -> str:
     """Returns what makes the use match the failure, as words to follow a verb."""
-    conditions = [_condition(rule, use, holds=False) for rule in failure.unless]
+    typed = {rule.input for rule in failure.rules if rule.quantized_as}
+    unsaid = [rule for rule in failure.unless if rule.must_be != "unquantized" or rule.input not in typed]
+    conditions = [_condition(rule, use, holds=False) for rule in unsaid]
     # A rule that something is present only guards the one that tests it.
     tested = {(rule.input, rule.attribute) for rule in failure.rules if rule.must_be != "present"}
     conditions += [

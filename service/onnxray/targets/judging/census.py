@@ -134,7 +134,8 @@ class View:
             use = census.uses[index]
             if use.op_type != "Constant" and index not in census.calls:
                 self._written[index] = use
-            if use.folds in gone:
+            is_needless = style.fuses and use.needless
+            if use.folds in gone or is_needless:
                 self.constant.add(index)
             if use.vanishes not in gone or use.invalid:
                 self.loaded[index] = use
@@ -144,7 +145,8 @@ class View:
                 use.op_type == "NonZero"
                 or (use.op_type == "Size" and any(each and each.constant == "never" for each in use.inputs))
             )
-            if not absorbed and (stays or use.folds not in gone) and use.vanishes not in gone:
+            is_folded = is_needless or (use.folds in gone and not stays)
+            if not absorbed and not is_folded and use.vanishes not in gone:
                 self.seen[index] = use
         self.node_count = sum(len(census.node_ids[index]) for index in self.seen)
         self.macs = sum(census.macs[index] for index in self.seen)

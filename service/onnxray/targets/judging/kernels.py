@@ -1,23 +1,33 @@
 """What a target makes of each use of an operator, by a kernel of its own or by ONNX Runtime's detours."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from msgspec.structs import replace
 
-from onnxray.report.compatibility import Effect, Issue, OperatorUse
+from onnxray.report.compatibility import Effect, Issue, Operand, OperatorUse
 from onnxray.targets.catalog import builtin_targets, ort_cpu_targets
 from onnxray.targets.judging.census import Census
+from onnxray.targets.judging.edges import edge_refusals
 from onnxray.targets.judging.float64 import Side, handovers, is_folded
 from onnxray.targets.judging.int64 import int64_crossings
 from onnxray.targets.judging.model_issues import model_issues, unregistered_operator_issues
+from onnxray.targets.judging.partitions import ADDED_GATHER
 from onnxray.targets.judging.rules import Miss, Unsupported, best_entry, known_failure, static_miss
-from onnxray.targets.spec import Entry, Target, short_name, within
+from onnxray.targets.spec import Entry, Target, operator_key, short_name, within
 
 _EXPANDED = Entry()  # Stands for support by way of the operator's function body.
 _IN_A_PATTERN = Entry()
 _NO_KERNEL = ("operator", "opset", "dtype")
+_GATHER_OF_SIZES = OperatorUse(
+    operator_key("Gather"),
+    inputs=[Operand("int64", 1), Operand("int64", 1, constant="always")],
+    types={"T": "int64", "Tind": "int64"},
+    defaults={"axis": 0},
+    traits=["first_axis", "final_axis", "every_axis"],
+)
 
 
 def by_own_kernel(use: OperatorUse, target: Target) -> Entry | Unsupported:
@@ -27,10 +37,16 @@ def by_own_kernel(use: OperatorUse, target: Target) -> Entry | Unsupported:
     ):  # That lifts only the limit on ranks.
         return general_refusal(use, target) or _IN_A_PATTERN
     failure = known_failure(use, target) if use.operator in target.failures else None
-    if failure and failure.miss > Miss.UNDECIDED and not failure.is_taken:
+    if failure and failure.miss > Miss.UNDECIDED and not _needs_a_kernel(failure):
         return failure
     outcome = _by_listed_entry(use, target)
     return failure if failure and isinstance(outcome, Entry) else outcome
+
+
+def _needs_a_kernel(refusal: Unsupported) -> bool:
+    """Whether the failure strikes only a node that the target takes. One on free shapes precedes that choice."""
+    unless = refusal.failure.unless if refusal.failure else ()
+    return refusal.is_taken and not any(rule.is_about_free_shapes for rule in unless)
 
 
 def _by_listed_entry(use: OperatorUse, target: Target) -> Entry | Unsupported:
@@ -112,6 +128,13 @@ def _by_delegate_kernel(use: OperatorUse, target: Target) -> Entry | Unsupported
     return by_own_kernel(use.retyped("float64", "float32") if is_narrowed else use, target)
 
 
+def added_on_cpu(target: Target, census: Census) -> frozenset[int]:
+    """Returns the nodes that ONNX Runtime adds to the graph, and the delegate does not take."""
+    opset = census.report.summary.opset
+    is_taken = isinstance(by_own_kernel(replace(_GATHER_OF_SIZES, opset=opset), target), Entry)
+    return frozenset(() if is_taken else (ADDED_GATHER,))
+
+
 def _cpu_expands(use: OperatorUse, cpu: Target) -> bool:
     return use.body is not None and _expands(use, by_own_kernel(use, cpu))
 
@@ -164,9 +187,10 @@ def general_refusal(use: OperatorUse, target: Target) -> Unsupported | None:
         return Unsupported("quantized", Miss.CERTAIN, use)
     if use.at_edge and not target.edge_quantizers:
         return Unsupported("edge_quantizer", Miss.CERTAIN, use)
-    max_rank = (
-        None if use.pattern in target.patterns and use.pattern == "rank6_transpose" else target.max_rank
-    )
+    if use.unsized and target.fallback and target.dynamic_shapes is False:
+        return Unsupported("dynamic_shape", Miss.CERTAIN, use)
+    is_reduced = use.pattern in target.patterns and use.pattern in ("rank6_transpose", "rank6_unfold")
+    max_rank = None if is_reduced else target.max_rank
     if target.probes and max_rank is not None and (use.raised_rank or 0) > max_rank:
         return Unsupported("rank", Miss.CERTAIN, use)
     worst, code = None, ""
@@ -202,12 +226,17 @@ class Judgement:
     cpu: "Judgement | None" = None  # What a delegate falls back to.
     refused: dict[int, Unsupported] = field(default_factory=dict)  # By the index of a use.
     caveats: dict[str, None] = field(default_factory=dict)
+    # The failures on nodes that a delegate would take only if their shapes were fixed.
+    once_fixed: dict[int, Unsupported] = field(default_factory=dict)
 
     def note(self, index: int, use: OperatorUse, outcome: Entry | Unsupported) -> None:
         if isinstance(outcome, Unsupported):
             self.refused[index] = outcome
         elif outcome.caveat:
             self.caveats[f"{short_name(use.operator)}: {outcome.caveat}."] = None
+
+    def with_fixed_shapes(self) -> "Judgement":
+        return dataclasses.replace(self, refused=self.refused | self.once_fixed)
 
     def stranded(self, index: int) -> Unsupported | None:
         """Returns why the CPU cannot step in for a delegate, or None if it can."""
@@ -257,12 +286,26 @@ def judge_delegate(target: Target, cpu: Judgement, census: Census) -> Judgement:
             judgement.note(index, use, Unsupported("opset_range", Miss.CERTAIN, use))
         else:
             judgement.note(index, use, on_delegate(use, target, cpu.target, census.uses))
+    for index, refusal in judgement.refused.items():
+        use = refusal.use
+        if (
+            refusal.miss is Miss.UNLESS_FIXED
+            and use.operator in target.failures
+            and use is census.uses[index]
+        ):
+            failure = known_failure(use, target)
+            if failure and failure.is_taken and failure.miss is not Miss.UNLESS_FIXED:
+                judgement.once_fixed[index] = failure
     if target.narrows_float64:
         sides = partial(_float64_sides, target=target, cpu=cpu.target, uses=census.uses)
         judgement.refused |= handovers(census, sides)
     if target.max_int64_edge_rank is not None:
         taken = census.view(target, fixed=False).seen.keys() - judgement.refused.keys()
         judgement.refused |= int64_crossings(census, target.max_int64_edge_rank, taken)
+    if target.needs_partition_input or not target.edge_quantizers or "empty_slice" in target.patterns:
+        judgement.refused = (
+            edge_refusals(census, target, judgement.refused, added_on_cpu(target, census)) | judgement.refused
+        )
     takes_what_the_cpu_refuses = any(index not in judgement.refused for index in cpu.refused)
     if takes_what_the_cpu_refuses:
         judgement.whole = cpu.whole + unregistered_operator_issues(census.report)

@@ -10,6 +10,7 @@ from onnxray.report import Report
 from onnxray.report.graph import Graph, Value
 
 _NO_SOURCES: tuple[int, ...] = ()
+ADDED_GATHER = -1  # Stands for the use of the Gather that ONNX Runtime puts after a `permuted` Shape.
 
 
 class Flow:
@@ -19,6 +20,7 @@ class Flow:
         """`seen` and `constant` are uses. Nodes that are neither pass their inputs on."""
         self._all_nodes = report.nodes + report.function_nodes
         self._use_by_node = report.operator_uses.by_node
+        self._permuted = {index for index in seen if report.operator_uses.uses[index].permuted}
         self._seen = seen
         self._constant = constant
         self._children = report.graphs_by_parent()
@@ -49,7 +51,17 @@ class Flow:
                     leads_on[source] = True
                 if level and not is_accelerated:
                     cuts.append(self._ids[position])
-        return sorted(cuts)
+        return sorted(set(cuts))
+
+    def levels(self, on_cpu: frozenset[int]) -> dict[int, int]:
+        """Returns each node's level, by its id. The nodes of one odd level are one partition."""
+        return dict(zip(reversed(self._ids), reversed(self._levels_with(on_cpu)), strict=True))
+
+    def reads_level_zero(self, on_cpu: frozenset[int]) -> bool:
+        """Whether an accelerated node reads what the CPU computes before the first partition."""
+        levels = self._levels_with(on_cpu)
+        accelerated = (sources for sources, level in zip(self._sources, levels, strict=True) if level % 2)
+        return any(levels[source] == 0 for sources in accelerated for source in sources)
 
     def _levels_with(self, on_cpu: frozenset[int]) -> list[int]:
         if on_cpu in self._levels:
@@ -76,10 +88,9 @@ class Flow:
                 continue
             sources = entry + self._positions(self._all_nodes[node_id].inputs)
             if use in self._seen:
-                self._ids.append(node_id)
-                self._uses.append(use)
-                self._sources.append(sources)
-                sources = (len(self._ids) - 1,)
+                sources = self._add(node_id, use, sources)
+                if use in self._permuted:
+                    sources = self._add(node_id, ADDED_GATHER, sources)
             elif len(sources) > 1:
                 sources = tuple(set(sources))
             results = sources
@@ -87,6 +98,12 @@ class Flow:
                 self._walk(child, sources)
                 results += self._positions(child.outputs)
             self._by_node[node_id] = results
+
+    def _add(self, node_id: int, use: int, sources: tuple[int, ...]) -> tuple[int]:
+        self._ids.append(node_id)
+        self._uses.append(use)
+        self._sources.append(sources)
+        return (len(self._ids) - 1,)
 
     def _positions(self, values: Sequence[Value]) -> tuple[int, ...]:
         """Returns the positions in the flow of the nodes that the values come from."""

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 
 import onnx
-from onnx import NodeProto, TensorProto
+from onnx import NodeProto, TensorProto, TypeProto
 from onnx.defs import OpSchema
 
 from onnxray.analysis.operators.known import Call, InvalidNodeError, Known, broadcast, from_type, rule
@@ -38,7 +38,7 @@ def plain_node(call: Call, schema: OpSchema) -> NodeProto:
     return node
 
 
-def infer_standard(call: Call, schema: OpSchema) -> list[Known]:
+def inferred_types(call: Call, schema: OpSchema) -> list[TypeProto | None]:
     """Raises InvalidNodeError where ONNX refuses the inputs."""
     usable = _schema_with_inference(schema)
     inferred = {}
@@ -60,10 +60,13 @@ def infer_standard(call: Call, schema: OpSchema) -> list[Known]:
         except Exception as error:
             if schema.has_type_and_shape_inference_function and not schema.deprecated:
                 raise InvalidNodeError(_reason(error)) from None
+    return [inferred.get(f"o{index}") for index in range(len(call.outputs))]
 
+
+def infer_standard(call: Call, schema: OpSchema) -> list[Known]:
+    """Raises InvalidNodeError where ONNX refuses the inputs."""
     outputs = []
-    for index in range(len(call.outputs)):
-        proto = inferred.get(f"o{index}")
+    for index, proto in enumerate(inferred_types(call, schema)):
         known = Known() if proto is None else from_type(proto)
         if (
             proto is not None

@@ -1,0 +1,93 @@
+"""Shapes as ONNX Runtime knows them when it loads a model: by ONNX's own inference, which knows less than the trace."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+from onnx import TypeProto, helper
+
+from onnxray.analysis.operators.known import ALWAYS, InvalidNodeError, Known
+from onnxray.analysis.operators.shapes.standard import inferred_types
+from onnxray.analysis.reading.dtypes import describe_type
+from onnxray.analysis.tracing.trace import Edge, Step, TracedGraph
+from onnxray.report.dtypes import DTYPES
+from onnxray.report.graph import Value
+
+LoadedShape = tuple[int | str | None, ...]  # A free axis has its name, for as long as inference carries that.
+
+
+def loaded_shapes(
+    step: Step,
+    shapes: Sequence[LoadedShape | None],
+    *,
+    unfolded: Collection[int] = (),
+    stored_shape: list[int] | None = None,
+) -> list[LoadedShape | None]:
+    """Returns the shapes of the outputs, from those of the inputs that differ from the trace.
+
+    The elements of the inputs at the positions `unfolded` are not known. A Reshape may have a `stored_shape`.
+    """
+    unknown: list[LoadedShape | None] = [None] * len(step.source.outputs)
+    if step.schema is None or step.graphs:
+        return unknown
+    inputs = [
+        _as_loaded(edge, shape, is_folded=position not in unfolded) if edge else None
+        for position, (edge, shape) in enumerate(zip(step.inputs, shapes, strict=True))
+    ]
+    if stored_shape is not None:
+        inputs[1] = Known("int64", (len(stored_shape),), np.array(stored_shape, np.int64))
+    try:
+        types = inferred_types(step.call(inputs), step.schema)
+    except InvalidNodeError:
+        return unknown
+    return list(map(_described, types))
+
+
+def _as_loaded(edge: Edge, shape: LoadedShape | None, *, is_folded: bool) -> Known:
+    known = edge.known
+    if shape is not None and known.dtype in DTYPES:
+        return Known(known.dtype, tensor_type=helper.make_tensor_type_proto(DTYPES[known.dtype].code, shape))
+    if known.shape is None or (known.constant == ALWAYS and is_folded):
+        return known
+    return Known(known.dtype, known.shape if known.static == ALWAYS else (None,) * len(known.shape))
+
+
+class FreeShapes:
+    """The main graph's shapes that depend on free dimensions. A name is lost at the first shape that is computed."""
+
+    def __init__(self, graph: TracedGraph, stored_shapes: Mapping[int, list[int]]) -> None:
+        """`stored_shapes` has the shapes that Reshapes were given, by node id. It may grow between questions."""
+        self._declared = graph.source.declared
+        self._stored_shapes = stored_shapes
+        self._pending = graph.steps[::-1]
+        self._shapes = {port.name: _described(port.type) for port in graph.source.inputs}
+        self._inferred: dict[object, list[LoadedShape | None]] = {}
+
+    def size(self, value: Value, axis: int) -> int | str | None:
+        """Returns the length or the name of an axis, or None if neither is known."""
+        while self._pending and value.producer is not None and self._pending[-1].node.id <= value.producer:
+            self._follow(self._pending.pop())
+        shape = value.shape if value.static == "always" else self._shapes.get(value.name)
+        return shape[axis] if shape and axis < len(shape) else None
+
+    def _follow(self, step: Step) -> None:
+        outputs = step.node.outputs
+        if not outputs or outputs[0].static == "always":
+            return
+        shapes = [self._shapes.get(name) for name in step.source.inputs]
+        stored = self._stored_shapes.get(step.node.id)
+        key = (step.signature, *shapes, *(stored or ()))
+        if key not in self._inferred:
+            self._inferred[key] = loaded_shapes(step, shapes, stored_shape=stored)
+        for name, shape in zip(step.source.outputs, self._inferred[key], strict=True):
+            declared = _described(self._declared[name]) if name in self._declared else None
+            if shape and declared and len(shape) == len(declared):
+                shape = tuple(
+                    own if isinstance(own, int) else given or own
+                    for own, given in zip(shape, declared, strict=True)
+                )
+            self._shapes[name] = shape or declared
+
+
+def _described(proto: TypeProto | None) -> LoadedShape | None:
+    shape = describe_type(proto)[1] if proto else None
+    return None if shape is None else tuple(shape)

@@ -1,0 +1,130 @@
+"""The groups of DequantizeLinear, operator and QuantizeLinear that ONNX Runtime offers a provider as one unit."""
+
+from collections.abc import Collection, Sequence
+from typing import Literal, NamedTuple
+
+from onnxray.analysis.uses.clipping import is_redundant_before
+from onnxray.analysis.uses.patterns import Patterns
+from onnxray.analysis.uses.products import Readers
+from onnxray.report.compatibility import QUANTIZED_INPUTS
+from onnxray.report.graph import Node, Value
+
+DEQUANTIZE, QUANTIZE = "DequantizeLinear", "QuantizeLinear"
+# ONNX Runtime carries a quantization with one scale across these, in both directions.
+_CARRYING = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+_WITH_WEIGHT = ("Conv", "ConvTranspose", "LayerNormalization")
+_MIDDLE_OF_UINT16 = 1 << 15
+
+
+class Quantization(NamedTuple):
+    """How one input of a quantized operator is quantized."""
+
+    position: int
+    dtype: str | None
+    scales: Literal["per_tensor", "per_channel"]
+
+
+def quantization(position: int, tensor: Value, scale: Value) -> Quantization:
+    return Quantization(position, tensor.dtype, "per_tensor" if _is_one_number(scale) else "per_channel")
+
+
+class QdqGroups:
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        readers: Readers,
+        graph_outputs: set[int | None],
+        patterns: Patterns,
+        gone: Collection[int],
+    ) -> None:
+        """The nodes whose ids are in `gone` are removed before groups are formed."""
+        self._readers = readers
+        self._graph_outputs = graph_outputs
+        self._patterns = patterns
+        self._gone = gone
+        # By the id of a node that gives dequantized floats, the quantizer that has their type and scale.
+        self._quantizers: dict[int | None, Node] = {}
+        self.operators: dict[int, tuple[Quantization, ...]] = {}
+        self.members: list[int] = []
+        dequantizers = []
+        for node in nodes:
+            if node.op_type == DEQUANTIZE:
+                dequantizers.append(node)
+                if len(node.inputs) > 1:
+                    self._quantizers[node.id] = node
+            elif self._reads_dequantized(node) and self._takes_in_its_quantizers(node):
+                self.operators[node.id] = tuple(
+                    quantization(position, _integers(quantizer), quantizer.inputs[1])
+                    for position, value in enumerate(node.inputs)
+                    if (quantizer := self._quantizers.get(value.producer))
+                )
+        for node in dequantizers:
+            others = self._inner_readers(node)
+            if others and all(each.id in self.operators for each in others):
+                self.members.append(node.id)
+
+    def has_asymmetric_weight(self, operator: Node) -> bool:
+        """Whether input 1 is uint16, with a zero point that is not the middle of that range."""
+        weights = operator.inputs[1:2] if operator.op_type in _WITH_WEIGHT else []
+        quantizer = self._quantizers.get(weights[0].producer) if weights else None
+        if quantizer is None or _integers(quantizer).dtype != "uint16":
+            return False
+        zero_points = quantizer.inputs[2].value if len(quantizer.inputs) > 2 else [0]
+        return any(each != _MIDDLE_OF_UINT16 for each in zero_points or ())
+
+    def _reads_dequantized(self, node: Node) -> bool:
+        """Whether all its data is dequantized. Shapes, axes, bounds and scales are no data."""
+        if not node.inputs or node.inputs[0].producer not in self._quantizers:
+            return False
+        others = node.inputs[1 : QUANTIZED_INPUTS.get(node.op_type)]
+        return all(value.producer in self._quantizers for value in others if "float" in (value.dtype or ""))
+
+    def _takes_in_its_quantizers(self, node: Node) -> bool:
+        """Returns whether its result is quantized, and notes the nodes that do it as members."""
+        readers = self._inner_readers(node)
+        # A Relu or Clip that its quantizer makes redundant belongs to the group of the node before it.
+        clip = self._patterns.sole_reader(node, "Relu") or self._patterns.sole_reader(node, "Clip")
+        last = self._patterns.sole_reader(clip, QUANTIZE)
+        if clip and last and is_redundant_before(clip, last):
+            readers = [clip, last]
+        elif not readers or any(reader.op_type != QUANTIZE for reader in readers):
+            carried = self._carried_quantizer(node)
+            if carried is not None:
+                self._quantizers[node.id] = carried
+            return carried is not None
+        self.members += [reader.id for reader in readers]
+        return True
+
+    def _carried_quantizer(self, node: Node) -> Node | None:
+        """Returns the quantizer that ONNX Runtime copies to the node's result, from before it or from further on."""
+        if node.op_type in _CARRYING and node.id not in self._graph_outputs:
+            found = self._quantizers.get(node.inputs[0].producer)
+        else:
+            found = self._patterns.sole_reader(node)
+            while found and found.op_type in _CARRYING:
+                found = self._patterns.sole_reader(found)
+            if found is None or found.op_type != QUANTIZE or len(found.inputs) < 2 or not found.outputs:
+                return None
+        return found if found and _is_one_number(found.inputs[1]) else None
+
+    def _inner_readers(self, node: Node) -> list[Node]:
+        """Returns none for a node that gives an output of a graph."""
+        readers = () if node.id in self._graph_outputs else self._readers.get(node.id, ())
+        return [each for each in readers if each.id not in self._gone]
+
+
+def is_folded_with_its_reader(dequantizer: Node, patterns: Patterns) -> bool:
+    """Whether it leads from a constant through one node of one input to a QuantizeLinear."""
+    if any(value.constant != "always" for value in dequantizer.inputs):
+        return False
+    reader = patterns.sole_reader(dequantizer)
+    is_unary = reader is not None and len(reader.inputs) == len(reader.outputs) == 1
+    return is_unary and patterns.sole_reader(reader, QUANTIZE) is not None
+
+
+def _integers(quantizer: Node) -> Value:
+    return quantizer.inputs[0] if quantizer.op_type == DEQUANTIZE else quantizer.outputs[0]
+
+
+def _is_one_number(scale: Value) -> bool:
+    return all(size == 1 for size in scale.shape or ())
