@@ -37,6 +37,8 @@ QUANTIZED_TRANSPOSE = "  ".join(
 SIZES = "int64 first = {0}, int64 second = {1}, int64[1] axes = {0}, int64[2] rest = {2, 2}"
 UINT8 = "float s = {0.1}, uint8 z = {128}, uint8[4] w = {1, 2, 3, 4}"
 
+BY_CHANNEL = "float[2] s = {0.1, 0.2}, int8[2] z = {0, 0}"
+
 
 def copied_sizes(measured, result="c"):
     """The nodes that make the shape [n, m, 2, 2] from a tensor whose first axes are n and m."""
@@ -206,6 +208,53 @@ CASES = {
         2,
         {"Reshape", "Tanh", "Add"},
     ),
+    "weights by channel that only the CPU reads": (
+        f"""(float[n,2] x) => (y) <{BY_CHANNEL}, int8[2,2] w = {{1, 2, 3, 4}}, int8[2,2] v = {{1, 2, 3, 5}}> {{
+        d = DequantizeLinear(w, s, z)  e = DequantizeLinear(v, s, z)  a = MatMul(x, d)  y = MatMul(a, e) }}""",
+        0,
+        {"DequantizeLinear", "MatMul"},
+    ),
+    "a transposed weight": (
+        """(float[n,2] x) => (y) <float s = {0.1}, uint8 z = {128}, uint8[2,2] w = {1, 2, 3, 4}> {
+        d = DequantizeLinear(w, s, z)  t = Transpose(d)  y = MatMul(x, t) }""",
+        0,
+        {"DequantizeLinear", "MatMul"},
+    ),
+    "a free axis that is pooled away": (
+        """(float[1,t,4] x) => (y) { m = ReduceMean <axes = [1]> (x)  r = Reciprocal(m)  y = Mul(x, r) }""",
+        1,
+        {"ReduceMean", "Mul"},
+    ),
+    "a Reciprocal of a declared shape": (
+        "(float[2,4] x, int64[2] s) => (float[4,2] y) <float[4,2] r> { r = Reshape(x, s)  y = Reciprocal(r) }",
+        1,
+        set(),
+    ),
+    "a Reciprocal in a branch": (
+        """(float[n,4] x, bool c) => (y) { y = If(c) <then_branch = a () => (float[n,4] p) { p = Reciprocal(x) },
+        else_branch = b () => (float[n,4] q) { q = Relu(x) }> }""",
+        0,
+        None,
+    ),
+    "a vector after Transposes that cancel": (
+        """(float[1,2,2,2] x) => (y) <float[2,2,1,1] w = {1, 2, 3, 4}, int64[1] m = {-1}, int64[2,2] i = {0, 1, 2, 3}> {
+        c = Conv(x, w)  t = Transpose <perm = [0, 2, 3, 1]> (c)  r = Reshape(t, m)  g = Gather(r, i)
+        y = Transpose(g) }""",
+        1,
+        set(),
+    ),
+    "a vector that is reduced to a number": (
+        """(float[1,2,2,2] x) => (y) <float[2,2,1,1] w = {1, 2, 3, 4}, int64[1] m = {-1}> { c = Conv(x, w)
+        r = Reshape(c, m)  g = ReduceMax <keepdims = 0> (r)  a = Div(c, g)  y = Conv(a, w) }""",
+        1,
+        set(),
+    ),
+    "an empty Slice of a copy": (
+        """(float[2,4] x) => (y) <int64[1] z = {0}> { t = Identity(x)  e = Slice(t, z, z, z)
+        y = Concat <axis = 0> (x, e) }""",
+        1,
+        set(),
+    ),
     "a computed shape": (
         "(float[2,4] x, int64[2] s) => (float[?,?] y) { r = Tanh(x)  y = Reshape(r, s) }",
         1,
@@ -249,6 +298,8 @@ FLATTENED = """(float[1,2,2,2] x, float[8,8] v) => (y) <int64[{}] m = {{{}}}> {{
 t = Transpose <perm = [0, 2, 3, 1]> (x)  r = Reshape(t, m)  a = Add(r, v)  y = {} }}"""
 EMPTY = """(int64[2] x, int64[2] v) => (y) <int64[1] z = {{0}}, int64[1] two = {{2}}> {{
 e = Slice(x, two, two, z)  y = Concat <axis = 0> ({}, e) }}"""
+LOOSE_WEIGHT = """(float[1,2,3,3] x) => (y) <{}, int8[2,2,1,1] w = {{1, 2, 3, 4}}> {{
+d = DequantizeLinear <axis = 0> (w, s, z)  y = Conv(x, d) }}"""
 # Each graph that is refused, with the operator to blame, words of the reason, and a near graph that loads.
 REFUSED = {
     **{
@@ -288,6 +339,18 @@ REFUSED = {
         "empty",
         EMPTY.format("x"),
     ),
+    "a float Conv with a weight by channel": (
+        LOOSE_WEIGHT.format(BY_CHANNEL),
+        "Conv",
+        "scale for each channel",
+        LOOSE_WEIGHT.format("float s = {0.1}, int8 z = {0}"),
+    ),
+    "a weight that two nodes on the CPU read": (
+        f"(float[n,4] x) => (y) <{UINT8}> {{ d = DequantizeLinear(w, s, z)  a = Add(x, d)  y = Mul(a, d) }}",
+        "DequantizeLinear",
+        "nothing but constants",
+        f"(float[2,4] x) => (y) <{UINT8}> {{ d = DequantizeLinear(w, s, z)  a = Add(x, d)  y = Mul(a, d) }}",
+    ),
     "a partition of constants": (
         f"(float[n,4] x) => (y) <{UINT8}> {{ d = DequantizeLinear(w, s, z)  e = Exp(d)  y = Add(x, e) }}",
         "DequantizeLinear",
@@ -323,6 +386,16 @@ def test_the_verdict_at_fixed_sizes_is_that_of_the_fixed_model(tmp_path):
         assert judge(write(tmp_path, graph), "ort-qnn").verdict == verdict
         dynamic = judge(write(tmp_path, graph.replace("[1,3,4]", "[n,3,4]")), "ort-qnn")
         assert (dynamic.verdict, dynamic.if_fixed.verdict) == ("blocked", verdict)
+
+
+def test_the_advice_to_fix_the_shapes_comes_with_what_would_then_block(tmp_path):
+    result = judge(
+        write(tmp_path, convolution("Conv", 3, 5).replace("[1,2,1]", "[n,2,1]"), opset=21), "ort-qnn"
+    )
+    assert (result.verdict, result.if_fixed.verdict) == ("partial", "blocked")
+    assert "With fixed input shapes it would be blocked." in result.message
+    (warning,) = (issue for issue in result.issues if issue.effect == "warning")
+    assert warning.reason.startswith("Once the input shapes are fixed: Conv") and "8 bits" in warning.advice
 
 
 def test_a_run_gives_the_real_partitions(tmp_path):

@@ -88,4 +88,4 @@ def test_a_wrong_answer_blocks_and_does_not_fall_back(tmp_path, kind, partitions
 def test_a_node_that_a_delegate_does_not_take_is_not_computed_wrongly(tmp_path):
     result = judge(write(tmp_path, CHAIN.format("n")), f"{WRONG_SIN}kind: delegate\ndynamic_shapes: false")
     assert result.verdict == "partial"
-    assert {issue.code for issue in result.issues} == {"dynamic_shape"}
+    assert {issue.code for issue in result.issues} == {"dynamic_shape", "once_fixed"}

@@ -173,6 +173,7 @@ Trait = Literal[
     "rms_norm",
     "flattened_between_transposes",
     "asymmetric_weight",
+    "loose_channels",
 ]
 # These may come and go with the length that a free dimension was traced at.
 TRAITS_OF_LENGTHS: frozenset[Trait] = frozenset(
@@ -222,6 +223,7 @@ class OperatorUse(Record, omit_defaults=True):
     needless: bool = False  # ONNX Runtime folds it or does without it, although `folds` says otherwise.
     permuted: bool = False  # A Shape that ONNX Runtime moves before a Transpose, and follows with a Gather.
     unsized: bool = False  # Its shapes are fixed, but by quantized numbers, which ONNX Runtime does not fold.
+    sized: bool = False  # ONNX Runtime finds all its shapes fixed, though they follow from free ones.
     qdq: Literal["operator", "member"] | None = None  # Its part in a dequantize, operator, quantize group.
     follows: str | None = None  # The operator whose output only this node reads.
     uneven_branches: bool = False  # An If whose branches give an output different ranks.
@@ -262,6 +264,15 @@ class OperatorUse(Record, omit_defaults=True):
     @property
     def is_shape_arithmetic(self) -> bool:
         return "when_fixed" in (self.folds, self.vanishes)
+
+    def with_fixed_shapes(self) -> "OperatorUse":
+        """Returns a copy in which every shape is fixed, and what is computed from shapes is constant."""
+
+        def fixed(operand: Operand) -> Operand:
+            constant: Fixity = "never" if operand.constant == "never" else "always"
+            return replace(operand, static="always", constant=constant, free_axes=0)
+
+        return replace(self, inputs=[each and fixed(each) for each in self.inputs], static_outputs="always")
 
     def retyped(self, old: str | None, new: str) -> "OperatorUse":
         """Returns a copy in which every tensor of the type `old` has the type `new`."""

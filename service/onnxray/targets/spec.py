@@ -127,6 +127,7 @@ class Target(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True)
     qdq_units: bool = False
     qdq_ops: frozenset[str] | None = None
     edge_quantizers: bool = True  # Whether it quantizes the model's inputs, and dequantizes its outputs.
+    lone_quantizers: bool = True  # Whether it takes a quantizer whose neighbours are on the CPU.
     # It computes float64 as float32, unless the tensor is an input or output of the model or of a partition.
     narrows_float64: bool = False
     max_int64_edge_rank: int | None = None  # Of an int64 tensor that enters or leaves a partition.

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 from onnx import TypeProto
@@ -49,6 +50,9 @@ from onnxray.report.compatibility import (
 )
 from onnxray.report.graph import Fixity, Node, Value
 
+# A provider is known to refuse a whole model if one of these has a free shape, so that must be certain.
+_FATAL_IF_FREE = ("Reciprocal", "Tan")
+
 
 class Surroundings(NamedTuple):
     vanishes: Fixity = "never"
@@ -59,6 +63,7 @@ class Surroundings(NamedTuple):
     needless: bool = False
     permuted: bool = False
     unsized: bool = False
+    sized: bool = False
     qdq: Literal["operator", "member"] | None = None
     follows: str | None = None
     uneven_branches: bool = False
@@ -107,7 +112,7 @@ class _ContextFinder:
         self._mark_qlinear_scales()
         self._mark_gemms()
         self._mark_idle_nodes()
-        self._mark_stored_shapes()
+        self._mark_free_shapes()
         self._mark_permuted_shapes()
         self._mark_patterns()
         self._mark_edge_quantizers()
@@ -195,7 +200,7 @@ class _ContextFinder:
         }
         for node_id in folded:
             self._mark(node_id, needless=True)
-        for node_id, positions, is_unsized in behind_dequantizers(self._trace.steps, folded):
+        for node_id, positions, is_unsized in behind_dequantizers(self._trace, folded):
             self._mark(node_id, dequantized=positions, unsized=is_unsized)
 
     @cached_property
@@ -218,27 +223,36 @@ class _ContextFinder:
                 self._mark(node.id, becomes_gemm=True)
 
     @cached_property
-    def _passed_on(self) -> dict[int, Value]:
-        """What each node that changes nothing gives, by its id."""
-        return {
-            node.id: value
-            for node in self._standard(*MAYBE_IDLE)
-            if (value := passed_on(node)) and value.constant != "always"
-            if node.id not in self._graph_outputs and not self._get(node.id).dequantized
-        }
+    def _passed_on(self) -> dict[int | None, Value]:
+        """By the id of each node that changes nothing, the value that it stands for."""
+        found: dict[int | None, Value] = {}
+        for node in sorted(self._standard(*MAYBE_IDLE), key=attrgetter("id")):
+            value = passed_on(node, self._get(node.id).dequantized)
+            if value and node.id not in self._graph_outputs:
+                found[node.id] = found.get(value.producer, value)
+        return found
 
     def _mark_idle_nodes(self) -> None:
-        for node_id in self._passed_on:
-            self._mark(node_id, fused=True)
+        for node in self._standard(*MAYBE_IDLE):
+            if node.id in self._passed_on:
+                self._mark(node.id, fused=True)
 
-    def _mark_stored_shapes(self) -> None:
+    def _mark_free_shapes(self) -> None:
+        """Marks what ONNX Runtime does without, or knows the shapes of, although the model has free dimensions."""
+        ports = (from_type(port.type).shape or () for port in self._trace.graphs[0].source.inputs)
+        # A free batch reaches every tensor, but another free axis may be pooled away.
+        may_be_sized = any(None in shape[1:] and shape[0] is not None for shape in ports) or any(
+            value.static != "always" for node in self._standard(*_FATAL_IF_FREE) for value in node.inputs
+        )
         shapes = (each for node in self._standard("Reshape") for each in node.inputs[1:])
-        if any(each.constant == "when_fixed" for each in shapes):
-            stored = StoredShapes(
-                self._trace, self._nodes, self._readers, self._graph_outputs, self._passed_on
-            )
-            for node_id in stored.needless_arithmetic():
-                self._mark(node_id, needless=True)
+        if not may_be_sized and all(each.constant != "when_fixed" for each in shapes):
+            return
+        stored = StoredShapes(self._trace, self._nodes, self._readers, self._graph_outputs, self._passed_on)
+        needless, sized = stored.follow(finds_sized=may_be_sized)
+        for node_id in needless:
+            self._mark(node_id, needless=True)
+        for node_id in sized - needless:
+            self._mark(node_id, sized=True)
 
     @cached_property
     def _transposes(self) -> Transposes:
@@ -372,6 +386,10 @@ class _ContextFinder:
             self._mark(node_id, qdq="operator", quantized=quantized, traits=traits)
         for node_id in groups.members:
             self._mark(node_id, qdq="member")
+        for node_id in groups.merged_transposes:
+            self._mark(node_id, fused=True)
+        for node_id, trait in groups.loose_channels():
+            self._mark(node_id, traits=(*self._get(node_id).traits, trait))
 
     def _mark_subgraphs(self) -> None:
         """A parent comes before its graphs, so what it inherited is already marked."""

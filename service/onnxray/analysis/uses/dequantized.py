@@ -3,10 +3,11 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from onnx import TypeProto
+
 from onnxray.analysis.operators.inference import shaping_inputs
-from onnxray.analysis.tracing.trace import Step
-from onnxray.analysis.uses.loaded_shapes import LoadedShape, loaded_shapes
-from onnxray.report.compatibility import QUANTIZERS
+from onnxray.analysis.tracing.trace import Step, Trace
+from onnxray.analysis.uses.loaded_shapes import LoadedShape, loaded_shapes, with_declared
 
 
 class Unfolded(NamedTuple):
@@ -15,18 +16,18 @@ class Unfolded(NamedTuple):
     is_unsized: bool  # It does not know the shape of an input or an output, although that is fixed.
 
 
-def behind_dequantizers(steps: Sequence[Step], folded: Collection[int]) -> Iterator[Unfolded]:
+def behind_dequantizers(trace: Trace, folded: Collection[int]) -> Iterator[Unfolded]:
     """`folded` has the ids of the DequantizeLinear nodes that it does fold."""
     unfolded: set[int | None] = set()
     hidden: dict[str, LoadedShape] = {}
-    for step in steps:
+    for step in trace.steps:
         node = step.node
         positions = tuple([at for at, value in enumerate(node.inputs) if value.producer in unfolded])
         is_unsized = bool(hidden) and any(value.name in hidden for value in node.inputs)
         if is_unsized or (
             positions and positions[-1] >= shaping_inputs(node.op_type, len(node.inputs)).start
         ):
-            found = _hidden_shapes(step, hidden, positions)
+            found = _hidden_shapes(step, trace.graphs[node.graph].source.declared, hidden, positions)
             hidden |= found
             is_unsized = is_unsized or bool(found)
         if node.op_type in ("Shape", "Size") and not is_unsized:
@@ -40,15 +41,17 @@ def behind_dequantizers(steps: Sequence[Step], folded: Collection[int]) -> Itera
 
 
 def _hidden_shapes(
-    step: Step, hidden: dict[str, LoadedShape], unfolded: Sequence[int]
+    step: Step, declared: dict[str, TypeProto], hidden: dict[str, LoadedShape], unfolded: Sequence[int]
 ) -> dict[str, LoadedShape]:
     """Returns what is known of those of the node's outputs whose fixed shapes cannot be inferred."""
-    node = step.node
-    given = [hidden.get(value.name) for value in node.inputs]
-    # ONNX has no inference for ONNX Runtime's own quantizers.
-    shapes = given[:1] if node.op_type in QUANTIZERS else loaded_shapes(step, given, unfolded=unfolded)
-    return {
-        value.name: (None,) * len(value.shape) if shape is None else shape
-        for value, shape in zip(node.outputs, shapes, strict=False)
-        if value.static == "always" and value.shape is not None and shape != tuple(value.shape)
-    }
+    inputs = step.node.inputs
+    given = [hidden.get(value.name) for value in inputs]
+    folded = [
+        value.constant == "always" and at not in unfolded and not given[at] for at, value in enumerate(inputs)
+    ]
+    found = {}
+    for value, inferred in zip(step.node.outputs, loaded_shapes(step, given, folded), strict=True):
+        shape = with_declared(inferred, declared.get(value.name))
+        if value.static == "always" and value.shape is not None and shape != tuple(value.shape):
+            found[value.name] = (None,) * len(value.shape) if shape is None else shape
+    return found

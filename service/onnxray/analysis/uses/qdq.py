@@ -1,18 +1,19 @@
 """The groups of DequantizeLinear, operator and QuantizeLinear that ONNX Runtime offers a provider as one unit."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from onnxray.analysis.uses.clipping import is_redundant_before
 from onnxray.analysis.uses.patterns import Patterns
 from onnxray.analysis.uses.products import Readers
-from onnxray.report.compatibility import QUANTIZED_INPUTS
+from onnxray.report.compatibility import QUANTIZED_INPUTS, Trait
 from onnxray.report.graph import Node, Value
 
 DEQUANTIZE, QUANTIZE = "DequantizeLinear", "QuantizeLinear"
 # ONNX Runtime carries a quantization with one scale across these, in both directions.
 _CARRYING = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 _WITH_WEIGHT = ("Conv", "ConvTranspose", "LayerNormalization")
+_OUTPUT_CHANNELS = {"Conv": 0, "ConvTranspose": 1}  # The axis of the weight.
 _MIDDLE_OF_UINT16 = 1 << 15
 
 
@@ -46,22 +47,50 @@ class QdqGroups:
         self._quantizers: dict[int | None, Node] = {}
         self.operators: dict[int, tuple[Quantization, ...]] = {}
         self.members: list[int] = []
-        dequantizers = []
+        self._dequantizers: list[Node] = []
+        moved_weights = []  # They and their DequantizeLinear serve their readers as one.
         for node in nodes:
             if node.op_type == DEQUANTIZE:
-                dequantizers.append(node)
+                self._dequantizers.append(node)
                 if len(node.inputs) > 1:
                     self._quantizers[node.id] = node
             elif self._reads_dequantized(node) and self._takes_in_its_quantizers(node):
+                if (
+                    node.id in self._quantizers
+                    and node.op_type in _CARRYING
+                    and node.inputs[0].constant == "always"
+                ):
+                    moved_weights.append(node)
+                    continue
                 self.operators[node.id] = tuple(
                     quantization(position, _integers(quantizer), quantizer.inputs[1])
                     for position, value in enumerate(node.inputs)
                     if (quantizer := self._quantizers.get(value.producer))
                 )
-        for node in dequantizers:
+        # ONNX Runtime transposes the stored integers instead.
+        self.merged_transposes = [node.id for node in moved_weights if node.op_type == "Transpose"]
+        grouped = set(self.operators)
+        for node in (*reversed(moved_weights), *self._dequantizers):
             others = self._inner_readers(node)
-            if others and all(each.id in self.operators for each in others):
+            if others and all(each.id in grouped for each in others):
+                grouped.add(node.id)
                 self.members.append(node.id)
+
+    def loose_channels(self) -> Iterator[tuple[int, Trait]]:
+        """Yields each weight's DequantizeLinear by channel that is in no group, and each convolution by it.
+
+        A provider may fold one that only a matrix product reads.
+        """
+        for node in self._dequantizers:
+            if len(node.inputs) < 2 or node.inputs[0].constant != "always" or _is_one_number(node.inputs[1]):
+                continue
+            loose = [each for each in self._inner_readers(node) if each.id not in self.operators]
+            if any(each.op_type not in ("MatMul", "Gemm") for each in loose):
+                yield node.id, "loose_channels"
+            for each in loose:
+                is_weight = [value.producer for value in each.inputs[1:2]] == [node.id]
+                if is_weight and _OUTPUT_CHANNELS.get(each.op_type) == node.attributes.get("axis", 1):
+                    yield each.id, "loose_channels"
 
     def has_asymmetric_weight(self, operator: Node) -> bool:
         """Whether input 1 is uint16, with a zero point that is not the middle of that range."""

@@ -22,7 +22,7 @@ class StoredShapes:
         nodes: Sequence[Node],
         readers: Readers,
         graph_outputs: set[int | None],
-        passed_on: Mapping[int, Value],
+        passed_on: Mapping[int | None, Value],
     ) -> None:
         """`passed_on` has what each node that is dropped for changing nothing gives, by its id."""
         self._trace = trace
@@ -32,12 +32,13 @@ class StoredShapes:
         self._passed_on = passed_on
         self._folded: set[int] = set()
         self._shapes: dict[int, list[int]] = {}
-        self._loaded = FreeShapes(trace.graphs[0], self._shapes)
+        self._loaded = FreeShapes(trace.graphs[0], self._shapes, self._folded)
         # By node id, the pass in which the last shape before its result is stored.
         self._passes: dict[int | None, int] = {}
 
-    def needless_arithmetic(self) -> set[int]:
-        """Returns the ids of the nodes that are folded, or that compute nothing but what such nodes read."""
+    def follow(self, *, finds_sized: bool) -> tuple[set[int], set[int]]:
+        """Returns the ids of the needless nodes and, if asked, of those whose shapes turn out to be fixed."""
+        sized: set[int] = set()
         shared, declared = self._shared_concats(), self._trace.graphs[0].source.declared
         for node in self._nodes:
             if self._passes and not any(value.name in declared for value in node.outputs):
@@ -51,6 +52,16 @@ class StoredShapes:
                     self._store(node, concat)
             if self._folded and _is_arithmetic(node) and all(map(self._is_constant, node.inputs)):
                 self._folded.add(node.id)
+            elif finds_sized and node.graph == 0 and self._is_sized(node):
+                (self._folded if node.op_type == "Shape" else sized).add(node.id)
+        return self._with_unread(), sized
+
+    def _is_sized(self, node: Node) -> bool:
+        free = [value for value in (*node.inputs, *node.outputs) if value.name and value.static != "always"]
+        return bool(free) and all(map(self._loaded.is_fixed, free))
+
+    def _with_unread(self) -> set[int]:
+        """Returns the ids of the nodes that are folded, or that compute nothing but what such nodes read."""
         removed = set(self._folded)
         pending = [value for node_id in removed for value in self._nodes[node_id].inputs]
         while pending:
@@ -129,9 +140,7 @@ class StoredShapes:
         return not value.name or value.constant == "always" or value.producer in self._folded
 
     def _original(self, value: Value) -> Value:
-        while value.producer is not None and value.producer in self._passed_on:
-            value = self._passed_on[value.producer]
-        return value
+        return self._passed_on.get(value.producer, value)
 
     def _source(self, node: Node | None, position: int, op_type: str) -> Node | None:
         if node is None or position >= len(node.inputs):

@@ -194,6 +194,7 @@ def _use(step: Step, facts: SchemaFacts, context: Surroundings, free_sizes_are_o
         needless=context.needless,
         permuted=context.permuted,
         unsized=context.unsized,
+        sized=context.sized,
         qdq=context.qdq,
         follows=context.follows,
         uneven_branches=context.uneven_branches,

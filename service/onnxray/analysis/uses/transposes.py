@@ -68,22 +68,35 @@ class Transposes:
         return self._leading_to(_CHANGING_LAYOUT)
 
     @cached_property
-    def _after_a_change(self) -> set[int | None]:
-        found: set[int | None] = set()
+    def _after_a_change(self) -> dict[int | None, list[int] | None]:
+        """By node id, the order of the Transpose that can be pushed to its result. None if that changed on the way."""
+        orders: dict[int | None, list[int] | None] = {}
         for node in self._nodes:
-            is_passed = node.op_type in _PASSABLE and any(
-                value.producer in found for value in _moved_inputs(node)
-            )
-            if is_passed or node.op_type in _CHANGING_LAYOUT:
-                found.add(node.id)
-        return found
+            reaching = [value for value in _moved_inputs(node) if value.producer in orders]
+            before = orders[reaching[0].producer] if reaching else None
+            rank = len(node.outputs[0].shape or ()) if node.outputs else 0
+            own = node.attributes.get("perm") if node.op_type == "Transpose" else None
+            if node.op_type == "Conv":
+                orders[node.id] = [0, rank - 1, *range(1, rank - 1)]
+            elif isinstance(own, list):
+                if before is None or own != sorted(
+                    range(len(before)), key=before.__getitem__
+                ):  # Else they cancel.
+                    orders[node.id] = None if reaching else [axis for axis in own if isinstance(axis, int)]
+            elif reaching and node.op_type in _PASSABLE:
+                orders[node.id] = before if before and len(before) == rank else None
+        return orders
 
     def _leading_to(self, op_types: Sequence[str]) -> set[int | None]:
         """Returns the passable nodes from whose result a Transpose could be pushed to such an operator."""
         reached: set[int | None] = set()
         found: set[int | None] = set()
         for node in reversed(self._nodes):
-            if node.op_type in _PASSABLE and node.id in reached:
+            if (
+                node.op_type in _PASSABLE
+                and node.id in reached
+                and all(each.shape != [] for each in node.outputs)
+            ):
                 found.add(node.id)
             if node.id in found or node.op_type in op_types:
                 reached.update(value.producer for value in _moved_inputs(node))

@@ -428,6 +428,7 @@ class _TargetSection(_Fields):
     qdq_ops = Parsed(lambda value: frozenset(_operators(value)))
     edge_quantizers = ParsedField(parse_boolean)
     narrows_float64 = ParsedField(parse_boolean)
+    lone_quantizers = ParsedField(parse_boolean)
     needs_partition_input = ParsedField(parse_boolean)
     patterns = Parsed(
         lambda value: frozenset(_each(lambda name: one_of(get_args(Pattern), "pattern", _text(name)), value))

@@ -416,7 +416,7 @@ def _how_to_find_out(refusal: Unsupported, target: Target) -> str:
 
 
 def _by_purpose(use: OperatorUse) -> str | None:
-    if use.op_type == "Gather" and (table := use.inputs[0]) and table.constant == "always":
+    if use.op_type == "Gather" and (table := use.operand(0)) and table.constant == "always":
         return "Look the rows up in the caller, and pass them as an input."
     return next((advice for starts, advice in _BY_PURPOSE.items() if use.op_type.startswith(starts)), None)
 

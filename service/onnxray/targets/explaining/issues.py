@@ -32,7 +32,7 @@ _MOST_DIMS = 4
 
 def all_issues(judgement: Judgement, census: Census, cuts: Sequence[int]) -> list[Issue]:
     """Returns the issues, the gravest first. Among equals the model's own lead, then those with most MACs."""
-    issues = judgement.whole + _node_issues(judgement, census, cuts)
+    issues = judgement.whole + _node_issues(judgement, census, cuts) + _once_fixed(judgement, census)
     issues.sort(key=lambda each: (GRAVITY[each.effect], bool(each.node_ids), -each.macs, -each.node_count))
     if len(issues) <= _MOST_CAUSES:
         return issues
@@ -40,6 +40,17 @@ def all_issues(judgement: Judgement, census: Census, cuts: Sequence[int]) -> lis
     for _, of_one_effect in groupby(issues, lambda issue: issue.effect):
         shortened += _shortened(list(of_one_effect))
     return shortened
+
+
+def _once_fixed(judgement: Judgement, census: Census) -> list[Issue]:
+    """Returns warnings of what would block the model if the advice to fix its shapes were followed."""
+    certain = {index: each for index, each in judgement.once_fixed.items() if each.miss is Miss.CERTAIN}
+    later = Judgement(judgement.target, [], judgement.cpu, certain)
+    issues = _node_issues(later, census, ())
+    for issue in issues:
+        issue.reason = f"Once the input shapes are fixed: {issue.reason}"
+        issue.code, issue.effect, issue.fix = "once_fixed", "warning", "none"
+    return issues
 
 
 def _node_issues(judgement: Judgement, census: Census, cuts: Sequence[int]) -> list[Issue]:
@@ -117,6 +128,8 @@ def verdict_message(
     if if_fixed is not None and _outcome(if_fixed) != _outcome(placement) and placement.verdict != "runs":
         if target.kind == "delegate" and if_fixed.verdict != "blocked":
             sentences.append(f"With fixed input shapes: {_figures(if_fixed)}.")
+        elif if_fixed.verdict == "blocked" and placement.verdict != "blocked":
+            sentences.append("With fixed input shapes it would be blocked.")
         elif if_fixed.verdict == "runs":
             sentences.append("With fixed input shapes nothing would stop it.")
     if placement.verdict == "partial" and not macs_complete:

@@ -81,6 +81,7 @@ TRAITS: dict[Trait, str] = {
     "rms_norm": "place at the end of an RMS normalization that is written with Reciprocal",
     "flattened_between_transposes": "result of rank 1 between two Transposes or Convs",
     "asymmetric_weight": "uint16 weight whose zero point is not 32768",
+    "loose_channels": "weight with a scale for each channel, outside a QDQ group",
     "unread_input": "input of the model whose elements nothing reads",
     "rounded_size": "scale that gives a size that must be rounded",
     "state_read": "last state that is used",
@@ -147,7 +148,7 @@ def _cause(refusal: Unsupported, target: Target) -> str:
         case "edge_quantizer":
             return "It leaves quantizing the model's inputs, and dequantizing its outputs, to the CPU."
         case "lone_quantizer":
-            return f"It makes no partition for one {name} whose neighbours are on the CPU."
+            return f"It makes no partition for a {name} whose neighbours are on the CPU."
         case "subgraph":
             return "The target does not take nodes inside If, Loop or Scan."
         case "dynamic_shape" if use.unsized:
@@ -169,9 +170,10 @@ def _failure_cause(name: str, failure: Entry, use: OperatorUse) -> str:
     if failure.wrong_answer:
         detail = f": {failure.caveat}" if failure.caveat else _circumstances(failure, use)
         return f"{name} {'fails or' if failure.fatal else 'loads, but'} gives wrong answers{detail}."
+    if failure.fatal and failure.caveat:
+        return f"{name} makes the whole model fail: {failure.caveat}."
     if failure.fatal:
-        detail = f": {failure.caveat}" if failure.caveat else _circumstances(failure, use)
-        return f"{name} is taken, and then fails to compile or run{detail}."
+        return f"{name} is taken, and then fails to compile or run{_circumstances(failure, use)}."
     if failure.caveat:
         return f"{name} is known to fail here: {failure.caveat}."
     return f"{name} is not supported{_circumstances(failure, use)}."

@@ -1,13 +1,16 @@
 """Finds the nodes that a delegate gives back, or fails on, for where the edges of its partitions lie."""
 
 from collections import Counter
+from collections.abc import Sequence
 
+from onnxray.report import Report
 from onnxray.report.compatibility import QUANTIZERS
-from onnxray.report.graph import Node
+from onnxray.report.graph import Node, Value
 from onnxray.targets.judging.census import Census, View
 from onnxray.targets.judging.rules import Miss, Unsupported
 from onnxray.targets.spec import Entry, Target
 
+_MOST_REMOVED = 8
 _STRANDED_SLICE = Entry(
     fatal=True,
     caveat="its result is empty, and it lies at the edge of a partition",
@@ -42,14 +45,15 @@ def _in_view(census: Census, view: View, target: Target, on_cpu: frozenset[int])
     has_constants = target.needs_partition_input and any(
         all(operand is None or operand.constant == "always" for operand in use.inputs) for use in taken
     )
-    has_quantizers = not target.edge_quantizers and any(use.op_type in QUANTIZERS for use in taken)
+    has_quantizers = not target.lone_quantizers and any(use.op_type in QUANTIZERS for use in taken)
     if not (has_slices or has_constants or has_quantizers):
         return {}
     flow = census.flow(view)
     levels = flow.levels(on_cpu)
     accelerated = [census.report.node(node_id) for node_id, level in levels.items() if level % 2]
-    lone = _lone_quantizers(accelerated, levels) if has_quantizers else set()
-    failing = [(node, _STRANDED_SLICE) for node in _stranded_slices(accelerated, levels) if has_slices]
+    lone = _lone_quantizers(census.report, accelerated, levels) if has_quantizers else set()
+    stranded = _stranded_slices(census.report, accelerated, levels) if has_slices else []
+    failing = [(node, _STRANDED_SLICE) for node in stranded]
     # Any later partition follows the CPU. What is ready at the start may be transposed in the first.
     first = [node for node in accelerated if levels[node.id] == 1 and node.id not in lone]
     reads_data = any(value.name and value.constant != "always" for node in first for value in node.inputs)
@@ -68,29 +72,51 @@ def _in_view(census: Census, view: View, target: Target, on_cpu: frozenset[int])
     return refusals
 
 
-def _lone_quantizers(accelerated: list[Node], levels: dict[int, int]) -> set[int]:
-    sizes = Counter(levels[node.id] for node in accelerated)
-    return {node.id for node in accelerated if node.op_type in QUANTIZERS and sizes[levels[node.id]] == 1}
+def _lone_quantizers(report: Report, accelerated: list[Node], levels: dict[int, int]) -> set[int]:
+    """Returns those that are a whole partition, and the weights by channel that only the CPU reads."""
+    reads: Counter[int | None] = Counter()
+    taken_reads: Counter[int | None] = Counter()
+    for node in report.nodes + report.function_nodes:
+        for value in node.inputs if node.id in levels else ():
+            producer = _before_removed_nodes(report, value, levels).producer
+            reads[producer] += 1
+            taken_reads[producer] += levels[node.id] % 2
+    quantizers = [node for node in accelerated if node.op_type in QUANTIZERS]
+    by_channel = {
+        node.id
+        for node in quantizers
+        if all(value.constant == "always" for value in node.inputs) and not taken_reads[node.id]
+        if any(size != 1 for scale in node.inputs[1:2] for size in scale.shape or ())
+    }
+    sizes = Counter(levels[node.id] for node in accelerated if node.id not in by_channel)
+    # ONNX Runtime gives each reader a DequantizeLinear of its own.
+    single = (node for node in quantizers if node.op_type == "QuantizeLinear" or reads[node.id] < 2)
+    return by_channel | {node.id for node in single if sizes[levels[node.id]] == 1}
 
 
-def _stranded_slices(accelerated: list[Node], levels: dict[int, int]) -> list[Node]:
+def _stranded_slices(report: Report, accelerated: list[Node], levels: dict[int, int]) -> list[Node]:
     """A delegate skips an empty Slice and has no tensor for it, so its Concat must be in the same partition.
 
     So must some other node with its data, or the partition has an input that nothing reads.
     """
+
+    def places(node: Node, values: Sequence[Value]) -> set[tuple[str, int]]:
+        return {(_before_removed_nodes(report, value, levels).name, levels[node.id]) for value in values}
+
     slices = [node for node in accelerated if node.op_type == "Slice" and _is_empty(node)]
     skipped = {node.id for node in slices}
-    present = {
-        (value.name, levels[node.id])
-        for node in accelerated
-        if node.id not in skipped
-        for value in (*node.inputs, *node.outputs)
-    }
-    return [
-        node
-        for node in slices
-        if any((value.name, levels[node.id]) not in present for value in (node.inputs[0], node.outputs[0]))
-    ]
+    others = (node for node in accelerated if node.id not in skipped)
+    present = {place for node in others for place in places(node, [*node.inputs, *node.outputs])}
+    return [node for node in slices if not places(node, [*node.inputs[:1], *node.outputs]) <= present]
+
+
+def _before_removed_nodes(report: Report, value: Value, levels: dict[int, int]) -> Value:
+    """Steps back over the nodes that only pass their first input on. Few come in a row."""
+    for _ in range(_MOST_REMOVED):
+        if value.producer is None or value.producer in levels or not report.node(value.producer).inputs:
+            break
+        value = report.node(value.producer).inputs[0]
+    return value
 
 
 def _is_empty(node: Node) -> bool:

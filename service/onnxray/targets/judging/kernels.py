@@ -46,7 +46,8 @@ def by_own_kernel(use: OperatorUse, target: Target) -> Entry | Unsupported:
 def _needs_a_kernel(refusal: Unsupported) -> bool:
     """Whether the failure strikes only a node that the target takes. One on free shapes precedes that choice."""
     unless = refusal.failure.unless if refusal.failure else ()
-    return refusal.is_taken and not any(rule.is_about_free_shapes for rule in unless)
+    is_early = refusal.use.top_level == "always" and any(rule.is_about_free_shapes for rule in unless)
+    return refusal.is_taken and not is_early
 
 
 def _by_listed_entry(use: OperatorUse, target: Target) -> Entry | Unsupported:
@@ -108,6 +109,8 @@ def on_delegate(
 
     ONNX Runtime expands a function only when no provider has a kernel for it, the CPU's included.
     """
+    if use.sized:
+        use = use.with_fixed_shapes()
     outcome = _by_delegate_kernel(use, target)
     if isinstance(outcome, Entry) or not _cpu_expands(use, cpu):
         return outcome
@@ -294,7 +297,12 @@ def judge_delegate(target: Target, cpu: Judgement, census: Census) -> Judgement:
             and use is census.uses[index]
         ):
             failure = known_failure(use, target)
-            if failure and failure.is_taken and failure.miss is not Miss.UNLESS_FIXED:
+            if (
+                failure
+                and failure.is_taken
+                and failure.miss is not Miss.UNLESS_FIXED
+                and not use.is_shape_arithmetic
+            ):
                 judgement.once_fixed[index] = failure
     if target.narrows_float64:
         sides = partial(_float64_sides, target=target, cpu=cpu.target, uses=census.uses)
@@ -302,7 +310,7 @@ def judge_delegate(target: Target, cpu: Judgement, census: Census) -> Judgement:
     if target.max_int64_edge_rank is not None:
         taken = census.view(target, fixed=False).seen.keys() - judgement.refused.keys()
         judgement.refused |= int64_crossings(census, target.max_int64_edge_rank, taken)
-    if target.needs_partition_input or not target.edge_quantizers or "empty_slice" in target.patterns:
+    if target.needs_partition_input or not target.lone_quantizers or "empty_slice" in target.patterns:
         judgement.refused = (
             edge_refusals(census, target, judgement.refused, added_on_cpu(target, census)) | judgement.refused
         )
