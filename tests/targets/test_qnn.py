@@ -255,6 +255,26 @@ CASES = {
         1,
         set(),
     ),
+    "windows whose shape is read": (
+        between_products(
+            """r = Reshape(a, six)  t = Transpose <perm = [0, 1, 3, 2, 4, 5]> (r)  s = Shape <end = 2> (t)
+            f = Mul(s, s)  k = Add(f, f)  b = Reshape(t, k)""",
+            SHAPES,
+        ),
+        1,
+        set(),
+    ),
+    "six axes between two Reshapes": (
+        between_products("r = Reshape(a, six)  b = Reshape(r, two)", SHAPES),
+        1,
+        set(),
+    ),
+    "quantizers between two nodes that form no group": (
+        """(int8[2,2] x) => (y) <float s = {0.1}, uint8 z = {128}> { d = DequantizeLinear(x, s)  a = Cosh(d)
+        q = QuantizeLinear(a, s, z)  e = DequantizeLinear(q, s, z)  b = Sinh(e)  y = Cosh(b) }""",
+        1,
+        None,
+    ),
     "a computed shape": (
         "(float[2,4] x, int64[2] s) => (float[?,?] y) { r = Tanh(x)  y = Reshape(r, s) }",
         1,
@@ -296,6 +316,9 @@ def convolution(op_type, rank, zero_point):
 
 FLATTENED = """(float[1,2,2,2] x, float[8,8] v) => (y) <int64[{}] m = {{{}}}> {{
 t = Transpose <perm = [0, 2, 3, 1]> (x)  r = Reshape(t, m)  a = Add(r, v)  y = {} }}"""
+SPLIT_AXES = """(float[1,4,6] x, float[8,24] v) => (y) <int64[4] m = {{{}}}, int64[1] flat = {{-1}}> {{
+t = Transpose <perm = [0, 2, 1]> (x)  u = Reshape(t, m)  e = Relu(u)  r = Reshape(e, flat)  a = Add(r, v)
+y = Transpose(a) }}"""
 EMPTY = """(int64[2] x, int64[2] v) => (y) <int64[1] z = {{0}}, int64[1] two = {{2}}> {{
 e = Slice(x, two, two, z)  y = Concat <axis = 0> ({}, e) }}"""
 LOOSE_WEIGHT = """(float[1,2,3,3] x) => (y) <{}, int8[2,2,1,1] w = {{1, 2, 3, 4}}> {{
@@ -332,6 +355,12 @@ REFUSED = {
         "Reshape",
         "between two Transposes",
         FLATTENED.format(1, "8", "MatMul(a, v)  u = Transpose(y)").replace("=> (y)", "=> (u)"),
+    ),
+    "a vector after a Transpose and a split of its axes": (
+        SPLIT_AXES.format("1, 6, 2, 2"),
+        "Reshape",
+        "between two Transposes",
+        SPLIT_AXES.format("1, 4, 3, 2"),
     ),
     "an empty Slice of an input that nothing else reads": (
         EMPTY.format("v"),

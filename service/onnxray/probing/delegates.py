@@ -107,7 +107,7 @@ def is_fair(model: ModelProto) -> bool:
 
 
 def delegate_seeds() -> list[Seed]:
-    """Returns DequantizeLinear on a weight, for each of its readers, and pairs of Casts. None is varied."""
+    """Returns DequantizeLinear on data and on a weight, for each of its readers, and pairs of Casts. None is varied."""
     weights = [
         f"""(float[{shape}] x) => (y) <{dtype}[{kernel}] w = {{1, 2, 3, 4}}, float[2] s = {{0.1, 0.2}},
         {dtype}[2] z = {{0, 0}}> {{ [{SUBJECT}] d = DequantizeLinear <axis = {axis}> (w, s, z)
@@ -115,13 +115,19 @@ def delegate_seeds() -> list[Seed]:
         for dtype in ("int8", "uint8")
         for reader, shape, kernel, axis in _WEIGHT_READERS
     ]
+    activations = [
+        f"""({dtype}[{shape}] x) => (y) <float s = {{0.1}}, {dtype} z = {{3}}> {{
+        [{SUBJECT}] d = DequantizeLinear(x, s, z)  y = Add(d, d) }}"""
+        for dtype in ("int8", "uint8")
+        for shape in ("4", "1,4", "3,2", "1,2,4", "1,2,3,3")
+    ]
     casts = [
         f"""({dtype}[{shape}] x) => (y) {{ a = Cast <to = {between}> (x)  [{SUBJECT}] y = Cast <to = {result}> (a) }}"""
         for dtype, result in product(("float", "float16"), (TensorProto.FLOAT, TensorProto.FLOAT16))
         for between in (TensorProto.INT32, TensorProto.INT64, TensorProto.UINT8)
         for shape in ("8", "2,4", "1,2,4", "1,2,4,4")
     ]
-    graphs = weights + casts
+    graphs = weights + activations + casts
     return [layer_seed(f"delegate_{number}", 22, graph) for number, graph in enumerate(graphs)]
 
 

@@ -52,6 +52,7 @@ from onnxray.report.graph import Fixity, Node, Value
 
 # A provider is known to refuse a whole model if one of these has a free shape, so that must be certain.
 _FATAL_IF_FREE = ("Reciprocal", "Tan")
+_MOST_AXES = 5  # That any delegate with a limit takes.
 
 
 class Surroundings(NamedTuple):
@@ -64,6 +65,7 @@ class Surroundings(NamedTuple):
     permuted: bool = False
     unsized: bool = False
     sized: bool = False
+    merged_rank: int | None = None  # Of the data of the first Reshape that is merged into it.
     qdq: Literal["operator", "member"] | None = None
     follows: str | None = None
     uneven_branches: bool = False
@@ -114,6 +116,7 @@ class _ContextFinder:
         self._mark_idle_nodes()
         self._mark_free_shapes()
         self._mark_permuted_shapes()
+        self._mark_merged_reshapes()
         self._mark_patterns()
         self._mark_edge_quantizers()
         self._mark_inner_float64()
@@ -205,8 +208,11 @@ class _ContextFinder:
 
     @cached_property
     def _readers(self) -> Readers:
+        """Without the Shape nodes of fixed shapes, which are gone before a runtime looks for patterns."""
         readers: dict[int | None, list[Node]] = defaultdict(list)
         for node in self._nodes:
+            if node.op_type == "Shape" and all(value.constant == "always" for value in node.outputs):
+                continue
             for value in node.inputs:
                 readers[value.producer].append(node)
         return readers
@@ -274,6 +280,20 @@ class _ContextFinder:
     @cached_property
     def _patterns(self) -> Patterns:
         return Patterns(self._nodes, self._readers, self._graph_outputs)
+
+    def _mark_merged_reshapes(self) -> None:
+        """ONNX Runtime joins Reshapes in a row, which matters where the tensor between them has too many axes."""
+        for node in self._standard("Reshape"):
+            if not node.inputs or not node.outputs or len(node.outputs[0].shape or ()) <= _MOST_AXES:
+                continue
+            reader = self._patterns.sole_reader(node, "Reshape")
+            if reader is None or reader.inputs[0].producer != node.id or node.attributes.get("allowzero"):
+                continue
+            if all(value.static == "always" for value in reader.outputs):
+                self._mark(node.id, fused=True)
+                self._mark(
+                    reader.id, merged_rank=self._get(node.id).merged_rank or len(node.inputs[0].shape or ())
+                )
 
     def _mark_patterns(self) -> None:
         transposes = [
@@ -375,12 +395,7 @@ class _ContextFinder:
                 )
 
     def _mark_qdq_groups(self) -> None:
-        answered = {
-            node.id
-            for node in self._standard("Shape")
-            if all(value.constant == "always" for value in node.outputs) and not self._get(node.id).unsized
-        }
-        groups = QdqGroups(self._nodes, self._readers, self._graph_outputs, self._patterns, answered)
+        groups = QdqGroups(self._nodes, self._readers, self._graph_outputs, self._patterns)
         for node_id, quantized in groups.operators.items():
             traits = ("asymmetric_weight",) if groups.has_asymmetric_weight(self._nodes[node_id]) else ()
             self._mark(node_id, qdq="operator", quantized=quantized, traits=traits)

@@ -66,16 +66,18 @@ def _as_loaded(edge: Edge, shape: LoadedShape | None, *, is_folded: bool) -> Kno
 class FreeShapes:
     """The main graph's shapes that depend on free dimensions. A name is lost at the first shape that is computed."""
 
-    def __init__(
-        self, graph: TracedGraph, stored_shapes: Mapping[int, list[int]], folded: Container[int | None]
-    ) -> None:
-        """The shapes that Reshapes were given and the folded nodes are by id. Both may grow between questions."""
+    def __init__(self, graph: TracedGraph) -> None:
+        self._graph = graph
         self._declared = graph.source.declared
+        self._inferred: dict[object, list[LoadedShape | None]] = {}
+        self.restart({}, ())
+
+    def restart(self, stored_shapes: Mapping[int, list[int]], folded: Container[int | None]) -> None:
+        """Infers anew, with the shapes that Reshapes were given and the nodes that were folded, both by id."""
         self._stored_shapes = stored_shapes
         self._folded = folded
-        self._pending = graph.steps[::-1]
-        self._shapes = {port.name: _described(port.type) for port in graph.source.inputs}
-        self._inferred: dict[object, list[LoadedShape | None]] = {}
+        self._pending = self._graph.steps[::-1]
+        self._shapes = {port.name: _described(port.type) for port in self._graph.source.inputs}
 
     def size(self, value: Value, axis: int) -> int | str | None:
         """Returns the length or the name of an axis, or None if neither is known."""

@@ -1,6 +1,6 @@
 """The groups of DequantizeLinear, operator and QuantizeLinear that ONNX Runtime offers a provider as one unit."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from onnxray.analysis.uses.clipping import is_redundant_before
@@ -12,6 +12,11 @@ from onnxray.report.graph import Node, Value
 DEQUANTIZE, QUANTIZE = "DequantizeLinear", "QuantizeLinear"
 # ONNX Runtime carries a quantization with one scale across these, in both directions.
 _CARRYING = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+# It forms no group around these, so their quantizers stand alone.
+_UNGROUPED = frozenset(
+    """Acos Acosh Asinh Atanh Col2Im Cosh CumProd DFT DeformConv Det Expm1 GlobalLpPool Hardmax Log1p MaxRoiPool
+    MaxUnpool RNN ReverseSequence Sinh TensorScatter Trilu Unique""".split()
+)
 _WITH_WEIGHT = ("Conv", "ConvTranspose", "LayerNormalization")
 _OUTPUT_CHANNELS = {"Conv": 0, "ConvTranspose": 1}  # The axis of the weight.
 _MIDDLE_OF_UINT16 = 1 << 15
@@ -36,13 +41,10 @@ class QdqGroups:
         readers: Readers,
         graph_outputs: set[int | None],
         patterns: Patterns,
-        gone: Collection[int],
     ) -> None:
-        """The nodes whose ids are in `gone` are removed before groups are formed."""
         self._readers = readers
         self._graph_outputs = graph_outputs
         self._patterns = patterns
-        self._gone = gone
         # By the id of a node that gives dequantized floats, the quantizer that has their type and scale.
         self._quantizers: dict[int | None, Node] = {}
         self.operators: dict[int, tuple[Quantization, ...]] = {}
@@ -103,7 +105,7 @@ class QdqGroups:
 
     def _reads_dequantized(self, node: Node) -> bool:
         """Whether all its data is dequantized. Shapes, axes, bounds and scales are no data."""
-        if not node.inputs or node.inputs[0].producer not in self._quantizers:
+        if not node.inputs or node.inputs[0].producer not in self._quantizers or node.op_type in _UNGROUPED:
             return False
         others = node.inputs[1 : QUANTIZED_INPUTS.get(node.op_type)]
         return all(value.producer in self._quantizers for value in others if "float" in (value.dtype or ""))
@@ -136,10 +138,9 @@ class QdqGroups:
                 return None
         return found if found and _is_one_number(found.inputs[1]) else None
 
-    def _inner_readers(self, node: Node) -> list[Node]:
+    def _inner_readers(self, node: Node) -> Sequence[Node]:
         """Returns none for a node that gives an output of a graph."""
-        readers = () if node.id in self._graph_outputs else self._readers.get(node.id, ())
-        return [each for each in readers if each.id not in self._gone]
+        return () if node.id in self._graph_outputs else self._readers.get(node.id, ())
 
 
 def is_folded_with_its_reader(dequantizer: Node, patterns: Patterns) -> bool:

@@ -12,7 +12,7 @@ from onnxray.analysis.uses.loaded_shapes import FreeShapes
 from onnxray.analysis.uses.products import Readers
 from onnxray.report.graph import Node, Value
 
-_PASSES = 10  # Of its optimizers. A name that a stored shape brings back is seen only in the next.
+_PASSES = 10  # Of its optimizers. The sizes that a stored shape brings back are seen only in the next.
 
 
 class StoredShapes:
@@ -32,28 +32,32 @@ class StoredShapes:
         self._passed_on = passed_on
         self._folded: set[int] = set()
         self._shapes: dict[int, list[int]] = {}
-        self._loaded = FreeShapes(trace.graphs[0], self._shapes, self._folded)
-        # By node id, the pass in which the last shape before its result is stored.
-        self._passes: dict[int | None, int] = {}
+        self._loaded = FreeShapes(trace.graphs[0])
 
     def follow(self, *, finds_sized: bool) -> tuple[set[int], set[int]]:
         """Returns the ids of the needless nodes and, if asked, of those whose shapes turn out to be fixed."""
+        shared = self._shared_concats()
+        pending = {
+            node.id: concat
+            for node in self._nodes
+            if node.op_type == "Reshape" and not node.attributes.get("allowzero")
+            if (concat := self._source(node, 1, "Concat"))
+            and _is_arithmetic(concat)
+            and concat.id not in shared
+        }
         sized: set[int] = set()
-        shared, declared = self._shared_concats(), self._trace.graphs[0].source.declared
-        for node in self._nodes:
-            if self._passes and not any(value.name in declared for value in node.outputs):
-                passes = [
-                    self._passes.get(value.producer, 0) for value in node.inputs if value.constant == "never"
-                ]
-                self._passes[node.id] = max(passes, default=0)
-            if node.op_type == "Reshape" and not node.attributes.get("allowzero"):
-                concat = self._source(node, 1, "Concat")
-                if concat and _is_arithmetic(concat) and concat.id not in shared:
-                    self._store(node, concat)
-            if self._folded and _is_arithmetic(node) and all(map(self._is_constant, node.inputs)):
-                self._folded.add(node.id)
-            elif finds_sized and node.graph == 0 and self._is_sized(node):
-                (self._folded if node.op_type == "Shape" else sized).add(node.id)
+        for _ in range(_PASSES):
+            count = len(self._folded)
+            self._loaded.restart(dict(self._shapes), set(self._folded))
+            for node in self._nodes:
+                if node.id in pending and self._stores(node, pending[node.id]):
+                    del pending[node.id]
+                if self._folded and _is_arithmetic(node) and all(map(self._is_constant, node.inputs)):
+                    self._folded.add(node.id)
+                elif finds_sized and node.graph == 0 and self._is_sized(node):
+                    (self._folded if node.op_type == "Shape" else sized).add(node.id)
+            if len(self._folded) == count or not (pending or finds_sized):
+                break
         return self._with_unread(), sized
 
     def _is_sized(self, node: Node) -> bool:
@@ -97,44 +101,35 @@ class StoredShapes:
             )
         return {node_id for node_id in concats if reads[originals[node_id]] > 1}
 
-    def _store(self, reshape: Node, concat: Node) -> None:
-        data = reshape.inputs[0]
+    def _stores(self, reshape: Node, concat: Node) -> bool:
+        """Stores the Reshape's shape if it can, and returns whether it did."""
         shape: list[int] = []
-        own_pass = 1
         for position, part in enumerate(concat.inputs):
             if self._is_constant(part) and part.value is not None:
                 shape += [size for size in part.value if isinstance(size, int)]
             elif part.shape == [1]:
-                found = self._pass_that_finds_a_copy(
-                    self._source(concat, position, "Unsqueeze"), data, len(shape)
-                )
-                shape.append(-1 if found is None else 0)
-                own_pass = max(own_pass, found or 1)
+                unsqueeze = self._source(concat, position, "Unsqueeze")
+                shape.append(0 if self._copies_size(unsqueeze, reshape.inputs[0], len(shape)) else -1)
             else:
-                return
+                return False
             if shape.count(-1) > 1:
-                return
-        self._passes[reshape.id] = max(own_pass, self._passes.get(data.producer, 0))
+                return False
         self._shapes[reshape.id] = shape
         self._folded.update({concat.id, reshape.inputs[1].producer or concat.id})
+        return True
 
-    def _pass_that_finds_a_copy(self, unsqueeze: Node | None, data: Value, axis: int) -> int | None:
-        """Returns in which pass the Unsqueeze is seen to give the data's size on that axis, if in any."""
+    def _copies_size(self, unsqueeze: Node | None, data: Value, axis: int) -> bool:
         gather = self._source(unsqueeze, 0, "Gather")
         shape = self._source(gather, 0, "Shape")
         if gather is None or shape is None or not shape.inputs or any(shape.attributes.values()):
-            return None
+            return False
         if [value.value for value in gather.inputs[1:]] != [[axis]]:
-            return None
+            return False
         measured = shape.inputs[0]
         if self._original(measured).name == self._original(data).name:
-            return 1
+            return True
         size = self._loaded.size(measured, axis)
-        if size is None or size != self._loaded.size(data, axis):
-            return None
-        earlier = max(self._passes.get(each.producer, 0) for each in (measured, data))
-        found = 1 if isinstance(size, int) else earlier + 1
-        return found if found <= _PASSES else None
+        return size is not None and size == self._loaded.size(data, axis)
 
     def _is_constant(self, value: Value) -> bool:
         return not value.name or value.constant == "always" or value.producer in self._folded

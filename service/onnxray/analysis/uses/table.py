@@ -80,6 +80,8 @@ def operands(
                 quantized_as=quantization.dtype if quantization else None,
             )
         )
+    if context.merged_rank is not None and found[0]:
+        found[0].rank = context.merged_rank
     if positions is not None:
         moved = dict(zip(positions, found, strict=False))
         found = [moved.get(position) for position in range(max(positions) + 1)]

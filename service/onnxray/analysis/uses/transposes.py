@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import accumulate
+from operator import mul
 
 from onnxray.analysis.uses.products import Readers
 from onnxray.report.compatibility import BROADCASTING, COUNTING_AXES, QUANTIZERS
@@ -83,8 +85,11 @@ class Transposes:
                     range(len(before)), key=before.__getitem__
                 ):  # Else they cancel.
                     orders[node.id] = None if reaching else [axis for axis in own if isinstance(axis, int)]
-            elif reaching and node.op_type in _PASSABLE:
-                orders[node.id] = before if before and len(before) == rank else None
+            elif reaching and (node.op_type in _PASSABLE or _only_splits_axes(node)):
+                # Beside data that is not transposed, only a change of layout is sure to be pushed.
+                data = [value for value in _moved_inputs(node) if value.constant == "never"]
+                is_kept = before in _LAYOUT_CHANGES or len(data) == len(reaching)
+                orders[node.id] = before if before and len(before) == rank and is_kept else None
         return orders
 
     def _leading_to(self, op_types: Sequence[str]) -> set[int | None]:
@@ -119,6 +124,17 @@ class Transposes:
 
 def _moved_inputs(node: Node) -> list[Value]:
     return node.inputs if node.op_type in _ON_ALL_INPUTS else node.inputs[:1]
+
+
+def _only_splits_axes(node: Node) -> bool:
+    if node.op_type != "Reshape" or not node.outputs:
+        return False
+    before, after = (
+        list(accumulate((size for size in value.shape or () if isinstance(size, int)), mul))
+        for value in (node.inputs[0], node.outputs[0])
+    )
+    is_split = len(after) > len(before) and len(after) - len(set(after)) == len(before) - len(set(before))
+    return is_split and set(before) <= set(after) and (before[:1] == [1]) == (after[:1] == [1])
 
 
 def _long_axes(value: Value) -> int:
