@@ -3,6 +3,7 @@
 python -m benchmarks.target_partitions [--form FORM] [--misses] [MODEL...]
 
 Each export is tried as it is, quantized, and with fixed sizes in float32 and in three quantized forms.
+A MODEL is a name that `harness.model_path` takes, or an export by optimum: resnet50-hf, detr, dinov2 or wav2vec2.
 """
 
 import argparse
@@ -23,17 +24,30 @@ from onnxray.report.graph import Port
 from onnxray.running.runtimes.base import LoadOptions, PlacedNode, RuntimeFailure
 from onnxray.running.session.client import RuntimeProcess
 
-# Rules were mended in the light of all these, so name others for a fair score.
-_EXPORTS = (
-    *("minilm", "minilm-int8", "resnet50-hf", "detr", "dinov2", "wav2vec2"),
-    *(f"{name}-script" for name in "mobilenetv2 efficientnet squeezenet shufflenet convnext lraspp".split()),
-    *(
-        f"{name}-script"
-        for name in "googlenet densenet swin vit gpt2 llama bert distilbert opt t5 recurrent".split()
-    ),
-    *(f"{name}-dynamo" for name in "efficientnet squeezenet shufflenet convnext lraspp googlenet".split()),
-    *(f"{name}-dynamo" for name in "swin gpt2 llama bert distilbert opt recurrent".split()),
-)
+# No rule has seen these. Draw others for the score once one has been mended in their light.
+_BY_SCRIPT = """
+    decoder.blenderbot-small decoder.exaone decoder.granite_swa decoder.iquestcoder
+    decoder.modernbert-decoder decoder.olmo3 decoder.phi encoder.deberta-v2 encoder.jina_embeddings_v3
+    encoder.megatron-bert encoder.ultrabert timm.coatnet_pico_rw_224 timm.crossvit_tiny_240
+    timm.cspnext_tiny timm.cspresnet50 timm.densenetblur121d timm.efficientnet_b0_gn
+    timm.efficientvim_m1 timm.gmixer_12_224 timm.hgnetv2_b0 timm.maxvit_tiny_tf_224 timm.mobilenetv1_100
+    timm.mobilenetv2_050 timm.nextvit_small timm.poolformer_s12 timm.repghostnet_050 timm.res2next50
+    timm.resnetaa34d timm.resnetblur18 timm.resnetrs50 timm.semnasnet_075 timm.seresnet18
+    timm.seresnext26ts timm.tf_efficientnetv2_b0 timm.tinynet_e timm.tresnet_m timm.twins_pcpvt_small
+    timm.vit_relpos_small_patch16_224 timm.vit_tiny_patch16_224
+""".split()
+_BY_DYNAMO = """
+    decoder.blenderbot decoder.cohere2 decoder.ctrl decoder.cwm decoder.diffllama decoder.gemma
+    decoder.gpt_bigcode decoder.helium decoder.hunyuan_v1_dense decoder.hyperclovax decoder.minicpm3
+    decoder.ministral3 decoder.mistral decoder.nemotron decoder.olmo decoder.pegasus decoder.trocr
+    encoder.layoutlm encoder.nomic_bert encoder.roc_bert encoder.roformer encoder.yoso
+    timm.coat_lite_tiny timm.darknet17 timm.dpn68 timm.eca_nfnet_l0 timm.efficientformerv2_s0
+    timm.efficientnet_es timm.efficientnet_lite0 timm.efficientvit_b0 timm.eva02_tiny_patch14_224
+    timm.gcresnext26ts timm.inception_v3 timm.lcnet_050 timm.legacy_xception timm.mobilenetv3_small_050
+    timm.mobileone_s0 timm.mobilevit_xs timm.pvt_v2_b0 timm.regnetz_005 timm.repvit_m0_9 timm.tinynext_t
+    timm.volo_d1_224 timm.xception41
+""".split()
+_EXPORTS = (*(f"{name}-script" for name in _BY_SCRIPT), *(f"{name}-dynamo" for name in _BY_DYNAMO))
 _FROM_OPTIMUM = ("resnet50-hf", "detr", "dinov2", "wav2vec2")
 _FORMS = ("dynamic", "fixed", "uint8", "int8", "uint16", "dynamic-uint8")
 # The sizes of an input's dynamic axes, by its name.
@@ -135,7 +149,7 @@ def main() -> None:
                 expected = expectation(predicted)
                 right[form].append(expected == real.partition(":")[0])
                 print(f"| {name} | {form} | {expected} | {real} |", flush=True)
-                if arguments.misses and form != "dynamic":
+                if arguments.misses and not form.startswith("dynamic"):
                     for issue in predicted.issues:
                         print(f"    predicted: {issue.node_count} x {issue.reason}")
                     if on_cpu := Counter(node.op_type for node in placed if not node.is_taken):
