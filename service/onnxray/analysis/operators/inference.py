@@ -46,9 +46,9 @@ def is_shaped_by_values(op_type: str) -> bool:
     return op_type in _SHAPED_FROM or _COUNTING.search(op_type) is not None
 
 
-def shaping_inputs(op_type: str, count: int) -> range:
-    """The positions, among so many inputs, of those whose values give the output's shape."""
-    return range(_SHAPED_FROM.get(op_type, count), count)
+def is_shaping_input(op_type: str, position: int) -> bool:
+    """Whether the values of that input give the output's shape."""
+    return op_type in _SHAPED_FROM and position >= _SHAPED_FROM[op_type]
 
 
 def constant_level(call: Call) -> int:

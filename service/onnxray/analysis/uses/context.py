@@ -1,7 +1,7 @@
 """What a node's surroundings mean to a target: whether it vanishes, is fused, or belongs to a QDQ group."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
@@ -137,6 +137,10 @@ class _ContextFinder:
     def _mark(self, node_id: int, **fields: Any) -> None:
         self._contexts[node_id] = self._get(node_id)._replace(**fields)
 
+    def _add_traits(self, found: Iterable[tuple[int, Trait]]) -> None:
+        for node_id, trait in found:
+            self._mark(node_id, traits=(*self._get(node_id).traits, trait))
+
     def _standard(self, *op_types: str) -> list[Node]:
         return [
             node for name in op_types for node in self._by_type.get(name, ()) if node.domain == DEFAULT_DOMAIN
@@ -239,9 +243,9 @@ class _ContextFinder:
         return found
 
     def _mark_idle_nodes(self) -> None:
-        for node in self._standard(*MAYBE_IDLE):
-            if node.id in self._passed_on:
-                self._mark(node.id, fused=True)
+        for node_id in self._passed_on:
+            assert node_id is not None
+            self._mark(node_id, fused=True)
 
     def _mark_free_shapes(self) -> None:
         """Marks what ONNX Runtime does without, or knows the shapes of, although the model has free dimensions."""
@@ -354,8 +358,7 @@ class _ContextFinder:
             is_flattened = len(ranks) == 2 and ranks[0] > 2 and ranks[1] == 1
             if is_flattened and node.inputs[0].constant == "never" and self._transposes.is_between_two(node):
                 found.append((node.id, "flattened_between_transposes"))
-        for node_id, trait in found:
-            self._mark(node_id, traits=(*self._get(node_id).traits, trait))
+        self._add_traits(found)
 
     def _mark_unusual_rounding(self) -> None:
         for node in self._standard(*ROUNDING):
@@ -397,14 +400,14 @@ class _ContextFinder:
     def _mark_qdq_groups(self) -> None:
         groups = QdqGroups(self._nodes, self._readers, self._graph_outputs, self._patterns)
         for node_id, quantized in groups.operators.items():
-            traits = ("asymmetric_weight",) if groups.has_asymmetric_weight(self._nodes[node_id]) else ()
-            self._mark(node_id, qdq="operator", quantized=quantized, traits=traits)
+            self._mark(node_id, qdq="operator", quantized=quantized)
+            if groups.has_asymmetric_weight(self._nodes[node_id]):
+                self._add_traits([(node_id, "asymmetric_weight")])
         for node_id in groups.members:
             self._mark(node_id, qdq="member")
         for node_id in groups.merged_transposes:
             self._mark(node_id, fused=True)
-        for node_id, trait in groups.loose_channels():
-            self._mark(node_id, traits=(*self._get(node_id).traits, trait))
+        self._add_traits(groups.loose_channels())
 
     def _mark_subgraphs(self) -> None:
         """A parent comes before its graphs, so what it inherited is already marked."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from onnx import TypeProto
 
-from onnxray.analysis.operators.inference import shaping_inputs
+from onnxray.analysis.operators.inference import is_shaping_input
 from onnxray.analysis.tracing.trace import Step, Trace
 from onnxray.analysis.uses.loaded_shapes import LoadedShape, loaded_shapes, with_declared
 
@@ -24,9 +24,7 @@ def behind_dequantizers(trace: Trace, folded: Collection[int]) -> Iterator[Unfol
         node = step.node
         positions = tuple([at for at, value in enumerate(node.inputs) if value.producer in unfolded])
         is_unsized = bool(hidden) and any(value.name in hidden for value in node.inputs)
-        if is_unsized or (
-            positions and positions[-1] >= shaping_inputs(node.op_type, len(node.inputs)).start
-        ):
+        if is_unsized or (positions and is_shaping_input(node.op_type, positions[-1])):
             found = _hidden_shapes(step, trace.graphs[node.graph].source.declared, hidden, positions)
             hidden |= found
             is_unsized = is_unsized or bool(found)

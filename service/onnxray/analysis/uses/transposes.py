@@ -33,9 +33,8 @@ class Transposes:
     def permuted_shapes(self) -> Iterator[int]:
         """Yields the Shape nodes that a Transpose is pushed through, which leaves a Gather after each."""
         leading = self._leading_to(("Transpose",))
-        transposed: dict[
-            int | None, bool
-        ] = {}  # Whether it is a change of layout, which is pushed at any cost.
+        # By node id, whether it is a change of layout, which is pushed at any cost.
+        transposed: dict[int | None, bool] = {}
         for node in self._nodes:
             if node.op_type == "Transpose":
                 transposed[node.id] = node.attributes.get("perm") in _LAYOUT_CHANGES
@@ -81,9 +80,8 @@ class Transposes:
             if node.op_type == "Conv":
                 orders[node.id] = [0, rank - 1, *range(1, rank - 1)]
             elif isinstance(own, list):
-                if before is None or own != sorted(
-                    range(len(before)), key=before.__getitem__
-                ):  # Else they cancel.
+                cancels = before is not None and own == sorted(range(len(before)), key=before.__getitem__)
+                if not cancels:
                     orders[node.id] = None if reaching else [axis for axis in own if isinstance(axis, int)]
             elif reaching and (node.op_type in _PASSABLE or _only_splits_axes(node)):
                 # Beside data that is not transposed, only a change of layout is sure to be pushed.

@@ -9,6 +9,7 @@ from onnxray.report.compatibility import FixKind, Issue, Operand, OperatorUse
 from onnxray.targets.catalog import builtin_targets, operator_table, ort_cpu_targets, ort_release
 from onnxray.targets.explaining.reasons import bounds_text, failing_types
 from onnxray.targets.judging.census import Census
+from onnxray.targets.judging.edges import FOLD_FIRST
 from onnxray.targets.judging.kernels import by_own_kernel, on_runtime
 from onnxray.targets.judging.model_issues import opsets_text
 from onnxray.targets.judging.rules import Miss, Unsupported, best_entry, entry_refusal, known_failure
@@ -122,13 +123,12 @@ def _remedies(refusal: Unsupported, use: OperatorUse, target: Target, census: Ce
         yield Remedy(f"Deploy the model that this one was compiled from: this one runs only on {provider}.")
         return
     if use.unsized and refusal.code in ("dynamic_shape", "operator"):
-        yield Remedy("Fold the constants before you quantize, with the input shapes fixed.")
+        yield Remedy(FOLD_FIRST)
         return
     if refusal.failure is not None:
         yield from _ways_out(refusal, refusal.failure, target, census)
-        if not (
-            refusal.failure.advice and refusal.is_taken
-        ):  # That fault may lie in the node's surroundings.
+        # A fault with its own advice may lie in the node's surroundings, which no rewrite changes.
+        if not (refusal.failure.advice and refusal.is_taken):
             yield from _best_rewrite(refusal, use, target)
         return
     if refusal.code in ("opset", "dtype") and culprit.operator == use.operator:

@@ -10,6 +10,7 @@ from onnxray.targets.judging.census import Census, View
 from onnxray.targets.judging.rules import Miss, Unsupported
 from onnxray.targets.spec import Entry, Target
 
+FOLD_FIRST = "Fold the constants before you quantize, with the input shapes fixed."
 _MOST_REMOVED = 8
 _STRANDED_SLICE = Entry(
     fatal=True,
@@ -19,7 +20,7 @@ _STRANDED_SLICE = Entry(
 _WITHOUT_INPUT = Entry(
     fatal=True,
     caveat="it begins a partition that reads nothing but constants",
-    advice="Fold the constants before you quantize, with the input shapes fixed.",
+    advice=FOLD_FIRST,
 )
 
 
@@ -103,7 +104,9 @@ def _stranded_slices(report: Report, accelerated: list[Node], levels: dict[int, 
     def places(node: Node, values: Sequence[Value]) -> set[tuple[str, int]]:
         return {(_before_removed_nodes(report, value, levels).name, levels[node.id]) for value in values}
 
-    slices = [node for node in accelerated if node.op_type == "Slice" and _is_empty(node)]
+    uses, by_node = report.operator_uses.uses, report.operator_uses.by_node
+    in_pattern = (node for node in accelerated if uses[by_node[node.id]].pattern == "empty_slice")
+    slices = [node for node in in_pattern if node.op_type == "Slice"]
     skipped = {node.id for node in slices}
     others = (node for node in accelerated if node.id not in skipped)
     present = {place for node in others for place in places(node, [*node.inputs, *node.outputs])}
@@ -117,7 +120,3 @@ def _before_removed_nodes(report: Report, value: Value, levels: dict[int, int]) 
             break
         value = report.node(value.producer).inputs[0]
     return value
-
-
-def _is_empty(node: Node) -> bool:
-    return any(value.static == "always" and 0 in (value.shape or ()) for value in node.outputs)

@@ -1,7 +1,7 @@
 """What a target makes of each use of an operator, by a kernel of its own or by ONNX Runtime's detours."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -271,6 +271,17 @@ def judge_runtime(target: Target, census: Census) -> Judgement:
     return judgement
 
 
+def _failures_once_fixed(judgement: Judgement, census: Census) -> Iterator[tuple[int, Unsupported]]:
+    for index, refusal in judgement.refused.items():
+        use = census.uses[index]
+        # A refusal may be of a part of the node's function body. Shape arithmetic would be folded.
+        if refusal.miss is not Miss.UNLESS_FIXED or refusal.use is not use or use.is_shape_arithmetic:
+            continue
+        failure = known_failure(use, judgement.target)
+        if failure and failure.is_taken and failure.miss is not Miss.UNLESS_FIXED:
+            yield index, failure
+
+
 def judge_delegate(target: Target, cpu: Judgement, census: Census) -> Judgement:
     judgement = Judgement(target, cpu.whole, cpu)
     # What the CPU cannot fold stays in the graph, unless it is part of a unit.
@@ -289,21 +300,7 @@ def judge_delegate(target: Target, cpu: Judgement, census: Census) -> Judgement:
             judgement.note(index, use, Unsupported("opset_range", Miss.CERTAIN, use))
         else:
             judgement.note(index, use, on_delegate(use, target, cpu.target, census.uses))
-    for index, refusal in judgement.refused.items():
-        use = refusal.use
-        if (
-            refusal.miss is Miss.UNLESS_FIXED
-            and use.operator in target.failures
-            and use is census.uses[index]
-        ):
-            failure = known_failure(use, target)
-            if (
-                failure
-                and failure.is_taken
-                and failure.miss is not Miss.UNLESS_FIXED
-                and not use.is_shape_arithmetic
-            ):
-                judgement.once_fixed[index] = failure
+    judgement.once_fixed = dict(_failures_once_fixed(judgement, census))
     if target.narrows_float64:
         sides = partial(_float64_sides, target=target, cpu=cpu.target, uses=census.uses)
         judgement.refused |= handovers(census, sides)
